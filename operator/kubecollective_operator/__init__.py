@@ -1,0 +1,1 @@
+"""The operator: turns each CollectiveGroup into a RayCluster, and reports on it."""

@@ -1,0 +1,1 @@
+"""Verified, warm collective groups on Kubernetes."""
