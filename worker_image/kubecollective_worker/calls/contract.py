@@ -1,0 +1,83 @@
+"""What the call sequencer needs from a role, and what a rank answers it.
+
+The sequencer knows nothing of pods or recovery, so the same one serves a group's coordinator and
+a group of actors on a plain Ray cluster.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from kubecollective_worker.protocol import Failure
+
+
+class Unavailable(Exception):
+    """The role takes no calls, and waiting will not change that. The message says why."""
+
+
+class Interrupted(BaseException):
+    """Raised in a rank's work thread to end a call. `except Exception` does not swallow it."""
+
+
+@dataclass(frozen=True)
+class Formation:
+    """A verified communicator."""
+
+    epoch: int
+    world_size: int
+    #: The first epoch of the present rank processes. State from before it is partly or all lost.
+    state_epoch: int
+
+
+@dataclass(frozen=True)
+class Ending:
+    """Why an epoch is over."""
+
+    #: None after `reset`, `abandon` or teardown.
+    failure: Failure | None
+    #: Whether some rank is certain to lose its process, and so its state.
+    state_lost: bool
+
+
+@dataclass(frozen=True)
+class Printed:
+    """A piece of one rank's output. Pieces may overlap: `offset` places each in the stream."""
+
+    offset: int = 0
+    data: bytes = b""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a call ended on one rank."""
+
+    #: What the rank's executor returned. None if the call was refused or interrupted around it.
+    reply: Any
+    #: The end of what the call printed.
+    printed: Printed = Printed()
+    #: The operations that the call entered, by process group. Groups that it left alone are absent.
+    entered: Mapping[str, int] = field(default_factory=dict)
+
+
+class Ranks(Protocol):
+    """The ranks of one role. Every method that names an epoch ignores an epoch that is over."""
+
+    async def formed(self) -> Formation:
+        """Wait until the role is ready, or raise `Unavailable`."""
+
+    def execute(self, epoch: int, rank: int, request: Any) -> Awaitable[Outcome]:
+        """Send a request to one rank's executor now. Awaiting it raises if the rank dies."""
+
+    async def printed(self, epoch: int, offsets: Mapping[int, int | None]) -> Mapping[int, Printed]:
+        """Read the output of the running call, by rank, from an offset or from its start."""
+
+    def ended(self, epoch: int) -> Awaitable[Ending]:
+        """Wait until the epoch is over. The wait may be cancelled."""
+
+    def interrupt(self, epoch: int) -> None:
+        """Raise `Interrupted` in the running call. A rank inside a collective stays blocked."""
+
+    def abandon(self, epoch: int) -> None:
+        """Free the blocked ranks and form again, at no cost to the restart budget."""

@@ -1,0 +1,154 @@
+"""The messages between the operator and a coordinator.
+
+The operator PUTs `Desired` and GETs `Report`, as JSON. The protocol only grows: a new field has a
+default, and both ends ignore fields that they do not know, so an operator upgrade restarts no
+group. This module imports only the standard library, because both ends share it.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum
+
+PORT = 8470
+DESIRED_PATH = "/v1/desired"
+REPORT_PATH = "/v1/report"
+
+#: The uid of a worker pod, which it puts on its Ray node.
+POD_UID_LABEL = "kubecollective.io/pod-uid"
+#: When that container started. It tells a restarted container from the one before it.
+POD_STARTED_LABEL = "kubecollective.io/started"
+
+MAX_MESSAGE = 2000
+MAX_LOG_TAIL = 4000
+
+
+@dataclass(frozen=True)
+class Pod:
+    """A worker pod, and the first of the contiguous ranks that it holds."""
+
+    name: str
+    uid: str
+    node: str
+    first_rank: int
+
+
+@dataclass(frozen=True)
+class DesiredRole:
+    name: str
+    backend: str
+    replicas: int
+    ranks_per_pod: int
+    gpus_per_pod: int = 0
+    #: Fewer than `replicas` while some are missing.
+    pods: tuple[Pod, ...] = ()
+    command: tuple[str, ...] = ()
+    actor: str = ""
+
+
+@dataclass(frozen=True)
+class Desired:
+    #: The coordinator process that this is meant for. Another one refuses it.
+    instance: str
+    group: str
+    roles: tuple[DesiredRole, ...]
+    #: The epochs that this coordinator may use. The operator stores a grant before it sends it, so
+    #: no epoch repeats, even one that a lost coordinator used and never reported.
+    first_epoch: int
+    epoch_limit: int
+    #: The group has failed when `Report.charged` goes above this.
+    charge_limit: int = 3
+    max_restarts: int = 3
+    fail_on_exit_codes: tuple[int, ...] = ()
+    rendezvous_seconds: float = 120
+    hang_seconds: float = 600
+    #: How long a job's processes get between SIGTERM and SIGKILL.
+    grace_seconds: float = 15
+    standby: bool = True
+    #: How often the job was started by earlier coordinators.
+    launches: int = 0
+    #: Tear the group down.
+    stop: bool = False
+    #: Stands for all the other fields, so that the operator sends a change only once.
+    digest: str = ""
+
+
+class Step(str, Enum):
+    """What a role is doing. A formation goes from WAITING to READY, in this order."""
+
+    WAITING = "Waiting"
+    PREPARING = "Preparing"
+    RENDEZVOUS = "Rendezvous"
+    VERIFYING = "Verifying"
+    LAUNCHING = "Launching"
+    READY = "Ready"
+    #: Something broke, and the evidence is being gathered.
+    INQUEST = "Inquest"
+    SUCCEEDED = "Succeeded"
+    FAILED = "Failed"
+    STOPPING = "Stopping"
+    STOPPED = "Stopped"
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The first cause of a broken formation."""
+
+    reason: str
+    message: str
+    role: str = ""
+    rank: int | None = None
+    pod: str = ""
+    node: str = ""
+    log_tail: str = ""
+    exit_code: int | None = None
+    #: Seconds since 1970.
+    time: float = 0.0
+
+
+@dataclass(frozen=True)
+class Verification:
+    first_collective_seconds: float
+    latency_seconds: float
+    #: Bytes per second, as nccl-tests defines it.
+    bus_bandwidth: int
+
+
+@dataclass(frozen=True)
+class RoleReport:
+    name: str
+    step: Step
+    epoch: int = 0
+    #: Whether the agents of all the role's pods answer.
+    joined: bool = False
+    #: Stands for the uids of the pods that the report is about. See `placement_digest`.
+    placement: str = ""
+    master_address: str = ""
+    verification: Verification | None = None
+    #: Why the role is not ready, until it is ready again.
+    trouble: Failure | None = None
+    #: The uids of pods that have been silent for so long that they should be replaced.
+    abandoned: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Report:
+    instance: str
+    #: Grows with each change. `GET /v1/report?after=N` waits until it is no longer N.
+    serial: int = 0
+    #: The `digest` that came with the `Desired` in force.
+    applied: str = ""
+    epoch: int = 0
+    #: Process failures since this coordinator started. The operator counts those of pods.
+    charged: int = 0
+    launches: int = 0
+    last_failure: Failure | None = None
+    roles: tuple[RoleReport, ...] = ()
+
+
+def placement_digest(pods: Iterable[Pod]) -> str:
+    """Stand for which pod holds which ranks, so that a report does not grow with the pods."""
+    text = ",".join(sorted(f"{pod.first_rank}={pod.uid}" for pod in pods))
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,0 +1,35 @@
+"""Where one rank sits in one formation."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Seat:
+    """All that a rank must know to join, apart from the master's address."""
+
+    role: str
+    backend: str
+    epoch: int
+    rank: int
+    world_size: int
+    local_rank: int
+    local_world_size: int
+    pod_index: int
+    pod_count: int
+    #: The IP address at which the other ranks reach this one.
+    host: str
+    #: The index of the rank's first GPU among those that its process sees, if it has any.
+    gpu: int | None = None
+
+
+@dataclass(frozen=True)
+class Address:
+    """Where the store of one epoch listens."""
+
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
