@@ -1,0 +1,74 @@
+"""Run a command in a fresh network namespace that has only loopback.
+
+    python -m hack.isolated pytest tests/runtime
+
+Ray listens on every interface, finds its own address by routing toward a public DNS server, and
+asks the cloud metadata addresses even with usage statistics off. In here it does none of that.
+"""
+
+import fcntl
+import os
+import socket
+import struct
+import sys
+from pathlib import Path
+
+from hack import paths, syscalls
+
+_SIOCSIFFLAGS = 0x8914
+_IFF_UP = 0x1
+
+
+def routed_interfaces() -> set[str]:
+    """The interfaces, other than loopback, that this process has a route through."""
+    ipv4, ipv6 = Path("/proc/self/net/route"), Path("/proc/self/net/ipv6_route")
+    names = {line.split()[0] for line in ipv4.read_text().splitlines()[1:]}
+    if ipv6.exists():
+        names |= {line.split()[-1] for line in ipv6.read_text().splitlines()}
+    return names - {"lo"}
+
+
+def main(command: list[str]) -> None:
+    if not command:
+        sys.exit("usage: python -m hack.isolated COMMAND [ARGUMENT...]")
+    environment = {**os.environ, **_ray_environment()}
+    try:
+        _leave_the_network()
+    except OSError as error:
+        sys.exit(f"Cannot make a network namespace ({error}). Run this as root.")
+    try:
+        os.execvpe(command[0], command, environment)
+    except OSError as error:
+        sys.exit(f"Cannot run {command[0]}: {error.strerror}.")
+
+
+def _ray_environment() -> dict[str, str]:
+    # A Ray head that finds this file in its home believes it, and asks no metadata address.
+    home = paths.LOCAL / "isolated-home"
+    home.mkdir(parents=True, exist_ok=True)
+    if not (config := home / "ray_bootstrap_config.yaml").exists():
+        config.write_text("{}\n")
+    return {
+        "HOME": str(home),
+        "KUBECOLLECTIVE_CACHE": str(paths.cache()),  # which would otherwise move with HOME
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite the name: use loopback, on Linux too
+        "RAY_USAGE_STATS_ENABLED": "0",
+    }
+
+
+def _leave_the_network() -> None:
+    uid, gid = os.geteuid(), os.getegid()
+    if uid == 0:
+        syscalls.unshare(syscalls.CLONE_NEWNET)
+    else:
+        syscalls.unshare(syscalls.CLONE_NEWUSER | syscalls.CLONE_NEWNET)
+        Path("/proc/self/setgroups").write_text("deny")
+        Path("/proc/self/uid_map").write_text(f"{uid} {uid} 1")
+        Path("/proc/self/gid_map").write_text(f"{gid} {gid} 1")
+    with socket.socket() as any_socket:
+        fcntl.ioctl(any_socket, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
