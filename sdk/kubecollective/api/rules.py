@@ -1,0 +1,232 @@
+"""What makes a spec invalid, beyond the bounds of single values.
+
+Each rule is written twice, side by side: in CEL for the API server, and in Python for a caller
+who wants the answer without one. tests/apiserver holds the two to the same verdicts. Reading a
+stored object runs no rule, so a rule added later never makes an existing group unreadable.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from kubecollective.api.group import GROUP_LABEL, ROLE_LABEL
+from kubecollective.api.spec import MAX_RANKS
+
+
+@dataclass(frozen=True)
+class Rule:
+    path: str
+    """Where it applies, under `spec`. The step `*` is every item of a list or value of a map."""
+    message: str
+    cel: str
+    holds: Callable[[Any], object]
+    field: str = ""
+    """The child of `path` to blame, if not `path` itself."""
+
+
+# These mean the same in RE2 and in Python.
+_DNS_LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+_DOMAIN = f"{_DNS_LABEL}([.]{_DNS_LABEL})*"
+_NAME = "[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
+_LABEL_KEY = f"({_DOMAIN}/)?{_NAME}"
+_LONG_PREFIX = "[^/]{254,}/.*"
+_IDENTIFIER = "[A-Za-z_][A-Za-z0-9_]*"
+_DOTTED = f"{_IDENTIFIER}([.]{_IDENTIFIER})*"
+
+_NAME_HELP = "at most 63 letters, digits, '-', '_' or '.', with a letter or digit at each end"
+_KEY_HELP = f"an optional lower-case domain and '/', then {_NAME_HELP}"
+
+# The operator and KubeRay find their pods by these.
+_OWNED_LABELS = [
+    GROUP_LABEL,
+    ROLE_LABEL,
+    "app.kubernetes.io/created-by",
+    "ray.io/cluster",
+    "ray.io/group",
+    "ray.io/identifier",
+    "ray.io/node-type",
+]
+
+
+def _matches(path: str, pattern: str, message: str) -> Rule:
+    return Rule(
+        path, message, f"self.matches('^{pattern}$')", lambda text: re.fullmatch(pattern, text)
+    )
+
+
+def _cel_is_label_key(name: str) -> str:
+    return f"{name}.matches('^{_LABEL_KEY}$') && !{name}.matches('^{_LONG_PREFIX}$')"
+
+
+def _is_label_key(key: str) -> bool:
+    return bool(re.fullmatch(_LABEL_KEY, key)) and not re.fullmatch(_LONG_PREFIX, key)
+
+
+def _cel_ranks(role: str) -> str:
+    return (
+        f"(has({role}.ranksPerPod) ? {role}.ranksPerPod : has({role}.gpu) ? {role}.gpu.count : 1)"
+    )
+
+
+def _label_rules(path: str) -> list[Rule]:
+    return [
+        Rule(
+            path,
+            f"each key must be a label key: {_KEY_HELP}",
+            f"self.all(key, {_cel_is_label_key('key')})",
+            lambda labels: all(map(_is_label_key, labels)),
+        ),
+        _matches(f"{path}.*", f"({_NAME})?", f"must be a label value: {_NAME_HELP}"),
+    ]
+
+
+def _pod_rules(path: str, containers: list[str]) -> list[Rule]:
+    """Return the rules for a role or the head, given the containers that the operator starts."""
+    ours = " or ".join(containers)
+    return [
+        *_label_rules(f"{path}.nodeSelector"),
+        *_label_rules(f"{path}.template.metadata.labels"),
+        Rule(
+            f"{path}.template.metadata.labels",
+            f"remove the labels that the operator and KubeRay set: {', '.join(_OWNED_LABELS)}",
+            f"!{_OWNED_LABELS}.exists(key, key in self)",
+            lambda labels: not any(key in labels for key in _OWNED_LABELS),
+        ),
+        Rule(
+            f"{path}.template.spec",
+            "the operator decides what restarts: remove restartPolicy, and use spec.recovery",
+            "!has(self.restartPolicy)",
+            lambda pod: pod.get("restartPolicy") is None,
+            field="restartPolicy",
+        ),
+        Rule(
+            f"{path}.template.spec.containers.*",
+            f"the operator starts the container named {ours}: remove its command and args, "
+            "and give your program as the role's command",
+            f"!(self.name in {containers}) || !(has(self.command) || has(self.args))",
+            lambda c: (
+                c.get("name") not in containers
+                or (c.get("command") is None and c.get("args") is None)
+            ),
+        ),
+        Rule(
+            f"{path}.template.spec.containers.*",
+            f"name this container {ours} to change the operator's, or give it an image to add "
+            "a sidecar",
+            f"self.name in {containers} || has(self.image)",
+            lambda c: c.get("name") in containers or c.get("image") is not None,
+        ),
+    ]
+
+
+RULES: list[Rule] = [
+    Rule(
+        "",
+        "backend nccl needs GPUs in every role: set gpu.count, or use backend gloo",
+        "!has(self.backend) || self.backend != 'nccl' || self.workers.all(w, has(w.gpu))",
+        lambda spec: spec.backend != "nccl" or all(role.gpu for role in spec.workers),
+        field="backend",
+    ),
+    Rule(
+        "",
+        "nccl needs a GPU for each rank: lower ranksPerPod to gpu.count, raise gpu.count, "
+        "or use backend gloo",
+        "(has(self.backend) && self.backend != 'nccl') || "
+        f"self.workers.all(w, !has(w.gpu) || {_cel_ranks('w')} <= w.gpu.count)",
+        lambda spec: all(
+            role.ranks <= role.gpu_count
+            for role in spec.workers
+            if role.gpu and spec.backend_of(role) == "nccl"
+        ),
+        field="workers",
+    ),
+    _matches(
+        "image",
+        "[!-~]+",
+        "must be an image reference without spaces, or be left out for the default image",
+    ),
+    Rule(
+        "workers",
+        f"a group holds at most {MAX_RANKS} ranks over all roles: lower replicas or ranksPerPod",
+        f"self.map(w, w.replicas * {_cel_ranks('w')}).sum() <= {MAX_RANKS}",
+        lambda roles: sum(role.world_size for role in roles) <= MAX_RANKS,
+    ),
+    Rule(
+        "workers",
+        "two entries have the same role (the default is worker): give each its own",
+        "self.all(a, self.exists_one(b, a.role == b.role))",
+        lambda roles: len({role.role for role in roles}) == len(roles),
+    ),
+    # KubeRay puts the name, with a suffix, into pod names and label values.
+    _matches(
+        "workers.*.role",
+        "[a-z]([-a-z0-9]{0,48}[a-z0-9])?",
+        "must be at most 50 lower-case letters, digits or '-', start with a letter, "
+        "and not end with '-'",
+    ),
+    Rule(
+        "workers.*.role",
+        "head and headgroup name the head pod: choose another role",
+        "!(self in ['head', 'headgroup'])",
+        lambda name: name not in ("head", "headgroup"),
+    ),
+    Rule(
+        "workers.*",
+        "a pod's GPUs are shared out evenly: make gpu.count a multiple of ranksPerPod",
+        "!has(self.gpu) || !has(self.ranksPerPod) || self.ranksPerPod < 1 || "
+        "self.gpu.count <= self.ranksPerPod || self.gpu.count % self.ranksPerPod == 0",
+        lambda role: role.gpu_count <= role.ranks or role.gpu_count % role.ranks == 0,
+        field="ranksPerPod",
+    ),
+    _matches(
+        "workers.*.gpu.product",
+        _NAME,
+        "must be the value of the nodes' nvidia.com/gpu.product label, such as "
+        f"NVIDIA-H100-80GB-HBM3: {_NAME_HELP}",
+    ),
+    _matches(
+        "workers.*.gpu.resourceName",
+        f"{_DOMAIN}/{_NAME}",
+        "must be an extended resource with its domain, such as nvidia.com/gpu",
+    ),
+    *(
+        Rule(
+            f"workers.*.resources.{kind}",
+            "ranks are bound only to GPUs asked for with gpu.count: move nvidia.com/gpu there",
+            "!('nvidia.com/gpu' in self)",
+            lambda amounts: "nvidia.com/gpu" not in amounts,
+        )
+        for kind in ("limits", "requests")
+    ),
+    Rule(
+        "workers.*",
+        "a role runs a command or keeps an actor, not both: remove one",
+        "!(has(self.command) && has(self.actor))",
+        lambda role: role.command is None or role.actor is None,
+        field="actor",
+    ),
+    Rule(
+        "workers.*.command",
+        "must start with a program, as in [python, train.py], or be left out for a warm group",
+        "size(self) > 0 && self[0] != ''",
+        lambda command: command and command[0],
+    ),
+    _matches(
+        "workers.*.actor", f"{_DOTTED}:{_DOTTED}", "must name a class as package.module:Class"
+    ),
+    *_pod_rules("workers.*", ["worker"]),
+    *_pod_rules("head", ["ray-head", "coordinator"]),
+    Rule(
+        "head.template.spec.shareProcessNamespace",
+        "the coordinator must see the Ray head's processes: remove shareProcessNamespace",
+        "self",
+        bool,
+    ),
+    Rule(
+        "topologyKeys.*",
+        f"must be a label key: {_KEY_HELP}",
+        _cel_is_label_key("self"),
+        _is_label_key,
+    ),
+]

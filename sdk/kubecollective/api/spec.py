@@ -1,0 +1,182 @@
+"""What a user asks for. The CRD and the API reference are generated from these models.
+
+Bounds on one value stand here. Everything that needs a sentence to explain is in `rules`.
+"""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from kubecollective.api.model import Model
+
+MAX_RANKS = 4096
+MAX_ROLES = 16
+MAX_LABELS = 64
+_INT32 = 2**31 - 1
+
+
+def _shaped_like(kind: str) -> Any:
+    """Mark a plain dict that the CRD checks against Kubernetes' own schema of that name."""
+    return Field(json_schema_extra={"x-shaped-like": kind})
+
+
+Backend = Literal["nccl", "gloo", "ray"]
+Count = Annotated[int, Field(ge=1, le=MAX_RANKS)]
+Seconds = Annotated[int, Field(ge=1, le=_INT32)]
+LabelKey = Annotated[str, Field(max_length=317)]
+LabelValue = Annotated[str, Field(max_length=63)]
+EnvVar = Annotated[dict[str, Any], _shaped_like("EnvVar")]
+PodTemplate = Annotated[dict[str, Any], _shaped_like("PodTemplateSpec")]
+Resources = Annotated[dict[str, Any], _shaped_like("ResourceRequirements")]
+Toleration = Annotated[dict[str, Any], _shaped_like("Toleration")]
+
+
+class Gpu(Model):
+    count: Count = 1
+    """GPUs in each pod."""
+
+    product: LabelValue | None = None
+    """Run only on nodes whose `nvidia.com/gpu.product` label has this value, such as
+    `NVIDIA-H100-80GB-HBM3`."""
+
+    resource_name: LabelKey = "nvidia.com/gpu"
+    """The extended resource under which the nodes offer these GPUs."""
+
+
+class Role(Model):
+    role: str = Field(default="worker", max_length=63)
+    """The role's name, unique in the group. Its pods carry it in the label
+    `kubecollective.io/role`."""
+
+    replicas: Count = 1
+    """The number of pods."""
+
+    ranks_per_pod: Count | None = None
+    """Ranks in each pod. Defaults to `gpu.count`, or to 1 without GPUs."""
+
+    gpu: Gpu | None = None
+    """The GPUs of each pod. Leave it out to run on CPUs."""
+
+    node_selector: dict[str, LabelValue] = Field(default_factory=dict, max_length=MAX_LABELS)
+    """Labels that a node must have to run this role's pods."""
+
+    tolerations: list[Toleration] = Field(default_factory=list)
+    """Tolerations, as in a pod. The one for the GPU taint is added for you."""
+
+    resources: Resources = Field(default_factory=dict)
+    """Requests and limits of the container that all of a pod's ranks share. Ask for GPUs with
+    `gpu`. Write a fraction as a string: `500m` or `"0.5"`."""
+
+    command: list[str] | None = None
+    """Makes the role a job: this program runs once for each rank, with the environment that
+    torchrun would give it. No shell sees the arguments."""
+
+    actor: str | None = Field(default=None, max_length=512)
+    """A class, as `package.module:Class`, of which each rank keeps one warm instance."""
+
+    template: PodTemplate = Field(default_factory=dict)
+    """A partial pod template, merged over the operator's. The ranks run in the container named
+    `worker`."""
+
+    @property
+    def gpu_count(self) -> int:
+        """GPUs in each pod."""
+        return self.gpu.count if self.gpu else 0
+
+    @property
+    def ranks(self) -> int:
+        """Ranks in each pod, with the default resolved."""
+        return self.ranks_per_pod or self.gpu_count or 1
+
+    @property
+    def world_size(self) -> int:
+        return self.replicas * self.ranks
+
+
+class Head(Model):
+    resources: Resources = Field(default_factory=dict)
+    """Requests and limits of the Ray head's container."""
+
+    node_selector: dict[str, LabelValue] = Field(default_factory=dict, max_length=MAX_LABELS)
+    """Labels that a node must have to run the head pod."""
+
+    template: PodTemplate = Field(default_factory=dict)
+    """A partial pod template, merged over the operator's. Its containers are named `ray-head`
+    and `coordinator`."""
+
+    dashboard: bool = False
+    """Start Ray's dashboard and job API."""
+
+
+class Recovery(Model):
+    max_restarts: int = Field(default=3, ge=0, le=_INT32)
+    """How many failures the group recovers from. The next one makes it Failed."""
+
+    fail_on_exit_codes: list[Annotated[int, Field(ge=1, le=255)]] = Field(
+        default_factory=list, max_length=255
+    )
+    """Exit codes of `command` that fail the group at once, without a restart."""
+
+    hang_timeout_seconds: Seconds = 600
+    """How long a collective may make no progress before that counts as a failure."""
+
+    standby: bool = True
+    """Keep a spare process ready to take a dead rank's place. It costs memory and makes
+    recovery faster."""
+
+    healthy_after_seconds: Seconds = 600
+    """A warm group that stays Ready this long gets its whole restart budget back."""
+
+
+class Timeouts(Model):
+    provisioning_seconds: Seconds = 900
+    """How long the pods may take to run and join Ray. After that the group is Stalled, and
+    goes on when the cause is mended."""
+
+    rendezvous_seconds: Seconds = 120
+    """How long the ranks may take to find each other and pass verification."""
+
+    teardown_seconds: Seconds = 30
+    """How long an orderly teardown may take before the pods are removed without it."""
+
+
+class GroupSpec(Model):
+    backend: Backend | None = None
+    """The library that carries the collectives. Defaults to `nccl` for a role with GPUs, and
+    to `gloo` for one without."""
+
+    image: str | None = Field(default=None, max_length=1024)
+    """The image of every pod: any that has `ray[default]` and `torch`. Defaults to the worker
+    image that the operator was installed with."""
+
+    env: list[EnvVar] = Field(default_factory=list)
+    """Environment variables for every rank, as in a container."""
+
+    workers: list[Role] = Field(min_length=1, max_length=MAX_ROLES)
+    """The group's roles. Each is one `torch.distributed` world with its own ranks."""
+
+    head: Head = Head()
+    """The pod that runs the Ray head and the coordinator. It holds no rank."""
+
+    topology_keys: list[LabelKey] = Field(default_factory=list, max_length=16)
+    """Node labels, widest first, such as a zone and then a rack. Pods that are near each other
+    get adjacent ranks."""
+
+    recovery: Recovery = Recovery()
+    """What happens when a rank, a pod or a node fails."""
+
+    timeouts: Timeouts = Timeouts()
+    """Deadlines for starting and stopping."""
+
+    release_after_finished_seconds: int = Field(default=0, ge=0, le=_INT32)
+    """How long the pods stay after the group has succeeded or failed. This object stays until
+    it is deleted."""
+
+    def backend_of(self, role: Role) -> Backend:
+        """Return the role's backend, with the default resolved."""
+        return self.backend or ("nccl" if role.gpu else "gloo")
+
+    @property
+    def world_size(self) -> int:
+        """Ranks over all roles."""
+        return sum(role.world_size for role in self.workers)

@@ -1,0 +1,183 @@
+"""What the operator reports. Every field has a default, so any stored status can be read.
+
+Phases, reasons and backends are free strings for the same reason: a newer operator may add one.
+"""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from kubecollective.api.model import Model
+
+Time = Annotated[str, Field(json_schema_extra={"format": "date-time"})]
+
+
+class Condition(Model):
+    type: str = ""
+    """`Provisioned`, `RanksAssigned`, `RendezvousComplete`, `Initialized`, `Ready`,
+    `Succeeded`, `TornDown`, `Reconciling` or `Stalled`."""
+
+    status: str = "Unknown"
+    """`True`, `False` or `Unknown`."""
+
+    reason: str = ""
+    """Why, in one CamelCase word."""
+
+    message: str = ""
+    """Why, in a sentence."""
+
+    last_transition_time: Time | None = None
+    """When `status` last changed."""
+
+    observed_generation: int | None = None
+    """The generation of the spec that this condition describes."""
+
+
+class PodStatus(Model):
+    name: str = ""
+    """The pod's name."""
+
+    node: str = ""
+    """The node that runs it."""
+
+    first_rank: int = 0
+    """Its lowest rank. The rest follow without a gap."""
+
+    restarts: int = 0
+    """Restarts of its container that are already accounted for."""
+
+
+class RoleStatus(Model):
+    role: str = ""
+    """The role's name."""
+
+    backend: str = ""
+    """The backend that it uses."""
+
+    world_size: int = 0
+    """Its number of ranks."""
+
+    epoch: int = 0
+    """The epoch of its current formation."""
+
+    master_address: str | None = None
+    """Where rank 0 holds the rendezvous, as `ip:port`."""
+
+    pods: list[PodStatus] = Field(default_factory=list)
+    """Which pod holds which ranks."""
+
+
+class Verification(Model):
+    first_collective_seconds: float | None = None
+    """How long the first collective took."""
+
+    latency_seconds: float | None = None
+    """How long a small all-reduce takes after that."""
+
+    bus_bandwidth: int | None = None
+    """The bus bandwidth of a large all-reduce, in bytes per second."""
+
+
+class Failure(Model):
+    role: str | None = None
+    """The role of the rank that failed first."""
+
+    rank: int | None = None
+    """The rank that failed first. Absent when no single rank is to blame."""
+
+    pod: str | None = None
+    """The pod in which it happened."""
+
+    node: str | None = None
+    """That pod's node."""
+
+    reason: str = ""
+    """What happened, in one CamelCase word."""
+
+    message: str = ""
+    """What happened, in a sentence."""
+
+    log_tail: str = ""
+    """The end of the rank's output, kept here because the pod may be gone."""
+
+    exit_code: int | None = None
+    """The exit code of the process, if it ended."""
+
+    time: Time | None = None
+    """When it happened."""
+
+
+class CoordinatorStatus(Model):
+    pod: str = ""
+    """The head pod."""
+
+    address: str = ""
+    """Where the coordinator listens, as `ip:port`."""
+
+    secret: str = ""
+    """The name of the Secret whose key `token` opens the group."""
+
+    instance: str = ""
+    """Identifies the coordinator process. It changes when the process restarts."""
+
+    first_epoch: int = 0
+    """The start of the range of epochs granted to this instance."""
+
+    epoch_limit: int = 0
+    """The end of that range. The next instance starts beyond it, so no epoch repeats."""
+
+    charged: int = 0
+    """How many of this instance's failures are already counted in `restarts`."""
+
+
+class GroupStatus(Model):
+    observed_generation: int = -1
+    """The generation of the spec that the operator last acted on, or -1 before it has."""
+
+    phase: str | None = None
+    """`Pending`, `Provisioning`, `Initializing`, `Ready`, `Recovering`, `Succeeded`, `Failed`
+    or `Terminating`."""
+
+    conditions: list[Condition] = Field(default_factory=list)
+    """The steps of initialization and teardown. `Ready` is true when a collective gave the
+    right values on every rank and all are alive, or when the job has succeeded."""
+
+    ray_cluster: str | None = None
+    """The name of the group's RayCluster."""
+
+    backend: str | None = None
+    """The backend in use."""
+
+    world_size: int = 0
+    """Ranks over all roles."""
+
+    ready_ranks: int = 0
+    """Ranks that are verified and alive."""
+
+    epoch: int = 0
+    """Names the latest formation. It never goes back or repeats, and may skip numbers."""
+
+    restarts: int = 0
+    """Failures charged to `spec.recovery.maxRestarts`."""
+
+    workers: list[RoleStatus] = Field(default_factory=list)
+    """The rank table of each role."""
+
+    verification: Verification | None = None
+    """What the verifying collectives measured."""
+
+    last_failure: Failure | None = None
+    """The cause of the latest failure: the first rank to fail, not those that it took along."""
+
+    spec_hash: str | None = None
+    """A hash of the spec that this status describes."""
+
+    completion_time: Time | None = None
+    """When the group succeeded or failed for good."""
+
+    coordinator: CoordinatorStatus | None = None
+    """How to reach the coordinator, and what the operator has granted it."""
+
+    def condition(self, type: str) -> Condition | None:
+        """Return the condition of that type, if it is present."""
+        return next((c for c in self.conditions if c.type == type), None)

@@ -1,0 +1,85 @@
+"""Check a spec that a person wrote, without an API server and in the API server's words."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic.alias_generators import to_snake
+
+from kubecollective.api.model import Model
+from kubecollective.api.rules import RULES
+from kubecollective.api.spec import GroupSpec
+
+
+class InvalidSpec(ValueError):
+    """The spec would be refused. `problems` holds one `field: cure` line for each fault."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__(*problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        return "\n  ".join(["invalid CollectiveGroup spec:", *self.problems])
+
+
+def validate_spec(data: Mapping[str, Any]) -> GroupSpec:
+    """Parse a spec, refusing unknown fields, wrong types and whatever breaks a rule.
+
+    The insides of `env`, `tolerations`, `resources` and `template` follow Kubernetes' own
+    schemas. Only the API server has those: send it `fieldValidation=Strict`.
+    """
+    try:
+        document = json.dumps(_without_nulls(data))
+    except TypeError as error:
+        raise InvalidSpec(f"spec: must hold only JSON values: {error}") from None
+    try:
+        spec = GroupSpec.model_validate_json(document, strict=True, extra="forbid")
+    except ValidationError as error:
+        raise InvalidSpec(*map(_describe, error.errors())) from None
+    if problems := dict.fromkeys(_broken_rules(spec)):
+        raise InvalidSpec(*problems)
+    return spec
+
+
+def _without_nulls(value: Any) -> Any:
+    """To the API server, a field that is null is a field that was left out."""
+    if isinstance(value, Mapping):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list | tuple):
+        return [_without_nulls(item) for item in value]
+    return value
+
+
+def _describe(error: Mapping[str, Any]) -> str:
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in error["loc"])
+    unknown = error["type"] == "extra_forbidden"
+    message = "unknown field: check its spelling and its place" if unknown else error["msg"]
+    return f"spec{''.join(steps)}: {message}"
+
+
+def _broken_rules(spec: GroupSpec) -> Iterator[str]:
+    for rule in RULES:
+        for where, value in _find(spec, rule.path.split(".") if rule.path else [], "spec"):
+            try:
+                if not rule.holds(value):
+                    yield f"{where}{'.' if rule.field else ''}{rule.field}: {rule.message}"
+            except (AttributeError, TypeError):  # the models leave Kubernetes' shapes unchecked
+                yield f"{where}: {value!r} has the wrong type for this field"
+
+
+def _find(value: Any, steps: Sequence[str], where: str) -> Iterator[tuple[str, Any]]:
+    """Yield each value that the steps lead to, with its path as the API server writes it."""
+    if value is None:
+        return
+    if not steps:
+        yield where, value
+        return
+    step, rest = steps[0], steps[1:]
+    if step == "*" and isinstance(value, list | dict):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _find(item, rest, f"{where}[{key}]")
+    elif isinstance(value, Model):
+        yield from _find(getattr(value, to_snake(step)), rest, f"{where}.{step}")
+    elif isinstance(value, dict):
+        yield from _find(value.get(step), rest, f"{where}.{step}")
