@@ -1,1 +1,45 @@
-"""Verified, warm collective groups on Kubernetes."""
+"""Verified, warm collective groups on Kubernetes.
+
+Each name is imported when it is first used. A laptop has no Ray or torch, and a group's pod has no
+Kubernetes client or pydantic, yet both import this package.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kubecollective.client.connecting import connect as connect
+    from kubecollective.client.connecting import create as create
+    from kubecollective.client.group import Group as Group
+    from kubecollective.errors import CallRefused as CallRefused
+    from kubecollective.errors import Error as Error
+    from kubecollective.errors import GroupReformed as GroupReformed
+    from kubecollective.errors import GroupUnavailable as GroupUnavailable
+    from kubecollective.errors import RankError as RankError
+    from kubecollective_worker.calls.context import Context as Context
+
+_EXPORTS = {
+    "CallRefused": "kubecollective.errors",
+    "Context": "kubecollective_worker.calls.context",
+    "Error": "kubecollective.errors",
+    "Group": "kubecollective.client.group",
+    "GroupReformed": "kubecollective.errors",
+    "GroupUnavailable": "kubecollective.errors",
+    "RankError": "kubecollective.errors",
+    "connect": "kubecollective.client.connecting",
+    "create": "kubecollective.client.connecting",
+}
+
+if not TYPE_CHECKING:  # Type checkers see the imports above, and so still catch a misspelt name.
+    __all__ = sorted(_EXPORTS)
+
+    def __getattr__(name: str) -> Any:
+        if name not in _EXPORTS:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(_EXPORTS[name]), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_EXPORTS})

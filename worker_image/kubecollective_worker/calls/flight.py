@@ -1,0 +1,207 @@
+"""One call, from the moment that it is sent to the ranks until they are fit for the next.
+
+The caller hears of an error as soon as its cause is known. The flight goes on after that, to bring
+the other ranks back, and to give up the communicator if they may be out of step.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from kubecollective_worker.calls import judgement
+from kubecollective_worker.calls.contract import Ending, Formation, Outcome, Ranks
+from kubecollective_worker.calls.messages import Kind, Request, Verdict
+from kubecollective_worker.calls.transcript import Transcript
+
+
+@dataclass(frozen=True)
+class Timing:
+    """In seconds."""
+
+    #: After one rank raises, how long the others may take to finish by themselves.
+    grace: float = 0.5
+    #: After an echo, how long to wait for its cause.
+    echo: float = 5.0
+    #: After a rank's process is lost, how long the role may take to say why.
+    death: float = 30.0
+    #: How often output is read while a call runs, and how long a read may take.
+    output_interval: float = 0.1
+    output_timeout: float = 0.5
+
+
+class Flight:
+    def __init__(
+        self,
+        ranks: Ranks,
+        formation: Formation,
+        ended: asyncio.Future[Ending],
+        called: Sequence[int],
+        answer: asyncio.Future[Verdict],
+        transcript: Transcript,
+        timing: Timing,
+    ) -> None:
+        self._ranks = ranks
+        self._formation = formation
+        self._epoch = formation.epoch
+        self._ended = ended
+        self._called = called
+        self._answer = answer
+        self._transcript = transcript
+        self._timing = timing
+        self._waits: list[asyncio.Future[Outcome]] = []
+        #: In order of arrival.
+        self._outcomes: dict[int, Outcome] = {}
+        self._dead: set[int] = set()
+        self._troubled = False
+        self._cause_known = False
+        self._changed = asyncio.Event()
+        self._relay: asyncio.Task[None] | None = None
+
+    def unfinished(self) -> list[int]:
+        return [rank for rank in self._called if rank not in self._outcomes]
+
+    async def fly(self, request: Request, unwind_seconds: float) -> bool:
+        """Run the call and give its answer. Returns whether it went well on every rank."""
+        self._answer.add_done_callback(self._wake)
+        self._ended.add_done_callback(self._wake)
+        # Most calls are over before their output is worth a read of its own.
+        timer = asyncio.get_running_loop().call_later(self._timing.output_interval, self._listen)
+        try:
+            for rank in self._called:
+                wait = asyncio.ensure_future(self._ranks.execute(self._epoch, rank, request))
+                wait.add_done_callback(partial(self._arrive, rank))
+                self._waits.append(wait)
+            await self._until(lambda: self._troubled or self._nothing_to_wait_for())
+            if self._all_back() and not self._troubled:
+                return await self._land()
+            await self._explain()
+            await self._settle(unwind_seconds)
+            return False
+        finally:
+            timer.cancel()
+            self._ended.remove_done_callback(self._wake)
+            for pending in (*self._waits, self._relay):
+                if pending:
+                    pending.cancel()
+
+    async def _land(self) -> bool:
+        unpaired = judgement.unpaired(self._outcomes, self._formation.world_size)
+        results = tuple(self._outcomes[rank].reply.result for rank in self._called)
+        await self._give(unpaired or Verdict(Kind.DONE, values=results))
+        if unpaired:
+            await self._abandon()
+        return not unpaired
+
+    async def _explain(self) -> None:
+        """Wait for the cause of the trouble, and tell the caller."""
+        await self._until(
+            lambda: self._cause_known or bool(self._dead) or self._moot(), self._timing.echo
+        )
+        await self._until(self._nothing_to_wait_for, self._timing.grace)
+        if self._dead:
+            await self._until(self._moot, self._timing.death)
+        if self._answer.done():
+            return
+        raised = judgement.raised_by_rank(self._outcomes)
+        ending = self._ended.result() if self._ended.done() else None
+        if ending and (ending.state_lost or ending.failure or not self._cause_known):
+            verdict = judgement.cut_short(ending)
+        elif self._dead:
+            message = f"{judgement.name_ranks(self._dead)} stopped answering during this call"
+            verdict = Verdict(Kind.RAISED, message, min(self._dead))
+        elif raised:
+            verdict = judgement.blame(raised)
+        else:
+            verdict = Verdict(Kind.UNAVAILABLE, "the call was interrupted on the ranks")
+        await self._give(verdict)
+
+    async def _settle(self, unwind_seconds: float) -> None:
+        if not self._all_back() and not self._ended.done():
+            self._ranks.interrupt(self._epoch)
+            await self._until(lambda: self._all_back() or self._ended.done(), unwind_seconds)
+        if self._dead:  # Abandoning now would hide the failure from the role's own inquest.
+            await self._until(self._ended.done, self._timing.death)
+        if not judgement.in_step(self._outcomes, len(self._called), self._formation.world_size):
+            await self._abandon()
+
+    async def _abandon(self) -> None:
+        if not self._ended.done():
+            self._ranks.abandon(self._epoch)
+            await self._until(self._ended.done)
+
+    async def _give(self, verdict: Verdict) -> None:
+        """Pass on the last of the output, and then the verdict."""
+        if verdict.kind is not Kind.DONE and (running := set(self.unfinished()) - self._dead):
+            await self._read(sorted(running))
+        behind = list(self._outcomes)
+        while behind := [
+            rank
+            for rank in behind
+            if self._transcript.leaves_gap(rank, self._outcomes[rank].printed)
+        ]:
+            if self._answer.done() or not await self._read(behind):
+                break
+        if not self._answer.done():
+            for rank in sorted(self._outcomes):
+                self._transcript.add(rank, self._outcomes[rank].printed)
+            self._answer.set_result(verdict)
+
+    def _listen(self) -> None:
+        self._relay = asyncio.create_task(self._relay_output())
+
+    async def _relay_output(self) -> None:
+        while not self._moot():
+            await self._read(self.unfinished(), patient=True)
+            await asyncio.sleep(self._timing.output_interval)
+
+    async def _read(self, ranks: Sequence[int], *, patient: bool = False) -> bool:
+        """Returns whether there was anything new. Output is never worth failing a call for."""
+        offsets = self._transcript.offsets(ranks)
+        with contextlib.suppress(Exception):
+            pieces = await asyncio.wait_for(
+                self._ranks.printed(self._epoch, offsets),
+                None if patient else self._timing.output_timeout,
+            )
+            for rank, piece in pieces.items():
+                self._transcript.add(rank, piece)
+        return self._transcript.offsets(ranks) != offsets
+
+    def _arrive(self, rank: int, wait: asyncio.Future[Outcome]) -> None:
+        if wait.cancelled() or wait.exception():
+            self._dead.add(rank)
+            self._troubled = True
+        else:
+            outcome = self._outcomes[rank] = wait.result()
+            reply = outcome.reply
+            self._troubled |= reply is None or reply.result is None
+            self._cause_known |= bool(reply and reply.raised and not reply.raised.echo)
+            if not self._transcript.leaves_gap(rank, outcome.printed):
+                self._transcript.add(rank, outcome.printed)
+        if self._troubled or self._all_back():
+            self._changed.set()
+
+    def _all_back(self) -> bool:
+        return len(self._outcomes) + len(self._dead) == len(self._called)
+
+    def _moot(self) -> bool:
+        """Whether the caller has gone, or the epoch has."""
+        return self._answer.done() or self._ended.done()
+
+    def _nothing_to_wait_for(self) -> bool:
+        return self._all_back() or self._moot()
+
+    def _wake(self, _: object) -> None:
+        self._changed.set()
+
+    async def _until(self, condition: Callable[[], bool], timeout: float | None = None) -> None:
+        async def wait() -> None:
+            while not condition():
+                self._changed.clear()
+                await self._changed.wait()
+
+        with contextlib.suppress(asyncio.TimeoutError):
+            await (wait() if timeout is None else asyncio.wait_for(wait(), timeout))

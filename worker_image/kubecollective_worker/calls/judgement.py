@@ -1,0 +1,143 @@
+"""The sequencer's decisions: whether a call may run, whom to blame, and what may be kept."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from kubecollective_worker.calls.contract import Ending, Formation, Outcome
+from kubecollective_worker.calls.limits import MAX_ARGUMENT_BYTES, MAX_CODE_BYTES, describe_size
+from kubecollective_worker.calls.messages import PYTHON, Call, Kind, Raised, Reply, Verdict
+
+_LOST_STATE = "ctx.state and the actor instances are lost on some ranks or all: set them up again"
+
+
+def refusal(call: Call) -> str:
+    """Say why no group on this Python would take the call, or nothing if one would."""
+    if call.python not in ("", PYTHON):
+        return (
+            f"the client runs Python {call.python} and the group runs Python {PYTHON}. Functions "
+            f"travel as bytecode, so use Python {PYTHON}, or give the group another image"
+        )
+    if len(call.payload) > MAX_ARGUMENT_BYTES:
+        return (
+            f"the function and its arguments are {describe_size(len(call.payload))}, and the limit "
+            f"is {describe_size(MAX_ARGUMENT_BYTES)}. Let the ranks load large data themselves"
+        )
+    if (size := call.size - len(call.payload)) > MAX_CODE_BYTES:
+        return (
+            f"your own modules are {describe_size(size)}, and the limit is "
+            f"{describe_size(MAX_CODE_BYTES)}. Install large packages in the group's image"
+        )
+    return ""
+
+
+def objection(call: Call, formation: Formation) -> Verdict | None:
+    """The verdict for a call that must not run on this formation."""
+    if call.rank is not None and not 0 <= call.rank < formation.world_size:
+        last = formation.world_size - 1
+        return Verdict(Kind.REFUSED, f"there is no rank {call.rank}: the ranks are 0 to {last}")
+    if call.seen_epoch is not None and formation.state_epoch > call.seen_epoch:
+        return Verdict(
+            Kind.REFORMED,
+            f"the group formed again with new processes in epoch {formation.state_epoch}, and this "
+            f"call was not run. {_LOST_STATE}",
+        )
+    return None
+
+
+def raised_by_rank(outcomes: Mapping[int, Outcome]) -> dict[int, Raised]:
+    return {
+        rank: outcome.reply.raised
+        for rank, outcome in outcomes.items()
+        if outcome.reply and outcome.reply.raised
+    }
+
+
+def blame(raised: Mapping[int, Raised]) -> Verdict:
+    """Name the first rank, in order of arrival, whose error is not just an echo of another's."""
+    causes = [rank for rank, error in raised.items() if not error.echo]
+    rank = causes[0] if causes else next(iter(raised))
+    error = raised[rank]
+    also = f" ({name_ranks(causes[1:])} raised too)" if causes[1:] else ""
+    return Verdict(
+        Kind.RAISED,
+        f"rank {rank} raised {error.summary}{also}",
+        rank,
+        error.traceback,
+        (error.pickled,) if error.pickled else (),
+    )
+
+
+def cut_short(ending: Ending) -> Verdict:
+    """The verdict for a call whose epoch ended under it."""
+    failure = ending.failure
+    why = "the group was reset or stopped"
+    if failure:
+        who = "the group" if failure.rank is None else f"rank {failure.rank}"
+        where = f" in pod {failure.pod}" if failure.pod else ""
+        why = f"{who} failed{where} ({failure.reason}: {failure.message})"
+    message = f"{why} during this call, which may have run in part"
+    rank = failure.rank if failure else None
+    if ending.state_lost:
+        return Verdict(Kind.REFORMED, f"{message}. {_LOST_STATE}", rank)
+    if failure:
+        return Verdict(Kind.RAISED, message, rank, failure.log_tail)
+    return Verdict(Kind.UNAVAILABLE, message)
+
+
+def unpaired(outcomes: Mapping[int, Outcome], world_size: int) -> Verdict | None:
+    """Catch a call that returned everywhere although its collectives did not pair up.
+
+    NCCL only queues a collective, so a rank that makes one alone returns as if all were well, and
+    its collective would pair with the next call's. Ranks outside the call count as having made none.
+    """
+    groups = next(iter(outcomes.values())).reply.groups
+    if not groups:
+        return None
+    counts = {rank: outcome.entered.get(groups[0], 0) for rank, outcome in outcomes.items()}
+    most = max(counts, key=counts.__getitem__)
+    if counts[most] == 0 or (len(counts) == world_size and min(counts.values()) == counts[most]):
+        return None
+    behind = [rank for rank in range(world_size) if counts.get(rank, 0) < counts[most]]
+    return Verdict(
+        Kind.RAISED,
+        f"rank {most} entered {counts[most]} collective(s) and {name_ranks(behind)} entered fewer, "
+        "so the results cannot be trusted. Every rank must make the same collectives",
+        behind[0] if len(counts) == world_size else most,
+    )
+
+
+def in_step(outcomes: Mapping[int, Outcome], called: int, world_size: int) -> bool:
+    """Whether, after a call that went wrong, the next collectives are sure to pair up rightly."""
+    if len(outcomes) < called:
+        return False
+    if any(error.distributed for error in raised_by_rank(outcomes).values()):
+        return False
+    if called < world_size:
+        return not any(any(outcome.entered.values()) for outcome in outcomes.values())
+    replies: list[Reply] = [outcome.reply for outcome in outcomes.values() if outcome.reply]
+    if len({reply.groups_made for reply in replies}) > 1:
+        return False
+    named = {group for reply in replies for group in reply.groups}
+    for group in {group for outcome in outcomes.values() for group in outcome.entered}:
+        counts = {
+            outcome.entered.get(group, 0)
+            for outcome in outcomes.values()
+            if group not in named or not outcome.reply or group in outcome.reply.groups
+        }
+        if len(counts) > 1:
+            return False
+    return True
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """For example "rank 3", or "ranks 0-2, 5"."""
+    ordered = sorted(ranks)
+    runs: list[list[int]] = []
+    for rank in ordered:
+        if runs and runs[-1][1] == rank - 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    text = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+    return f"rank {text}" if len(ordered) == 1 else f"ranks {text}"

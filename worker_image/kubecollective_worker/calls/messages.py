@@ -1,0 +1,96 @@
+"""The life of one call: a client's `Call`, each rank's `Request` and `Reply`, and the `Verdict`.
+
+Whatever a user made travels as bytes. Only clients and ranks unpickle it, never the coordinator.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+
+#: Pickled functions hold bytecode, which only the same minor version of Python can run.
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+@dataclass(frozen=True)
+class Call:
+    #: Pickled `(function or method name, args, kwargs)`.
+    payload: bytes
+    #: The caller's own code: by digest, a zip of each top-level module or package.
+    code: Mapping[str, bytes] = field(default_factory=dict)
+    #: None for all ranks.
+    rank: int | None = None
+    #: Seconds from now, so time in the queue counts.
+    timeout: float | None = None
+    #: The call is refused if ranks lost their state after this epoch. None accepts any state.
+    seen_epoch: int | None = None
+    #: The version of Python that the payload needs. Empty if any will do.
+    python: str = PYTHON
+    #: How long an interrupted rank may take to come back before it counts as blocked.
+    unwind_seconds: float = 2.0
+
+    @property
+    def size(self) -> int:
+        return len(self.payload) + sum(map(len, self.code.values()))
+
+
+@dataclass(frozen=True)
+class Request:
+    payload: bytes
+    digests: frozenset[str]
+    #: Empty when the ranks are known to hold all of `digests`.
+    code: Mapping[str, bytes]
+    max_result_bytes: int
+
+    @property
+    def size(self) -> int:
+        return len(self.payload) + sum(map(len, self.code.values()))
+
+
+@dataclass(frozen=True)
+class Raised:
+    """An exception on one rank."""
+
+    #: Its type and message.
+    summary: str
+    traceback: str
+    #: Empty if it cannot be pickled.
+    pickled: bytes = b""
+    #: It only reflects trouble on another rank, as a closed connection does.
+    echo: bool = False
+    #: It came out of torch.distributed, so the communicator's state is unknown.
+    distributed: bool = False
+
+
+@dataclass(frozen=True)
+class Reply:
+    """With neither `result` nor `raised`, the call was interrupted."""
+
+    result: bytes | None = None
+    raised: Raised | None = None
+    #: The names of the process groups that the rank belongs to, the default one first.
+    groups: tuple[str, ...] = ()
+    #: How many process groups the rank has seen made. torch names the next one by this count.
+    groups_made: int = 0
+
+
+class Kind(str, Enum):
+    DONE = "done"
+    RAISED = "raised"
+    REFORMED = "reformed"
+    UNAVAILABLE = "unavailable"
+    TIMED_OUT = "timed-out"
+    REFUSED = "refused"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    kind: Kind
+    message: str = ""
+    #: The rank to blame.
+    rank: int | None = None
+    traceback: str = ""
+    #: Pickles. For DONE, the results in rank order. For RAISED, the exception, if there is one.
+    values: tuple[bytes, ...] = ()

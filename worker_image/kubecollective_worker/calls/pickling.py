@@ -1,0 +1,68 @@
+"""Pickles that load on a laptop with only cloudpickle and in a pod with only Ray's copy of it.
+
+A process uses one of the two for everything. That is what makes an instance of a notebook's class
+come back from a rank as an instance of that same class.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+import sys
+from collections.abc import Callable
+from typing import Any
+
+try:
+    import cloudpickle
+except ImportError:
+    from ray import cloudpickle
+
+_PACKAGES = ("cloudpickle", "ray.cloudpickle")
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    watch: Callable[[Any, bool], None] | None = None
+    to_cpu = False
+
+    def reducer_override(self, value: Any) -> Any:
+        ray, torch = sys.modules.get("ray"), sys.modules.get("torch")
+        if ray and isinstance(value, (ray.ObjectRef, ray.actor.ActorHandle)):
+            # Only Ray's pickler records who owns these.
+            return pickle.loads, (ray.cloudpickle.dumps(value),)
+        on_device = (
+            torch and isinstance(value, torch.Tensor) and not (value.is_cpu or value.is_meta)
+        )
+        if on_device and self.to_cpu:
+            return value.detach().cpu().__reduce_ex__(5)
+        reduced = super().reducer_override(value)
+        if self.watch:
+            self.watch(value, reduced is not NotImplemented)
+        return reduced
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        for package in _PACKAGES:
+            if module == package or module.startswith(f"{package}."):
+                module = cloudpickle.__name__ + module[len(package) :]
+                break
+        return super().find_class(module, name)
+
+
+def dumps(
+    value: Any, *, watch: Callable[[Any, bool], None] | None = None, to_cpu: bool = False
+) -> bytes:
+    """Pickle a value.
+
+    `watch` is shown each function, class, module and instance, and whether its definition is in
+    the pickle. `to_cpu` copies tensors off their device, for a reader that may have none.
+    """
+    buffer = io.BytesIO()
+    pickler = _Pickler(buffer, protocol=5)
+    pickler.watch, pickler.to_cpu = watch, to_cpu
+    pickler.dump(value)
+    return buffer.getvalue()
+
+
+def loads(data: bytes) -> Any:
+    return _Unpickler(io.BytesIO(data)).load()

@@ -1,0 +1,143 @@
+"""The coordinator's end of a client's connection. `wire` describes the messages."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Mapping
+
+from aiohttp import WSCloseCode, WSMsgType, web
+
+from kubecollective_worker.calls import wire
+from kubecollective_worker.calls.contract import Ranks, Unavailable
+from kubecollective_worker.calls.limits import MAX_UNSENT_OUTPUT_BYTES
+from kubecollective_worker.calls.messages import Kind, Verdict
+from kubecollective_worker.calls.sequencer import Sequencer
+from kubecollective_worker.calls.transcript import omission
+
+#: A client that answers no ping for this long is gone, though its connection never closed.
+SILENCE_SECONDS = 60.0
+
+
+def add_routes(app: web.Application, lookup: Callable[[str], Ranks]) -> None:
+    """`lookup` must give the same object for as long as a role lasts, under any of its names."""
+    sequencers: dict[int, Sequencer] = {}
+    sockets: set[web.WebSocketResponse] = set()
+
+    def sequencer_for(role: str) -> Sequencer:
+        ranks = lookup(role)
+        if id(ranks) not in sequencers:
+            sequencers[id(ranks)] = Sequencer(ranks)
+        return sequencers[id(ranks)]
+
+    async def serve(request: web.Request) -> web.WebSocketResponse:
+        socket = web.WebSocketResponse(compress=False, max_msg_size=wire.MAX_CALL_BYTES, timeout=1)
+        await socket.prepare(request)
+        sockets.add(socket)
+        try:
+            await _Session(socket, lambda: sequencer_for(request.query.get("role", ""))).serve()
+        finally:
+            sockets.discard(socket)
+        return socket
+
+    async def hang_up(_: web.Application) -> None:
+        await asyncio.gather(*(socket.close(code=WSCloseCode.GOING_AWAY) for socket in sockets))
+
+    app.router.add_get(wire.CALLS_PATH, serve)
+    app.on_shutdown.append(hang_up)
+
+
+class _Session:
+    """One connection. Sending goes through a queue, so a slow client never holds up the ranks."""
+
+    def __init__(self, socket: web.WebSocketResponse, sequencer: Callable[[], Sequencer]) -> None:
+        self._socket = socket
+        self._sequencer = sequencer
+        self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
+        self._unsent = 0
+        #: By rank, the bytes of output that were dropped because the client reads too slowly.
+        self._dropped: dict[int, int] = {}
+        self._code: Mapping[str, bytes] = {}
+        self._answer: asyncio.Future[Verdict] | None = None
+        self._wants_epoch = False
+        self._heard = time.monotonic()
+
+    async def serve(self) -> None:
+        tasks = [asyncio.create_task(work) for work in (self._read(), self._write(), self._watch())]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
+        finally:
+            if self._answer:
+                self._answer.cancel()
+            for task in tasks:
+                task.cancel()
+
+    def started(self, epoch: int) -> None:
+        if self._wants_epoch:
+            self._send(wire.encode(wire.STARTED, epoch=epoch))
+
+    def printed(self, rank: int, data: bytes) -> None:
+        if self._unsent > MAX_UNSENT_OUTPUT_BYTES:
+            self._dropped[rank] = self._dropped.get(rank, 0) + len(data)
+        else:
+            self._admit_drops()
+            self._send(wire.encode(wire.OUTPUT, [data], rank=rank))
+
+    def _admit_drops(self) -> None:
+        while self._dropped:
+            rank, size = self._dropped.popitem()
+            self._send(wire.encode(wire.OUTPUT, [omission(size)], rank=rank))
+
+    async def _read(self) -> None:
+        async for frame in self._socket:
+            if frame.type is not WSMsgType.BINARY:
+                return
+            self._heard = time.monotonic()
+            try:
+                self._receive(wire.decode(frame.data))
+            except Unavailable as error:
+                self._send(wire.encode_verdict(Verdict(Kind.UNAVAILABLE, str(error))))
+            except (KeyError, TypeError, ValueError) as error:
+                reason = f"the coordinator cannot read this call ({error!r}): upgrade the client"
+                self._send(wire.encode_verdict(Verdict(Kind.REFUSED, reason)))
+            del frame  # An idle connection should not hold on to its last arguments.
+
+    def _receive(self, message: wire.Message) -> None:
+        if message.type == wire.PING:
+            self._send(wire.encode(wire.PONG))
+        elif message.type == wire.CALL:
+            if self._answer:
+                raise ValueError("a connection carries one call at a time")
+            call = wire.decode_call(message, self._code)
+            self._code = call.code
+            self._wants_epoch = call.seen_epoch is None
+            self._answer = self._sequencer().submit(call, self)
+            self._answer.add_done_callback(self._conclude)
+
+    def _conclude(self, answer: asyncio.Future[Verdict]) -> None:
+        self._answer = None
+        if not answer.cancelled():
+            self._admit_drops()
+            self._send(wire.encode_verdict(answer.result()))
+
+    def _send(self, data: bytes) -> None:
+        self._unsent += len(data)
+        self._outbox.put_nowait(data)
+
+    async def _write(self) -> None:
+        with contextlib.suppress(ConnectionError):
+            while True:
+                data = await self._outbox.get()
+                await self._socket.send_bytes(data)
+                self._unsent -= len(data)
+                del data
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(wire.PING_SECONDS)
+            if self._answer:
+                if time.monotonic() - self._heard > SILENCE_SECONDS:
+                    return
+                self._send(wire.encode(wire.PING))
