@@ -1,0 +1,70 @@
+# Every target does its own set-up. CONTRIBUTING.md says what each is for.
+
+PYTHON ?= python3
+BIN := .local/venv/bin
+CLUSTER_TOOL := $(BIN)/python -m hack.cluster
+ON_CLUSTER := $(CLUSTER_TOOL) run $(BIN)/python -m
+ISOLATED := $(BIN)/python -m hack.isolated python -m
+
+# Which cluster (docs/local-cluster.md), as in `make up NODES=3` or `make demo CLUSTER=kind`.
+ifeq ($(origin NODES),command line)
+export KUBECOLLECTIVE_TEST_NODES := $(NODES)
+endif
+ifeq ($(origin CLUSTER),command line)
+export KUBECOLLECTIVE_TEST_CLUSTER := $(CLUSTER)
+endif
+
+.PHONY: help setup lock generate lint test demo up redeploy down bench soak
+.PHONY: test-kuberay-1.5 test-images push-images
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z][^ ]*:.*## / {printf "%-18s%s\n", $$1, $$2}' Makefile
+
+setup: ## Make the virtualenv, .local/venv, match the lock file
+	@$(PYTHON) -m hack.bootstrap
+
+lock: ## Pin what pyproject.toml asks for; ARGS=--upgrade moves the pins
+	@$(PYTHON) -m hack.bootstrap --lock $(ARGS)
+
+generate: setup ## Write the CRD and the API reference from the models
+	$(BIN)/python -m hack.crd
+	$(BIN)/python -m hack.reference
+
+lint: setup ## Check style, types, import borders, generated files and the chart
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python -m hack.crd --check
+	$(BIN)/python -m hack.reference --check
+	$(BIN)/python -m hack.tools helm lint --strict charts/kubecollective
+
+test: lint ## Lint, then run every test
+	$(ISOLATED) pytest tests/unit tests/runtime
+	$(ON_CLUSTER) pytest --ignore=tests/unit --ignore=tests/runtime
+
+demo: setup ## Form a group on two nodes, verify it and tear it down
+	@$(ON_CLUSTER) hack.demo
+
+up: setup ## Start a cluster with KubeRay and the chart; then run: . .local/env
+	@$(CLUSTER_TOOL) up
+
+redeploy: up ## Upgrade the chart and restart the operator from today's source
+
+down: setup ## Stop the cluster
+	@$(CLUSTER_TOOL) down
+
+bench: setup ## Run the benchmarks, each beside its baseline
+	$(ON_CLUSTER) bench $(ARGS)
+
+soak: setup ## Deal random faults to a group that does checked all-reduces
+	$(ON_CLUSTER) bench.soak $(ARGS)
+
+test-kuberay-1.5: setup ## Run the main job on the oldest KubeRay that we support
+	KUBECOLLECTIVE_TEST_KUBERAY=1.5.0 $(ON_CLUSTER) pytest tests/e2e/test_main_job.py
+
+test-images: setup ## Build the Dockerfiles with buildah, and run the main job from those images
+	KUBECOLLECTIVE_TEST_IMAGES=built $(ON_CLUSTER) pytest tests/e2e/test_main_job.py
+
+push-images: setup ## Build the test images with Docker, and push them to KUBECOLLECTIVE_TEST_REGISTRY
+	@$(CLUSTER_TOOL) push-images

@@ -1,0 +1,49 @@
+"""Install this checkout's chart, with the images that the cluster has."""
+
+import json
+
+from hack import paths
+from hack.cluster.client import Cluster
+from hack.errors import SetupError
+from hack.waiting import wait_for
+
+RELEASE = "kubecollective"
+NAMESPACE = "kubecollective-system"
+FOLDER = paths.ROOT / "charts" / "kubecollective"
+
+
+def deploy(cluster: Cluster) -> None:
+    """Install or upgrade it, and return once the operator runs today's source."""
+    repository, _, tag = cluster.images.operator.rpartition(":")
+    values = {
+        "image": {"repository": repository, "tag": tag, "pullPolicy": "IfNotPresent"},
+        "workerImage": cluster.images.worker,
+        "gpuWorkerImage": cluster.images.worker,
+        "nodeSelector": cluster.system_node_selector,
+    }
+    running = cluster.kubectl("get", "deployments", "--namespace", NAMESPACE, "-o=name").split()
+    cluster.helm(
+        *("upgrade", "--install", RELEASE, str(FOLDER), "--values=-", "--force-conflicts"),
+        *("--namespace", NAMESPACE, "--create-namespace"),
+        input=json.dumps(values),
+    )
+    if running:  # the tag is the same, so Helm saw no reason to
+        cluster.kubectl("delete", "pods", "--all", "--namespace", NAMESPACE)
+    if not (paths.ROOT / "operator/kubecollective_operator/__main__.py").exists():
+        print("Not waiting for the operator: it has no __main__.py yet")
+        return
+    wait_for(lambda: _operator_is_ready(cluster), f"the operator in {NAMESPACE}", 180, interval=0.5)
+
+
+def _operator_is_ready(cluster: Cluster) -> bool:
+    """Raise with the operator's own words as soon as it has crashed."""
+    pods = json.loads(cluster.kubectl("get", "pods", "--namespace", NAMESPACE, "-o=json"))["items"]
+    for pod in pods:
+        for container in pod["status"].get("containerStatuses", []):
+            if container["ready"]:
+                return True
+            if container["restartCount"]:
+                logs = ("logs", pod["metadata"]["name"], "--previous", "--tail=30")
+                last_words = cluster.kubectl(*logs, "--namespace", NAMESPACE, check=False)
+                raise SetupError(f"The operator crashed:\n{last_words}")
+    return False

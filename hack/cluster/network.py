@@ -1,0 +1,68 @@
+"""The wiring between a local cluster's machines, and the ways to cut it.
+
+Each node has one cable to a switch in the hub. No machine has a link to the host or a default
+route, so a packet for any other address ends at the first node that sees it.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from hack.cluster.layout import HUB, HUB_ADDRESS, SERVICE_NETWORK, Node, State
+from hack.cluster.machine import Machine
+from hack.waiting import wait_for
+
+_SWITCH = "switch"
+
+
+def wire_hub(state: State) -> None:
+    hub = Machine(state, HUB)
+    # Without an address of its own, a bridge changes it whenever a node comes or goes.
+    hub.ip("link", "add", _SWITCH, "address", Node(0).mac, "type", "bridge")
+    _configure(hub, _SWITCH, HUB_ADDRESS, state.nodes)
+
+
+def plug_in(state: State, node: Node) -> None:
+    hub, machine = Machine(state, HUB), Machine(state, node.name)
+    far_end = ("name", "eth0", "address", node.mac, "netns", str(machine.require_running()))
+    unplug(state, node)
+    hub.ip("link", "add", node.name, "type", "veth", "peer", *far_end)
+    hub.ip("link", "set", node.name, "master", _SWITCH, "up")
+    _configure(machine, "eth0", node.address, [other for other in state.nodes if other != node])
+
+
+def unplug(state: State, node: Node) -> None:
+    Machine(state, HUB).ip("link", "delete", node.name, check=False)  # it may be gone already
+
+
+def wait_until_plugged_in() -> None:
+    """Inside a machine. Loopback comes up last, to say that the rest is in place."""
+    flags = Path("/sys/class/net/lo/flags")
+    wait_for(lambda: int(flags.read_text(), 16) & 1, "the network", interval=0.02)
+
+
+@contextmanager
+def partition(state: State, one: Node, other: Node) -> Iterator[None]:
+    """Drop what arrives, rather than refuse what leaves, so that senders hear nothing."""
+    with ExitStack() as heal:
+        for here, there in ((one, other), (other, one)):
+            machine = Machine(state, here.name)
+            rule = ("PREROUTING", "--source", f"{there.address},{there.pod_network}", "-j", "DROP")
+            machine.run("iptables", "--wait", "--table=raw", "--insert", *rule)
+            heal.callback(_remove_rule, machine, machine.pid, rule)
+        yield
+
+
+def _remove_rule(machine: Machine, boot: int | None, rule: tuple[str, ...]) -> None:
+    if machine.pid == boot:  # otherwise a power cut has taken the rule with it
+        machine.run("iptables", "--wait", "--table=raw", "--delete", *rule)
+
+
+def _configure(machine: Machine, link: str, address: str, peers: list[Node]) -> None:
+    machine.ip("address", "add", f"{address}/24", "dev", link)
+    machine.ip("link", "set", link, "up")
+    for peer in peers:
+        machine.ip("route", "add", peer.pod_network, "via", peer.address)
+    if machine.name != HUB:  # a packet needs some route before kube-proxy's rules can redirect it
+        machine.ip("route", "add", SERVICE_NETWORK, "dev", link)
+    machine.ip("link", "set", "lo", "up")

@@ -1,0 +1,9 @@
+"""The failures that the tools explain to a person, without a traceback."""
+
+
+class SetupError(RuntimeError):
+    """Something could not be installed or started. The message says what, and what to do."""
+
+
+class CommandError(SetupError):
+    """A program ended with a failure. The message holds what it printed."""

@@ -1,0 +1,73 @@
+"""The cluster that tests/apiserver and tests/e2e share, and the rules about skipping."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from hack.cluster import LocalCluster, running_cluster
+
+NEVER_SKIPPED_IN_CI = [Path(__file__).parent / name for name in ("apiserver", "e2e")]
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """A `hack.cluster.Cluster` with KubeRay and the chart. KUBECONFIG and PATH point at it."""
+    with running_cluster() as cluster, pytest.MonkeyPatch.context() as patch:
+        for name, value in cluster.environment.items():
+            patch.setenv(name, value)
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def local_cluster(cluster):
+    """The same cluster, for tests that cut its power or its network."""
+    if not isinstance(cluster, LocalCluster):
+        pytest.skip("only the local cluster can be dealt this fault")
+    return cluster
+
+
+@pytest.fixture
+def namespace(cluster):
+    with cluster.namespace() as name:
+        yield name
+
+
+def pytest_configure():
+    # No test may reach the cluster that its user happens to be logged in to.
+    os.environ["KUBECONFIG"] = os.devnull
+    os.environ.pop("KUBERNETES_SERVICE_HOST", None)
+
+
+def pytest_collection_modifyitems(config, items):
+    on_gpu = [item for item in items if item.get_closest_marker("gpu")]
+    if on_gpu and not has_gpu():
+        config.hook.pytest_deselected(items=on_gpu)
+        items[:] = [item for item in items if item not in on_gpu]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return refuse_skip(item.path, (yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return refuse_skip(collector.path, (yield))
+
+
+def refuse_skip(path, report):
+    guarded = any(path.is_relative_to(folder) for folder in NEVER_SKIPPED_IN_CI)
+    if report.skipped and guarded and os.environ.get("CI") == "true":
+        report.outcome = "failed"
+        report.longrepr = f"In CI a test on the cluster may not be skipped: {report.longrepr}"
+        vars(report).pop("wasxfail", None)  # with which pytest would not count the failure
+    return report
+
+
+def has_gpu():
+    if not shutil.which("nvidia-smi"):
+        return False
+    return subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout.startswith(b"GPU")
