@@ -1,0 +1,22 @@
+{{- define "kubecollective.name" -}}
+{{- if contains "kubecollective" .Release.Name -}}
+{{ .Release.Name }}
+{{- else -}}
+{{ .Release.Name }}-kubecollective
+{{- end -}}
+{{- end -}}
+
+{{- define "kubecollective.image" -}}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- end -}}
+
+{{- define "kubecollective.selector" -}}
+app.kubernetes.io/name: kubecollective
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end -}}
+
+{{- define "kubecollective.labels" -}}
+{{ include "kubecollective.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end -}}

@@ -1,0 +1,86 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ include "kubecollective.name" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "kubecollective.labels" . | nindent 4 }}
+spec:
+  # There is no leader election, so the old operator stops before the new one starts.
+  replicas: 1
+  strategy:
+    type: Recreate
+  selector:
+    matchLabels: {{- include "kubecollective.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "kubecollective.labels" . | nindent 8 }}
+    spec:
+      serviceAccountName: {{ include "kubecollective.name" . }}
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 1000
+        runAsGroup: 1000
+        seccompProfile:
+          type: RuntimeDefault
+      containers:
+        - name: operator
+          image: {{ include "kubecollective.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command: [python, -m, kubecollective_operator]
+          env:
+            - name: KUBECOLLECTIVE_NAMESPACE
+              value: {{ .Release.Namespace | quote }}
+            - name: KUBECOLLECTIVE_WATCH_NAMESPACE
+              value: {{ .Values.watchNamespace | default "" | quote }}
+            - name: KUBECOLLECTIVE_RUNTIME_IMAGE
+              value: {{ include "kubecollective.image" . | quote }}
+            - name: KUBECOLLECTIVE_RUNTIME_PULL_POLICY
+              value: {{ .Values.image.pullPolicy }}
+            - name: KUBECOLLECTIVE_WORKER_IMAGE
+              value: {{ .Values.workerImage | quote }}
+            - name: KUBECOLLECTIVE_GPU_WORKER_IMAGE
+              value: {{ .Values.gpuWorkerImage | quote }}
+            - name: KUBECOLLECTIVE_LOG_LEVEL
+              value: {{ .Values.logLevel }}
+          ports:
+            - name: health
+              containerPort: 8080
+          startupProbe:
+            httpGet: {path: /healthz, port: health}
+            periodSeconds: 1
+            timeoutSeconds: 5
+            failureThreshold: 120
+          readinessProbe:
+            httpGet: {path: /readyz, port: health}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /healthz, port: health}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+          {{- with .Values.resources }}
+          resources: {{- toYaml . | nindent 12 }}
+          {{- end }}
+          volumeMounts:
+            - name: tmp
+              mountPath: /tmp
+      volumes:
+        - name: tmp
+          emptyDir:
+            sizeLimit: 16Mi
+      {{- with .Values.imagePullSecrets }}
+      imagePullSecrets: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- with .Values.nodeSelector }}
+      nodeSelector: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- with .Values.tolerations }}
+      tolerations: {{- toYaml . | nindent 8 }}
+      {{- end }}

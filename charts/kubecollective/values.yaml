@@ -1,0 +1,30 @@
+# No images are published: build and push your own (docs/install.md). The defaults say
+# `localhost` so that a forgotten value can never pull somebody else's image.
+
+# The operator's image. Each group's pods also copy the runtime out of it.
+image:
+  repository: localhost/kubecollective-operator
+  tag: "" # defaults to the chart's appVersion
+  pullPolicy: IfNotPresent
+
+# The images of groups that set no spec.image, without GPUs and with them.
+workerImage: localhost/kubecollective-worker:0.1.0-cpu
+gpuWorkerImage: localhost/kubecollective-worker:0.1.0-cuda
+
+# Serve only this namespace, with a Role there in place of a ClusterRole. Empty means all.
+watchNamespace: ""
+
+# DEBUG, INFO, WARNING or ERROR.
+logLevel: INFO
+
+crd:
+  # Turn off when another release, or your own tooling, owns the CRD.
+  install: true
+
+# The rest is for the operator's own pod.
+imagePullSecrets: []
+resources:
+  requests: {cpu: 100m, memory: 128Mi}
+  limits: {memory: 512Mi}
+nodeSelector: {}
+tolerations: []

@@ -1,0 +1,214 @@
+"""Specs with their verdicts, which both the models and the API server must reach."""
+
+
+def role(**fields):
+    return {"workers": [fields]}
+
+
+def group(**fields):
+    return {"workers": [{}], **fields}
+
+
+def pod(**fields):
+    return {"spec": fields}
+
+
+EVERY_FIELD = {
+    "backend": "nccl",
+    "image": "registry.example:5000/team/sft:1",
+    "env": [
+        {"name": "GREETING", "value": "$(it's) «text»; `still`"},
+        {"name": "KEY", "valueFrom": {"secretKeyRef": {"name": "keys", "key": "hub"}}},
+    ],
+    "workers": [
+        {
+            "role": "trainer",
+            "replicas": 4,
+            "ranksPerPod": 4,
+            "gpu": {"count": 8, "product": "NVIDIA-H100-80GB-HBM3", "resourceName": "a.example/g"},
+            "nodeSelector": {"pool.example/name": "big", "spot": ""},
+            "tolerations": [{"key": "reserved", "operator": "Exists"}],
+            "resources": {"requests": {"cpu": "0.5", "memory": "1.5Gi"}, "limits": {"cpu": 8}},
+            "command": ["python", "train.py", "", "--name=a b"],
+            "template": {
+                "metadata": {"labels": {"team": "a"}, "annotations": {"note": "any text"}},
+                "spec": {
+                    "containers": [
+                        {"name": "worker", "volumeMounts": [{"name": "d", "mountPath": "/d"}]},
+                        {"name": "sidecar", "image": "proxy", "args": ["--quiet"]},
+                    ],
+                    "volumes": [
+                        {
+                            "name": "d",
+                            "ephemeral": {
+                                "volumeClaimTemplate": {
+                                    "metadata": {"labels": {"kind": "scratch"}},
+                                    "spec": {"resources": {"requests": {"storage": "1Ti"}}},
+                                }
+                            },
+                        }
+                    ],
+                },
+            },
+        },
+        {"role": "rollout", "gpu": {}, "actor": "package.module:Outer.Inner"},
+    ],
+    "head": {
+        "resources": {"limits": {"memory": "4Gi"}},
+        "nodeSelector": {"pool": "system"},
+        "template": pod(containers=[{"name": "coordinator"}], priorityClassName="high"),
+        "dashboard": True,
+    },
+    "topologyKeys": ["topology.kubernetes.io/zone", "rack"],
+    "recovery": {
+        "maxRestarts": 0,
+        "failOnExitCodes": [2, 255],
+        "hangTimeoutSeconds": 1,
+        "standby": False,
+        "healthyAfterSeconds": 1,
+    },
+    "timeouts": {"provisioningSeconds": 1, "rendezvousSeconds": 1, "teardownSeconds": 1},
+    "releaseAfterFinishedSeconds": 60,
+}
+
+ACCEPTED = {
+    "an empty role": role(),
+    "every field": EVERY_FIELD,
+    "nulls for left out": {"workers": [{"replicas": None, "gpu": None}], "head": None},
+    "exactly 4096 ranks": role(replicas=512, gpu={"count": 8}),
+    "16 roles": {"workers": [{"role": f"r{n}"} for n in range(16)]},
+    "the longest role": role(role="r" * 50),
+    "gloo ranks that share a GPU": {"backend": "gloo", **role(gpu={}, ranksPerPod=3)},
+    "a CPU role beside a GPU role": {"workers": [{"role": "a", "gpu": {}}, {"ranksPerPod": 4}]},
+    "the longest label key": group(topologyKeys=["a" * 253 + "/" + "B" * 63]),
+}
+
+# Name: (spec, the field to blame, words of the cure). Both validators give the same message.
+BROKEN_RULES = {
+    "nccl without GPUs": (group(backend="nccl"), "backend", "set gpu.count"),
+    "more nccl ranks than GPUs": (
+        {"backend": "nccl", **role(gpu={"count": 2}, ranksPerPod=4)},
+        "workers",
+        "lower ranksPerPod",
+    ),
+    "the same with nccl by default": (role(gpu={}, ranksPerPod=2), "workers", "lower ranksPerPod"),
+    "4097 ranks over two roles": (
+        {"workers": [{"role": "a", "replicas": 512, "gpu": {"count": 8}}, {}]},
+        "workers",
+        "at most 4096 ranks",
+    ),
+    "two default roles": ({"workers": [{}, {"role": "worker"}]}, "workers", "give each its own"),
+    "GPUs left over": (
+        role(gpu={"count": 8}, ranksPerPod=3),
+        "workers[0].ranksPerPod",
+        "a multiple of",
+    ),
+    "command and actor": (role(command=["x"], actor="a:B"), "workers[0].actor", "remove one"),
+    "empty command": (role(command=[]), "workers[0].command", "start with a program"),
+    "empty program": (role(command=["", "x"]), "workers[0].command", "start with a program"),
+    **{
+        f"actor {actor!r}": (role(actor=actor), "workers[0].actor", "package.module:Class")
+        for actor in ["", "a.B", "a:", "a/b.py:C", "a..b:C", "a:B\n"]
+    },
+    **{
+        f"role {name!r}": (role(role=name), "workers[0].role", "lower-case")
+        for name in ["", "Trainer", "a_b", "a.b", "1a", "a-", "é", "r" * 51]
+    },
+    "KubeRay's name for the head": (role(role="headgroup"), "workers[0].role", "another role"),
+    "empty image": (group(image=""), "image", "left out"),
+    "image with a space": (group(image="sft:1 "), "image", "without spaces"),
+    "product as nvidia-smi prints it": (
+        role(gpu={"product": "NVIDIA H100"}),
+        "workers[0].gpu.product",
+        "nvidia.com/gpu.product label",
+    ),
+    "resource without a domain": (
+        role(gpu={"resourceName": "memory"}),
+        "workers[0].gpu.resourceName",
+        "such as nvidia.com/gpu",
+    ),
+    **{
+        f"GPUs in {kind}": (
+            role(resources={kind: {"nvidia.com/gpu": 8}}),
+            f"workers[0].resources.{kind}",
+            "gpu.count",
+        )
+        for kind in ["limits", "requests"]
+    },
+    **{
+        f"topology key {key[:12]!r}": (group(topologyKeys=[key]), "topologyKeys[0]", "label key")
+        for key in ["", "a b", "a/b/c", "Upper.io/a", "a" * 64, "b" * 254 + "/a"]
+    },
+    "the head's own process namespace": (
+        group(head={"template": pod(shareProcessNamespace=False)}),
+        "head.template.spec.shareProcessNamespace",
+        "remove",
+    ),
+    "the coordinator's args": (
+        group(head={"template": pod(containers=[{"name": "coordinator", "args": []}])}),
+        "head.template.spec.containers[0]",
+        "remove its command and args",
+    ),
+}
+
+for owner, container, spec_with in [
+    ("workers[0]", "worker", role),
+    ("head", "ray-head", lambda **fields: group(head=fields)),
+]:
+    for name, (fields, field, cure) in {
+        "selector key": ({"nodeSelector": {"a b": "c"}}, "nodeSelector", "label key"),
+        "selector value": ({"nodeSelector": {"a": "b c"}}, "nodeSelector[a]", "label value"),
+        "label key": (
+            {"template": {"metadata": {"labels": {"-a": "b"}}}},
+            "template.metadata.labels",
+            "label key",
+        ),
+        "label value": (
+            {"template": {"metadata": {"labels": {"a": "b/c"}}}},
+            "template.metadata.labels[a]",
+            "label value",
+        ),
+        "another group's label": (
+            {"template": {"metadata": {"labels": {"kubecollective.io/group": "other"}}}},
+            "template.metadata.labels",
+            "remove the labels",
+        ),
+        "restartPolicy": (
+            {"template": pod(restartPolicy="Always")},
+            "template.spec.restartPolicy",
+            "use spec.recovery",
+        ),
+        "container command": (
+            {"template": pod(containers=[{"name": container, "command": ["python"]}])},
+            "template.spec.containers[0]",
+            "remove its command",
+        ),
+        "misspelt container": (
+            {"template": pod(containers=[{"name": "main"}])},
+            "template.spec.containers[0]",
+            f"name this container {container}",
+        ),
+    }.items():
+        BROKEN_RULES[f"{name} in {owner}"] = (spec_with(**fields), f"{owner}.{field}", cure)
+
+# Name: (spec, the field to blame). Each validator has its own words for these.
+MALFORMED = {
+    "no workers": ({}, "workers"),
+    "empty workers": ({"workers": []}, "workers"),
+    "17 roles": ({"workers": [{"role": f"r{n}"} for n in range(17)]}, "workers"),
+    "zero replicas": (role(replicas=0), "workers[0].replicas"),
+    "zero ranks": (role(ranksPerPod=0, gpu={}), "workers[0].ranksPerPod"),
+    "zero GPUs": (role(gpu={"count": 0}), "workers[0].gpu.count"),
+    "replicas that overflow": (role(replicas=2**62, ranksPerPod=4), "workers[0].replicas"),
+    "replicas as text": (role(replicas="2"), "workers[0].replicas"),
+    "replicas as a boolean": (role(replicas=True), "workers[0].replicas"),
+    "gpu as a number": (role(gpu=8), "workers[0].gpu"),
+    "command as one string": (role(command="python train.py"), "workers[0].command"),
+    "a number in the command": (role(command=["sleep", 1]), "workers[0].command[1]"),
+    "unknown backend": (group(backend="mpi"), "backend"),
+    "misspelt field": (role(replica=2), "workers[0].replica"),
+    "misplaced field": (group(maxRestarts=1), "maxRestarts"),
+    "negative budget": (group(recovery={"maxRestarts": -1}), "recovery.maxRestarts"),
+    "failing on 0": (group(recovery={"failOnExitCodes": [0]}), "recovery.failOnExitCodes[0]"),
+    "zero timeout": (group(timeouts={"teardownSeconds": 0}), "timeouts.teardownSeconds"),
+}
