@@ -43,7 +43,7 @@ class Ending:
 
 @dataclass(frozen=True)
 class Printed:
-    """A piece of one rank's output. Pieces may overlap: `offset` places each in the stream."""
+    """A piece of one rank's output. Pieces may overlap: `offset` counts from the call's start."""
 
     offset: int = 0
     data: bytes = b""
@@ -71,7 +71,7 @@ class Ranks(Protocol):
         """Send a request to one rank's executor now. Awaiting it raises if the rank dies."""
 
     async def printed(self, epoch: int, offsets: Mapping[int, int | None]) -> Mapping[int, Printed]:
-        """Read the output of the running call, by rank, from an offset or from its start."""
+        """Read the output of the latest call, by rank, from an offset or from its start."""
 
     def ended(self, epoch: int) -> Awaitable[Ending]:
         """Wait until the epoch is over. The wait may be cancelled."""

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from kubecollective_worker.calls import pickling
 from kubecollective_worker.calls.caller_code import CallerCode
+from kubecollective_worker.calls.command import CommandFailed
 from kubecollective_worker.calls.context import Context
 from kubecollective_worker.calls.contract import Interrupted
 from kubecollective_worker.calls.limits import MAX_RESULT_BYTES, MIB, describe_size
@@ -114,18 +115,26 @@ def _describe(error: BaseException) -> Raised:
         summary=summary[:MAX_MESSAGE],
         traceback=text[-_MAX_TRACEBACK:],
         pickled=pickled if len(pickled) <= _MAX_PICKLED_EXCEPTION else b"",
-        echo=is_echo(summary),
-        distributed=is_echo(text) or _came_from_distributed(error),
+        echo=_is_victim(error) or (isinstance(error, CommandFailed) and error.echo),
+        distributed=any(_is_victim(link) or _is_distributed(link) for link in _chain(error)),
     )
 
 
-def _came_from_distributed(error: BaseException | None) -> bool:
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        module = str(frames[-1].f_globals.get("__name__")) if frames else ""
-        if isinstance(error, dist.DistError) or module.startswith("torch.distributed"):
-            return True
-        error = error.__cause__ or error.__context__
-    return False
+def _chain(error: BaseException) -> list[BaseException]:
+    chain = [error]
+    while (link := chain[-1].__cause__ or chain[-1].__context__) and link not in chain:
+        chain.append(link)
+    return chain
+
+
+def _is_victim(error: BaseException) -> bool:
+    """Backends raise RuntimeError. An OSError with the same words is about the user's socket."""
+    return isinstance(error, RuntimeError) and is_echo(
+        "".join(traceback.format_exception_only(error))
+    )
+
+
+def _is_distributed(error: BaseException) -> bool:
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    module = str(frames[-1].f_globals.get("__name__")) if frames else ""
+    return isinstance(error, dist.DistError) or module.startswith("torch.distributed")

@@ -98,12 +98,14 @@ class Flight:
 
     async def _explain(self) -> None:
         """Wait for the cause of the trouble, and tell the caller."""
+        timing = self._timing
         await self._until(
-            lambda: self._cause_known or bool(self._dead) or self._moot(), self._timing.echo
+            lambda: self._cause_known or bool(self._dead) or self._nothing_to_wait_for(),
+            timing.echo,
         )
-        await self._until(self._nothing_to_wait_for, self._timing.grace)
-        if self._dead:
-            await self._until(self._moot, self._timing.death)
+        await self._until(self._nothing_to_wait_for, timing.grace)
+        if self._dead or not self._cause_known:  # The role may know more than the ranks said.
+            await self._until(self._moot, timing.death if self._dead else timing.grace)
         if self._answer.done():
             return
         raised = judgement.raised_by_rank(self._outcomes)
@@ -136,18 +138,8 @@ class Flight:
     async def _give(self, verdict: Verdict) -> None:
         """Pass on the last of the output, and then the verdict."""
         if verdict.kind is not Kind.DONE and (running := set(self.unfinished()) - self._dead):
-            await self._read(sorted(running))
-        behind = list(self._outcomes)
-        while behind := [
-            rank
-            for rank in behind
-            if self._transcript.leaves_gap(rank, self._outcomes[rank].printed)
-        ]:
-            if self._answer.done() or not await self._read(behind):
-                break
+            await self._read(sorted(running), self._timing.output_timeout)
         if not self._answer.done():
-            for rank in sorted(self._outcomes):
-                self._transcript.add(rank, self._outcomes[rank].printed)
             self._answer.set_result(verdict)
 
     def _listen(self) -> None:
@@ -155,20 +147,14 @@ class Flight:
 
     async def _relay_output(self) -> None:
         while not self._moot():
-            await self._read(self.unfinished(), patient=True)
+            await self._read(self.unfinished(), timeout=None)
             await asyncio.sleep(self._timing.output_interval)
 
-    async def _read(self, ranks: Sequence[int], *, patient: bool = False) -> bool:
-        """Returns whether there was anything new. Output is never worth failing a call for."""
-        offsets = self._transcript.offsets(ranks)
-        with contextlib.suppress(Exception):
-            pieces = await asyncio.wait_for(
-                self._ranks.printed(self._epoch, offsets),
-                None if patient else self._timing.output_timeout,
-            )
-            for rank, piece in pieces.items():
+    async def _read(self, ranks: Sequence[int], timeout: float | None) -> None:
+        with contextlib.suppress(Exception):  # Output is never worth failing a call for.
+            reading = self._ranks.printed(self._epoch, self._transcript.offsets(ranks))
+            for rank, piece in (await asyncio.wait_for(reading, timeout)).items():
                 self._transcript.add(rank, piece)
-        return self._transcript.offsets(ranks) != offsets
 
     def _arrive(self, rank: int, wait: asyncio.Future[Outcome]) -> None:
         if wait.cancelled() or wait.exception():
@@ -179,8 +165,7 @@ class Flight:
             reply = outcome.reply
             self._troubled |= reply is None or reply.result is None
             self._cause_known |= bool(reply and reply.raised and not reply.raised.echo)
-            if not self._transcript.leaves_gap(rank, outcome.printed):
-                self._transcript.add(rank, outcome.printed)
+            self._transcript.add(rank, outcome.printed)
         if self._troubled or self._all_back():
             self._changed.set()
 

@@ -86,25 +86,18 @@ def cut_short(ending: Ending) -> Verdict:
 
 
 def unpaired(outcomes: Mapping[int, Outcome], world_size: int) -> Verdict | None:
-    """Catch a call that returned everywhere although its collectives did not pair up.
+    """Catch a call to one rank that returned although it began a collective.
 
-    NCCL only queues a collective, so a rank that makes one alone returns as if all were well, and
-    its collective would pair with the next call's. Ranks outside the call count as having made none.
+    NCCL only queues a collective, so the rank returns as if all were well, and its collective would
+    pair with the next call's.
     """
-    groups = next(iter(outcomes.values())).reply.groups
-    if not groups:
+    if len(outcomes) == world_size:
         return None
-    counts = {rank: outcome.entered.get(groups[0], 0) for rank, outcome in outcomes.items()}
-    most = max(counts, key=counts.__getitem__)
-    if counts[most] == 0 or (len(counts) == world_size and min(counts.values()) == counts[most]):
-        return None
-    behind = [rank for rank in range(world_size) if counts.get(rank, 0) < counts[most]]
-    return Verdict(
-        Kind.RAISED,
-        f"rank {most} entered {counts[most]} collective(s) and {name_ranks(behind)} entered fewer, "
-        "so the results cannot be trusted. Every rank must make the same collectives",
-        behind[0] if len(counts) == world_size else most,
-    )
+    for rank, outcome in outcomes.items():
+        if any(outcome.entered.get(group) for group in outcome.reply.groups):
+            message = f"rank {rank} began a collective in a call to it alone. Call all the ranks"
+            return Verdict(Kind.RAISED, message, rank)
+    return None
 
 
 def in_step(outcomes: Mapping[int, Outcome], called: int, world_size: int) -> bool:

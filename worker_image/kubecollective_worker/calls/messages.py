@@ -70,7 +70,7 @@ class Reply:
 
     result: bytes | None = None
     raised: Raised | None = None
-    #: The names of the process groups that the rank belongs to, the default one first.
+    #: The names of the process groups that the rank belongs to.
     groups: tuple[str, ...] = ()
     #: How many process groups the rank has seen made. torch names the next one by this count.
     groups_made: int = 0

@@ -14,7 +14,7 @@ from kubecollective_worker.calls.contract import Ranks, Unavailable
 from kubecollective_worker.calls.limits import MAX_UNSENT_OUTPUT_BYTES
 from kubecollective_worker.calls.messages import Kind, Verdict
 from kubecollective_worker.calls.sequencer import Sequencer
-from kubecollective_worker.calls.transcript import omission
+from kubecollective_worker.calls.transcript import OMISSION
 
 #: A client that answers no ping for this long is gone, though its connection never closed.
 SILENCE_SECONDS = 60.0
@@ -56,8 +56,8 @@ class _Session:
         self._sequencer = sequencer
         self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
         self._unsent = 0
-        #: By rank, the bytes of output that were dropped because the client reads too slowly.
-        self._dropped: dict[int, int] = {}
+        #: The ranks whose output was dropped because the client reads too slowly.
+        self._dropped: set[int] = set()
         self._code: Mapping[str, bytes] = {}
         self._answer: asyncio.Future[Verdict] | None = None
         self._wants_epoch = False
@@ -80,15 +80,14 @@ class _Session:
 
     def printed(self, rank: int, data: bytes) -> None:
         if self._unsent > MAX_UNSENT_OUTPUT_BYTES:
-            self._dropped[rank] = self._dropped.get(rank, 0) + len(data)
+            self._dropped.add(rank)
         else:
             self._admit_drops()
             self._send(wire.encode(wire.OUTPUT, [data], rank=rank))
 
     def _admit_drops(self) -> None:
         while self._dropped:
-            rank, size = self._dropped.popitem()
-            self._send(wire.encode(wire.OUTPUT, [omission(size)], rank=rank))
+            self._send(wire.encode(wire.OUTPUT, [OMISSION], rank=self._dropped.pop()))
 
     async def _read(self) -> None:
         async for frame in self._socket:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from kubecollective_worker.calls.contract import Printed
+from kubecollective_worker.calls.limits import MIB
 
-
-def omission(size: int) -> bytes:
-    return f"\n[{size} bytes of output are left out here; see kubectl collective logs]\n".encode()
+#: Stands where a rank printed faster than its output could be passed on.
+OMISSION = b"\n[some output is left out here; see kubectl collective logs]\n"
+#: A rank keeps no more than this, so a first piece of this size has lost its beginning.
+_FULL_PIECE = MIB
 
 
 class Transcript:
@@ -16,19 +18,16 @@ class Transcript:
         self._emit = emit
         self._offsets: dict[int, int] = {}
 
-    def offsets(self, ranks: Iterable[int]) -> dict[int, int]:
-        """Where to read on from."""
-        return {rank: self._offsets.get(rank, 0) for rank in ranks}
-
-    def leaves_gap(self, rank: int, piece: Printed) -> bool:
-        return piece.offset > self._offsets.get(rank, 0)
+    def offsets(self, ranks: Iterable[int]) -> dict[int, int | None]:
+        """Where to read on from. None is the start of the call."""
+        return {rank: self._offsets.get(rank) for rank in ranks}
 
     def add(self, rank: int, piece: Printed) -> None:
-        known = self._offsets.get(rank, 0)
-        end = piece.offset + len(piece.data)
-        if end <= known:
+        known = self._offsets.get(rank, piece.offset)
+        new = piece.data[max(known - piece.offset, 0) :]
+        if not new:
             return
-        if piece.offset > known:
-            self._emit(rank, omission(piece.offset - known))
-        self._emit(rank, piece.data[max(known - piece.offset, 0) :])
-        self._offsets[rank] = end
+        if piece.offset > known or (rank not in self._offsets and len(new) >= _FULL_PIECE):
+            self._emit(rank, OMISSION)
+        self._emit(rank, new)
+        self._offsets[rank] = piece.offset + len(piece.data)

@@ -1,0 +1,99 @@
+"""The handle that `connect` returns."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from kubecollective.client.calling import AllRanks
+from kubecollective.client.coordinator import WAIT_SECONDS, CallTransport, Coordinator
+from kubecollective.client.lane import Lane
+from kubecollective.client.output import Output
+from kubecollective_worker.calls import wire
+
+
+class Group(AllRanks):
+    """A client of one group. The group outlives it: `close` only lets go of the connections."""
+
+    def __init__(
+        self, coordinator: Coordinator, epochs: Mapping[str, int | None], output: Output | None
+    ) -> None:
+        super().__init__(self._only_lane)
+        self.name = coordinator.locator.name
+        self.namespace = coordinator.locator.namespace
+        self.roles = tuple(epochs)
+        self._coordinator = coordinator
+        self._lanes = {
+            role: Lane(CallTransport(coordinator, role, coordinator.uid), epoch, output)
+            for role, epoch in epochs.items()
+        }
+        self._resetting = threading.Lock()
+
+    def role(self, name: str) -> Role:
+        if name not in self._lanes:
+            raise ValueError(f"group {self.name} has no role {name!r}, only {self._role_names()}")
+        return Role(self, name)
+
+    def reset(self, *, timeout: float = WAIT_SECONDS) -> int:
+        """Give every rank a fresh process, on the same pods. Returns the new epoch, once ready.
+
+        A call that is running ends with `GroupReformed`, and so does each other client's next.
+        """
+        return self._reset("", timeout)
+
+    def delete(self, *, wait: bool = True, timeout: float = 300) -> None:
+        """Delete the group. With `wait`, return when it and its pods are gone."""
+        self.close()
+        self._coordinator.locator.delete(timeout if wait else None)
+
+    def close(self) -> None:
+        """Cancel this client's unfinished calls and disconnect. A later call connects again."""
+        for lane in self._lanes.values():
+            lane.close()
+
+    def __enter__(self) -> Group:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Group {self.namespace}/{self.name}>"
+
+    def __reduce__(self) -> Any:
+        raise TypeError(
+            "a Group cannot be pickled. If a function uses one as a global, it must not; in "
+            "another process, call kubecollective.connect()"
+        )
+
+    def _reset(self, role: str, timeout: float) -> int:
+        with self._resetting:
+            epoch = int(self._coordinator.request("POST", wire.RESET_PATH, role, timeout)["epoch"])
+            for name in [role] if role else self.roles:
+                self._lanes[name].accept_epoch(epoch)
+            return epoch
+
+    def _only_lane(self) -> Lane:
+        if len(self.roles) > 1:
+            raise ValueError(
+                f"group {self.name} has the roles {self._role_names()}: choose one, as in "
+                f"group.role({self.roles[0]!r})"
+            )
+        return self._lanes[self.roles[0]]
+
+    def _role_names(self) -> str:
+        return ", ".join(self.roles)
+
+
+class Role(AllRanks):
+    """One role of a group. Calls to different roles run side by side."""
+
+    def __init__(self, group: Group, name: str) -> None:
+        super().__init__(lambda: group._lanes[name])
+        self.name = name
+        self._group = group
+
+    def reset(self, *, timeout: float = WAIT_SECONDS) -> int:
+        """As `Group.reset`, for this role."""
+        return self._group._reset(self.name, timeout)

@@ -1,0 +1,62 @@
+"""Where a group's coordinator is. That changes whenever the head pod is replaced."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Protocol
+
+from kubecollective.client.stream import Socket, dial
+from kubecollective.errors import Error
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    #: Takes a timeout. Raises OSError if trying again may help.
+    dial: Callable[[float], Socket]
+    token: str = field(repr=False)
+    #: Tells a group from an earlier one of the same name.
+    uid: str = ""
+
+
+@dataclass(frozen=True)
+class Sighting:
+    #: None while the group has no coordinator.
+    endpoint: Endpoint | None
+    #: What the group is waiting for. Empty if it is thought to be ready.
+    waiting: str = ""
+
+
+class Locator(Protocol):
+    name: str
+    namespace: str
+
+    def look(self) -> Sighting:
+        """Raises `GroupUnavailable` if waiting will not bring a coordinator."""
+
+    def delete(self, timeout: float | None) -> None:
+        """Delete the group, and wait until it is gone unless `timeout` is None."""
+
+
+@dataclass
+class FixedLocator:
+    """For a process in one of the group's own pods, which hold no Kubernetes credentials."""
+
+    name: str
+    namespace: str
+    address: str
+    token: str = field(repr=False)
+
+    @classmethod
+    def from_environment(cls) -> FixedLocator | None:
+        names = ("KUBECOLLECTIVE_GROUP", "KUBECOLLECTIVE_NAMESPACE", "KUBECOLLECTIVE_COORDINATOR")
+        values = [os.environ.get(name, "") for name in (*names, "RAY_AUTH_TOKEN")]
+        return cls(*values) if all(values) else None
+
+    def look(self) -> Sighting:
+        return Sighting(Endpoint(partial(dial, self.address), self.token))
+
+    def delete(self, timeout: float | None) -> None:
+        raise Error("a group cannot be deleted from its own pods: they hold no credentials")

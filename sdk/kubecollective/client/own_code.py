@@ -1,0 +1,223 @@
+"""Finds the caller's own modules that a call needs, and keeps their zips up to date.
+
+A module is the caller's own if it is plain source outside the standard library and site-packages.
+Starting from what a pickle refers to, the search follows import statements, also those inside
+functions. A package goes whole, so that it can import its parts in any way. When nothing has
+changed, a call costs one `stat` for each file found so far.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import dis
+import functools
+import hashlib
+import importlib.util
+import io
+import os
+import site
+import sys
+import sysconfig
+import threading
+import time
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from types import CodeType
+
+from kubecollective.errors import CallRefused
+from kubecollective_worker.calls.limits import MAX_CODE_BYTES, describe_size
+
+#: The ranks have their own, of the version that their coordinator speaks.
+_NEVER_SENT = frozenset({"__main__", "kubecollective", "kubecollective_worker", "ray", "torch"})
+#: A file can change twice within one tick of its clock, so one this fresh is always read again.
+_TICK_NANOSECONDS = 50_000_000
+
+_Stamp = tuple[int, int, int] | None
+
+
+class OwnCode:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        #: Only grows, so that successive calls keep the same modules on the ranks.
+        self._seeds: set[str] = set()
+        self._stamps: dict[str, _Stamp] = {}
+        self._zips: dict[str, bytes] = {}
+
+    def zips(self, modules: Iterable[str]) -> dict[str, bytes]:
+        """By digest, a zip for each top-level name that these modules or earlier ones need."""
+        with self._lock:
+            new = {name for name in set(modules) - self._seeds if _locate(name)}
+            if new or any(_stamp(path) != stamp for path, stamp in self._stamps.items()):
+                search = _Search(self._seeds | new)
+                self._zips = dict(map(_zip, search.sources.values()))
+                self._stamps = search.stamps
+                self._seeds |= new
+            return self._zips
+
+
+class _Search:
+    def __init__(self, seeds: Iterable[str]) -> None:
+        #: By top-level name, then by path in the zip.
+        self.sources: dict[str, dict[str, bytes]] = {}
+        self.stamps: dict[str, _Stamp] = {}
+        self._size = 0
+        self._pending = list(seeds)
+        seen: set[str] = set()
+        units: set[str] = set()
+        while self._pending:
+            name = self._pending.pop()
+            if name not in seen and (found := _locate(name)) and found[0] not in units:
+                units.add(found[0])
+                self._take(*found)
+            seen.add(name)
+
+    def _take(self, name: str, location: Path) -> None:
+        stem = name.replace(".", "/")
+        self._watch(location)
+        if not location.is_dir():
+            self._read(f"{stem}.py", location)
+            return
+        files = list(self._walk(location))
+        # Half of a compiled package would hide the whole one in the image.
+        if not any(file.suffix in (".so", ".pyd") for file in files):
+            for file in files:
+                if file.suffix == ".py":
+                    self._watch(file)
+                    self._read(f"{stem}/{file.relative_to(location).as_posix()}", file)
+
+    def _walk(self, package: Path) -> Iterator[Path]:
+        visited = set()
+        for folder, children, files in os.walk(package, followlinks=True):
+            real = os.path.realpath(folder)
+            importable = [c for c in children if c.isidentifier() and c != "__pycache__"]
+            children[:] = [] if real in visited or "pyvenv.cfg" in files else importable
+            visited.add(real)
+            self._watch(Path(folder))
+            yield from (Path(folder, file) for file in files)
+
+    def _watch(self, path: Path) -> None:
+        stamp = _stamp(str(path))
+        fresh = stamp and abs(time.time_ns() - stamp[0]) < _TICK_NANOSECONDS
+        self.stamps[str(path)] = None if fresh else stamp
+
+    def _read(self, entry: str, file: Path) -> None:
+        if not file.is_file():
+            return
+        self._size += file.stat().st_size
+        if self._size > MAX_CODE_BYTES:
+            raise CallRefused(
+                f"with {file}, your own modules pass the limit of {describe_size(MAX_CODE_BYTES)}. "
+                "Install large packages in the group's image, and in site-packages here"
+            )
+        source = file.read_bytes()
+        top = entry.partition("/")[0].removesuffix(".py")
+        self.sources.setdefault(top, {})[entry] = source
+        self._pending += _imports_in_source(source, entry.rpartition("/")[0].replace("/", "."))
+
+
+def _stamp(path: str) -> _Stamp:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return max(status.st_mtime_ns, status.st_ctime_ns), status.st_size, status.st_ino
+
+
+def _locate(name: str) -> tuple[str, Path] | None:
+    """The caller's own module or outermost regular package that holds this name. Imports nothing.
+
+    A folder without `__init__.py` may be anything, so only its named children count.
+    """
+    top, *rest = name.split(".")
+    if not top or top in _NEVER_SENT or top in sys.stdlib_module_names:
+        return None
+    origin, folders = _origin(top)
+    if origin:
+        return _own(top, origin)
+    for part in rest:
+        top = f"{top}.{part}"
+        places = [os.path.join(folder, part) for folder in folders]
+        for file in (end for p in places for end in (os.path.join(p, "__init__.py"), f"{p}.py")):
+            if os.path.isfile(file):
+                return _own(top, file)
+        folders = places
+    return None
+
+
+def _origin(top: str) -> tuple[str | None, Sequence[str]]:
+    """A top-level module's file, or the folders of a namespace package."""
+    if module := sys.modules.get(top):
+        attributes = getattr(module, "__dict__", {})
+        return attributes.get("__file__"), list(attributes.get("__path__", ()))
+    with contextlib.suppress(ImportError, ValueError):
+        if spec := importlib.util.find_spec(top):
+            return spec.origin, list(spec.submodule_search_locations or ())
+    return None, ()
+
+
+@functools.lru_cache(maxsize=4096)
+def _own(name: str, origin: str) -> tuple[str, Path] | None:
+    file = Path(origin).absolute()
+    installed = not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
+    if installed or file.suffix != ".py" or any(map(file.is_relative_to, _library_folders())):
+        return None
+    return name, file.parent if file.name == "__init__.py" else file
+
+
+@functools.cache
+def _library_folders() -> list[str]:
+    paths = sysconfig.get_paths()
+    return [paths["stdlib"], paths["purelib"], paths["platlib"], site.getusersitepackages()]
+
+
+def _zip(files: dict[str, bytes]) -> tuple[str, bytes]:
+    digest = hashlib.sha256()
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for entry, source in sorted(files.items()):
+            digest.update(os.fsencode(f"{entry}\0{len(source)}\0") + source)
+            archive.writestr(zipfile.ZipInfo(entry), source, zipfile.ZIP_DEFLATED, 1)
+    return digest.hexdigest()[:32], buffer.getvalue()
+
+
+def _imported(module: str, level: int, members: Iterable[str], package: str | None) -> list[str]:
+    """The names that one import statement may load."""
+    try:
+        base = importlib.util.resolve_name("." * level + module, package)
+    except ImportError:
+        return []
+    return [base, *(f"{base}.{member}" for member in members)]
+
+
+@functools.lru_cache(maxsize=8192)
+def _imports_in_source(source: bytes, package: str) -> tuple[str, ...]:
+    try:
+        nodes: list[ast.AST] = [ast.parse(source)]
+    except (SyntaxError, ValueError):
+        return ()  # The ranks report it, with the line, if they import this file.
+    names: list[str] = []
+    while nodes:
+        node = nodes.pop()
+        if isinstance(node, ast.Import):
+            names += (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            names += _imported(node.module or "", node.level, (a.name for a in node.names), package)
+        else:
+            nodes += (c for c in ast.iter_child_nodes(node) if not isinstance(c, ast.expr))
+    return tuple(names)
+
+
+@functools.lru_cache(maxsize=1024)
+def imports_in_bytecode(code: CodeType, package: str | None) -> tuple[str, ...]:
+    """What a function imports when it runs. One from a notebook has no source file to read."""
+    names: list[str] = []
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME":
+            names += _imported(step.argval, level.argval, members.argval or (), package)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            names += imports_in_bytecode(constant, package)
+    return tuple(names)

@@ -1,0 +1,77 @@
+"""From a function and its arguments to a `Call`, and from a `Verdict` to results or an error."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from types import FunctionType, ModuleType
+from typing import Any
+
+from kubecollective.client.own_code import OwnCode, imports_in_bytecode
+from kubecollective.errors import CallRefused, Error, GroupReformed, GroupUnavailable, RankError
+from kubecollective_worker.calls import judgement, pickling
+from kubecollective_worker.calls.messages import Call, Kind, Verdict
+
+#: One for the process, as `sys.modules` is.
+_own_code = OwnCode()
+
+
+def pack(
+    target: Callable[..., Any] | str,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    rank: int | None,
+    timeout: float | None,
+) -> Call:
+    """`target` is a function, or the name of one of the actor's methods."""
+    if timeout is not None and not 0 < timeout < math.inf:
+        raise ValueError(f"timeout must be a positive number of seconds or None, not {timeout!r}")
+    modules: set[str] = set()
+
+    def watch(value: Any, defined_in_pickle: bool) -> None:
+        if not defined_in_pickle:
+            if callable(value):
+                modules.add(str(getattr(value, "__module__", "")))
+            elif isinstance(value, ModuleType):
+                modules.add(value.__name__)
+        elif isinstance(value, FunctionType):
+            package = value.__globals__.get("__package__")
+            modules.update(imports_in_bytecode(value.__code__, package))
+
+    payload = pickling.dumps((target, args, kwargs), watch=watch)
+    call = Call(payload, _own_code.zips(modules), rank, timeout)
+    if reason := judgement.refusal(call):
+        raise CallRefused(reason)
+    return call
+
+
+def unpack(call: Call, verdict: Verdict) -> Any:
+    """A list with each rank's result, or for a call to one rank, its result."""
+    if verdict.kind is not Kind.DONE:
+        raise _error(call, verdict)
+    try:
+        results = [pickling.loads(value) for value in verdict.values]
+    except Exception as error:
+        raise Error(
+            f"the call ran, but its results cannot be unpickled here ({error!r}). Install what "
+            "they need, or return plain values, such as tensor.tolist()"
+        ) from error
+    return results if call.rank is None else results[0]
+
+
+def _error(call: Call, verdict: Verdict) -> Exception:
+    match verdict.kind:
+        case Kind.RAISED:
+            error = RankError(verdict.message, verdict.rank, verdict.traceback)
+            with contextlib.suppress(Exception):  # Its class may not be installed here.
+                error.__cause__ = pickling.loads(verdict.values[0])
+            return error
+        case Kind.REFORMED:
+            return GroupReformed(verdict.message)
+        case Kind.REFUSED:
+            return CallRefused(verdict.message)
+        case Kind.TIMED_OUT:
+            return TimeoutError(f"the call timed out after {call.timeout:g} s: {verdict.message}")
+        case _:
+            return GroupUnavailable(verdict.message)

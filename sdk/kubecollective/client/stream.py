@@ -1,0 +1,147 @@
+"""A byte stream to a coordinator, and the little HTTP and WebSocket that is spoken over it.
+
+This is not a library's job here: a group's pods have none but aiohttp, whose event loop would
+cost more than the rest of a warm call, and the stream may be a port-forward, which is no socket.
+"""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import http.client
+import io
+import json
+import os
+import select
+import socket
+from typing import Any, Protocol
+
+_FINAL_BINARY = 0x82
+_MASKED = 0x80
+#: Masks keep a web page from forging requests to a proxy. Neither is present, so it may be zero.
+_NO_MASK = bytes(4)
+_CHUNK = 1 << 20
+
+
+class Socket(Protocol):
+    """What this module needs of `socket.socket`."""
+
+    def sendall(self, data: bytes | memoryview, /) -> None: ...
+    def recv_into(self, buffer: Any, /) -> int: ...
+    def settimeout(self, seconds: float | None, /) -> None: ...
+    def fileno(self) -> int: ...
+    def shutdown(self, how: int, /) -> None: ...
+    def close(self) -> None: ...
+
+
+class Rejected(Exception):
+    """The coordinator answered, with an error."""
+
+
+class _Reader(io.RawIOBase):
+    def __init__(self, sock: Socket) -> None:
+        self._socket = sock
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return self._socket.recv_into(buffer)
+
+
+class Stream:
+    """Its methods raise OSError when the connection fails, and it is then of no more use."""
+
+    def __init__(self, sock: Socket, token: str) -> None:
+        self._socket = sock
+        self._token = token
+        self._reader = io.BufferedReader(_Reader(sock), 1 << 16)
+
+    def __del__(self) -> None:
+        self.close()
+
+    def request(self, method: str, path: str, timeout: float | None) -> Any:
+        """Make the connection's only request, and return the JSON of its answer."""
+        return self._ask(method, path, "Connection: close\r\nContent-Length: 0\r\n", 200, timeout)
+
+    def upgrade(self, path: str, timeout: float) -> None:
+        """Turn the connection into a WebSocket."""
+        headers = (
+            "Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\n"
+            f"Sec-WebSocket-Key: {base64.b64encode(os.urandom(16)).decode()}\r\n"
+        )
+        self._ask("GET", path, headers, 101, timeout)
+
+    def send(self, message: bytes, timeout: float) -> None:
+        """The timeout is for each part of a large message."""
+        size = len(message)
+        if size < 126:
+            length = bytes([_MASKED | size])
+        elif size < 1 << 16:
+            length = bytes([_MASKED | 126]) + size.to_bytes(2, "big")
+        else:
+            length = bytes([_MASKED | 127]) + size.to_bytes(8, "big")
+        frame = memoryview(b"".join([bytes([_FINAL_BINARY]), length, _NO_MASK, message]))
+        self._socket.settimeout(timeout)
+        for start in range(0, len(frame), _CHUNK):
+            self._socket.sendall(frame[start : start + _CHUNK])
+
+    def receive(self, timeout: float) -> bytes:
+        self._socket.settimeout(timeout)
+        kind, size = self._read(2)
+        if kind != _FINAL_BINARY:  # The only other frame that a coordinator sends is its goodbye.
+            raise ConnectionError("the coordinator closed the connection")
+        if size >= 126:
+            size = int.from_bytes(self._read(2 if size == 126 else 8), "big")
+        return self._read(size)
+
+    def is_quiet(self) -> bool:
+        """Whether nothing has arrived, not even the end of the stream."""
+        try:
+            return not select.select([self._socket], [], [], 0)[0]
+        except ValueError:  # The descriptor is above select's limit.
+            return False
+
+    def abort(self) -> None:
+        """Make another thread's send or receive fail."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _read(self, size: int) -> bytes:
+        data = self._reader.read(size)
+        if len(data) < size:
+            raise ConnectionError("the connection to the coordinator was closed")
+        return data
+
+    def _ask(
+        self, method: str, path: str, headers: str, expected: int, timeout: float | None
+    ) -> Any:
+        self._socket.settimeout(timeout)
+        self._socket.sendall(
+            f"{method} {path} HTTP/1.1\r\nHost: coordinator\r\n"
+            f"Authorization: Bearer {self._token}\r\n{headers}\r\n".encode()
+        )
+        try:
+            status = int(self._reader.readline(1024).split()[1])
+            size = int(http.client.parse_headers(self._reader).get("Content-Length", 0))
+        except (IndexError, ValueError, http.client.HTTPException):
+            raise ConnectionError("the coordinator did not answer") from None
+        body = self._read(size)
+        if status == expected:
+            return json.loads(body) if body else None
+        try:
+            reason = json.loads(body)["error"]
+        except (KeyError, TypeError, ValueError):
+            reason = f"the coordinator answered {status}: {body[:200].decode(errors='replace')}"
+        raise Rejected(reason)
+
+
+def dial(address: str, timeout: float) -> Socket:
+    """Connect straight to `host:port`."""
+    host, _, port = address.rpartition(":")
+    sock = socket.create_connection((host.strip("[]"), int(port)), timeout)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return sock
