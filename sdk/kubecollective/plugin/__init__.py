@@ -1,0 +1,1 @@
+"""`kubectl collective`. kubectl finds it on the PATH, as `kubectl-collective`."""

@@ -1,0 +1,5 @@
+"""`python -m kubecollective.plugin` is `kubectl collective`."""
+
+from kubecollective.plugin.cli import main
+
+main()

@@ -1,0 +1,61 @@
+"""`run`: the edit-and-run loop on a warm group."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import socket
+import sys
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+
+from kubecollective.client.coordinator import CallTransport, Coordinator
+from kubecollective.client.lane import Lane
+from kubecollective.client.output import print_line
+from kubecollective.client.resource import Resource
+from kubecollective.errors import RankError
+from kubecollective.plugin import upload
+from kubecollective_worker.calls import pickling
+from kubecollective_worker.calls.command import GRACE_SECONDS, CommandFailed, run_command
+from kubecollective_worker.calls.messages import Call
+
+
+def run(
+    resource: Resource,
+    role: str,
+    command: Sequence[str],
+    folder: Path,
+    timeout: float | None,
+    as_json: bool,
+) -> int:
+    """Returns the exit code of the first rank to fail, or 0."""
+    arguments = (list(command), _folder_id(folder), upload.gather(folder), uuid.uuid4().hex)
+    call = Call(
+        pickling.dumps((run_command, arguments, {})),
+        timeout=timeout,
+        python="",  # The function travels by name, and its arguments are plain data.
+        unwind_seconds=GRACE_SECONDS + 3,
+    )
+    transport = CallTransport(Coordinator(resource), role, uid="")
+    try:
+        Lane(transport, None, _print_json_line if as_json else print_line).run(call)
+    except RankError as error:
+        if not isinstance(error.__cause__, CommandFailed):
+            raise
+        print(f"error: on rank {error.rank}, {error.__cause__}", file=sys.stderr)
+        return error.__cause__.code
+    finally:
+        transport.close()
+    return 0
+
+
+def _folder_id(folder: Path) -> str:
+    """Each folder of each machine has its own copy in the pods."""
+    place = os.fsencode(f"{socket.gethostname()}:{folder.resolve()}")
+    return hashlib.sha256(place).hexdigest()[:16]
+
+
+def _print_json_line(rank: int, line: str) -> None:
+    print(json.dumps({"rank": rank, "text": line.rstrip("\r\n")}), flush=True)

@@ -1,0 +1,86 @@
+"""`status`: one screen that says whether a group works, where it runs, and what broke it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from datetime import datetime, timezone
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from kubecollective.api import CollectiveGroup, Condition, Failure, Verification
+from kubecollective.client import readiness
+
+_PHASE_STYLES = {"Ready": "green", "Succeeded": "green", "Failed": "red"}
+
+
+def show(group: CollectiveGroup, console: Console) -> None:
+    status, phase = group.status, group.status.phase or "Pending"
+    title = f"{group.metadata.namespace}/{group.metadata.name}"
+    console.print(
+        Text.assemble((title, "bold"), "  ", (phase, f"bold {_PHASE_STYLES.get(phase, 'yellow')}"))
+    )
+    console.print(
+        f"{status.ready_ranks}/{status.world_size} ranks ready, backend {status.backend or '-'}, "
+        f"epoch {status.epoch}, restarts {status.restarts}/{group.spec.recovery.max_restarts}"
+    )
+    if status.observed_generation < group.metadata.generation:
+        console.print("The operator has not acted on the present spec yet.", style="yellow")
+    if status.verification and (measured := _measurements(status.verification)):
+        console.print(f"Verified: {measured}")
+    columns = ("CONDITION", "STATUS", "AGE", "REASON", "MESSAGE")
+    _table(console, columns, map(_condition_row, status.conditions))
+    _table(console, ("NODE", "ROLE", "RANKS", "POD"), sorted(_rank_rows(group), key=lambda r: r[0]))
+    if status.last_failure:
+        console.print()
+        show_failure(status.last_failure, console)
+
+
+def show_failure(failure: Failure, console: Console) -> None:
+    when = f", {_age(failure.time)} ago" if failure.time else ""
+    console.print(Text.assemble((f"Last failure{when}: ", "bold red"), readiness.describe(failure)))
+    for line in failure.log_tail.splitlines():
+        console.print(Text.assemble(("  | ", "dim"), Text.from_ansi(line)), soft_wrap=True)
+
+
+def _table(console: Console, columns: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> None:
+    table = Table(box=None, pad_edge=False)
+    for column in columns:
+        table.add_column(column, overflow="fold", no_wrap=column != columns[-1])
+    for row in rows:
+        table.add_row(*map(Text, row))
+    if table.rows:
+        console.print()
+        console.print(table)
+
+
+def _condition_row(condition: Condition) -> tuple[str, ...]:
+    age = _age(condition.last_transition_time) if condition.last_transition_time else ""
+    return condition.type, condition.status, age, condition.reason, condition.message
+
+
+def _rank_rows(group: CollectiveGroup) -> Iterator[tuple[str, ...]]:
+    ranks_per_pod = {role.role: role.ranks for role in group.spec.workers}
+    for role in group.status.workers:
+        for pod in sorted(role.pods, key=lambda pod: pod.first_rank):
+            first, last = pod.first_rank, pod.first_rank + ranks_per_pod.get(role.role, 1) - 1
+            yield pod.node, role.role, f"{first}-{last}" if last > first else str(first), pod.name
+
+
+def _measurements(verification: Verification) -> str:
+    figures = (
+        ("first collective {:,.1f} ms", verification.first_collective_seconds, 1e3),
+        ("latency {:,.3f} ms", verification.latency_seconds, 1e3),
+        ("bus bandwidth {:,.2f} GB/s", verification.bus_bandwidth, 1e-9),
+    )
+    return ", ".join(text.format(value * scale) for text, value, scale in figures if value)
+
+
+def _age(time: str) -> str:
+    then = datetime.fromisoformat(time.replace("Z", "+00:00"))
+    seconds = max(int((datetime.now(timezone.utc) - then).total_seconds()), 0)
+    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds // size}{unit}"
+    return f"{seconds}s"

@@ -1,0 +1,107 @@
+"""Which files of a folder `run` sends: those that git would not ignore. git need not be there."""
+
+from __future__ import annotations
+
+import os
+import stat
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from kubecollective.errors import CallRefused
+from kubecollective_worker.calls.folder import File
+from kubecollective_worker.calls.limits import MAX_ARGUMENT_BYTES, describe_size
+
+MAX_FILES = 20_000
+_NEVER_SENT = frozenset({".git", "__pycache__"})
+
+#: Patterns and the folder that they are relative to, weakest first.
+_Rules = Sequence[tuple[Path, GitIgnoreSpec]]
+
+
+def gather(folder: Path) -> dict[str, File]:
+    """Sizes are checked before anything is read, so a forgotten data set is refused at once."""
+    folder = folder.resolve()
+    found: dict[Path, os.stat_result] = {}
+    total = 0
+    for path in _walk(folder, _inherited_rules(folder)):
+        status = path.lstat()
+        if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
+            found[path] = status
+            total += status.st_size
+        if total > MAX_ARGUMENT_BYTES or len(found) > MAX_FILES:
+            raise CallRefused(_too_much(folder, found))
+    return {
+        path.relative_to(folder).as_posix(): File(status.st_mode, zlib.compress(_content(path), 1))
+        for path, status in found.items()
+    }
+
+
+def _content(path: Path) -> bytes:
+    """A link goes as a link, as in git: what it points to may be private, or only in the pod."""
+    return os.fsencode(os.readlink(path)) if path.is_symlink() else path.read_bytes()
+
+
+def _walk(folder: Path, rules: _Rules) -> Iterator[Path]:
+    rules = [*rules, *_rules_in(folder, ".gitignore")]
+    for path in sorted(folder.iterdir()):
+        is_folder = path.is_dir() and not path.is_symlink()
+        if path.name in _NEVER_SENT or _is_ignored(path, is_folder, rules):
+            continue
+        if not is_folder:
+            yield path
+        elif not (path / "pyvenv.cfg").exists():
+            yield from _walk(path, rules)
+
+
+def _is_ignored(path: Path, is_folder: bool, rules: _Rules) -> bool:
+    for base, patterns in reversed(rules):
+        name = path.relative_to(base).as_posix() + ("/" if is_folder else "")
+        if (ignored := patterns.check_file(name).include) is not None:
+            return ignored
+    return False
+
+
+def _inherited_rules(folder: Path) -> _Rules:
+    """Those of the repository around the folder, unless they would ignore all of it."""
+    root = next((path for path in (folder, *folder.parents) if (path / ".git").exists()), None)
+    if root is None:
+        return []
+    rules = list(_rules_in(root, ".git/info/exclude"))
+    for part in folder.relative_to(root).parts:
+        rules += _rules_in(root, ".gitignore")
+        root /= part
+        if _is_ignored(root, True, rules):
+            return []
+    return rules
+
+
+def _rules_in(folder: Path, name: str) -> _Rules:
+    if not (folder / name).is_file():
+        return []
+    lines = (folder / name).read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines()
+    return [(folder, GitIgnoreSpec.from_lines(filter(_is_pattern, lines)))]
+
+
+def _is_pattern(line: str) -> bool:
+    """git passes over a line that makes no sense."""
+    try:
+        GitIgnoreSpec.from_lines([line])
+    except ValueError:
+        return False
+    return True
+
+
+def _too_much(folder: Path, found: dict[Path, os.stat_result]) -> str:
+    by_count = len(found) > MAX_FILES
+    weights: dict[str, int] = {}
+    for path, status in found.items():
+        top = path.relative_to(folder).parts[0]
+        weights[top] = weights.get(top, 0) + (1 if by_count else status.st_size)
+    limit = f"{MAX_FILES} files" if by_count else describe_size(MAX_ARGUMENT_BYTES)
+    return (
+        f"{folder} holds more than the {limit} that can be sent, most of it so far in "
+        f"{max(weights, key=weights.__getitem__)}. List what the command does not need in .gitignore"
+    )
