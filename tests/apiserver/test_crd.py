@@ -20,6 +20,8 @@ from kubecollective.api import (
 )
 from tests.spec_cases import ACCEPTED, BROKEN_RULES, EVERY_FIELD, MALFORMED, group, pod, role
 
+NOWHERE = {"nodeSelector": {"no-such": "node"}}
+UNSCHEDULABLE = {"workers": [NOWHERE], "head": NOWHERE}
 NOW = "2026-01-02T03:04:05Z"
 EVERY_STATUS_FIELD = {
     "observedGeneration": 1,
@@ -117,9 +119,8 @@ def refusal(create):
 
 @pytest.fixture(scope="module")
 def stored(create):
-    """A real group, as its creation returned it. No node takes its pods."""
-    nowhere = {"nodeSelector": {"no-such": "node"}}
-    return create({"workers": [nowhere], "head": nowhere}, "stored", dry_run=None)
+    """A real group, as its creation returned it."""
+    return create(UNSCHEDULABLE, "stored", dry_run=None)
 
 
 @pytest.mark.parametrize("spec", ACCEPTED.values(), ids=ACCEPTED)
@@ -210,6 +211,17 @@ def test_the_largest_spec_stays_within_the_budget_for_running_the_rules(create):
 
 def test_a_new_group_has_observed_no_generation(stored):
     assert stored["status"] == {"observedGeneration": -1}
+
+
+@pytest.mark.parametrize("server_side", ["false", "true"])
+def test_applying_again_changes_nothing_despite_the_defaults(cluster, namespace, server_side):
+    def kubectl(*args):
+        document = json.dumps(manifest(UNSCHEDULABLE, f"applied-{server_side}"))
+        return cluster.kubectl(
+            *args, f"--server-side={server_side}", "-n", namespace, "-f-", input=document
+        )
+
+    assert [kubectl("apply", "-o=jsonpath={.metadata.generation}") for _ in range(2)] == ["1", "1"]
 
 
 def test_an_edit_is_held_to_the_rules_too(cluster, namespace, stored):
