@@ -32,8 +32,5 @@ rules:
     resources: [pods]
     verbs: [get, list, watch]
   - apiGroups: [""]
-    resources: [events]
-    verbs: [list]
-  - apiGroups: [""]
     resources: [pods/portforward]
     verbs: [get, create]
