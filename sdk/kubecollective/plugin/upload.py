@@ -8,17 +8,13 @@ import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from pathspec import GitIgnoreSpec
-
 from kubecollective.errors import CallRefused
+from kubecollective.plugin.gitignore import Rule, is_ignored, read_rules
 from kubecollective_worker.calls.folder import File
 from kubecollective_worker.calls.limits import MAX_ARGUMENT_BYTES, describe_size
 
 MAX_FILES = 20_000
 _NEVER_SENT = frozenset({".git", "__pycache__"})
-
-#: Patterns and the folder that they are relative to, weakest first.
-_Rules = Sequence[tuple[Path, GitIgnoreSpec]]
 
 
 def gather(folder: Path) -> dict[str, File]:
@@ -44,11 +40,11 @@ def _content(path: Path) -> bytes:
     return os.fsencode(os.readlink(path)) if path.is_symlink() else path.read_bytes()
 
 
-def _walk(folder: Path, rules: _Rules) -> Iterator[Path]:
-    rules = [*rules, *_rules_in(folder, ".gitignore")]
+def _walk(folder: Path, rules: Sequence[Rule]) -> Iterator[Path]:
+    rules = [*rules, *read_rules(folder)]
     for path in sorted(folder.iterdir()):
         is_folder = path.is_dir() and not path.is_symlink()
-        if path.name in _NEVER_SENT or _is_ignored(path, is_folder, rules):
+        if path.name in _NEVER_SENT or is_ignored(path, is_folder, rules):
             continue
         if not is_folder:
             yield path
@@ -56,42 +52,18 @@ def _walk(folder: Path, rules: _Rules) -> Iterator[Path]:
             yield from _walk(path, rules)
 
 
-def _is_ignored(path: Path, is_folder: bool, rules: _Rules) -> bool:
-    for base, patterns in reversed(rules):
-        name = path.relative_to(base).as_posix() + ("/" if is_folder else "")
-        if (ignored := patterns.check_file(name).include) is not None:
-            return ignored
-    return False
-
-
-def _inherited_rules(folder: Path) -> _Rules:
+def _inherited_rules(folder: Path) -> Sequence[Rule]:
     """Those of the repository around the folder, unless they would ignore all of it."""
     root = next((path for path in (folder, *folder.parents) if (path / ".git").exists()), None)
     if root is None:
         return []
-    rules = list(_rules_in(root, ".git/info/exclude"))
+    rules = read_rules(root, ".git/info/exclude")
     for part in folder.relative_to(root).parts:
-        rules += _rules_in(root, ".gitignore")
+        rules += read_rules(root)
         root /= part
-        if _is_ignored(root, True, rules):
+        if is_ignored(root, True, rules):
             return []
     return rules
-
-
-def _rules_in(folder: Path, name: str) -> _Rules:
-    if not (folder / name).is_file():
-        return []
-    lines = (folder / name).read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines()
-    return [(folder, GitIgnoreSpec.from_lines(filter(_is_pattern, lines)))]
-
-
-def _is_pattern(line: str) -> bool:
-    """git passes over a line that makes no sense."""
-    try:
-        GitIgnoreSpec.from_lines([line])
-    except ValueError:
-        return False
-    return True
 
 
 def _too_much(folder: Path, found: dict[Path, os.stat_result]) -> str:
@@ -100,8 +72,9 @@ def _too_much(folder: Path, found: dict[Path, os.stat_result]) -> str:
     for path, status in found.items():
         top = path.relative_to(folder).parts[0]
         weights[top] = weights.get(top, 0) + (1 if by_count else status.st_size)
+    heaviest = max(weights, key=weights.__getitem__)
     limit = f"{MAX_FILES} files" if by_count else describe_size(MAX_ARGUMENT_BYTES)
     return (
         f"{folder} holds more than the {limit} that can be sent, most of it so far in "
-        f"{max(weights, key=weights.__getitem__)}. List what the command does not need in .gitignore"
+        f"{heaviest}. List what the command does not need in .gitignore"
     )

@@ -5,12 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from kubecollective_worker.calls.contract import Printed
-from kubecollective_worker.calls.limits import MIB
 
 #: Stands where a rank printed faster than its output could be passed on.
 OMISSION = b"\n[some output is left out here; see kubectl collective logs]\n"
-#: A rank keeps no more than this, so a first piece of this size has lost its beginning.
-_FULL_PIECE = MIB
 
 
 class Transcript:
@@ -18,16 +15,16 @@ class Transcript:
         self._emit = emit
         self._offsets: dict[int, int] = {}
 
-    def offsets(self, ranks: Iterable[int]) -> dict[int, int | None]:
-        """Where to read on from. None is the start of the call."""
-        return {rank: self._offsets.get(rank) for rank in ranks}
+    def offsets(self, ranks: Iterable[int]) -> dict[int, int]:
+        """Where to read on from."""
+        return {rank: self._offsets.get(rank, 0) for rank in ranks}
 
     def add(self, rank: int, piece: Printed) -> None:
-        known = self._offsets.get(rank, piece.offset)
+        known = self._offsets.get(rank, 0)
         new = piece.data[max(known - piece.offset, 0) :]
         if not new:
             return
-        if piece.offset > known or (rank not in self._offsets and len(new) >= _FULL_PIECE):
+        if piece.offset > known:
             self._emit(rank, OMISSION)
         self._emit(rank, new)
         self._offsets[rank] = piece.offset + len(piece.data)

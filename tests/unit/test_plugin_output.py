@@ -1,0 +1,120 @@
+"""What the client and the plugin make of a status, of stacks and of output."""
+
+import io
+import subprocess
+import sys
+
+import pytest
+import typer
+from rich.console import Console
+
+import kubecollective
+from kubecollective.api import CollectiveGroup
+from kubecollective.client import readiness
+from kubecollective.client.output import Lines
+from kubecollective.plugin import cli, stacks, status
+
+FAILURE = {
+    "role": "worker",
+    "rank": 0,
+    "pod": "pod-a",
+    "node": "node2",
+    "reason": "OOMKilled",
+    "message": "out of [bold]memory",
+    "logTail": "step 41 [/red]\nKilled",
+}
+
+
+def group(generation=1, **status):
+    return CollectiveGroup.model_validate(
+        {
+            "metadata": {"name": "demo", "generation": generation},
+            "spec": {"workers": [{"replicas": 2, "ranksPerPod": 2}]},
+            "status": {"observedGeneration": 1, **status},
+        }
+    )
+
+
+def true(type, **more):
+    return [{"type": type, "status": "True", **more}]
+
+
+def shown(subject):
+    console = Console(file=io.StringIO(), width=200)
+    status.show(subject, console)
+    return [" ".join(line.split()) for line in console.file.getvalue().splitlines()]
+
+
+def test_status_shows_ranks_by_node_and_the_blame_in_the_users_own_words():
+    pods = [
+        {"name": "pod-a", "node": "node2", "firstRank": 0},
+        {"name": "pod-b", "node": "node1", "firstRank": 2},
+    ]
+    lines = shown(group(workers=[{"role": "worker", "pods": pods}], lastFailure=FAILURE))
+    assert lines[-7:] == [
+        "NODE ROLE RANKS POD",
+        "node1 worker 2-3 pod-b",
+        "node2 worker 0-1 pod-a",
+        "",
+        "Last failure: OOMKilled (role worker, rank 0, pod pod-a, node node2): out of [bold]memory",
+        "| step 41 [/red]",
+        "| Killed",
+    ]
+
+
+def test_status_says_when_the_operator_has_not_looked():
+    assert "The operator has not acted on the present spec yet." in shown(group(generation=2))
+
+
+def test_the_status_of_an_earlier_spec_is_neither_ready_nor_failed():
+    assert readiness.holds(group(conditions=true("Ready")), "Ready")
+    assert not readiness.holds(group(2, conditions=true("Ready")), "Ready")
+    assert not readiness.hopeless(group(2, phase="Failed", conditions=true("Stalled")))
+
+
+def test_a_failed_group_is_hopeless_with_its_reason_and_its_blame():
+    stalled = true("Stalled", reason="BudgetSpent", message="it failed 4 times")
+    why = readiness.hopeless(group(conditions=stalled, lastFailure=FAILURE))
+    assert "BudgetSpent: it failed 4 times. Last failure: OOMKilled (role worker, rank 0" in why
+    assert not readiness.hopeless(group(phase="Recovering", lastFailure=FAILURE))
+
+
+def test_equal_stacks_are_grouped_and_the_odd_one_comes_last():
+    entries = [
+        {"role": "w", "rank": rank, "pod": f"p{rank // 2}", "stack": "x" if rank == 1 else "y"}
+        for rank in (3, 2, 1, 0)
+    ]
+    places = [(place.stack, place.ranks, place.pods) for place in stacks.group_equal(entries)]
+    assert places == [("y", [0, 2, 3], ["p0", "p1"]), ("x", [1], ["p0"])]
+
+
+def test_durations_are_read_as_kubectl_reads_them():
+    assert [cli.seconds(text) for text in ("90", "1.5s", "1h30m", "20ms")] == [90, 1.5, 5400, 0.02]
+    for text in ("", "soon", "-1s", "5d"):
+        with pytest.raises(typer.BadParameter):
+            cli.seconds(text)
+
+
+def test_output_is_cut_into_whole_lines_even_inside_a_character():
+    seen = []
+    lines = Lines(lambda rank, line: seen.append((rank, line)))
+    for rank, data in [(0, b"caf\xc3"), (1, b"1%\r2%\rend"), (0, b"\xa9\n\xff\n")]:
+        lines.add(rank, data)
+    lines.finish()
+    assert seen == [(1, "1%\r"), (1, "2%\r"), (0, "café\n"), (0, "\ufffd\n"), (1, "end\n")]
+
+
+def test_every_exported_name_exists():
+    assert all(getattr(kubecollective, name).__name__ == name for name in kubecollective.__all__)
+
+
+@pytest.mark.parametrize(
+    ("statement", "unwanted"),
+    [
+        ("from kubecollective import connect, RankError", "kubernetes pydantic ray torch"),
+        ("import kubecollective.plugin.cli", "ray torch"),
+    ],
+)
+def test_the_client_imports_nothing_that_its_machine_may_lack(statement, unwanted):
+    script = f"import sys; sys.modules.update(dict.fromkeys({unwanted.split()})); {statement}"
+    subprocess.run([sys.executable, "-c", script], check=True)
