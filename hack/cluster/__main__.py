@@ -8,9 +8,10 @@ import subprocess
 import sys
 
 from hack import paths, tools
-from hack.cluster import lifecycle
+from hack.cluster import docker, lifecycle
 from hack.cluster.choice import Choice
 from hack.cluster.client import Cluster
+from hack.cluster.images import Images
 from hack.errors import SetupError
 
 
@@ -19,6 +20,7 @@ def main() -> int:
     verbs = parser.add_subparsers(dest="verb", required=True)
     verbs.add_parser("up", help="start what is not running, and deploy the operator afresh")
     verbs.add_parser("down", help="stop the cluster")
+    verbs.add_parser("push-images", help="build and push the images for a named cluster")
     run = verbs.add_parser("run", help="run a command on the cluster, started for it if need be")
     run.add_argument("program")
     run.add_argument("arguments", nargs=argparse.REMAINDER)
@@ -32,6 +34,10 @@ def main() -> int:
         print(f"Up, with {', '.join(cluster.nodes)}. To use it: . .local/env")
     elif options.verb == "down":
         lifecycle.down(choice)
+    elif options.verb == "push-images":
+        if not choice.registry:
+            raise SetupError("Set KUBECOLLECTIVE_TEST_REGISTRY to where the images should go.")
+        docker.push(Images.under(choice.registry))
     else:
         with lifecycle.running_cluster(choice, redeploy=True) as cluster:
             command = [options.program, *options.arguments]

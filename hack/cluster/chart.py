@@ -12,22 +12,26 @@ NAMESPACE = "kubecollective-system"
 FOLDER = paths.ROOT / "charts" / "kubecollective"
 
 
+def is_deployed(cluster: Cluster) -> bool:
+    return bool(cluster.kubectl("get", "deployments", "--namespace", NAMESPACE, "-o=name"))
+
+
 def deploy(cluster: Cluster) -> None:
     """Install or upgrade it, and return once the operator runs today's source."""
     repository, _, tag = cluster.images.operator.rpartition(":")
     values = {
-        "image": {"repository": repository, "tag": tag, "pullPolicy": "IfNotPresent"},
+        "image": {"repository": repository, "tag": tag, "pullPolicy": cluster.pull_policy},
         "workerImage": cluster.images.worker,
         "gpuWorkerImage": cluster.images.worker,
         "nodeSelector": cluster.system_node_selector,
     }
-    running = cluster.kubectl("get", "deployments", "--namespace", NAMESPACE, "-o=name").split()
+    upgrading = is_deployed(cluster)
     cluster.helm(
         *("upgrade", "--install", RELEASE, str(FOLDER), "--values=-", "--force-conflicts"),
         *("--namespace", NAMESPACE, "--create-namespace"),
         input=json.dumps(values),
     )
-    if running:  # the tag is the same, so Helm saw no reason to
+    if upgrading:  # the tag is the same, so Helm saw no reason to
         cluster.kubectl("delete", "pods", "--all", "--namespace", NAMESPACE)
     if not (paths.ROOT / "operator/kubecollective_operator/__main__.py").exists():
         print("Not waiting for the operator: it has no __main__.py yet")

@@ -15,7 +15,7 @@ _PREFIX = "KUBECOLLECTIVE_TEST_"
 @dataclass(frozen=True)
 class Choice:
     kind: str = "local"  # or "kind", or "named"
-    nodes: int = 2
+    nodes: int | None = None
     kuberay: str = kuberay.VERSION
     built_images: bool = False
     kubeconfig: str = ""
@@ -30,19 +30,23 @@ class Choice:
                 raise SetupError(f"{_PREFIX}{name} is {value!r}; it must be {allowed}.")
             return value
 
-        nodes = setting("NODES", str(cls.nodes))
-        if not nodes.isdecimal():
+        nodes = setting("NODES")
+        if nodes and not nodes.isdecimal():
             raise SetupError(f"{_PREFIX}NODES is {nodes!r}; it must be a number.")
         if setting("KUBECONFIG") and not setting("REGISTRY"):
             raise SetupError(f"Set {_PREFIX}REGISTRY too: where `make push-images` put the images.")
         return cls(
             kind="named" if setting("KUBECONFIG") else setting("CLUSTER", "local", "kind"),
-            nodes=int(nodes),
+            nodes=int(nodes) if nodes else None,
             kuberay=setting("KUBERAY", cls.kuberay),
             built_images=setting("IMAGES", "quick", "built") == "built",
             kubeconfig=setting("KUBECONFIG"),
             registry=setting("REGISTRY"),
         )
+
+    @property
+    def node_count(self) -> int:
+        return 2 if self.nodes is None else self.nodes
 
     @property
     def folder(self) -> Path:

@@ -6,7 +6,7 @@ import secrets
 import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
@@ -23,6 +23,7 @@ GPU_PRODUCT = "nvidia.com/gpu.product"
 class Cluster:
     kubeconfig: Path
     images: Images
+    pull_policy: str = field(default="IfNotPresent", kw_only=True)
 
     pulls_images: ClassVar[bool] = True
 

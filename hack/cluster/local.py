@@ -23,6 +23,8 @@ from hack.waiting import wait_for
 
 Archives = Mapping[str, bytes | Path]
 
+_UNHEALTHY = {"node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"}
+
 
 @dataclass(frozen=True)
 class LocalCluster(Cluster):
@@ -80,7 +82,7 @@ class LocalCluster(Cluster):
         """Give the nodes these images, now or when they next boot."""
         for name, content in archives.items():
             path = self.state.images / f"{name}.tar"
-            if path.exists() and content in (path.resolve(), _content_unless_linked(path)):
+            if isinstance(content, bytes) and path.exists() and path.read_bytes() == content:
                 continue
             path.unlink(missing_ok=True)
             if isinstance(content, Path):
@@ -168,9 +170,6 @@ class LocalCluster(Cluster):
         raise ValueError(f"There is no node {name!r}. The nodes are {', '.join(self.nodes)}.")
 
 
-_UNHEALTHY = {"node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"}
-
-
 def prepare_host() -> None:
     """Install what a local cluster needs, or say in one line why there can be none here."""
     if sys.platform != "linux" or os.geteuid() != 0:
@@ -185,7 +184,3 @@ def prepare_host() -> None:
                 )
     cgroups.own_parents()
     tools.require(ip="iproute2", iptables="iptables", conntrack="conntrack", nsenter="util-linux")
-
-
-def _content_unless_linked(path: Path) -> bytes | None:
-    return None if path.is_symlink() else path.read_bytes()

@@ -1,0 +1,98 @@
+"""Build the real Dockerfiles without Docker, for `make test-images`.
+
+No image registry is asked for anything: debootstrap makes the base image. The worker is the CUDA
+build, which runs without a GPU too.
+"""
+
+import json
+import ssl
+import tarfile
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from io import BytesIO
+from pathlib import Path
+
+from hack import paths, tools
+from hack.cluster.images import LOCAL_IMAGES
+from hack.commands import run
+from hack.once import cached, digest
+
+_BASE = "localhost/base"
+_TRUST = "/etc/ssl/certs/ca-certificates.crt"
+_PRIVATE_MOUNTS = ("unshare", "--mount", "--propagation=private")
+_WORKER = paths.ROOT / "worker_image"
+
+
+def archives() -> dict[str, Path]:
+    """The operator is built afresh each time; the worker whenever its Dockerfile has changed."""
+    tools.require(buildah="buildah", debootstrap="debootstrap")
+    base = cached("debian-base", "Making a base image", _make_base) / "root"
+    names = LOCAL_IMAGES
+
+    def build_workers(folder: Path) -> None:
+        with _builder(base) as builder:
+            builder.build(folder / "ray.tar", [names.without_torch], "--target=ray", _WORKER)
+            tags = [names.worker, names.worker_retagged]
+            builder.build(folder / "cuda.tar", tags, "--target=cuda", _WORKER)
+
+    recipe = digest((_WORKER / "Dockerfile").read_bytes(), repr(names))
+    workers = cached(f"worker-image-{recipe}", "Building the worker image", build_workers)
+    operator = paths.LOCAL / "operator-image.tar"
+    operator.unlink(missing_ok=True)
+    with _builder(base) as builder:
+        dockerfile = f"--file={paths.ROOT / 'operator' / 'Dockerfile'}"
+        builder.build(operator, [names.operator, names.without_ray], dockerfile, paths.ROOT)
+    return {"operator": operator, "ray": workers / "ray.tar", "worker": workers / "cuda.tar"}
+
+
+@dataclass(frozen=True)
+class _Builder:
+    storage: Path
+
+    def run(self, *arguments: str | Path) -> str:
+        storage = (f"--root={self.storage / 'root'}", f"--runroot={self.storage / 'run'}")
+        return run(*_PRIVATE_MOUNTS, "buildah", *storage, "--storage-driver=overlay", *arguments)
+
+    def build(self, archive: Path, tags: list[str], *arguments: str | Path) -> None:
+        # The host's authorities are lent to pip and uv, in case it is behind a proxy of its own.
+        trust = ssl.get_default_verify_paths().cafile or _TRUST
+        self.run(
+            *("build", "--isolation=chroot", "--pull-never", "--layers", f"--tag={tags[0]}"),
+            *(f"--build-arg=BASE={_BASE}", f"--volume={trust}:{_TRUST}:ro", *arguments),
+        )
+        self.run("push", tags[0], f"docker-archive:{archive}")
+        _set_tags(archive, tags)
+
+
+@contextmanager
+def _builder(base: Path) -> Iterator[_Builder]:
+    with tempfile.TemporaryDirectory(prefix="buildah-", dir=paths.cache()) as storage:
+        builder = _Builder(Path(storage))
+        container = builder.run("from", "scratch").strip()
+        builder.run("add", container, base, "/")
+        builder.run(
+            "config", f"--env=PIP_CERT={_TRUST}", f"--env=SSL_CERT_FILE={_TRUST}", container
+        )
+        builder.run("commit", "--rm", container, _BASE)
+        yield builder
+
+
+def _make_base(folder: Path) -> None:
+    packages = "--include=ca-certificates,python3,python3-venv"
+    run(*_PRIVATE_MOUNTS, "debootstrap", "--variant=minbase", packages, "bookworm", folder / "root")
+    for download in (folder / "root/var/cache/apt/archives").glob("*.deb"):
+        download.unlink()
+
+
+def _set_tags(archive: Path, tags: list[str]) -> None:
+    """buildah writes at most one tag. In a tar file, the later of two entries wins."""
+    with tarfile.open(archive) as tar:
+        written = tar.extractfile("manifest.json")
+        assert written is not None
+        manifest = json.dumps([{**json.load(written)[0], "RepoTags": tags}]).encode()
+    with tarfile.open(archive, "a") as tar:
+        entry = tarfile.TarInfo("manifest.json")
+        entry.size = len(manifest)
+        tar.addfile(entry, BytesIO(manifest))
