@@ -1,0 +1,52 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from hack import paths
+
+pytestmark = pytest.mark.usefixtures("root_on_linux")
+
+
+def isolated(*command):
+    argv = [sys.executable, "-m", "hack.isolated", *command]
+    return subprocess.run(argv, cwd=paths.ROOT, capture_output=True, text=True, timeout=60)
+
+
+def test_a_command_has_loopback_and_no_route_and_ray_is_told_to_stay_there():
+    script = """
+import json, os, socket
+from hack.isolated import routed_interfaces
+with socket.create_server(("127.0.0.1", 0)) as server:
+    socket.create_connection(server.getsockname()).close()
+print(json.dumps([
+    sorted(routed_interfaces()),
+    os.path.exists(os.path.expanduser("~/ray_bootstrap_config.yaml")),
+    os.environ["RAY_USAGE_STATS_ENABLED"],
+]))
+"""
+    assert json.loads(isolated("python", "-c", script).stdout) == [[], True, "0"]
+
+
+def test_the_exit_status_is_the_commands_own():
+    assert isolated("python", "-c", "raise SystemExit(7)").returncode == 7
+
+
+def test_a_missing_program_is_named():
+    assert isolated("no-such-program").stderr.startswith("Cannot run no-such-program")
+
+
+def test_the_runtime_tests_refuse_to_run_with_a_route(tmp_path):
+    (tmp_path / "conftest.py").symlink_to(paths.ROOT / "tests/runtime/conftest.py")
+    (tmp_path / "test_any.py").write_text("def test_any(): pass\n")
+    # A link whose two ends are both inside the fresh namespace.
+    with_route = """
+        ip link add near type veth peer name far && ip link set far up && ip link set near up &&
+        ip address add 10.200.0.1/24 dev near && exec "$@"
+    """
+    tests = ("python", "-m", "pytest", "-q", "-p", "no:pytest-kind", str(tmp_path))
+    assert "1 passed" in isolated(*tests).stdout
+    refused = isolated("sh", "-c", with_route, "-", *tests)
+    assert refused.returncode == 1
+    assert "python -m hack.isolated pytest tests/runtime" in refused.stdout
