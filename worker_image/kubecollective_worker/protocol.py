@@ -8,13 +8,19 @@ group. This module imports only the standard library, because both ends share it
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable
+import inspect
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 PORT = 8470
 DESIRED_PATH = "/v1/desired"
 REPORT_PATH = "/v1/report"
+#: The longest that a request for the next report waits.
+REPORT_WAIT_SECONDS = 120
 
 #: The uid of a worker pod, which it puts on its Ray node.
 POD_UID_LABEL = "kubecollective.io/pod-uid"
@@ -58,7 +64,7 @@ class Desired:
     #: no epoch repeats, even one that a lost coordinator used and never reported.
     first_epoch: int
     epoch_limit: int
-    #: The group has failed when `Report.charged` goes above this.
+    #: The budget is spent when `Report.charged` reaches this. The next failure is the last.
     charge_limit: int = 3
     max_restarts: int = 3
     fail_on_exit_codes: tuple[int, ...] = ()
@@ -67,12 +73,18 @@ class Desired:
     #: How long a job's processes get between SIGTERM and SIGKILL.
     grace_seconds: float = 15
     standby: bool = True
-    #: How often the job was started by earlier coordinators.
-    launches: int = 0
-    #: Tear the group down.
+    #: Tear the group down. The other fields then change nothing.
     stop: bool = False
     #: Stands for all the other fields, so that the operator sends a change only once.
     digest: str = ""
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Desired:
+        roles = [
+            _known(DesiredRole, {**role, "pods": [_known(Pod, pod) for pod in role["pods"]]})
+            for role in data["roles"]
+        ]
+        return _known(cls, {**data, "roles": roles})
 
 
 class Step(str, Enum):
@@ -82,6 +94,7 @@ class Step(str, Enum):
     PREPARING = "Preparing"
     RENDEZVOUS = "Rendezvous"
     VERIFYING = "Verifying"
+    #: Starting the job, or building the user's actors.
     LAUNCHING = "Launching"
     READY = "Ready"
     #: Something broke, and the evidence is being gathered.
@@ -141,11 +154,18 @@ class Report:
     #: The `digest` that came with the `Desired` in force.
     applied: str = ""
     epoch: int = 0
-    #: Process failures since this coordinator started. The operator counts those of pods.
+    #: The restarts that spent the budget, since this coordinator started.
     charged: int = 0
-    launches: int = 0
     last_failure: Failure | None = None
     roles: tuple[RoleReport, ...] = ()
+
+
+def _known(message: Callable[..., T], data: Mapping[str, Any]) -> T:
+    """Build a message from the fields that this version has."""
+    fields = inspect.signature(message).parameters
+    return message(
+        **{k: tuple(v) if isinstance(v, list) else v for k, v in data.items() if k in fields}
+    )
 
 
 def placement_digest(pods: Iterable[Pod]) -> str:

@@ -1,0 +1,227 @@
+"""The work of each step of one epoch, on the containers that the epoch began with."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from ray.exceptions import RayError, RayTaskError
+
+from kubecollective_worker.calls.contract import Ending
+from kubecollective_worker.coordinator import blame
+from kubecollective_worker.coordinator.blame import Presence, StepError
+from kubecollective_worker.coordinator.pod import Container
+from kubecollective_worker.pod.agent import Launch
+from kubecollective_worker.pod.devices import first_gpu
+from kubecollective_worker.pod.news import Exit, Whereabouts
+from kubecollective_worker.protocol import Desired, DesiredRole, Pod, Verification
+from kubecollective_worker.rank.errors import FormationError
+from kubecollective_worker.seat import Address, Seat
+
+T = TypeVar("T")
+
+#: How long an inquest that has only victims waits for the cause to show itself.
+PATIENCE_SECONDS = 3.0
+#: torch's own timeout comes this much later than ours, because it names nobody.
+_TORCH_MARGIN_SECONDS = 60
+_INQUEST_POLL_SECONDS = 0.005
+
+
+class StepFailed(Exception):
+    def __init__(self, error: StepError) -> None:
+        super().__init__(error.message)
+        self.error = error
+
+
+class Epoch:
+    def __init__(
+        self,
+        number: int,
+        desired: Desired,
+        role: DesiredRole,
+        members: Sequence[tuple[Pod, Container]],
+    ) -> None:
+        self.number, self.desired, self.role = number, desired, role
+        self.members = sorted(members, key=lambda member: member[0].first_rank)
+        self.containers = [container for _, container in self.members]
+        self.seats = [
+            Seat(
+                role=role.name,
+                backend=role.backend,
+                epoch=number,
+                rank=pod.first_rank + local_rank,
+                world_size=role.replicas * role.ranks_per_pod,
+                local_rank=local_rank,
+                local_world_size=role.ranks_per_pod,
+                pod_index=index,
+                pod_count=role.replicas,
+                host=container.node.host,
+                gpu=first_gpu(local_rank, role.ranks_per_pod, role.gpus_per_pod),
+            )
+            for index, (pod, container) in enumerate(self.members)
+            for local_rank in range(role.ranks_per_pod)
+        ]
+        self.ending: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
+        self.error: StepError | None = None
+        #: Each rank's actor, and the first epoch of the newest one. Known after `prepare`.
+        self.actors: list[Any] = []
+        self.state_epoch = number
+        #: The first absence of each pod, by its uid. Coming back does not mend this epoch.
+        self.absences: dict[str, Presence] = {}
+
+    async def prepare(self, fresh: bool) -> None:
+        """Put a process that is free and has torch imported in every seat."""
+        await self._on_pods(lambda container, _: container.agent.end.remote(self.number - 1))
+        pids = await self._on_ranks(
+            lambda seat: self.containers[seat.pod_index].fill(seat.local_rank, self.number, fresh)
+        )
+        await self._on_pods(
+            lambda container, seats: container.agent.attend.remote(
+                self.number, {seat.rank: pids[seat.rank] for seat in seats}
+            )
+        )
+        processes = [self.containers[s.pod_index].seated[s.local_rank] for s in self.seats]
+        self.actors = [process.actor for process in processes]
+        self.state_epoch = max(process.since for process in processes)
+
+    async def rendezvous(self) -> Address:
+        seconds = self.desired.rendezvous_seconds
+        timeout = max(seconds, self.desired.hang_seconds) + _TORCH_MARGIN_SECONDS
+        opened = await _gather({0: self.actors[0].open_store.remote(self.seats[0])}, seconds)
+        master: Address = opened[0]
+        await self._on_ranks(
+            lambda seat: self.actors[seat.rank].join.remote(seat, master, timeout), seconds
+        )
+        return master
+
+    async def verify(self, measure: bool) -> Verification | None:
+        results: list[Verification] = await self._on_ranks(
+            lambda seat: self.actors[seat.rank].verify.remote(seat, measure),
+            self.desired.rendezvous_seconds,
+        )
+        if not measure:
+            return None
+        return Verification(
+            first_collective_seconds=max(result.first_collective_seconds for result in results),
+            latency_seconds=max(result.latency_seconds for result in results),
+            bus_bandwidth=min(result.bus_bandwidth for result in results),
+        )
+
+    async def enter(self) -> None:
+        await self._on_ranks(lambda seat: self.actors[seat.rank].enter.remote(seat))
+
+    async def launch(self, restarts: int) -> Address:
+        """Start the job, after the processes that verified have given their GPU memory back."""
+
+        async def clear(container: Container, _: object) -> None:
+            await container.agent.end.remote(self.number - 1)
+            await container.release()
+
+        await self._on_pods(clear)
+        first = self.containers[0]
+        master: Address = (await _gather({0: first.agent.reserve_port.remote(first.node.host)}))[0]
+        launch = Launch(
+            self.role.command, master, self.desired.group, restarts, self.desired.max_restarts
+        )
+        await self._on_pods(lambda container, seats: container.agent.launch.remote(seats, launch))
+        return master
+
+    def exits(self, container: Container) -> tuple[Exit, ...]:
+        return container.news.exits if container.news.epoch == self.number else ()
+
+    def hung(self, container: Container) -> bool:
+        news = container.news
+        return news.epoch == self.number and news.stalled_seconds >= self.desired.hang_seconds
+
+    def succeeded(self) -> bool:
+        finished = sum(exit.code == 0 for c in self.containers for exit in self.exits(c))
+        return finished == len(self.seats)
+
+    async def whereabouts(self) -> list[Whereabouts]:
+        async def ask(container: Container) -> list[Whereabouts]:
+            with contextlib.suppress(RayError, asyncio.TimeoutError):
+                return await asyncio.wait_for(container.agent.whereabouts.remote(), 5)
+            return []
+
+        return [rank for pod in await asyncio.gather(*map(ask, self.containers)) for rank in pod]
+
+    async def inquest(self) -> blame.Verdict | None:
+        """Gather evidence until the cause is certain, or every pod has been heard."""
+        start = time.monotonic()
+        hung = await self.whereabouts() if any(map(self.hung, self.containers)) else []
+        hearing = asyncio.gather(*map(_hear, self.containers))
+        try:
+            while not blame.certain(evidence := self._evidence(hung)):
+                patient = time.monotonic() - start < PATIENCE_SECONDS
+                if hearing.done() and not (patient and blame.only_victims(evidence)):
+                    break
+                await asyncio.sleep(_INQUEST_POLL_SECONDS * max(1, len(self.containers) // 8))
+        finally:
+            hearing.cancel()
+            hearing.add_done_callback(lambda done: done.cancelled() or done.exception())
+        verdict = blame.likeliest(evidence)
+        return verdict and replace(verdict, failure=replace(verdict.failure, time=time.time()))
+
+    def _evidence(self, hung: Sequence[Whereabouts]) -> blame.Evidence:
+        pods = [
+            blame.PodEvidence(
+                pod, self.absences.get(pod.uid, Presence.PRESENT), self.exits(c), c.news.log_tail
+            )
+            for pod, c in self.members
+        ]
+        return blame.Evidence(self.role.name, pods, self.error, hung, self.desired.hang_seconds)
+
+    async def _on_ranks(
+        self, work: Callable[[Seat], Awaitable[T]], seconds: float | None = None
+    ) -> list[T]:
+        return await _gather({seat.rank: work(seat) for seat in self.seats}, seconds)
+
+    async def _on_pods(self, work: Callable[[Container, list[Seat]], Awaitable[T]]) -> list[T]:
+        size = self.role.ranks_per_pod
+        return await _gather(
+            {
+                pod.first_rank: work(container, self.seats[pod.first_rank : pod.first_rank + size])
+                for pod, container in self.members
+            }
+        )
+
+
+async def _hear(container: Container) -> None:
+    """Get the pod's news as of now. If the pod is gone, its link will say so."""
+    while True:
+        with contextlib.suppress(RayError):
+            news = await container.agent.heartbeat.remote(-1)
+            if news.serial > container.news.serial:
+                container.news = news
+            if not news.draining:
+                return
+        await asyncio.sleep(0.1)
+
+
+async def _gather(work: Mapping[int, Awaitable[T]], seconds: float | None = None) -> list[T]:
+    """The results, by rank. The first error, or the deadline, raises `StepFailed`."""
+    tasks = {rank: asyncio.ensure_future(awaitable) for rank, awaitable in work.items()}
+    try:
+        await asyncio.wait(tasks.values(), timeout=seconds, return_when=asyncio.FIRST_EXCEPTION)
+        errors = [(r, task.exception()) for r, task in tasks.items() if task.done()]
+        for rank, error in errors:
+            if error:
+                raise StepFailed(_step_error(rank, error))
+        if late := [rank for rank, task in tasks.items() if not task.done()]:
+            message = f"it and {len(late) - 1} more ranks were not done after {seconds:g} s"
+            raise StepFailed(StepError(late[0], "RendezvousTimeout", message))
+        return [task.result() for task in tasks.values()]
+    finally:
+        for task in tasks.values():
+            task.cancel()
+
+
+def _step_error(rank: int, error: BaseException) -> StepError:
+    cause = error.cause if isinstance(error, RayTaskError) else error
+    if isinstance(cause, FormationError):
+        return StepError(rank, cause.reason, cause.message, cause.details)
+    return StepError(rank, "RankDied", f"its process failed: {type(cause).__name__}", str(error))

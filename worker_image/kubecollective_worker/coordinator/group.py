@@ -1,0 +1,129 @@
+"""The coordinator of one group: feeds events to the state machine, and the roles follow it."""
+
+from __future__ import annotations
+
+import asyncio
+import collections
+import contextlib
+import logging
+import secrets
+from dataclasses import replace
+
+from kubecollective_worker.calls.contract import Unavailable
+from kubecollective_worker.coordinator import machine
+from kubecollective_worker.coordinator.nodes import Nodes
+from kubecollective_worker.coordinator.role import Role
+from kubecollective_worker.protocol import Desired, Report, RoleReport, Step, placement_digest
+
+_log = logging.getLogger(__name__)
+
+
+class Coordinator:
+    def __init__(self, nodes: Nodes) -> None:
+        self.report = Report(instance=secrets.token_hex(8))
+        self.roles: dict[str, Role] = {}
+        self._nodes = nodes
+        self._state = machine.State()
+        self._placements: dict[str, str] = {}
+        self._events: collections.deque[machine.Event] = collections.deque()
+        self._sending = False
+        self._reported = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def configure(self, desired: Desired) -> None:
+        if (before := self._state.desired) and (before.stop or desired.stop):
+            desired = replace(before, stop=True, digest=desired.digest)
+        for role in desired.roles:
+            self._placements[role.name] = placement_digest(role.pods)
+            if role.name not in self.roles:
+                self.roles[role.name] = Role(role, self._nodes, self.send)
+        # The rosters change in the same batch, so no report pairs new pods with an old Ready.
+        self._events.append(machine.Configured(desired))
+        self._sending = True
+        try:
+            for role in desired.roles:
+                self.roles[role.name].configure(desired, role)
+        finally:
+            self._sending = False
+        self.send(machine.Tick())
+
+    def send(self, event: machine.Event) -> None:
+        self._events.append(event)
+        if self._sending:
+            return
+        loop = asyncio.get_running_loop()
+        while self._events:
+            self._state = machine.advance(self._state, self._events.popleft(), loop.time())
+        for name in self._state.roles:
+            self.roles[name].follow(self._state)
+        self._wake_after_backoff(loop)
+        self._publish()
+
+    def role(self, name: str) -> Role:
+        if not name and len(self.roles) == 1:
+            return next(iter(self.roles.values()))
+        if name not in self.roles:
+            asked = f"has no role {name!r}" if name else "has several roles"
+            raise Unavailable(f"the group {asked}: choose one of {', '.join(self.roles)}")
+        return self.roles[name]
+
+    def callable_role(self, name: str) -> Role:
+        role = self.role(name)
+        if role.spec.command:
+            raise Unavailable(f"role {role.name} runs a command, so it takes no calls")
+        return role
+
+    async def next_report(self, after: int, seconds: float) -> Report:
+        if self.report.serial == after:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._reported.wait(), seconds)
+        return self.report
+
+    async def stop(self) -> None:
+        if self._state.desired:
+            self.configure(replace(self._state.desired, stop=True))
+        while any(role.step is not Step.STOPPED for role in self._state.roles.values()):
+            await self._reported.wait()
+
+    def _wake_after_backoff(self, loop: asyncio.AbstractEventLoop) -> None:
+        if self._timer:
+            self._timer.cancel()
+        due = [r.not_before for r in self._state.roles.values() if r.not_before > loop.time()]
+        if due:
+            self._timer = loop.call_at(min(due) + 0.001, self.send, machine.Tick())
+
+    def _publish(self) -> None:
+        state, before = self._state, self.report
+        report = replace(
+            before,
+            applied=state.desired.digest if state.desired else "",
+            epoch=state.epoch,
+            charged=state.charged,
+            last_failure=state.last_failure,
+            roles=tuple(self._role_report(name, role) for name, role in state.roles.items()),
+        )
+        if report == before:
+            return
+        if report.last_failure and report.last_failure != before.last_failure:
+            _log.warning("%s: %s", report.last_failure.reason, report.last_failure.message)
+        earlier = {(role.name, role.epoch, role.step) for role in before.roles}
+        for role in report.roles:
+            if (role.name, role.epoch, role.step) not in earlier:
+                _log.info("Role %s, epoch %d: %s", role.name, role.epoch, role.step.value)
+        self.report = replace(report, serial=before.serial + 1)
+        self._reported.set()
+        self._reported = asyncio.Event()
+
+    def _role_report(self, name: str, role: machine.RoleState) -> RoleReport:
+        links = self.roles[name].links
+        return RoleReport(
+            name=name,
+            step=role.step,
+            epoch=role.epoch,
+            joined=bool(role.roster),
+            placement=self._placements[name],
+            master_address=role.master,
+            verification=role.verification,
+            trouble=role.trouble,
+            abandoned=tuple(uid for uid, link in links.items() if link.abandoned),
+        )

@@ -1,0 +1,245 @@
+"""The shell around one role's state: does the work of its step, and reports what happens."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import hashlib
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from kubecollective_worker.calls.contract import Ending, Formation, Outcome, Printed, Unavailable
+from kubecollective_worker.coordinator import machine
+from kubecollective_worker.coordinator.blame import Presence
+from kubecollective_worker.coordinator.epoch import Epoch, StepFailed
+from kubecollective_worker.coordinator.machine import Alarm, Blamed, Done, Event, RosterChanged
+from kubecollective_worker.coordinator.nodes import Nodes
+from kubecollective_worker.coordinator.pod import Container, PodLink
+from kubecollective_worker.protocol import Desired, DesiredRole, Step
+
+#: A standby imports torch only after the first calls of a new epoch have had the CPU.
+_STANDBY_DELAY_SECONDS = 0.5
+#: A larger request goes through the object store once, and not once for each rank.
+_INLINE_BYTES = 100_000
+
+
+class Role:
+    """Implements `calls.contract.Ranks`."""
+
+    def __init__(self, role: DesiredRole, nodes: Nodes, send: Callable[[Event], None]) -> None:
+        self.name = role.name
+        self.spec = role
+        self.links: dict[str, PodLink] = {}
+        self.epoch: Epoch | None = None
+        self._nodes, self._send = nodes, send
+        self._state = machine.RoleState()
+        self._visits: dict[str, int] = {}
+        self._work: asyncio.Task[None] | None = None
+        self._moved = asyncio.Event()
+        self._calls = 0
+        self._latest_call: dict[int, int] = {}
+        self._shared: tuple[Any, Any] = (None, None)
+
+    def configure(self, desired: Desired, role: DesiredRole) -> None:
+        self.spec = role
+        if self.epoch:
+            self.epoch.desired = desired
+        wanted = {pod.uid: pod for pod in role.pods}
+        for uid, link in list(self.links.items()):
+            if wanted.get(uid) != link.pod:
+                self.links.pop(uid).close()
+                self._visits.pop(uid, None)
+                self._note_absence(link)
+        for uid in wanted.keys() - self.links.keys():
+            if not desired.stop and self._state.step not in machine.FINAL:
+                link = PodLink(wanted[uid], role, desired.grace_seconds, self._nodes, self._heard)
+                self.links[uid] = link
+        self._send(RosterChanged(self.name, self._roster()))
+
+    def follow(self, state: machine.State) -> None:
+        """Drop the work of the step before, and start that of the role's step."""
+        before, role = self._state, state.roles[self.name]
+        self._state = role
+        if (role.step, role.epoch) == (before.step, before.epoch):
+            return
+        if self._work:
+            self._work.cancel()
+        if self.epoch and (role.epoch != before.epoch or role.step in _EPOCH_IS_OVER):
+            self._end(self.epoch, Ending(None, state_lost=role.fresh))
+        if role.epoch != before.epoch:
+            assert state.desired
+            members = [(link.pod, link.container) for link in self.links.values() if link.container]
+            self.epoch = Epoch(role.epoch, state.desired, self.spec, members)
+        self._work = asyncio.create_task(self._do_step(state))
+        self._moved.set()
+        self._moved = asyncio.Event()
+
+    async def ready(self) -> Epoch:
+        while self._state.step is not Step.READY:
+            if self._state.step in machine.FINAL:
+                trouble = self._state.trouble
+                why = f": {trouble.message}" if trouble else ""
+                raise Unavailable(f"role {self.name} is {self._state.step.value.lower()}{why}")
+            await self._moved.wait()
+        assert self.epoch
+        return self.epoch
+
+    async def formed(self) -> Formation:
+        epoch = await self.ready()
+        return Formation(epoch.number, len(epoch.seats), epoch.state_epoch)
+
+    def execute(self, epoch: int, rank: int, request: Any) -> Awaitable[Outcome]:
+        current = self._current(epoch)
+        if current is None:
+            return asyncio.sleep(0, Outcome(None))
+        if getattr(request, "size", 0) > _INLINE_BYTES:
+            if self._shared[0] is not request:
+                self._shared = (request, ray.put(request))
+                asyncio.get_running_loop().call_soon(setattr, self, "_shared", (None, None))
+            request = self._shared[1]
+        self._calls = self._latest_call[rank] = self._calls + 1
+        outcome: Awaitable[Outcome] = current.actors[rank].execute.remote(
+            epoch, self._calls, request
+        )
+        return outcome
+
+    async def printed(self, epoch: int, offsets: Mapping[int, int | None]) -> Mapping[int, Printed]:
+        current = self._current(epoch)
+        if current is None:
+            return {}
+        by_pod: dict[int, dict[int, tuple[int, int]]] = {}
+        for rank, offset in offsets.items():
+            wanted = (self._latest_call.get(rank, -1), offset or 0)
+            by_pod.setdefault(current.seats[rank].pod_index, {})[rank] = wanted
+        answers = await asyncio.gather(
+            *(
+                asyncio.wait_for(current.containers[index].agent.printed.remote(ranks), 2)
+                for index, ranks in by_pod.items()
+            ),
+            return_exceptions=True,
+        )
+        return {r: piece for pod in answers if isinstance(pod, dict) for r, piece in pod.items()}
+
+    def ended(self, epoch: int) -> Awaitable[Ending]:
+        if self.epoch and self.epoch.number == epoch:
+            return asyncio.shield(self.epoch.ending)
+        return asyncio.sleep(0, Ending(None, state_lost=False))
+
+    def interrupt(self, epoch: int) -> None:
+        if current := self._current(epoch):
+            for container in current.containers:
+                container.agent.interrupt.remote(self._calls)
+
+    def abandon(self, epoch: int) -> None:
+        self._send(Alarm(self.name, epoch))
+
+    def _current(self, epoch: int) -> Epoch | None:
+        current = self.epoch
+        return current if current and current.number == epoch and current.actors else None
+
+    def _end(self, epoch: Epoch, ending: Ending) -> None:
+        if not epoch.ending.done():
+            state_lost = ending.state_lost or self.spec.backend == "nccl"
+            epoch.ending.set_result(Ending(ending.failure, state_lost))
+
+    def _roster(self) -> str:
+        links = self.links.values()
+        if len(links) < self.spec.replicas or not all(link.present for link in links):
+            return ""
+        visits = sorted((link.pod.uid, link.visit) for link in links)
+        return hashlib.sha256(repr(visits).encode()).hexdigest()
+
+    def _note_absence(self, link: PodLink) -> None:
+        presence = link.container.presence if link.container else None
+        if self.epoch and presence and presence is not Presence.PRESENT:
+            self.epoch.absences.setdefault(link.pod.uid, presence)
+
+    def _heard(self, link: PodLink) -> None:
+        if self.links.get(link.pod.uid) is not link:
+            return
+        if self._visits.get(link.pod.uid) != link.visit or link.abandoned:
+            self._visits[link.pod.uid] = link.visit
+            self._note_absence(link)
+            self._send(RosterChanged(self.name, self._roster()))
+        if link.container and self._state.step in machine.LIVE:
+            self._inspect(link.container)
+
+    def _inspect(self, container: Container) -> None:
+        epoch = self.epoch
+        assert epoch
+        exits = epoch.exits(container)
+        if self.spec.command and self._state.step is Step.LAUNCHING:
+            return  # The verifying processes are ending on purpose. READY looks again.
+        if any(exit.code != 0 for exit in exits) or epoch.hung(container):
+            self._send(Alarm(self.name, epoch.number))
+        elif len(exits) == self.spec.ranks_per_pod and epoch.succeeded():
+            self._send(Done(self.name, epoch.number, Step.READY))
+
+    async def _do_step(self, state: machine.State) -> None:
+        role, epoch = state.roles[self.name], self.epoch
+        if role.step is Step.WAITING or role.step in machine.FINAL:
+            await self._stand_down(role)
+            self._send(Done(self.name, role.epoch, role.step))
+            return
+        assert epoch
+        try:
+            if event := await self._form(state, role, epoch):
+                self._send(event)
+        except StepFailed as failed:
+            epoch.error = failed.error
+            self._send(Alarm(self.name, role.epoch))
+
+    async def _form(
+        self, state: machine.State, role: machine.RoleState, epoch: Epoch
+    ) -> Event | None:
+        master, verification = None, None
+        match role.step:
+            case Step.PREPARING:
+                # NCCL cannot be freed in place: its abort is experimental, and destroy can hang.
+                await epoch.prepare(fresh=role.fresh or self.spec.backend == "nccl")
+            case Step.RENDEZVOUS:
+                master = await epoch.rendezvous()
+            case Step.VERIFYING:
+                verification = await epoch.verify(measure=role.verified_on != role.roster)
+            case Step.LAUNCHING if self.spec.command:
+                master = await epoch.launch(machine.restarts(state))
+            case Step.LAUNCHING:
+                await epoch.enter()
+            case Step.READY:
+                await self._stand_by(epoch)
+                return None
+            case Step.INQUEST:
+                if verdict := await epoch.inquest():
+                    self._end(epoch, Ending(verdict.failure, verdict.process_lost))
+                    return Blamed(self.name, role.epoch, verdict.failure, verdict.charge)
+                return Blamed(self.name, role.epoch, None)
+        return Done(self.name, role.epoch, role.step, str(master or ""), verification)
+
+    async def _stand_by(self, epoch: Epoch) -> None:
+        for container in epoch.containers:
+            self._inspect(container)
+        if epoch.desired.standby and not self.spec.command and self.spec.backend != "nccl":
+            await asyncio.sleep(_STANDBY_DELAY_SECONDS)
+            for container in epoch.containers:
+                container.stock(1)
+
+    async def _stand_down(self, role: machine.RoleState) -> None:
+        """Free the ranks of the epoch that is over, and if no other will follow, end them."""
+
+        async def stand_down(container: Container) -> None:
+            with contextlib.suppress(RayError):
+                await container.agent.end.remote(role.epoch)
+                if role.step is not Step.WAITING:
+                    await container.release(leaving=role.epoch)
+                elif self.spec.backend == "nccl":
+                    await container.release()
+                    container.stock(self.spec.ranks_per_pod)
+
+        present = [link.container for link in self.links.values() if link.present]
+        await asyncio.gather(*(stand_down(container) for container in present if container))
+
+
+_EPOCH_IS_OVER = (Step.WAITING, *machine.FINAL)

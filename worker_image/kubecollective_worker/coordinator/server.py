@@ -1,0 +1,88 @@
+"""The coordinator's HTTP routes. Every one of them needs the group's token."""
+
+from __future__ import annotations
+
+import dataclasses
+import hmac
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from aiohttp import web
+
+from kubecollective_worker.calls.contract import Unavailable
+from kubecollective_worker.calls.routes import add_routes
+from kubecollective_worker.coordinator.group import Coordinator
+from kubecollective_worker.coordinator.machine import Reset
+from kubecollective_worker.coordinator.role import Role
+from kubecollective_worker.protocol import DESIRED_PATH, REPORT_PATH, REPORT_WAIT_SECONDS, Desired
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+
+def application(coordinator: Coordinator, token: str) -> web.Application:
+    expected = f"Bearer {token}".encode()
+
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        given = request.headers.get("Authorization", "").encode(errors="replace")
+        if not hmac.compare_digest(given, expected):
+            return _error(401, "this needs the group's token")
+        try:
+            return await handler(request)
+        except Unavailable as error:
+            return _error(409, str(error))
+
+    async def put_desired(request: web.Request) -> web.Response:
+        try:
+            desired = Desired.from_json(await request.json())
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            return _error(400, f"this is no desired state: {error!r}")
+        if desired.instance != coordinator.report.instance:
+            return _error(409, "this was meant for an earlier coordinator")
+        coordinator.configure(desired)
+        return web.json_response(dataclasses.asdict(coordinator.report))
+
+    async def get_report(request: web.Request) -> web.Response:
+        after = request.query.get("after", "")
+        serial = int(after) if after.isdecimal() else -1
+        report = await coordinator.next_report(serial, REPORT_WAIT_SECONDS)
+        return web.json_response(dataclasses.asdict(report))
+
+    def chosen(request: web.Request) -> list[Role]:
+        name = request.query.get("role")
+        return [coordinator.role(name)] if name else list(coordinator.roles.values())
+
+    async def reset(request: web.Request) -> web.Response:
+        roles = chosen(request)
+        if not roles:
+            raise Unavailable("the group has not started yet")
+        for role in roles:
+            coordinator.send(Reset(role.name))
+        return web.json_response({"epoch": max([(await role.ready()).number for role in roles])})
+
+    async def stacks(request: web.Request) -> web.Response:
+        found: list[dict[str, Any]] = []
+        for role in chosen(request):
+            if epoch := role.epoch:
+                for rank in await epoch.whereabouts():
+                    pod = epoch.members[epoch.seats[rank.rank].pod_index][0].name
+                    found.append(
+                        {"role": role.name, "rank": rank.rank, "pod": pod, "stack": rank.stack}
+                    )
+        return web.json_response({"stacks": found})
+
+    app = web.Application(middlewares=[guard], client_max_size=8 << 20)
+    app.add_routes(
+        [
+            web.put(DESIRED_PATH, put_desired),
+            web.get(REPORT_PATH, get_report),
+            web.post("/v1/reset", reset),
+            web.get("/v1/stacks", stacks),
+        ]
+    )
+    add_routes(app, coordinator.callable_role)
+    return app
+
+
+def _error(status: int, message: str) -> web.Response:
+    return web.json_response({"error": message}, status=status)

@@ -1,0 +1,89 @@
+"""The first process of every container: checks the image, then starts Ray or the coordinator.
+
+It is run by its path, because only it can add the runtime to the image's own PYTHONPATH. On
+SIGTERM it keeps Ray alive until the pod's agent, or the coordinator, has stopped what it runs.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import os
+import runpy
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NoReturn
+
+ROOT = str(Path(__file__).resolve().parents[2])
+
+_NEEDS = {"head": ["ray", "aiohttp"], "coordinator": ["ray", "aiohttp"], "worker": ["ray", "torch"]}
+_MISSING = {
+    "ray": "NoRay: the image has no Ray. Install `ray[default]` in it.",
+    "aiohttp": "NoRay: the image has only a minimal Ray. Install `ray[default]` in it.",
+    "torch": "NoTorch: the image has no torch. Install `torch` in it.",
+}
+
+
+def refuse(message: str) -> NoReturn:
+    """End the container. Kubernetes copies the end of its log into the pod's status."""
+    print(message, file=sys.stderr)
+    sys.exit(os.EX_CONFIG)
+
+
+def check_image(kind: str) -> None:
+    if sys.version_info < (3, 10):  # noqa: UP036
+        refuse(f"OldPython: the image has Python {sys.version.split()[0]}. Use 3.10 or later.")
+    for module in _NEEDS[kind]:
+        if importlib.util.find_spec(module) is None:
+            refuse(_MISSING[module])
+    if kind != "coordinator" and not shutil.which("ray"):
+        refuse("NoRay: the `ray` command is not on the image's PATH.")
+
+
+def run_ray() -> NoReturn:
+    from kubecollective_worker.pod import devices, rundir
+    from kubecollective_worker.protocol import POD_STARTED_LABEL, POD_UID_LABEL
+
+    if gpus := int(os.environ.get("KUBECOLLECTIVE_GPUS", "0")):
+        inherited = os.environ.get("CUDA_VISIBLE_DEVICES")
+        os.environ["CUDA_VISIBLE_DEVICES"] = devices.visible_devices(inherited, gpus)
+    os.environ["KUBECOLLECTIVE_POD_LOG"] = f"/proc/{os.getpid()}/fd/1"
+    rundir.draining().unlink(missing_ok=True)
+    rundir.save_container_environment(os.environ)
+    labels = {
+        POD_UID_LABEL: os.environ["KUBECOLLECTIVE_POD_UID"],
+        POD_STARTED_LABEL: str(time.time_ns()),
+    }
+
+    def drain(*_: object) -> NoReturn:
+        rundir.draining().touch()
+        rundir.await_shutdown_consent()
+        sys.exit(0)
+
+    signal.signal(signal.SIGTERM, drain)
+    # KubeRay writes this command for a shell. No user's text is in it.
+    ray = subprocess.Popen(
+        ["bash", "-c", f"ulimit -n hard; exec {os.environ['KUBERAY_GEN_RAY_START_CMD']}"],
+        env={**os.environ, "RAY_OVERRIDE_LABELS": json.dumps(labels)},
+    )
+    while os.wait()[0] != ray.pid:  # As PID 1, this also reaps the orphans.
+        pass
+    sys.exit("Ray stopped.")
+
+
+def main(kind: str) -> None:
+    sys.path[0] = ROOT
+    os.environ["PYTHONPATH"] = ":".join(filter(None, [ROOT, os.environ.get("PYTHONPATH")]))
+    check_image(kind)
+    if kind == "coordinator":
+        runpy.run_module("kubecollective_worker.coordinator", run_name="__main__")
+    else:
+        run_ray()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,41 @@
+"""What the kernel knows of a process, which needs no help from the process."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from pathlib import Path
+from typing import Literal
+
+_PF_EXITING = 0x4
+_OOM_COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
+
+
+def _status(pid: int) -> list[bytes]:
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return []
+
+
+def gone(pid: int) -> bool:
+    """Whether every thread has ended, so that nothing is left but perhaps the exit code."""
+    fields = _status(pid)
+    return not fields or (fields[0] == b"Z" and int(fields[17]) <= 1)
+
+
+def state(pid: int) -> Literal["alive", "stopped", "dead"]:
+    """A process that has begun to exit is dead: its peers can see its sockets close before then."""
+    fields = _status(pid)
+    if not fields or fields[0] in (b"Z", b"X") or int(fields[6]) & _PF_EXITING:
+        return "dead"
+    return "stopped" if fields[0] == b"T" else "alive"
+
+
+def oom_kills() -> int:
+    """How many of this container's processes were killed for lack of memory."""
+    for counter in _OOM_COUNTERS:
+        with contextlib.suppress(OSError):
+            if found := re.search(r"^oom_kill (\d+)", Path(counter).read_text(), re.MULTILINE):
+                return int(found[1])
+    return 0

@@ -1,0 +1,72 @@
+"""A rank's output, from its file to the pod's log.
+
+Each process writes to a file of its own. A file never blocks the writer, and keeps the last words
+of a process that crashed. What has been copied is given back to the file system.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+from pathlib import Path
+
+from kubecollective_worker.calls.contract import Printed
+from kubecollective_worker.protocol import MAX_LOG_TAIL
+
+#: How much of a process's output can still be read after it has been copied.
+KEPT = 1 << 20
+_LONGEST_LINE = 1 << 14
+_LINE_END = re.compile(rb"\r\n|\r|\n")
+_PUNCH_HOLE_KEEPING_SIZE = 3
+
+
+def read_from(descriptor: int, origin: int, offset: int = 0) -> Printed:
+    """What was written from `offset` bytes past `origin` on, or the last `KEPT` bytes of that."""
+    size = os.fstat(descriptor).st_size
+    start = max(origin + offset, size - KEPT)
+    data = os.pread(descriptor, size - start, start) if size > start else b""
+    return Printed(start - origin, data)
+
+
+class Log:
+    def __init__(self, path: Path, mark: str) -> None:
+        self._path = path
+        self._mark = mark.encode()
+        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        self._copied = self._released = 0
+
+    def new_lines(self, final: bool = False) -> bytes:
+        """The whole lines that are new, each with the rank's mark. `final` takes the rest too."""
+        size = os.fstat(self._descriptor).st_size
+        wanted = size - self._copied if final else min(size - self._copied, KEPT)
+        if wanted <= 0:
+            return b""
+        data = os.pread(self._descriptor, wanted, self._copied)
+        *lines, rest = _LINE_END.split(data)
+        if rest and (final or len(rest) > _LONGEST_LINE):
+            lines, rest = [*lines, rest], b""
+        self._copied += len(data) - len(rest)
+        self._release()
+        return b"".join(self._mark + line + b"\n" for line in lines)
+
+    def read(self, origin: int, offset: int = 0) -> Printed:
+        return read_from(self._descriptor, origin, offset)
+
+    def tail(self) -> str:
+        size = os.fstat(self._descriptor).st_size
+        return self.read(max(0, size - MAX_LOG_TAIL)).data.decode(errors="replace")
+
+    def remove(self) -> None:
+        os.close(self._descriptor)
+        self._path.unlink(missing_ok=True)
+
+    def _release(self) -> None:
+        if self._copied - self._released > 2 * KEPT:
+            self._released = self._copied - KEPT
+            ctypes.CDLL(None).fallocate(
+                self._descriptor,
+                _PUNCH_HOLE_KEEPING_SIZE,
+                ctypes.c_int64(0),
+                ctypes.c_int64(self._released),
+            )

@@ -1,0 +1,60 @@
+"""The folder through which the processes of one pod find each other."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO
+
+VARIABLE = "KUBECOLLECTIVE_RUN_DIR"
+
+
+def path() -> Path:
+    folder = Path(os.environ.get(VARIABLE) or f"{tempfile.gettempdir()}/kubecollective")
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder
+
+
+def process_file(pid: int, kind: str) -> Path:
+    """A file that belongs to one process: its "log", its probe's "sock" or its "stack"."""
+    return path() / f"{pid}.{kind}"
+
+
+def sweep() -> None:
+    """Remove the files of the processes that are gone."""
+    for file in path().iterdir():
+        if file.stem.isdigit() and not os.path.exists(f"/proc/{file.stem}"):
+            file.unlink(missing_ok=True)
+
+
+def save_container_environment(environment: Mapping[str, str]) -> None:
+    (path() / "environment").write_text(json.dumps(dict(environment)))
+
+
+def container_environment() -> dict[str, str]:
+    """The environment as the pod spec made it, before Ray changed it for its workers."""
+    try:
+        return dict(json.loads((path() / "environment").read_text()))
+    except FileNotFoundError:
+        return dict(os.environ)
+
+
+def draining() -> Path:
+    """The file that exists once Kubernetes has asked the pod to stop."""
+    return path() / "draining"
+
+
+def delay_shutdown() -> IO[bytes]:
+    """Keep a stopping pod's Ray alive until the result is closed, or this process ends."""
+    lock = (path() / "lock").open("wb")
+    fcntl.flock(lock, fcntl.LOCK_SH)
+    return lock
+
+
+def await_shutdown_consent() -> None:
+    with (path() / "lock").open("wb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)

@@ -1,0 +1,47 @@
+"""The thread that answers the pod's agent while the main thread works or is blocked."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import json
+import os
+import socket
+import threading
+from collections.abc import Callable, Mapping
+
+from kubecollective_worker.pod import rundir
+from kubecollective_worker.rank import progress, stack
+
+Answers = Mapping[str, Callable[..., object]]
+
+
+def serve(more: Answers) -> None:
+    """Start answering. A question is a line of JSON: its name, then its arguments."""
+    answers: Answers = {"pending": progress.pending, "whereabouts": _whereabouts, **more}
+    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+    dump = os.open(rundir.process_file(os.getpid(), "stack"), flags, 0o600)
+    faulthandler.register(stack.DUMP_SIGNAL, dump, all_threads=True)
+    path = rundir.process_file(os.getpid(), "sock")
+    path.unlink(missing_ok=True)
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(str(path))
+    listener.listen(1024)
+    threading.Thread(
+        target=_answer, args=(listener, answers), name="kubecollective-probe", daemon=True
+    ).start()
+
+
+def _whereabouts() -> dict[str, object]:
+    return {"frames": stack.main_thread_frames(), "waiting_in": progress.waiting_in()}
+
+
+def _answer(listener: socket.socket, answers: Answers) -> None:
+    while True:
+        connection, _ = listener.accept()
+        # The agent may have stopped waiting, or the main thread may have destroyed a process
+        # group just now. Either way the agent gets no answer, and asks again later.
+        with connection, contextlib.suppress(Exception), connection.makefile("rb") as lines:
+            question, *arguments = json.loads(lines.readline())
+            answer = json.dumps(answers[question](*arguments)).encode() + b"\n"
+            connection.sendall(answer, socket.MSG_NOSIGNAL)

@@ -1,0 +1,80 @@
+"""Frees a thread that is blocked in Gloo or in a store, by shutting its sockets.
+
+Nothing in torch does that: `abort`, `shutdown` and `destroy_process_group` all leave it blocked.
+Gloo does not show its sockets either, so they are found through its event loops.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import socket
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from kubecollective_worker.seat import Address
+
+_WATCHED = re.compile(r"^tfd:\s*(\d+) events:\s*\w+ data:\s*(\w+)", re.MULTILINE)
+
+
+def _descriptors() -> dict[int, str]:
+    found = {}
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            found[int(name)] = os.readlink(f"/proc/self/fd/{name}")
+    return found
+
+
+def gloo_loops() -> dict[str, list[int]]:
+    """The sockets of each of Gloo's event loops, by a name that lasts as long as the loop.
+
+    Such a loop is an epoll that is woken through one pipe and tags each entry with a pointer.
+    Ray's loops are woken through an eventfd, and Python's and libuv's tag with the descriptor.
+    """
+    descriptors = _descriptors()
+    loops = {}
+    for epoll in (fd for fd, target in descriptors.items() if target.endswith("[eventpoll]")):
+        try:
+            entries = _WATCHED.findall(Path(f"/proc/self/fdinfo/{epoll}").read_text())
+        except OSError:
+            continue
+        if any(int(tag, 16) & 0xFFFFFFFF == int(fd) for fd, tag in entries):
+            continue
+        targets = {int(fd): descriptors.get(int(fd), "socket:") for fd, _ in entries}
+        others = [target for target in targets.values() if not target.startswith("socket:")]
+        if len(others) == 1 and others[0].startswith("pipe:"):
+            loops[others[0]] = [fd for fd, target in targets.items() if target != others[0]]
+    return loops
+
+
+def _connected(descriptors: Iterable[int]) -> Iterator[tuple[socket.socket, Address]]:
+    for descriptor in descriptors:
+        try:
+            copy = os.dup(descriptor)
+        except OSError:
+            continue
+        try:
+            connection = socket.socket(fileno=copy)
+        except OSError:
+            os.close(copy)
+            continue
+        with connection:
+            try:
+                peer = connection.getpeername()
+            except OSError:
+                continue
+            if isinstance(peer, tuple):
+                yield connection, Address(peer[0].removeprefix("::ffff:"), peer[1])
+
+
+def shut(descriptors: Iterable[int], peer: Address | None = None) -> None:
+    """Shut the connections among `descriptors`, or only those to `peer`."""
+    for connection, address in _connected(descriptors):
+        if peer in (None, address):
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+
+
+def shut_connections_to(peer: Address) -> None:
+    shut((fd for fd, target in _descriptors().items() if target.startswith("socket:")), peer)
