@@ -33,9 +33,6 @@ def deploy(cluster: Cluster) -> None:
     )
     if upgrading:  # the tag is the same, so Helm saw no reason to
         cluster.kubectl("delete", "pods", "--all", "--namespace", NAMESPACE)
-    if not (paths.ROOT / "operator/kubecollective_operator/__main__.py").exists():
-        print("Not waiting for the operator: it has no __main__.py yet")
-        return
     wait_for(lambda: _operator_is_ready(cluster), f"the operator in {NAMESPACE}", 180, interval=0.5)
 
 

@@ -24,7 +24,7 @@ _PACKAGES = f"{_VENV}/{_HOST_PACKAGES.relative_to(sys.prefix)}"
 
 _NEVER = {"kubecollective", "pykube-ng", "pytest-kind"}  # pykube would take over kopf's login
 _NOT_IN_OPERATOR = _NEVER | {"numpy", "ray", "torch"}
-_NOT_IN_WORKER = _NEVER | {"cloudpickle", "kopf", "kubernetes", "pathspec"}
+_NOT_IN_WORKER = _NEVER | {"cloudpickle", "kopf", "kubernetes"}
 
 
 def mounts() -> dict[str, Path]:
