@@ -144,7 +144,7 @@ class Epoch:
     async def whereabouts(self) -> list[Whereabouts]:
         async def ask(container: Container) -> list[Whereabouts]:
             with contextlib.suppress(RayError, asyncio.TimeoutError):
-                return await asyncio.wait_for(container.agent.whereabouts.remote(), 5)
+                return list(await asyncio.wait_for(container.agent.whereabouts.remote(), 5))
             return []
 
         return [rank for pod in await asyncio.gather(*map(ask, self.containers)) for rank in pod]

@@ -113,7 +113,7 @@ class Container:
         # Importing torch may take any time. A process that has done so must answer promptly.
         process.since = epoch
         patience = LEAVE_SECONDS if process.pid else None
-        process.pid = await asyncio.wait_for(process.actor.start.remote(), patience)
+        process.pid = int(await asyncio.wait_for(process.actor.start.remote(), patience))
         return process.pid
 
     async def _left(self, process: RankProcess, epoch: int, seconds: float = LEAVE_SECONDS) -> bool:

@@ -1,0 +1,19 @@
+"""Copies the runtime into a pod: `python -m kubecollective_operator.inject FOLDER`."""
+
+from __future__ import annotations
+
+import importlib.util
+import shutil
+import sys
+from pathlib import Path
+
+
+def inject(folder: Path) -> None:
+    for package in ("kubecollective", "kubecollective_worker"):
+        spec = importlib.util.find_spec(package)
+        assert spec and spec.origin
+        shutil.copytree(Path(spec.origin).parent, folder / package, dirs_exist_ok=True)
+
+
+if __name__ == "__main__":
+    inject(Path(sys.argv[1]))

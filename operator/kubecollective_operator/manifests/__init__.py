@@ -1,0 +1,1 @@
+"""Pure builders of the objects that belong to a group."""

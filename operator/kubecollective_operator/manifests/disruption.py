@@ -1,0 +1,29 @@
+"""The disruption budget that shields a running job from a drain."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from kubecollective.api import CollectiveGroup
+from kubecollective_operator.manifests import names
+from kubecollective_operator.observation import Cluster
+
+
+def budget_name(cluster: Cluster) -> str:
+    return f"{cluster.name}-{cluster.uid[:8]}"
+
+
+def disruption_budget(group: CollectiveGroup, cluster: Cluster) -> dict[str, Any]:
+    """It belongs to the RayCluster, so it goes whenever the pods do."""
+    owner = {"apiVersion": "ray.io/v1", "kind": "RayCluster", "name": cluster.name}
+    return {
+        "apiVersion": "policy/v1",
+        "kind": "PodDisruptionBudget",
+        "metadata": names.child_metadata(group, budget_name(cluster))
+        | {"ownerReferences": [owner | {"uid": cluster.uid}]},
+        "spec": {
+            # `maxUnavailable` would need an owner that has a scale subresource.
+            "minAvailable": 1 + sum(role.replicas for role in group.spec.workers),
+            "selector": {"matchLabels": names.labels(group)},
+        },
+    }

@@ -1,0 +1,35 @@
+"""An Event about a group."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from kubecollective.api import API_VERSION, KIND, CollectiveGroup
+from kubecollective_operator.timestamps import timestamp
+
+_LONGEST_MESSAGE = 1024
+
+
+def event(
+    group: CollectiveGroup, reason: str, message: str, warning: bool, now: float
+) -> dict[str, Any]:
+    metadata = group.metadata
+    return {
+        "apiVersion": "v1",
+        "kind": "Event",
+        "metadata": {"generateName": f"{metadata.name}-", "namespace": metadata.namespace},
+        "involvedObject": {
+            "apiVersion": API_VERSION,
+            "kind": KIND,
+            "name": metadata.name,
+            "namespace": metadata.namespace,
+            "uid": metadata.uid,
+        },
+        "type": "Warning" if warning else "Normal",
+        "reason": reason,
+        "message": message[:_LONGEST_MESSAGE],
+        "source": {"component": "kubecollective"},
+        "firstTimestamp": timestamp(now),
+        "lastTimestamp": timestamp(now),
+        "count": 1,
+    }

@@ -1,0 +1,184 @@
+"""The pod templates of a group's head and of its roles."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from kubecollective.api import ROLE_LABEL, CollectiveGroup, Role
+from kubecollective_operator.manifests import names
+from kubecollective_operator.manifests.merge import merge
+from kubecollective_operator.settings import Settings
+from kubecollective_worker.protocol import PORT
+
+GCS_PORT = 6379
+RAYLET_PORT = 6380
+GPU_PRODUCT_LABEL = "nvidia.com/gpu.product"
+
+_RUNTIME = "/kubecollective"
+_RUN_DIR = "/tmp/ray/kubecollective"
+_UNPRIVILEGED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+_NON_ROOT = {"runAsNonRoot": True, "runAsUser": 1000}
+_RAY_SETTINGS = {
+    "RAY_AUTH_MODE": "token",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Ray would hold a stopping pod for 30 s. The runtime has stopped the ranks by then.
+    "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0",
+    # Ray would kill a rank of its own choice. The kernel's choice can be named in the status.
+    "RAY_memory_monitor_refresh_ms": "0",
+    # Every rank sees all of its pod's GPUs.
+    "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+    # Ray would keep an idle Python process for each CPU of the node.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+}
+#: CUDA images ask for all GPUs, and get them in a container that has no GPU limit.
+_NO_GPUS = {"NVIDIA_VISIBLE_DEVICES": "void"}
+
+
+def head_template(group: CollectiveGroup, settings: Settings, secret: str) -> dict[str, Any]:
+    head = group.spec.head
+    own_images = (
+        container["image"]
+        for container in head.template.get("spec", {}).get("containers", [])
+        if container["name"] == names.HEAD_CONTAINER and container.get("image")
+    )
+    image = next(own_images, group.spec.image or settings.worker_image)
+    ray = _container(group, names.HEAD_CONTAINER, "head", image, secret, _NO_GPUS)
+    ray |= _probes(GCS_PORT) | {"resources": head.resources}
+    address = {"RAY_ADDRESS": f"127.0.0.1:{GCS_PORT}", **_NO_GPUS}
+    coordinator = _container(
+        group, names.COORDINATOR_CONTAINER, "coordinator", image, secret, address
+    )
+    coordinator["ports"] = [{"name": "coordinator", "containerPort": PORT}]
+    spec = {
+        "containers": [ray, coordinator],
+        "nodeSelector": head.node_selector,
+        # A Ray driver looks for its raylet in the process list.
+        "shareProcessNamespace": True,
+    }
+    return _template(group, settings, spec, head.template, {})
+
+
+def worker_template(
+    group: CollectiveGroup, role: Role, settings: Settings, secret: str
+) -> dict[str, Any]:
+    image = group.spec.image or (settings.gpu_worker_image if role.gpu else settings.worker_image)
+    gpus = {"KUBECOLLECTIVE_GPUS": str(role.gpu_count)} if role.gpu else _NO_GPUS
+    worker = _container(group, names.WORKER_CONTAINER, "worker", image, secret, gpus)
+    worker = merge(worker, {"env": group.spec.env, "resources": role.resources})
+    spec: dict[str, Any] = {
+        "containers": [worker | _probes(RAYLET_PORT)],
+        "nodeSelector": role.node_selector,
+        "tolerations": role.tolerations,
+    }
+    required: dict[str, Any] = {"metadata": {"labels": {ROLE_LABEL: role.role}}}
+    if gpu := role.gpu:
+        amount = {gpu.resource_name: str(gpu.count)}
+        resources = {"limits": amount, "requests": amount}
+        required["spec"] = {
+            "containers": [{"name": names.WORKER_CONTAINER, "resources": resources}],
+            "nodeSelector": {GPU_PRODUCT_LABEL: gpu.product} if gpu.product else {},
+            "tolerations": [
+                {"key": gpu.resource_name, "operator": "Exists", "effect": "NoSchedule"}
+            ],
+        }
+    return _template(group, settings, spec, role.template, required)
+
+
+def _template(
+    group: CollectiveGroup,
+    settings: Settings,
+    spec: dict[str, Any],
+    users: dict[str, Any],
+    required: dict[str, Any],
+) -> dict[str, Any]:
+    """Our defaults, then the user's template, then what the group cannot work without."""
+    defaults = {
+        "automountServiceAccountToken": bool(users.get("spec", {}).get("serviceAccountName")),
+        "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": group.spec.timeouts.teardown_seconds,
+        "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
+        "initContainers": [_injector(settings)],
+        "volumes": [
+            {"name": "kubecollective", "emptyDir": {}},
+            {"name": "kubecollective-ray", "emptyDir": {}},
+            # With no size limit, this can take as much as the pod's memory limit allows.
+            {"name": "shared-mem", "emptyDir": {"medium": "Memory"}},
+        ],
+    }
+    metadata = {
+        "labels": names.labels(group),
+        "annotations": {"ray.io/overwrite-container-cmd": "true"},
+    }
+    template = merge(merge({"spec": defaults | spec}, users), {"metadata": metadata})
+    template = merge(template, required)
+    # Only of our own images is it known that they work as this user.
+    ours = (settings.worker_image, settings.gpu_worker_image)
+    if "runAsUser" not in template["spec"]["securityContext"]:
+        template["spec"]["containers"] = [
+            merge({"securityContext": _NON_ROOT}, container)
+            if container["image"] in ours
+            and "runAsUser" not in container.get("securityContext", {})
+            else container
+            for container in template["spec"]["containers"]
+        ]
+    return template
+
+
+def _injector(settings: Settings) -> dict[str, Any]:
+    return {
+        "name": "inject-runtime",
+        "image": settings.runtime_image,
+        "imagePullPolicy": settings.runtime_pull_policy,
+        "command": ["python", "-m", "kubecollective_operator.inject", _RUNTIME],
+        "volumeMounts": [{"name": "kubecollective", "mountPath": _RUNTIME}],
+        # Equal requests and limits leave a Guaranteed pod Guaranteed.
+        "resources": {kind: {"cpu": "200m", "memory": "128Mi"} for kind in ("requests", "limits")},
+        "securityContext": _UNPRIVILEGED | _NON_ROOT,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+
+
+def _container(
+    group: CollectiveGroup, name: str, kind: str, image: str, secret: str, more: dict[str, str]
+) -> dict[str, Any]:
+    metadata = group.metadata
+    service = f"{names.cluster_name(metadata.name)}-head-svc.{metadata.namespace}.svc"
+    values = {
+        "KUBECOLLECTIVE_GROUP": metadata.name,
+        "KUBECOLLECTIVE_NAMESPACE": metadata.namespace,
+        "KUBECOLLECTIVE_COORDINATOR": f"{service if kind == 'worker' else '127.0.0.1'}:{PORT}",
+        "KUBECOLLECTIVE_RUN_DIR": _RUN_DIR,
+        **_RAY_SETTINGS,
+        **more,
+    }
+    references = {
+        "KUBECOLLECTIVE_POD_UID": {"fieldRef": {"fieldPath": "metadata.uid"}},
+        "RAY_AUTH_TOKEN": {"secretKeyRef": {"name": secret, "key": "token"}},
+    }
+    return {
+        "name": name,
+        "image": image,
+        "command": ["python3", f"{_RUNTIME}/kubecollective_worker/pod/entry.py", kind],
+        "env": [{"name": key, "value": value} for key, value in values.items()]
+        + [{"name": key, "valueFrom": source} for key, source in references.items()],
+        "volumeMounts": [
+            {"name": "kubecollective", "mountPath": _RUNTIME, "readOnly": True},
+            {"name": "kubecollective-ray", "mountPath": "/tmp/ray"},
+            {"name": "shared-mem", "mountPath": "/dev/shm"},
+        ],
+        "securityContext": _UNPRIVILEGED,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+
+
+def _probes(port: int) -> dict[str, Any]:
+    """KubeRay's own probes start late and need the dashboard, and it adds any that is missing.
+
+    The liveness probe all but never fires: the container ends by itself when Ray does.
+    """
+    connect = {"tcpSocket": {"port": port}}
+    return {
+        "readinessProbe": {**connect, "periodSeconds": 2, "failureThreshold": 10},
+        "livenessProbe": {**connect, "periodSeconds": 60, "failureThreshold": 60},
+    }

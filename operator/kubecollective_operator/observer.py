@@ -1,0 +1,111 @@
+"""Reads the present state of one group: live from the API server, and from its coordinator."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Iterable, MutableMapping
+
+from cachetools import TTLCache
+
+from kubecollective.api import CollectiveGroup
+from kubecollective_operator import kube, tokens
+from kubecollective_operator.coordinators import Coordinators
+from kubecollective_operator.manifests import names
+from kubecollective_operator.manifests.disruption import budget_name
+from kubecollective_operator.observation import (
+    Cause,
+    Cluster,
+    Contact,
+    Json,
+    Node,
+    Observation,
+    Pod,
+    condition,
+    coordinator_address,
+    live_head,
+)
+from kubecollective_operator.plan import conditions
+from kubecollective_operator.workqueue import Key
+
+_DISRUPTIONS = {"PreemptionByScheduler": "Preempted", "DeletionByTaintManager": "NodeLost"}
+
+
+class Observer:
+    def __init__(self, api: kube.Kube, coordinators: Coordinators, key: bytes) -> None:
+        self._api, self._coordinators, self._key = api, coordinators, key
+        #: Why the last attempt to create a group's cluster was refused.
+        self.refusals: dict[Key, Cause] = {}
+        self._nodes: MutableMapping[str, Node] = TTLCache(maxsize=10_000, ttl=3)
+        self._disruptions: MutableMapping[Key, dict[str, Cause]] = TTLCache(10_000, ttl=300)
+
+    def token(self, group: CollectiveGroup) -> str:
+        return tokens.group_token(self._key, group.metadata.uid)
+
+    def note_pod(self, key: Key, pod: Json) -> None:
+        """Keep why a pod is being removed. It may be gone before its group is next looked at."""
+        if cause := condition(pod, "DisruptionTarget", "True"):
+            reason = _DISRUPTIONS.get(cause.reason, "Evicted")
+            noted = {pod["metadata"]["name"]: Cause(reason, cause.message)}
+            self._disruptions[key] = self._disruptions.get(key, {}) | noted
+
+    async def observe(self, key: Key) -> Observation | None:
+        """None if the group is gone."""
+        stored = await self._api.get(kube.GROUPS, *key)
+        if stored is None:
+            self._coordinators.hang_up(key)
+            self.refusals.pop(key, None)
+            return None
+        group = CollectiveGroup.model_validate(stored)
+        cluster, pods = await self._children(group)
+        return Observation(
+            group=group,
+            secret=names.secret_name(key.name, self.token(group)),
+            cluster=cluster,
+            pods=pods,
+            nodes=await self._nodes_of(group, pods),
+            has_budget=await self._has_budget(group, cluster),
+            contact=self._contact(key, group, pods),
+            refusal=self.refusals.get(key),
+            disruptions=self._disruptions.get(key, {}),
+            now=time.time(),
+        )
+
+    async def _children(self, group: CollectiveGroup) -> tuple[Cluster | None, tuple[Pod, ...]]:
+        metadata = group.metadata
+        stored, listed = await asyncio.gather(
+            self._api.get(kube.RAY_CLUSTERS, metadata.namespace, names.cluster_name(metadata.name)),
+            self._api.select(kube.PODS, metadata.namespace, f"{names.UID_LABEL}={metadata.uid}"),
+        )
+        cluster = Cluster.parse(stored) if stored else None
+        foreign = cluster.uid if cluster and cluster.owner_uid != metadata.uid else None
+        return cluster, tuple(p for p in map(Pod.parse, listed) if p and p.cluster_uid != foreign)
+
+    def _contact(self, key: Key, group: CollectiveGroup, pods: tuple[Pod, ...]) -> Contact:
+        head = live_head(pods)
+        if head is None or not head.ip:
+            self._coordinators.hang_up(key)
+            return Contact()
+        return self._coordinators.contact(key, coordinator_address(head), self.token(group))
+
+    async def _has_budget(self, group: CollectiveGroup, cluster: Cluster | None) -> bool:
+        if cluster is None or not any(role.command for role in group.spec.workers):
+            return False
+        return bool(
+            await self._api.get(kube.BUDGETS, group.metadata.namespace, budget_name(cluster))
+        )
+
+    async def _nodes_of(self, group: CollectiveGroup, pods: Iterable[Pod]) -> dict[str, Node]:
+        """Nodes matter only to a group that is unready, or has a pod without ranks."""
+        placed = {pod.name for role in group.status.workers for pod in role.pods}
+        all_placed = all(pod.role is None or pod.name in placed for pod in pods)
+        if all_placed and conditions.is_true(group.status, conditions.READY):
+            return {}
+        wanted = sorted({pod.node for pod in pods if pod.node})
+        return dict(zip(wanted, await asyncio.gather(*map(self._node, wanted)), strict=True))
+
+    async def _node(self, name: str) -> Node:
+        if (node := self._nodes.get(name)) is None:
+            stored = await self._api.get(kube.NODES, "", name)
+            node = self._nodes[name] = Node.parse(stored) if stored else Node(ready=False)
+        return node

@@ -1,0 +1,62 @@
+"""What a plan can ask for. Doing any of it twice is harmless."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from kubecollective.api import GroupStatus
+from kubecollective_operator.observation import Cluster, Pod
+from kubecollective_worker.protocol import Desired
+
+
+@dataclass(frozen=True)
+class AddFinalizer: ...
+
+
+@dataclass(frozen=True)
+class RemoveFinalizer: ...
+
+
+@dataclass(frozen=True)
+class CreateCluster:
+    """Create the token Secret and the RayCluster."""
+
+
+@dataclass(frozen=True)
+class DeleteCluster:
+    cluster: Cluster
+
+
+@dataclass(frozen=True)
+class RemovePod:
+    """Delete a pod without waiting for its kubelet."""
+
+    pod: Pod
+
+
+@dataclass(frozen=True)
+class Shield:
+    """Create or delete the disruption budget."""
+
+    cluster: Cluster
+    wanted: bool
+
+
+@dataclass(frozen=True)
+class Instruct:
+    desired: Desired
+
+
+Action = (
+    AddFinalizer | RemoveFinalizer | CreateCluster | DeleteCluster | RemovePod | Shield | Instruct
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The status is stored first. The actions may rely on that."""
+
+    status: GroupStatus
+    actions: tuple[Action, ...] = ()
+    #: Look again after so many seconds, even if no event comes.
+    again: float | None = None

@@ -1,0 +1,146 @@
+"""Turns the pods and the coordinator's report into the phase, the conditions and the rank table."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from kubecollective.api import GroupStatus, PodStatus, RoleStatus, Verification
+from kubecollective_operator.observation import Cause, Observation
+from kubecollective_operator.plan import conditions, diagnosis, lifecycle, recovery
+from kubecollective_operator.plan.instruction import Placements
+from kubecollective_operator.timestamps import timestamp
+from kubecollective_worker.protocol import RoleReport, Step, placement_digest
+
+_UP = (Step.READY, Step.SUCCEEDED)
+_VERIFIED = (Step.LAUNCHING, *_UP)
+_JOINED = (Step.VERIFYING, *_VERIFIED)
+
+_STARTING = Cause("StartingRanks", "Starting the ranks and joining them at the master address.")
+_VERIFYING = Cause("Verifying", "Checking an all-reduce and an all-gather on every rank.")
+_LAUNCHING = Cause("Launching", "Starting the command or the actors.")
+
+
+def describe(seen: Observation, status: GroupStatus, placements: Placements) -> GroupStatus:
+    spec, report = seen.group.spec, seen.contact.report
+    reported = {role.name: role for role in (report.roles if report else ())}
+    roles = [_current(reported.get(role.role), role.role, placements) for role in spec.workers]
+    status = _tabulate(seen, status, roles, placements)
+    if any(role.step is Step.FAILED for role in roles):
+        return recovery.fail(seen, status)
+    jobs = [found for role, found in zip(spec.workers, roles, strict=True) if role.command]
+    if jobs and all(job.step is Step.SUCCEEDED for job in jobs):
+        return _succeed(seen, _mark_steps(seen, status, len(conditions.STEPS), _LAUNCHING))
+
+    reached, activity = _progress(roles)
+    trouble = None if activity is None else _trouble(seen, status, roles, provisioned=reached > 0)
+    status = _mark_steps(seen, status, reached, trouble or activity or _LAUNCHING)
+    if activity:
+        phase = "Initializing" if reached else "Provisioning"
+        troubled = trouble is not None or not reached
+        return lifecycle.unready(seen, status, trouble or activity, phase, troubled)
+    alive = Cause("AllRanksReady", f"All {spec.world_size} ranks are verified and alive.")
+    return conditions.update(conditions.ready(status, alive, seen.now), phase="Ready")
+
+
+def _current(report: RoleReport | None, name: str, placements: Placements) -> RoleReport:
+    """A report about other pods than the present ones says nothing of these, unless it is final."""
+    if report is None:
+        return RoleReport(name, Step.WAITING)
+    final = report.step in (Step.SUCCEEDED, Step.FAILED)
+    if final or report.placement == placement_digest(placements[name]):
+        return report
+    return RoleReport(name, Step.WAITING, report.epoch, trouble=report.trouble)
+
+
+def _progress(roles: Sequence[RoleReport]) -> tuple[int, Cause | None]:
+    """How many of the step conditions hold, and what is going on, if the group is not ready."""
+    if not all(role.joined or role.step is Step.SUCCEEDED for role in roles):
+        return 0, diagnosis.WAITING_FOR_PODS
+    for reached, steps, activity in (
+        (2, _JOINED, _STARTING),
+        (3, _VERIFIED, _VERIFYING),
+        (4, _UP, _LAUNCHING),
+    ):
+        if not all(role.step in steps for role in roles):
+            return reached, activity
+    return 4, None
+
+
+def _trouble(
+    seen: Observation, status: GroupStatus, roles: Sequence[RoleReport], provisioned: bool
+) -> Cause | None:
+    if not provisioned and (cause := diagnosis.diagnose(seen)):
+        return cause
+    if seen.contact.error and (status.phase in ("Ready", "Recovering") or _overdue(seen)):
+        return Cause("CoordinatorUnreachable", f"No answer from the head: {seen.contact.error}")
+    if (failure := status.last_failure) and any(role.trouble for role in roles):
+        return Cause(failure.reason, failure.message)
+    return None
+
+
+def _overdue(seen: Observation) -> bool:
+    """A new coordinator needs a moment before it listens."""
+    return seen.now - seen.contact.since > 20
+
+
+def _mark_steps(seen: Observation, status: GroupStatus, reached: int, why: Cause) -> GroupStatus:
+    spec = seen.group.spec
+    pods = sum(role.replicas for role in spec.workers)
+    masters = ", ".join(role.master_address or "" for role in status.workers)
+    done = (
+        Cause("PodsJoined", f"All {pods} worker pods run and have joined Ray."),
+        Cause("RanksAssigned", f"Each of the {spec.world_size} ranks has its pod and device."),
+        Cause("RanksJoined", f"Every rank has joined at {masters}."),
+        Cause("Verified", "An all-reduce and an all-gather gave the right values on every rank."),
+    )
+    for index, (step, cause) in enumerate(zip(conditions.STEPS, done, strict=True)):
+        true = index < reached
+        status = conditions.put(status, step, true, cause if true else why, seen.now)
+    return status
+
+
+def _tabulate(
+    seen: Observation, status: GroupStatus, roles: Sequence[RoleReport], placements: Placements
+) -> GroupStatus:
+    spec = seen.group.spec
+    workers = [
+        RoleStatus(
+            role=role.role,
+            backend=spec.backend_of(role),
+            world_size=role.world_size,
+            epoch=report.epoch,
+            master_address=report.master_address[:64] or None,
+            pods=[
+                PodStatus(name=pod.name, node=pod.node, first_rank=pod.first_rank)
+                for pod in placements[role.role]
+            ],
+        )
+        for role, report in zip(spec.workers, roles, strict=True)
+    ]
+    ready = (w.world_size for w, report in zip(workers, roles, strict=True) if report.step in _UP)
+    status = conditions.update(
+        status,
+        ray_cluster=seen.cluster.name if seen.cluster else None,
+        workers=workers,
+        ready_ranks=sum(ready),
+    )
+    measured = [role.verification for role in roles if role.verification]
+    if len(measured) < len(roles):
+        return status
+    # A role of one rank moves no bytes, and has no bandwidth to speak of.
+    bandwidths = [found.bus_bandwidth for found in measured if found.bus_bandwidth]
+    verification = Verification(
+        first_collective_seconds=round(max(m.first_collective_seconds for m in measured), 6),
+        latency_seconds=round(max(found.latency_seconds for found in measured), 6),
+        bus_bandwidth=min(bandwidths, default=None),
+    )
+    return conditions.update(status, verification=verification)
+
+
+def _succeed(seen: Observation, status: GroupStatus) -> GroupStatus:
+    cause = Cause("Succeeded", "The command ended with 0 on every rank.")
+    status = conditions.ready(status, cause, seen.now)
+    status = conditions.put(status, conditions.SUCCEEDED, True, cause, seen.now)
+    return conditions.update(
+        status, phase="Succeeded", ready_ranks=0, completion_time=timestamp(seen.now)
+    )

@@ -1,0 +1,29 @@
+"""Each group's token, derived from one key, so that the operator never reads a group's Secret."""
+
+from __future__ import annotations
+
+import base64
+import hmac
+import secrets
+
+from kubecollective_operator import kube
+
+KEY_SECRET = "kubecollective-key"
+
+
+async def load_key(api: kube.Kube, namespace: str) -> bytes:
+    """Read the key, making it first if need be. The chart cannot: it renders the same each time."""
+    while (secret := await api.get(kube.SECRETS, namespace, KEY_SECRET)) is None:
+        await api.create(
+            kube.SECRETS,
+            {
+                "metadata": {"name": KEY_SECRET, "namespace": namespace},
+                "immutable": True,
+                "stringData": {"key": secrets.token_hex(32)},
+            },
+        )
+    return base64.b64decode(secret["data"]["key"])
+
+
+def group_token(key: bytes, uid: str) -> str:
+    return hmac.new(key, uid.encode(), "sha256").hexdigest()
