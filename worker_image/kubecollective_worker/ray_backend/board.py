@@ -1,0 +1,21 @@
+"""An actor that stands in for a c10d store while a `ray.util.collective` group forms.
+
+It dies with rank 0, so it is never stale. It has a module to itself so that it imports no torch.
+"""
+
+import asyncio
+from typing import Any
+
+
+class Board:
+    def __init__(self, world_size: int) -> None:
+        self._world_size = world_size
+        self._steps: dict[str, tuple[dict[int, Any], asyncio.Event]] = {}
+
+    async def swap(self, step: str, rank: int, value: Any) -> list[Any]:
+        values, complete = self._steps.setdefault(step, ({}, asyncio.Event()))
+        values[rank] = value
+        if len(values) == self._world_size:
+            complete.set()
+        await complete.wait()
+        return [values[each] for each in range(self._world_size)]

@@ -1,0 +1,20 @@
+"""Which ranks share a pod. Here a pod is any set of processes that can share memory."""
+
+from collections.abc import Sequence
+
+
+class Layout:
+    """Pods are in the order of their lowest ranks, and that rank is the pod's leader."""
+
+    def __init__(self, localities: Sequence[str], rank: int) -> None:
+        members: dict[str, list[int]] = {}
+        for each, locality in enumerate(localities):
+            members.setdefault(locality, []).append(each)
+        self.pods = list(members.values())
+        self.pod_of = {each: pod for pod, ranks in enumerate(self.pods) for each in ranks}
+        self.world_size = len(localities)
+        self.rank = rank
+        self.pod = self.pod_of[rank]
+        self.neighbours = self.pods[self.pod]  # this rank included
+        self.index = self.neighbours.index(rank)
+        self.relayed = len(self.pods) > 1

@@ -1,0 +1,111 @@
+"""The backend as `ray.util.collective` sees it, for groups of the user's own actors."""
+
+import time
+from typing import Any
+
+import ray
+import torch
+import torch.distributed as dist
+from ray.util.collective.collective_group.base_collective_group import BaseGroup
+
+from .board import Board
+from .process_group import RayProcessGroup
+from .rendezvous import join
+
+_RENDEZVOUS_SECONDS = 120.0
+
+
+def register() -> None:
+    try:
+        from ray.util.collective import backend_registry, types
+    except ImportError:
+        return  # this Ray takes no backends but its own
+    if not hasattr(types.Backend, "RAY"):
+        backend_registry.register_collective_backend("RAY", RayGroup)
+
+
+class RayGroup(BaseGroup):  # type: ignore[misc]
+    """Ray wraps each tensor argument in a list. NumPy and CuPy arrays are changed in place."""
+
+    def __init__(self, world_size: int, rank: int, group_name: str) -> None:
+        super().__init__(world_size, rank, group_name)
+        board = _meet(f"kubecollective-rendezvous-{group_name}", world_size, rank)
+
+        def swap(step: str, value: Any) -> Any:
+            return ray.get(board.swap.remote(step, rank, value), timeout=_RENDEZVOUS_SECONDS)
+
+        try:
+            self._group = RayProcessGroup(None, join(swap, rank, _RENDEZVOUS_SECONDS))
+            self._group.setGroupName(group_name)
+            self.barrier()  # nobody needs the board any more
+        finally:
+            if rank == 0:
+                ray.kill(board)
+        self.barrier()  # nor will anybody find it when forming the next group of this name
+        self._group.set_timeout(dist.default_pg_timeout)
+
+    @classmethod
+    def backend(cls) -> str:
+        return "RAY"
+
+    @classmethod
+    def check_backend_availability(cls) -> bool:
+        return True
+
+    def destroy_group(self) -> None:
+        self._group.shutdown()
+
+    def barrier(self, barrier_options: Any = None) -> None:
+        self._group.barrier(_blocking(dist.BarrierOptions()))
+
+    def allreduce(self, tensor: Any, allreduce_options: Any = None) -> None:
+        opts = _blocking(dist.AllreduceOptions(), allreduce_options)
+        self._group.allreduce(_tensors(tensor), opts)
+
+    def reduce(self, tensor: Any, reduce_options: Any = None) -> None:
+        self._group.reduce(_tensors(tensor), _blocking(dist.ReduceOptions(), reduce_options))
+
+    def broadcast(self, tensor: Any, broadcast_options: Any = None) -> None:
+        opts = _blocking(dist.BroadcastOptions(), broadcast_options)
+        self._group.broadcast(_tensors(tensor), opts)
+
+    def allgather(self, tensor_list: Any, tensor: Any, allgather_options: Any = None) -> None:
+        opts = _blocking(dist.distributed_c10d.AllgatherOptions())
+        self._group.allgather([_tensors(tensor_list[0])], _tensors(tensor), opts)
+
+    def reducescatter(
+        self, tensor: Any, tensor_list: Any, reducescatter_options: Any = None
+    ) -> None:
+        opts = _blocking(dist.ReduceScatterOptions(), reducescatter_options)
+        self._group.reduce_scatter(_tensors(tensor), [_tensors(tensor_list[0])], opts)
+
+    def send(self, tensor: Any, send_options: Any) -> None:
+        self._group.send(_tensors(tensor), send_options.dst_rank).wait()
+
+    def recv(self, tensor: Any, recv_options: Any) -> None:
+        self._group.recv(_tensors(tensor), recv_options.src_rank).wait()
+
+
+def _meet(name: str, world_size: int, rank: int) -> Any:
+    if rank == 0:
+        return ray.remote(num_cpus=0)(Board).options(name=name).remote(world_size)
+    deadline = time.monotonic() + _RENDEZVOUS_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            return ray.get_actor(name)
+        except ValueError:
+            time.sleep(0.02)
+    raise RuntimeError("Timed out: rank 0 did not join.")
+
+
+def _blocking(opts: Any, ray_options: Any = None) -> Any:
+    opts.asyncOp = False
+    if hasattr(ray_options, "reduceOp"):
+        opts.reduceOp = getattr(dist.ReduceOp, ray_options.reduceOp.name)
+    if hasattr(ray_options, "root_rank"):
+        opts.rootRank = ray_options.root_rank
+    return opts
+
+
+def _tensors(arrays: Any) -> list[torch.Tensor]:
+    return [each if isinstance(each, torch.Tensor) else torch.from_dlpack(each) for each in arrays]

@@ -1,0 +1,61 @@
+"""Reduce ops, applied to raw memory."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+_ARITHMETIC = {
+    "SUM": torch.add,
+    "AVG": torch.add,
+    "PRODUCT": torch.mul,
+    "MIN": torch.minimum,
+    "MAX": torch.maximum,
+}
+_BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
+_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_COMPLEX = (torch.complex64, torch.complex128)
+
+
+class Reduction(NamedTuple):
+    name: str
+    dtype: torch.dtype
+    combine: Callable[..., Any]
+
+    def view(self, memory: memoryview) -> torch.Tensor:
+        """A tensor that autograd knows nothing of. The memory must not be empty."""
+        return torch.frombuffer(memory, dtype=self.dtype)
+
+    def fold(self, operands: Sequence[torch.Tensor], out: torch.Tensor) -> None:
+        """Combine from left to right, which fixes the bits. `out` may be one of the first two."""
+        if len(operands) == 1:
+            out.copy_(operands[0])
+            return
+        self.combine(operands[0], operands[1], out=out)
+        for operand in operands[2:]:
+            self.combine(out, operand, out=out)
+
+    def finish(self, memory: memoryview, world_size: int) -> None:
+        if self.name == "AVG" and memory:
+            rounding = "trunc" if self.dtype in _INTEGERS else None
+            self.view(memory).div_(world_size, rounding_mode=rounding)
+
+
+@functools.cache
+def reduction(op: Any, dtype: torch.dtype) -> Reduction:
+    """`op` is a `ReduceOp.RedOpType`."""
+    if dtype in _INTEGERS:
+        known = {**_ARITHMETIC, **_BITWISE}
+        if dtype == torch.bool:
+            del known["AVG"]
+    elif dtype in _FLOATS:
+        known = _ARITHMETIC
+    elif dtype in _COMPLEX:
+        known = {"SUM": torch.add, "AVG": torch.add}
+    else:
+        raise ValueError(f"cannot reduce {dtype}; convert it to a wider type")
+    if op.name not in known:
+        raise ValueError(f"cannot use ReduceOp.{op.name} with {dtype}; use {', '.join(known)}")
+    return Reduction(op.name, dtype, known[op.name])
