@@ -18,7 +18,19 @@ if TYPE_CHECKING:
     from kubecollective.errors import GroupReformed as GroupReformed
     from kubecollective.errors import GroupUnavailable as GroupUnavailable
     from kubecollective.errors import RankError as RankError
+    from kubecollective_worker.aggregate import aggregate as aggregate
     from kubecollective_worker.calls.context import Context as Context
+    from kubecollective_worker.values import all_gather as all_gather
+    from kubecollective_worker.values import all_reduce as all_reduce
+    from kubecollective_worker.values import all_to_all as all_to_all
+    from kubecollective_worker.values import barrier as barrier
+    from kubecollective_worker.values import broadcast as broadcast
+    from kubecollective_worker.values import gather as gather
+    from kubecollective_worker.values import recv as recv
+    from kubecollective_worker.values import reduce as reduce
+    from kubecollective_worker.values import reduce_scatter as reduce_scatter
+    from kubecollective_worker.values import scatter as scatter
+    from kubecollective_worker.values import send as send
 
 _EXPORTS = {
     "CallRefused": "kubecollective.errors",
@@ -28,8 +40,20 @@ _EXPORTS = {
     "GroupReformed": "kubecollective.errors",
     "GroupUnavailable": "kubecollective.errors",
     "RankError": "kubecollective.errors",
+    "aggregate": "kubecollective_worker.aggregate",
+    "all_gather": "kubecollective_worker.values",
+    "all_reduce": "kubecollective_worker.values",
+    "all_to_all": "kubecollective_worker.values",
+    "barrier": "kubecollective_worker.values",
+    "broadcast": "kubecollective_worker.values",
     "connect": "kubecollective.client.connecting",
     "create": "kubecollective.client.connecting",
+    "gather": "kubecollective_worker.values",
+    "recv": "kubecollective_worker.values",
+    "reduce": "kubecollective_worker.values",
+    "reduce_scatter": "kubecollective_worker.values",
+    "scatter": "kubecollective_worker.values",
+    "send": "kubecollective_worker.values",
 }
 
 if not TYPE_CHECKING:  # Type checkers see the imports above, and so still catch a misspelt name.

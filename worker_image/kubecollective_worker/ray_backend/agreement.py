@@ -38,13 +38,13 @@ def callers(ranks: Sequence[int], headers: Sequence[bytes]) -> dict[bytes, list[
     return found
 
 
-def disagreement(number: int, calls: Mapping[bytes, Sequence[int]]) -> Disagreement:
+def disagreement(subject: str, calls: Mapping[bytes, Sequence[int]]) -> Disagreement:
     said = "; ".join(
         f"{name_ranks(ranks)} called {call.decode(errors='replace')}"
         for call, ranks in sorted(calls.items(), key=lambda item: min(item[1]))
     )
     return Disagreement(
-        f"Ranks disagree on collective {number}: {said}. "
+        f"Ranks disagree on {subject}: {said}. "
         "Every rank must make the same calls in the same order."
     )
 

@@ -226,7 +226,7 @@ class Collectives:
 
     def _check(self, calls: dict[bytes, list[int]]) -> None:
         if len(calls) > 1:
-            raise agreement.disagreement(self._roster.entered, calls)
+            raise agreement.disagreement(f"collective {self._roster.entered}", calls)
 
     def _by_pod(self, sizes: Sequence[int]) -> tuple[list[memoryview], dict[int, memoryview]]:
         """On a leader, room for a part from each rank: by pod, and by rank."""

@@ -1,0 +1,171 @@
+"""Folds the results of very many Ray tasks, moving as few of them as it can.
+
+Large results are folded by tasks on the node that holds them, and only the nodes' partial results
+cross the network, up a tree. Small results are already in the driver, where Ray keeps them, and
+are folded there.
+
+A fold is a task without state, so Ray can run it again after a death and nothing counts twice. To
+do so Ray remembers how each result was made, which takes memory in the driver. So the work goes in
+rounds: each ends by bringing its result to the driver, and Ray then forgets it.
+"""
+
+from __future__ import annotations
+
+import collections
+import copy
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import ray
+from ray.experimental import get_local_object_locations
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+T = TypeVar("T")
+
+_ROUND = 2048  # large inputs
+_BATCH = 16  # results on one node that are worth a task
+_FAN_IN = 4  # of the tree across nodes
+_FOLDS_PER_NODE = 2  # at once; each takes a worker process
+_FIRST_WINDOW = 32  # until the size of a result is known
+_STORE_SHARE = 0.25  # of the cluster's object stores, for results that wait
+_WAIT_SECONDS = 0.02
+_EMPTY: Any = object()
+
+
+def aggregate(
+    object_refs: Iterable[ray.ObjectRef[T]],
+    combine: Callable[[T, T], T],
+    *,
+    initial: T = _EMPTY,
+    max_pending: int = 1024,
+) -> T:
+    """Return the combination of all the values, each counted once.
+
+    `combine` must be associative and commutative. It may change and return its first argument.
+    At most `max_pending` refs are taken from the iterable and not yet folded, and fewer if their
+    values would crowd the object stores. `initial` is counted once, and allows an empty iterable.
+    """
+    if not callable(combine):
+        raise TypeError(f"combine must be a function of two values, not {type(combine).__name__}.")
+    if max_pending < 2:
+        raise ValueError(f"max_pending must be at least 2, not {max_pending}.")
+    total: T = _Aggregation(iter(object_refs), combine, initial, max_pending).run()
+    if total is _EMPTY:
+        raise ValueError("There is nothing to aggregate. Pass `initial` to allow that.")
+    return total
+
+
+class _Aggregation:
+    def __init__(
+        self, source: Iterator[Any], combine: Callable[[Any, Any], Any], initial: Any, limit: int
+    ) -> None:
+        self._source: Iterator[Any] | None = source
+        self._combine = combine
+        self._total = initial if initial is _EMPTY else copy.deepcopy(initial)
+        self._limit = limit
+        self._largest = 0
+        self._in_round = 0
+        self._held = 0  # inputs and partial results that are not yet part of another
+        self._unfinished: collections.Counter[Any] = collections.Counter()  # a ref may repeat
+        self._folds: dict[Any, tuple[str, int]] = {}  # the node of each, and how many it takes
+        self._waiting: dict[str, list[Any]] = collections.defaultdict(list)  # by node
+
+    def run(self) -> Any:
+        while self._source or self._held:
+            self._draw()
+            if self._unfinished:
+                self._collect()
+                self._fold_on_nodes(at_least=_BATCH)
+            elif not self._fold_on_nodes(at_least=2):
+                self._fold_across_nodes()
+        return self._total
+
+    def _draw(self) -> None:
+        window = self._window()
+        while self._source and self._held < window and self._in_round < _ROUND:
+            ref = next(self._source, _EMPTY)
+            if ref is _EMPTY:
+                self._source = None
+            elif isinstance(ref, ray.ObjectRef):
+                self._unfinished[ref] += 1
+                self._held += 1
+            else:
+                raise TypeError(f"aggregate takes ObjectRefs, and got {type(ref).__name__}.")
+
+    def _window(self) -> int:
+        if not self._largest:
+            return min(self._limit, _FIRST_WINDOW)
+        return min(self._limit, max(2, int(self._store_bytes * _STORE_SHARE / self._largest)))
+
+    def _collect(self) -> None:
+        """Wait for some results, and sort them by where they are."""
+        refs = list(self._unfinished)
+        wanted = max(1, len(refs) // 4)
+        ready, rest = ray.wait(refs, num_returns=wanted, timeout=_WAIT_SECONDS, fetch_local=False)
+        if rest:
+            ready += ray.wait(rest, num_returns=len(rest), timeout=0, fetch_local=False)[0]
+        locations, here = get_local_object_locations(ready), []
+        for ref in ready:
+            copies = [ref] * self._unfinished.pop(ref)
+            location = locations.get(ref, {})
+            self._largest = max(self._largest, location.get("object_size") or 1)
+            fold = self._folds.pop(ref, None)
+            if fold:
+                self._held -= fold[1] - 1
+            if nodes := location.get("node_ids"):
+                self._waiting[nodes[0]] += copies
+                self._in_round += 0 if fold else len(copies)
+            else:
+                here += copies  # small, or an error, which this raises
+        self._fold_here(here)
+
+    def _fold_on_nodes(self, at_least: int) -> bool:
+        busy = collections.Counter(node for node, _ in self._folds.values())
+        full = [
+            node
+            for node, refs in self._waiting.items()
+            if len(refs) >= at_least and busy[node] < _FOLDS_PER_NODE
+        ]
+        for node in full:
+            self._start_fold(node, self._waiting.pop(node))
+        return bool(full)
+
+    def _fold_across_nodes(self) -> None:
+        """Go one level up the tree. Each node has one result, and no more can be drawn."""
+        results = [(node, ref) for node, (ref,) in self._waiting.items()]
+        self._waiting.clear()
+        if len(results) <= _FAN_IN:
+            self._fold_here([ref for _, ref in results])
+            self._in_round = 0
+            return
+        for start in range(0, len(results), _FAN_IN):
+            nodes, refs = zip(*results[start : start + _FAN_IN], strict=True)
+            self._start_fold(nodes[0], list(refs))
+
+    def _start_fold(self, node: str, refs: list[Any]) -> None:
+        there = NodeAffinitySchedulingStrategy(node, soft=True)  # elsewhere, if the node has died
+        ref = self._task.options(scheduling_strategy=there).remote(*refs)
+        self._folds[ref] = (node, len(refs))
+        self._unfinished[ref] = 1
+
+    def _fold_here(self, refs: list[Any]) -> None:
+        for value in ray.get(refs):
+            first = self._total is _EMPTY
+            self._total = copy.deepcopy(value) if first else self._combine(self._total, value)
+        self._held -= len(refs)
+
+    @functools.cached_property
+    def _store_bytes(self) -> float:
+        return float(ray.cluster_resources().get("object_store_memory", 0))
+
+    @functools.cached_property
+    def _task(self) -> Any:
+        combine = self._combine
+
+        def fold(first: Any, *rest: Any) -> Any:  # nested, so that workers need not import us
+            # The copy is writable, which an array in the object store is not.
+            return functools.reduce(combine, rest, copy.deepcopy(first))
+
+        # No CPU: the tasks that make the inputs may hold them all.
+        return ray.remote(num_cpus=0, max_retries=10)(fold)
