@@ -1,0 +1,6 @@
+resources:
+  - group.yaml
+configMapGenerator:
+  - name: tally
+    files: [tally.py]
+    options: {disableNameSuffixHash: true}
