@@ -28,7 +28,7 @@ rules:
     verbs: [update]
   - apiGroups: [ray.io]
     resources: [rayclusters]
-    verbs: [get, list, watch, create, delete]
+    verbs: [get, create, patch, delete]
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, watch, delete]
@@ -38,6 +38,9 @@ rules:
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: [get, create, delete]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $role }}Binding
