@@ -400,9 +400,6 @@ spec:
                           firstRank:
                             description: Its lowest rank. The rest follow without a gap.
                             type: integer
-                          restarts:
-                            description: Restarts of its container that are already accounted for.
-                            type: integer
                       type: array
                 type: array
               verification:

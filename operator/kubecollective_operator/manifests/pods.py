@@ -25,6 +25,8 @@ _RAY_SETTINGS = {
     "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0",
     # Ray would kill a rank of its own choice. The kernel's choice can be named in the status.
     "RAY_memory_monitor_refresh_ms": "0",
+    # Ray would run the ranks, and the agent that sends the heartbeats, at a low priority.
+    "RAY_worker_niceness": "0",
     # Every rank sees all of its pod's GPUs.
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
     # Ray would keep an idle Python process for each CPU of the node.

@@ -20,7 +20,9 @@ def ray_cluster(group: CollectiveGroup, settings: Settings, secret: str) -> dict
         "num-cpus": "0",
         "num-gpus": "0",
         "no-monitor": "true",
+        "ray-client-server-port": "0",
         "include-dashboard": str(group.spec.head.dashboard).lower(),
+        **_log_monitor(group),
     }
     return {
         "apiVersion": "ray.io/v1",
@@ -38,6 +40,12 @@ def ray_cluster(group: CollectiveGroup, settings: Settings, secret: str) -> dict
     }
 
 
+def _log_monitor(group: CollectiveGroup) -> dict[str, str]:
+    """Only Ray jobs need this process. The agent carries the ranks' output."""
+    # KubeRay would take "false" for a switch, and drop it.
+    return {} if group.spec.head.dashboard else {"include-log-monitor": "0"}
+
+
 def _worker_group(
     group: CollectiveGroup, role: Role, settings: Settings, secret: str
 ) -> dict[str, Any]:
@@ -49,6 +57,7 @@ def _worker_group(
         "rayStartParams": {
             "num-gpus": str(role.gpu_count),
             "node-manager-port": str(pods.RAYLET_PORT),
+            **_log_monitor(group),
         },
         "template": pods.worker_template(group, role, settings, secret),
     }

@@ -26,7 +26,7 @@ from kubecollective_worker.protocol import Step
 
 _DESTROYING = Cause("DestroyingCommunicators", "Destroying the communicators and ending the ranks.")
 _REMOVING = Cause("RemovingCluster", "Removing the RayCluster.")
-_WAITING = Cause("WaitingForPods", "Waiting for the pods to stop.")
+_WAITING = Cause("StoppingPods", "Waiting for the pods to stop.")
 _DONE = Cause("TornDown", "The communicators are destroyed and the pods are gone.")
 #: Kept back from the deadline, for the forced removal itself.
 _MARGIN_SECONDS = 1.0

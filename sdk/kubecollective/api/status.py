@@ -43,9 +43,6 @@ class PodStatus(Model):
     first_rank: int = 0
     """Its lowest rank. The rest follow without a gap."""
 
-    restarts: int = 0
-    """Restarts of its container that are already accounted for."""
-
 
 class RoleStatus(Model):
     role: str = ""
