@@ -178,10 +178,17 @@ def _failure(evidence: Evidence, rank: int, reason: str, what: str, log: str) ->
     pod = [pod.pod for pod in evidence.pods if pod.pod.first_rank <= rank][-1]
     return Failure(
         reason=reason,
-        message=f"Rank {rank} in pod {pod.name} on node {pod.node}: {what}"[:MAX_MESSAGE],
+        message=_storable(f"Rank {rank} in pod {pod.name} on node {pod.node}: {what}")[
+            :MAX_MESSAGE
+        ],
         role=evidence.role,
         rank=rank,
         pod=pod.name,
         node=pod.node,
-        log_tail=log[-MAX_LOG_TAIL:],
+        log_tail=_storable(log)[-MAX_LOG_TAIL:],
     )
+
+
+def _storable(text: str) -> str:
+    """Escape what UTF-8 cannot hold, such as the name of a file in another encoding."""
+    return text.encode(errors="backslashreplace").decode()

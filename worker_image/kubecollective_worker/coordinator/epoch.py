@@ -127,7 +127,12 @@ class Epoch:
         launch = Launch(
             self.role.command, master, self.desired.group, restarts, self.desired.max_restarts
         )
-        await self._on_pods(lambda container, seats: container.agent.launch.remote(seats, launch))
+
+        async def start(container: Container, seats: list[Seat]) -> None:
+            # This news replaces that of the verifying processes' end, which has the same epoch.
+            container.learn(await container.agent.launch.remote(seats, launch))
+
+        await self._on_pods(start)
         return master
 
     def exits(self, container: Container) -> tuple[Exit, ...]:
@@ -194,10 +199,8 @@ async def _hear(container: Container) -> None:
     """Get the pod's news as of now. If the pod is gone, its link will say so."""
     while True:
         with contextlib.suppress(RayError):
-            news = await container.agent.heartbeat.remote(-1)
-            if news.serial > container.news.serial:
-                container.news = news
-            if not news.draining:
+            container.learn(await container.agent.heartbeat.remote(-1))
+            if not container.news.draining:
                 return
         await asyncio.sleep(0.1)
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import time
 from dataclasses import dataclass
 from typing import Any
 
 import ray
+from ray.exceptions import RayError
 
 from kubecollective_worker.protocol import POD_STARTED_LABEL, POD_UID_LABEL
 
@@ -33,7 +35,8 @@ class Nodes:
         await self.connected.wait()
         async with self._listing:
             if time.monotonic() - self._listed >= POLL_SECONDS:
-                self._by_pod = _by_pod(await asyncio.to_thread(ray.nodes))
+                with contextlib.suppress(RayError):  # The last list serves until Ray answers.
+                    self._by_pod = _by_pod(await asyncio.to_thread(ray.nodes))
                 self._listed = time.monotonic()
         return self._by_pod.get(pod_uid)
 

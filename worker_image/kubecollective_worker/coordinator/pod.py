@@ -20,12 +20,14 @@ from kubecollective_worker.pod.agent import HEARTBEAT_SECONDS, Agent
 from kubecollective_worker.pod.news import News
 from kubecollective_worker.protocol import DesiredRole, Pod
 from kubecollective_worker.rank.actor import Rank
+from kubecollective_worker.vital import vital_task
 
 #: Counted in beats, not by the clock, so a coordinator that was itself held up accuses nobody.
 SILENT_BEATS = 8
 ABANDON_SECONDS = 60.0
 #: How long a rank may take to leave an epoch that is over, before its process is replaced.
 LEAVE_SECONDS = 10.0
+_RETRY_SECONDS = 2.0
 
 _log = logging.getLogger(__name__)
 _Agent, _Rank = ray.remote(Agent), ray.remote(Rank)
@@ -59,6 +61,11 @@ class Container:
         self.agent = _Agent.options(num_gpus=role.gpus_per_pod, **self._options).remote(
             grace_seconds
         )
+
+    def learn(self, news: News) -> None:
+        """Answers can overtake each other, so only the latest is kept."""
+        if news.serial >= self.news.serial:
+            self.news = news
 
     def stock(self, count: int) -> None:
         """Have `count` spare processes, with torch imported or on the way."""
@@ -145,7 +152,7 @@ class PodLink:
         self.visit = 0
         self._role, self._grace, self._nodes, self._notify = role, grace_seconds, nodes, notify
         self._missing_since: float | None = None
-        self._task = asyncio.create_task(self._follow())
+        self._task = vital_task(self._follow())
 
     @property
     def present(self) -> bool:
@@ -172,8 +179,8 @@ class PodLink:
                 await self._listen(container)
                 self._mark(container, Presence.LOST)
                 container.discard()
-                if container.news.draining:
-                    await asyncio.sleep(SILENT_BEATS)
+                if container.news.draining or container.news.serial < 0:
+                    await asyncio.sleep(_RETRY_SECONDS)  # Another agent would fare no better now.
             await asyncio.sleep(POLL_SECONDS)
 
     async def _listen(self, container: Container) -> None:
@@ -198,8 +205,7 @@ class PodLink:
                 return
             else:
                 beat, missed = None, 0
-                if news.serial >= container.news.serial:
-                    container.news = news
+                container.learn(news)
                 self._mark(container, Presence.LEAVING if news.draining else Presence.PRESENT)
                 continue
             if await self._nodes.of(self.pod.uid) != container.node:

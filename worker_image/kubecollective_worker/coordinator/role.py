@@ -19,6 +19,7 @@ from kubecollective_worker.coordinator.machine import Alarm, Blamed, Done, Event
 from kubecollective_worker.coordinator.nodes import Nodes
 from kubecollective_worker.coordinator.pod import Container, PodLink
 from kubecollective_worker.protocol import Desired, DesiredRole, Step
+from kubecollective_worker.vital import vital_task
 
 #: A standby imports torch only after the first calls of a new epoch have had the CPU.
 _STANDBY_DELAY_SECONDS = 0.5
@@ -73,7 +74,7 @@ class Role:
             assert state.desired
             members = [(link.pod, link.container) for link in self.links.values() if link.container]
             self.epoch = Epoch(role.epoch, state.desired, self.spec, members)
-        self._work = asyncio.create_task(self._do_step(state))
+        self._work = vital_task(self._do_step(state))
         self._moved.set()
         self._moved = asyncio.Event()
 

@@ -24,6 +24,7 @@ from kubecollective_worker.pod.news import News, Whereabouts
 from kubecollective_worker.pod.watched import Watched
 from kubecollective_worker.process import Process
 from kubecollective_worker.seat import Address, Seat
+from kubecollective_worker.vital import vital_task
 
 HEARTBEAT_SECONDS = 1.0
 #: A job that hears nothing from its coordinator for so long stops itself. That is before the
@@ -64,7 +65,7 @@ class Agent:
     async def heartbeat(self, after: int) -> News:
         """The pod's news, as soon as it differs from the one numbered `after`, or in a second."""
         if not self._tasks:
-            self._tasks = [asyncio.create_task(self._tick()), asyncio.create_task(self._patrol())]
+            self._tasks = [vital_task(self._tick()), vital_task(self._patrol())]
         self._heard = time.monotonic()
         self._check()
         if self._news.serial == after:
@@ -85,6 +86,7 @@ class Agent:
         for rank, pid in pids.items():
             if rank not in self._watched:
                 self._watch(Watched(rank, pid, _log(f"{pid}.log", rank)))
+            self._watched[rank].begin_epoch()
         self._publish(epoch=epoch, exits=(), stalled_seconds=0.0)
 
     async def kill(self, pid: int) -> None:
@@ -118,10 +120,10 @@ class Agent:
             previous.close()
         return Address(host, self._port.getsockname()[1])
 
-    async def launch(self, seats: Sequence[Seat], launch: Launch) -> None:
+    async def launch(self, seats: Sequence[Seat], launch: Launch) -> News:
         await self._halt()
         if seats[0].epoch <= self._over or self._news.draining:
-            return
+            return self._news
         await self.attend(seats[0].epoch, {})
         for seat in seats:
             name = f"job-{seat.local_rank}.log"
@@ -132,6 +134,7 @@ class Agent:
             with (rundir.path() / name).open("ab") as output:
                 job = Process(launch.command, environment, output=output)
             self._watch(Watched(seat.rank, job.pid, _log(name, seat.rank), job))
+        return self._news
 
     async def whereabouts(self) -> list[Whereabouts]:
         return await asyncio.gather(*(w.whereabouts() for w in list(self._watched.values())))

@@ -28,11 +28,15 @@ class Watched:
     def __init__(self, rank: int, pid: int, log: Log, job: Process | None = None) -> None:
         self.rank, self.pid, self.log, self.job = rank, pid, log, job
         self.exit: Exit | None = None
-        self._oom_kills = kernel.oom_kills()
         self._frozen_since: float | None = None
-        self._stall: tuple[object, float] | None = None
         self._call = (0, 0)
         self._tree = [] if job else [pid]
+        self.begin_epoch()
+
+    def begin_epoch(self) -> None:
+        """What befell the pod in an earlier epoch explains nothing in this one."""
+        self._oom_kills = kernel.oom_kills()
+        self._stall: tuple[object, float] | None = None
 
     def check(self) -> None:
         """Set `exit` if the process has ended, or has been frozen for too long."""

@@ -16,7 +16,7 @@ from typing import NamedTuple
 DUMP_SIGNAL = signal.SIGRTMIN + 9
 
 _DUMPED = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
-_RUNTIME = re.compile(r"/(kubecollective_worker|ray)/")
+_RUNTIME = re.compile(r"/kubecollective_worker/|-packages/ray/")
 _IDLE = "(idle: no call is running)"
 
 
