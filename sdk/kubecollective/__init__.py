@@ -18,6 +18,19 @@ if TYPE_CHECKING:
     from kubecollective.errors import GroupReformed as GroupReformed
     from kubecollective.errors import GroupUnavailable as GroupUnavailable
     from kubecollective.errors import RankError as RankError
+    from kubecollective_worker.actor_groups.api import (
+        create_collective_group as create_collective_group,
+    )
+    from kubecollective_worker.actor_groups.api import (
+        destroy_all_collective_groups as destroy_all_collective_groups,
+    )
+    from kubecollective_worker.actor_groups.api import (
+        destroy_collective_group as destroy_collective_group,
+    )
+    from kubecollective_worker.actor_groups.api import (
+        get_collective_groups as get_collective_groups,
+    )
+    from kubecollective_worker.actor_groups.handle import ActorGroup as ActorGroup
     from kubecollective_worker.aggregate import aggregate as aggregate
     from kubecollective_worker.calls.context import Context as Context
     from kubecollective_worker.values import all_gather as all_gather
@@ -33,6 +46,7 @@ if TYPE_CHECKING:
     from kubecollective_worker.values import send as send
 
 _EXPORTS = {
+    "ActorGroup": "kubecollective_worker.actor_groups.handle",
     "CallRefused": "kubecollective.errors",
     "Context": "kubecollective_worker.calls.context",
     "Error": "kubecollective.errors",
@@ -48,7 +62,11 @@ _EXPORTS = {
     "broadcast": "kubecollective_worker.values",
     "connect": "kubecollective.client.connecting",
     "create": "kubecollective.client.connecting",
+    "create_collective_group": "kubecollective_worker.actor_groups.api",
+    "destroy_all_collective_groups": "kubecollective_worker.actor_groups.api",
+    "destroy_collective_group": "kubecollective_worker.actor_groups.api",
     "gather": "kubecollective_worker.values",
+    "get_collective_groups": "kubecollective_worker.actor_groups.api",
     "recv": "kubecollective_worker.values",
     "reduce": "kubecollective_worker.values",
     "reduce_scatter": "kubecollective_worker.values",

@@ -1,0 +1,119 @@
+"""Create, find and destroy groups, with the signatures of `ray.experimental.collective`."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import uuid
+from collections.abc import Iterable
+from typing import Any
+
+import ray
+from ray.exceptions import RayActorError
+
+from kubecollective.errors import GroupUnavailable
+from kubecollective_worker.actor_groups import keeper as keepers
+from kubecollective_worker.actor_groups.handle import ActorGroup, refuse_to_wait_for_self
+from kubecollective_worker.actor_groups.records import Record
+
+_BACKENDS = ("gloo", "nccl", "ray")
+
+#: The names of the groups that this process has made and not destroyed, by uid.
+_made: dict[str, str] = {}
+
+
+def create_collective_group(
+    actors: Iterable[Any], backend: str, name: str | None = None, *, timeout: float = 120
+) -> ActorGroup:
+    """Form and verify a group in which `actors[i]` has rank i. If that fails, nothing is left.
+
+    An actor can be in one group per backend. `timeout` includes the wait for the actors to start
+    and to finish the methods that they were sent earlier.
+    """
+    if name is not None and not (isinstance(name, str) and name):
+        raise ValueError(f"name must be a non-empty string or None, not {name!r}")
+    if not 0 < timeout < math.inf:
+        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    uid = str(uuid.uuid4())
+    record = Record(uid, name or uid, _backend(backend), _handles(actors))
+    if not record.actors:
+        raise ValueError("a group needs at least one actor")
+    for rank, actor in enumerate(record.actors):
+        if (first := record.actors.index(actor)) != rank:
+            raise ValueError(f"all actors must be unique, but actors[{rank}] is actors[{first}]")
+    refuse_to_wait_for_self(record.actors)
+    for _ in range(3):  # An idle keeper may be ending just now.
+        keeper = keepers.find_or_start()
+        try:
+            error = ray.get(keeper.create.remote(record, timeout))
+        except RayActorError as death:
+            cause = death
+            continue
+        except BaseException:
+            keeper.destroy.remote(record.name, uid)
+            raise
+        if error:
+            raise error
+        _made[uid] = record.name
+        return ActorGroup(keeper, record)
+    raise GroupUnavailable(f"the actor that keeps the groups does not start: {cause}") from cause
+
+
+def get_collective_groups(actors: Iterable[Any], backend: str | None = None) -> list[ActorGroup]:
+    """The groups of this Ray namespace that hold all of `actors`, whichever process made them."""
+    wanted = set(_handles(actors or ()))
+    backends = _BACKENDS if backend is None else (_backend(backend),)
+    keeper, records = keepers.find(), []
+    with contextlib.suppress(RayActorError):
+        records = ray.get(keeper.records.remote()) if keeper else []
+    return [
+        ActorGroup(keeper, record)
+        for record in records
+        if record.backend in backends and wanted <= set(record.actors)
+    ]
+
+
+def destroy_collective_group(group_or_name: ActorGroup | str) -> None:
+    """End the group's calls and free its actors for another, even if some are busy or dead."""
+    if isinstance(group_or_name, ActorGroup):
+        name, uid, keeper = group_or_name.name, group_or_name._record.uid, group_or_name._keeper
+    elif isinstance(group_or_name, str):
+        name, uid, keeper = group_or_name, None, keepers.find()
+    else:
+        raise ValueError(f"expected a group or its name, not {group_or_name!r}")
+    found = _destroy(keeper, name, uid)
+    # A group of our own may have gone with the last of its actors, and that is no mistake.
+    for own in [own for own, made in list(_made.items()) if made == name and uid in (None, own)]:
+        found |= _made.pop(own, None) is not None
+    if not found:
+        raise ValueError(f"no group with name {name} was found")
+
+
+def destroy_all_collective_groups() -> None:
+    """Destroy the groups that this process made, and leave those of others."""
+    for uid, name in list(_made.items()):
+        _destroy(keepers.find(), name, uid)
+        _made.pop(uid, None)
+
+
+def _destroy(keeper: Any | None, name: str, uid: str | None) -> bool:
+    try:
+        return keeper is not None and bool(ray.get(keeper.destroy.remote(name, uid)))
+    except RayActorError:  # Its groups ended with it.
+        return False
+
+
+def _backend(backend: str) -> str:
+    if not isinstance(backend, str) or backend.lower() not in _BACKENDS:
+        raise ValueError(f"backend must be one of {', '.join(_BACKENDS)}, not {backend!r}")
+    return backend.lower()
+
+
+def _handles(actors: Iterable[Any]) -> tuple[Any, ...]:
+    if isinstance(actors, ray.actor.ActorHandle):
+        raise TypeError("expected a list of actors, not one actor")
+    handles = tuple(actors)
+    for index, actor in enumerate(handles):
+        if not isinstance(actor, ray.actor.ActorHandle):
+            raise TypeError(f"actors[{index}] is {actor!r}, not a handle from Class.remote()")
+    return handles

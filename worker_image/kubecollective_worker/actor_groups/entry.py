@@ -1,0 +1,120 @@
+"""The keeper's two ways into an actor whose class knows nothing of groups.
+
+A step comes through `__ray_call__`, so it takes its turn among the actor's own methods. An order
+cannot wait for a turn, so a thread fetches orders from the keeper. That thread also leaves the
+group when the keeper has forgotten it or died.
+
+The keeper imports this module, so torch is imported only in the actor.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import threading
+import traceback
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import ray
+from ray.exceptions import ActorUnavailableError, RayError
+
+from kubecollective_worker.actor_groups.records import Deferred, Invitation, Message, Place
+from kubecollective_worker.calls.contract import Interrupted
+from kubecollective_worker.rank.errors import FormationError
+
+if TYPE_CHECKING:
+    from kubecollective_worker.actor_groups.member import Member
+
+_members: dict[str, Member] = {}
+
+
+def is_member(_: Any, uid: str) -> bool:
+    return uid in _members
+
+
+def take_step(instance: Any, keeper: Any, message: Message) -> Any:
+    try:
+        loop = asyncio.get_running_loop()
+    except RuntimeError:
+        loop = None
+    if message.method == "enlist":
+        step = partial(_enlist, instance, loop, keeper, *message.args)
+    else:
+        step = partial(_dispatch, message)
+    if loop is None:
+        return _outcome(step)
+    _answer_later(keeper, message.ticket, step)
+    return Deferred()
+
+
+def _enlist(
+    instance: Any, loop: asyncio.AbstractEventLoop | None, keeper: Any, invitation: Invitation
+) -> Place:
+    from kubecollective_worker.actor_groups.member import Member
+
+    for other in [member.invitation for member in list(_members.values())]:
+        if other.namespace == invitation.namespace:
+            if other.uid not in invitation.current:
+                _quit(other.uid)
+        elif other.backend == invitation.backend:
+            raise FormationError(
+                "AlreadyInGroup",
+                f"it is in a {other.backend} group of the Ray namespace {other.namespace!r}. An "
+                "actor can be in one group per backend",
+            )
+    member = _members[invitation.uid] = Member(invitation, instance, loop)
+    try:
+        return member.place()
+    finally:
+        threading.Thread(target=_obey, args=(keeper, invitation), daemon=True).start()
+
+
+def _obey(keeper: Any, invitation: Invitation) -> None:
+    fetch = keeper.orders.options(enable_task_events=False)
+    while invitation.uid in _members:
+        try:
+            orders = ray.get(fetch.remote(invitation.uid, invitation.rank))
+        except ActorUnavailableError:
+            continue
+        except RayError:
+            orders = None
+        if orders is None:
+            break
+        for order in orders:
+            _answer_later(keeper, order.ticket, partial(_dispatch, order))
+    _quit(invitation.uid)
+
+
+def _dispatch(message: Message) -> Any:
+    if message.method == "quit":
+        return _quit(message.uid)
+    if (member := _members.get(message.uid)) is None:
+        raise FormationError("ActorRestarted", "its actor has restarted, and so left the group")
+    return getattr(member, message.method)(*message.args)
+
+
+def _quit(uid: str) -> None:
+    if member := _members.get(uid):
+        member.quit()
+        _members.pop(uid, None)
+
+
+def _answer_later(keeper: Any, ticket: int, step: Callable[[], Any]) -> None:
+    def answer() -> None:
+        outcome = _outcome(step)
+        with contextlib.suppress(RayError):
+            keeper.answer.remote(ticket, outcome)
+
+    threading.Thread(target=answer, name="kubecollective-step", daemon=True).start()
+
+
+def _outcome(step: Callable[[], Any]) -> Any:
+    """The result, or an error that the keeper can read without torch or the user's code."""
+    try:
+        return step()
+    except FormationError as error:
+        return error
+    except (Exception, Interrupted, SystemExit) as error:
+        return FormationError(type(error).__name__, str(error), traceback.format_exc())

@@ -1,0 +1,107 @@
+"""The handle of a group of actors: the client's calls, carried by Ray."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+import uuid
+from collections.abc import Iterable
+from typing import Any
+
+import ray
+from ray.exceptions import GetTimeoutError, RayActorError
+
+from kubecollective.client.calling import AllRanks
+from kubecollective.client.lane import Lane, Turn
+from kubecollective.client.output import print_line
+from kubecollective.errors import CallRefused
+from kubecollective_worker.actor_groups.records import Record
+from kubecollective_worker.calls.messages import Call, Kind, Verdict
+
+_OUTPUT_SECONDS = 0.1
+
+
+class ActorGroup(AllRanks):
+    """Any thread may use it, and it can be passed to tasks and actors."""
+
+    def __init__(self, keeper: Any, record: Record) -> None:
+        lane = Lane(_Transport(keeper, record), None, print_line)
+        super().__init__(lambda: lane)
+        self._keeper, self._record = keeper, record
+
+    @property
+    def name(self) -> str:
+        return self._record.name
+
+    @property
+    def backend(self) -> str:
+        return self._record.backend
+
+    @property
+    def actors(self) -> list[Any]:
+        """In rank order."""
+        return list(self._record.actors)
+
+    def get_rank(self, actor: Any) -> int:
+        """The actor's rank, or -1 if it is not in this group."""
+        return self._record.actors.index(actor) if actor in self._record.actors else -1
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ActorGroup) and other._record.uid == self._record.uid
+
+    def __hash__(self) -> int:
+        return hash(self._record.uid)
+
+    def __reduce__(self) -> Any:
+        return ActorGroup, (self._keeper, self._record)
+
+    def __repr__(self) -> str:
+        return f"<ActorGroup {self.name}: {len(self._record.actors)} ranks on {self.backend}>"
+
+
+def refuse_to_wait_for_self(actors: Iterable[Any]) -> None:
+    """A serial actor that waits for its own group holds the thread that the group needs."""
+    if threading.current_thread() is threading.main_thread():
+        context = ray.get_runtime_context()
+        in_actor = context.worker.mode == ray.WORKER_MODE and context.get_actor_id()
+        if in_actor and context.current_actor in actors:
+            raise CallRefused(
+                "an actor cannot wait for a group that it is in. Do this from outside the group"
+            )
+
+
+class _Transport:
+    """Implements `client.lane.Transport`."""
+
+    def __init__(self, keeper: Any, record: Record) -> None:
+        self._keeper, self._record = keeper, record
+
+    def exchange(self, call: Call, turn: Turn) -> Verdict:
+        refuse_to_wait_for_self(self._record.actors)
+        key, name = uuid.uuid4().hex, self._record.name
+        call = dataclasses.replace(call, timeout=turn.seconds_left())
+        answer = self._keeper.call.remote(self._record.uid, key, call)
+        try:
+            while not turn.cancelled:
+                try:
+                    verdict, output = ray.get(answer, timeout=_OUTPUT_SECONDS)
+                except GetTimeoutError:
+                    _pass_on(ray.get(self._keeper.output.remote(key)), turn)
+                    continue
+                _pass_on(output, turn)
+                return verdict or Verdict(Kind.UNAVAILABLE, f"group {name} has been destroyed")
+        except RayActorError:
+            return Verdict(Kind.UNAVAILABLE, f"group {name} is gone, with the actor that kept it")
+        except BaseException:
+            ray.cancel(answer)
+            raise
+        ray.cancel(answer)
+        return Verdict(Kind.UNAVAILABLE, "the call was cancelled")
+
+    def close(self) -> None:
+        """Ray holds the connection."""
+
+
+def _pass_on(output: Iterable[tuple[int, bytes]], turn: Turn) -> None:
+    for rank, data in output:
+        turn.lines.add(rank, data)
