@@ -14,6 +14,10 @@ gpuWorkerImage: localhost/kubecollective-worker:0.1.0-cuda
 # Serve only this namespace, with a Role there in place of a ClusterRole. Empty means all.
 watchNamespace: ""
 
+# Turn off, with a watchNamespace, to install without any right over the cluster. The operator
+# then cannot read nodes, and the users' view and edit roles are not extended.
+clusterRoles: true
+
 # DEBUG, INFO, WARNING or ERROR.
 logLevel: INFO
 
@@ -21,7 +25,16 @@ crd:
   # Turn off when another release, or your own tooling, owns the CRD.
   install: true
 
-# The rest is for the operator's own pod.
+# These need the Prometheus Operator's CRDs. The metrics are served either way, on port 8080.
+monitoring:
+  serviceMonitor: false
+  alerts: false # needs serviceMonitor
+  labels: {} # on both, for the selectors of your Prometheus
+
+# The rest is for the operator's own pods. One leads, and the others stand by.
+replicas: 2
+priorityClassName: ""
+podAnnotations: {}
 imagePullSecrets: []
 resources:
   requests: {cpu: 100m, memory: 128Mi}

@@ -2,7 +2,8 @@
 
 Each line holds one request open, which the coordinator answers when its report changes. So news
 arrives at once, and a settled group costs almost nothing. TCP keep-alive finds a dead node. A
-coordinator runs beside its users' code, so its report is untrusted input.
+coordinator runs beside its users' code, so its report is untrusted input, and no reconcile ever
+waits for one.
 """
 
 from __future__ import annotations
@@ -18,7 +19,9 @@ from typing import Any
 import aiohttp
 from pydantic import TypeAdapter
 
+from kubecollective_operator.election import NotLeader
 from kubecollective_operator.observation import Contact
+from kubecollective_operator.pace import Pace
 from kubecollective_operator.workqueue import Key
 from kubecollective_worker.protocol import (
     DESIRED_PATH,
@@ -45,7 +48,7 @@ def parse_report(data: bytes) -> Report:
         numbers.append(role.epoch)
         if found := role.verification:
             numbers += [found.first_collective_seconds, found.latency_seconds]
-            numbers.append(found.bus_bandwidth / 2**30)
+            numbers.append(found.bus_bandwidth // 2**30)
     words = [report.instance]
     if failure := report.last_failure:
         numbers += [failure.time, failure.rank or 0, failure.exit_code or 0]
@@ -62,12 +65,16 @@ class _Line:
     address: str
     token: str
     contact: Contact = dataclasses.field(default_factory=Contact)
-    task: asyncio.Task[None] | None = None
+    pace: Pace = dataclasses.field(default_factory=lambda: Pace(burst=30, per_second=2))
+    listening: asyncio.Task[None] | None = None
+    #: The latest instruction, until it has been sent.
+    unsent: Desired | None = None
+    sending: asyncio.Task[None] | None = None
 
 
 class Coordinators:
-    def __init__(self, changed: Callable[[Key], None]) -> None:
-        self._changed = changed
+    def __init__(self, changed: Callable[[Key], None], fence: Callable[[], None]) -> None:
+        self._changed, self._fence = changed, fence
         self._lines: dict[Key, _Line] = {}
         connector = aiohttp.TCPConnector(limit=0, socket_factory=_kept_alive)
         self._session = aiohttp.ClientSession(connector=connector, auto_decompress=False)
@@ -83,28 +90,41 @@ class Coordinators:
         if line is None or (line.address, line.token) != (address, token):
             self.hang_up(key)
             line = self._lines[key] = _Line(address, token)
-            line.task = asyncio.create_task(self._listen(key, line))
+            line.listening = asyncio.create_task(self._listen(key, line))
         return line.contact
 
     def hang_up(self, key: Key) -> None:
-        if (line := self._lines.pop(key, None)) and line.task:
-            line.task.cancel()
+        if line := self._lines.pop(key, None):
+            for task in filter(None, (line.listening, line.sending)):
+                task.cancel()
 
-    async def instruct(self, key: Key, desired: Desired) -> None:
+    def instruct(self, key: Key, desired: Desired) -> None:
+        """Send it after any that is on its way. The answer, or the lack of one, comes as news."""
         line = self._lines[key]
-        try:
-            body = dataclasses.asdict(desired)
-            report = await self._ask(line, "PUT", DESIRED_PATH, _ANSWER_SECONDS, json=body)
-        except _ERRORS as error:
-            self._failed(key, line, error)
-            self._listen_anew(key, line)
-        else:
-            self._heard(key, line, report)
+        line.unsent = desired
+        if line.sending is None or line.sending.done():
+            line.sending = asyncio.create_task(self._send(key, line))
+
+    async def _send(self, key: Key, line: _Line) -> None:
+        while desired := line.unsent:
+            try:
+                self._fence()
+                body = dataclasses.asdict(desired)
+                report = await self._ask(line, "PUT", DESIRED_PATH, _ANSWER_SECONDS, json=body)
+            except NotLeader:
+                return
+            except _ERRORS as error:
+                self._failed(key, line, error)
+                self._listen_anew(key, line)
+            else:
+                self._heard(key, line, report)
+            if line.unsent == desired:
+                line.unsent = None
 
     def _listen_anew(self, key: Key, line: _Line) -> None:
-        if line.task:
-            line.task.cancel()
-        line.task = asyncio.create_task(self._listen(key, line, pause=1.0))
+        if line.listening:
+            line.listening.cancel()
+        line.listening = asyncio.create_task(self._listen(key, line, pause=1.0))
 
     async def _listen(self, key: Key, line: _Line, pause: float = 0.0) -> None:
         after = -1
@@ -120,7 +140,7 @@ class Coordinators:
                 after = -1
             else:
                 self._heard(key, line, report)
-                after, pause = report.serial, 0.02
+                after, pause = report.serial, max(0.02, line.pace.delay())
 
     def _heard(self, key: Key, line: _Line, report: Report) -> None:
         known = line.contact.report

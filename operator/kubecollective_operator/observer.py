@@ -29,6 +29,8 @@ from kubecollective_operator.plan import conditions
 from kubecollective_operator.workqueue import Key
 
 _DISRUPTIONS = {"PreemptionByScheduler": "Preempted", "DeletionByTaintManager": "NodeLost"}
+#: At once. A huge group must leave connections for the others.
+_NODE_READS = 8
 
 
 class Observer:
@@ -38,12 +40,15 @@ class Observer:
         self.refusals: dict[Key, Cause] = {}
         self._nodes: MutableMapping[str, Node] = TTLCache(maxsize=10_000, ttl=3)
         self._disruptions: MutableMapping[Key, dict[str, Cause]] = TTLCache(10_000, ttl=300)
+        self._pod_versions: MutableMapping[Key, str] = TTLCache(100_000, ttl=300)
+        self._node_reads = asyncio.Semaphore(_NODE_READS)
 
     def token(self, group: CollectiveGroup) -> str:
         return tokens.group_token(self._key, group.metadata.uid)
 
     def note_pod(self, key: Key, pod: Json) -> None:
         """Keep why a pod is being removed. It may be gone before its group is next looked at."""
+        self._pod_versions[key] = pod["metadata"]["resourceVersion"]
         if cause := condition(pod, "DisruptionTarget", "True"):
             reason = _DISRUPTIONS.get(cause.reason, "Evicted")
             noted = {pod["metadata"]["name"]: Cause(reason, cause.message)}
@@ -75,11 +80,30 @@ class Observer:
         metadata = group.metadata
         stored, listed = await asyncio.gather(
             self._api.get(kube.RAY_CLUSTERS, metadata.namespace, names.cluster_name(metadata.name)),
-            self._api.select(kube.PODS, metadata.namespace, f"{names.UID_LABEL}={metadata.uid}"),
+            self._pods(group),
         )
         cluster = Cluster.parse(stored) if stored else None
         foreign = cluster.uid if cluster and cluster.owner_uid != metadata.uid else None
         return cluster, tuple(p for p in map(Pod.parse, listed) if p and p.cluster_uid != foreign)
+
+    async def _pods(self, group: CollectiveGroup) -> list[Json]:
+        """Ask the API server's cache: for a live answer it may read all the namespace's pods.
+
+        The answer is at least as new as the group's latest event. But that a pod is gone is
+        believed only from a live answer, because the cure may be a new cluster.
+        """
+        key = Key(group.metadata.namespace, group.metadata.name)
+        wanted = (kube.PODS, key.namespace, f"{names.UID_LABEL}={group.metadata.uid}")
+        try:
+            pods = await self._api.select(*wanted, self._pod_versions.get(key, "0"))
+        except kube.Unavailable:
+            self._pod_versions.pop(key, None)  # After a restore of etcd it may never be reached.
+            raise
+        if (known := group.status.coordinator) and known.pod:
+            expected = {known.pod, *(p.name for role in group.status.workers for p in role.pods)}
+            if expected - {pod["metadata"]["name"] for pod in pods}:
+                return await self._api.select(*wanted)
+        return pods
 
     def _contact(self, key: Key, group: CollectiveGroup, pods: tuple[Pod, ...]) -> Contact:
         head = live_head(pods)
@@ -106,6 +130,13 @@ class Observer:
 
     async def _node(self, name: str) -> Node:
         if (node := self._nodes.get(name)) is None:
-            stored = await self._api.get(kube.NODES, "", name)
-            node = self._nodes[name] = Node.parse(stored) if stored else Node(ready=False)
+            try:
+                async with self._node_reads:
+                    stored = await self._api.get(kube.NODES, "", name)
+                node = Node.parse(stored) if stored else Node(ready=False)
+            except kube.ApiError as error:
+                if error.status != kube.FORBIDDEN:
+                    raise
+                node = Node()  # The chart was installed without its ClusterRoles.
+            self._nodes[name] = node
         return node

@@ -7,13 +7,14 @@ import random
 from dataclasses import dataclass
 
 from kubecollective.api import CollectiveGroup, GroupStatus
-from kubecollective_operator import kube
+from kubecollective_operator import kube, metrics
 from kubecollective_operator.coordinators import Coordinators
 from kubecollective_operator.manifests import names
 from kubecollective_operator.manifests.disruption import budget_name, disruption_budget
 from kubecollective_operator.manifests.event import event
 from kubecollective_operator.manifests.raycluster import ray_cluster
 from kubecollective_operator.manifests.secret import token_secret
+from kubecollective_operator.milestones import Formed, Recovered, milestone
 from kubecollective_operator.observation import Cause, Observation
 from kubecollective_operator.observer import Observer
 from kubecollective_operator.plan import actions, plan
@@ -61,14 +62,19 @@ class Reconciler:
         version = await self.api.replace_field(
             kube.GROUPS, *key, version, "/status", status.to_dict()
         )
+        match milestone(group.status, status, seen.now):
+            case Formed(seconds):
+                metrics.TIME_TO_READY.observe(seconds)
+            case Recovered(reason, seconds):
+                metrics.recovered(reason, seconds)
         for news in announcements(group.status, status):
-            _log.info("%s: %s: %s", key, news.reason, news.message, extra={"group": str(key)})
+            _log.info("%s: %s", news.reason, news.message)
             try:
                 await self.api.create(
                     kube.EVENTS, event(group, news.reason, news.message, news.warning, seen.now)
                 )
             except kube.ApiError as error:  # A namespace that is being deleted takes no Events.
-                _log.debug("%s: cannot create an Event: %s", key, error)
+                _log.debug("Cannot create an Event: %s", error)
         return version
 
     async def _act(
@@ -93,7 +99,7 @@ class Reconciler:
             case actions.Shield(cluster, wanted=False):
                 await api.delete(kube.BUDGETS, namespace, budget_name(cluster))
             case actions.Instruct(desired):
-                await self.coordinators.instruct(key, desired)
+                self.coordinators.instruct(key, desired)
 
     async def _create_cluster(self, key: Key, group: CollectiveGroup) -> None:
         """A refusal is no error of ours: the next plan shows it to the user, and tries again."""

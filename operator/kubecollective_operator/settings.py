@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import socket
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass, fields
+from typing import Any
 
 
 @dataclass(frozen=True)
 class Settings:
-    #: The operator's own namespace, which holds its key.
+    #: The operator's own namespace, which holds its key and its Lease.
     namespace: str
     #: The image from which the runtime is copied into each pod.
     runtime_image: str
@@ -18,12 +20,27 @@ class Settings:
     #: Empty for all namespaces.
     watch_namespace: str = ""
     log_level: str = "INFO"
+    #: For the probes and the metrics.
+    port: int = 8080
+    lease: str = "kubecollective"
+    lease_seconds: int = 15
+    #: The name under which this replica holds the Lease. A restarted container takes it up at once.
+    identity: str = socket.gethostname()
+    #: How long one request to watch lasts.
+    watch_seconds: int = 30
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> Settings:
-        names = {field: f"KUBECOLLECTIVE_{field.upper()}" for field in cls.__dataclass_fields__}
-        given = {field: environment[name] for field, name in names.items() if environment.get(name)}
-        for field, name in names.items():
-            if field not in given and not hasattr(cls, field):
-                raise SystemExit(f"{name} is not set. The Helm chart sets it.")
+        given: dict[str, Any] = {}
+        for field in fields(cls):
+            name = f"KUBECOLLECTIVE_{field.name.upper()}"
+            if not (text := environment.get(name)):
+                if field.default is MISSING:
+                    raise SystemExit(f"{name} is not set. The Helm chart sets it.")
+            elif not isinstance(field.default, int):
+                given[field.name] = text
+            elif text.isdecimal() and int(text) > 0:
+                given[field.name] = int(text)
+            else:
+                raise SystemExit(f"{name} must be a whole number above 0, not {text!r}.")
         return cls(**given)

@@ -2,17 +2,31 @@
 
 from __future__ import annotations
 
+import asyncio
 import base64
 import hmac
+import logging
 import secrets
 
 from kubecollective_operator import kube
+from kubecollective_operator.election import NotLeader
+
+_log = logging.getLogger(__name__)
 
 KEY_SECRET = "kubecollective-key"
 
 
 async def load_key(api: kube.Kube, namespace: str) -> bytes:
     """Read the key, making it first if need be. The chart cannot: it renders the same each time."""
+    while True:
+        try:
+            return await _read_or_make(api, namespace)
+        except (kube.Unavailable, NotLeader) as error:
+            _log.warning("Cannot read the key: %s", error)
+            await asyncio.sleep(1)
+
+
+async def _read_or_make(api: kube.Kube, namespace: str) -> bytes:
     while (secret := await api.get(kube.SECRETS, namespace, KEY_SECRET)) is None:
         await api.create(
             kube.SECRETS,

@@ -1,4 +1,4 @@
-"""The operator's edge to kopf, which only watches: each event puts its group on the queue.
+"""The operator's edge to kopf, which only watches.
 
 kopf's other kinds of handler write annotations and finalizers onto the objects that they watch.
 """
@@ -6,52 +6,126 @@ kopf's other kinds of handler write annotations and finalizers onto the objects 
 from __future__ import annotations
 
 import asyncio
+import itertools
+import logging
+import time
+from collections.abc import Callable
 from typing import Any
 
+import aiohttp
 import kopf
 
-from kubecollective.api import GROUP, GROUP_LABEL, PLURAL, VERSION
+from kubecollective.api import API_VERSION, GROUP, GROUP_LABEL, PLURAL, VERSION
+from kubecollective_operator import kube
+from kubecollective_operator.login import Login
 from kubecollective_operator.manifests import names
-from kubecollective_operator.observer import Observer
-from kubecollective_operator.workqueue import Key, WorkQueue
+from kubecollective_operator.settings import Settings
+from kubecollective_operator.workqueue import Key
 
-#: A watch is opened again this often, so one that has silently died does not stay dead.
-_WATCH_SECONDS = 120
+_log = logging.getLogger(__name__)
+
+#: Is given the group, the object, and the kind of event: None if it comes from a listing.
+Listener = Callable[[Key, kube.Json, str | None], None]
+
+_WATCHED = (PLURAL, "pods")
 
 
-async def watch(queue: WorkQueue, observer: Observer, namespace: str, ready: asyncio.Event) -> None:
-    """Watch until the process is told to stop."""
-    registry = kopf.OperatorRegistry()
+class Watches:
+    """The API server ends each watch after `watch_seconds`, and it is opened again.
 
-    @kopf.on.login(registry=registry)
-    async def login(**arguments: Any) -> kopf.ConnectionInfo | None:
-        return kopf.login_with_service_account(**arguments) or await kopf.login_via_async_client(
-            **arguments
+    So a watch that has silently died is given up soon after that. And one that was read to its end
+    has missed nothing until then, which is what the probes ask for: kopf itself cannot tell.
+    """
+
+    def __init__(self, login: Login, settings: Settings) -> None:
+        self._login, self._settings = login, settings
+        self._complete_at: dict[str, float] = {}
+        self.started = False
+
+    def behind(self) -> list[str]:
+        """The resources whose news may not be reaching us."""
+        recently = time.monotonic() - 3 * self._settings.watch_seconds
+        return [name for name in _WATCHED if self._complete_at.get(name, recently) <= recently]
+
+    async def run(self, group_changed: Listener, pod_changed: Listener) -> None:
+        """Watch until the process is told to stop. kopf takes over the signals."""
+        await self._wait_for_crd()
+        self.started = True
+        registry = kopf.OperatorRegistry()
+
+        @kopf.on.login(registry=registry)
+        async def login(**_: Any) -> kopf.AiohttpSession:
+            session = self._login.session(self._note_completion)
+            return kopf.AiohttpSession(server=self._login.server, aiohttp_session=session)
+
+        @kopf.on.event(GROUP, VERSION, PLURAL, registry=registry)
+        async def on_group(event: kopf.RawEvent, **_: Any) -> None:
+            metadata = event["object"]["metadata"]
+            key = Key(metadata["namespace"], metadata["name"])
+            group_changed(key, dict(event["object"]), event["type"])
+
+        @kopf.on.event("", "v1", "pods", labels={GROUP_LABEL: kopf.PRESENT}, registry=registry)
+        async def on_pod(event: kopf.RawEvent, **_: Any) -> None:
+            metadata = event["object"]["metadata"]
+            key = Key(metadata["namespace"], metadata["labels"][GROUP_LABEL])
+            pod_changed(key, dict(event["object"]), event["type"])
+
+        namespace = self._settings.watch_namespace
+        # `kopf.operator` would, on stopping, wait for our tasks too, and then cancel them.
+        tasks = await kopf.spawn_tasks(
+            registry=registry,
+            settings=self._kopf_settings(),
+            standalone=True,
+            clusterwide=not namespace,
+            namespaces=[namespace] if namespace else [],
         )
+        try:
+            for ended in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
+                ended.result()
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
 
-    @kopf.on.event(GROUP, VERSION, PLURAL, registry=registry)
-    async def group_changed(event: kopf.RawEvent, **_: Any) -> None:
-        metadata = event["object"]["metadata"]
-        queue.add(Key(metadata["namespace"], metadata["name"]))
+    def _kopf_settings(self) -> kopf.OperatorSettings:
+        seconds = self._settings.watch_seconds
+        settings = kopf.OperatorSettings()
+        settings.posting.enabled = False
+        settings.scanning.disabled = True
+        settings.process.ultimate_exiting_timeout = None
+        settings.watching.label_selectors["", "v1", "pods"] = names.UID_LABEL
+        settings.watching.server_timeout = seconds
+        settings.watching.client_timeout = seconds + max(2, seconds / 6)
+        settings.watching.chunk_size = 200
+        settings.networking.request_timeout = 2 * seconds
+        # By default kopf gives up after a minute of errors.
+        settings.networking.error_backoffs = itertools.repeat(2)
+        # By default a task for each object keeps that object in memory for 5 s.
+        settings.queueing.idle_timeout = 0.05
+        return settings
 
-    @kopf.on.event("", "v1", "pods", labels={GROUP_LABEL: kopf.PRESENT}, registry=registry)
-    async def pod_changed(event: kopf.RawEvent, **_: Any) -> None:
-        metadata = event["object"]["metadata"]
-        key = Key(metadata["namespace"], metadata["labels"][GROUP_LABEL])
-        observer.note_pod(key, dict(event["object"]))
-        queue.add(key)
+    async def _wait_for_crd(self) -> None:
+        """kopf looks once for the resources, and never watches one that comes later."""
+        api = kube.Kube(self._login)
+        try:
+            for attempt in itertools.count():
+                try:
+                    served = await api.get(kube.DISCOVERY, "", API_VERSION) or {"resources": []}
+                    if any(resource["name"] == PLURAL for resource in served["resources"]):
+                        return
+                    why = "it is not installed"
+                except (kube.ApiError, kube.Unavailable) as error:
+                    why = str(error)
+                if attempt % 60 == 0:
+                    _log.warning("Waiting for the CRD %s.%s: %s", PLURAL, GROUP, why)
+                await asyncio.sleep(1)
+        finally:
+            await api.close()
 
-    settings = kopf.OperatorSettings()
-    settings.posting.enabled = False
-    settings.scanning.disabled = True
-    settings.watching.label_selectors["", "v1", "pods"] = names.UID_LABEL
-    settings.watching.server_timeout = _WATCH_SECONDS
-    settings.watching.client_timeout = _WATCH_SECONDS + 15
-    await kopf.operator(
-        registry=registry,
-        settings=settings,
-        standalone=True,
-        clusterwide=not namespace,
-        namespaces=[namespace] if namespace else [],
-        ready_flag=ready,
-    )
+    async def _note_completion(
+        self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
+        response, resource = await send(request), request.url.name
+        if response.status == 200 and resource in _WATCHED:
+            response.content.on_eof(lambda: self._complete_at.update({resource: time.monotonic()}))
+        return response

@@ -22,9 +22,17 @@ OPERATOR_MAY = {
     "secrets": {"create"},
     "events": {"create"},
     "poddisruptionbudgets": {"get", "create", "delete"},
+    "workloads": {"list"},
     "nodes": {"get"},
 }
-KEY = {"secrets[kubecollective-key]": {"get"}}
+
+
+def at_home(name):
+    return {
+        "secrets[kubecollective-key]": {"get"},
+        "leases": {"create"},
+        f"leases[{name}]": {"get", "update"},
+    }
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +83,8 @@ def test_the_chart_has_the_version_of_the_package():
 
 
 def test_it_renders_the_same_every_time(cluster):
-    assert render(cluster) == render(cluster)
+    values = {"monitoring": {"serviceMonitor": True, "alerts": True, "labels": {"a": "b"}}}
+    assert render(cluster, values) == render(cluster, values)
 
 
 def test_its_crd_is_the_plain_one(cluster):
@@ -89,6 +98,7 @@ def test_every_value_reaches_the_pod(cluster):
         "imagePullSecrets": [{"name": "pull"}],
         "nodeSelector": {"spot": "true"},
         "tolerations": [{"operator": "Exists"}],
+        "priorityClassName": "high",
     }
     resources = {"requests": {"cpu": 1, "memory": "1Gi"}, "limits": {"memory": "2Gi"}}
     values = for_the_pod | {
@@ -107,6 +117,7 @@ def test_every_value_reaches_the_pod(cluster):
     assert container["imagePullPolicy"] == "Never"
     assert {each["name"]: each["value"] for each in container["env"]} == {
         "KUBECOLLECTIVE_NAMESPACE": "ops",
+        "KUBECOLLECTIVE_LEASE": "kubecollective",
         "KUBECOLLECTIVE_WATCH_NAMESPACE": "2024",
         "KUBECOLLECTIVE_RUNTIME_IMAGE": "registry.example:5000/op:1.10",
         "KUBECOLLECTIVE_RUNTIME_PULL_POLICY": "Never",
@@ -150,7 +161,7 @@ def test_the_operators_pod_is_admitted_at_the_restricted_level(cluster, namespac
 def test_the_operator_has_these_rights_and_no_more(cluster, namespace):
     operator = f"system:serviceaccount:{NAMESPACE}:kubecollective"
     assert rights(cluster, operator, namespace) == OPERATOR_MAY
-    assert rights(cluster, operator, NAMESPACE) == OPERATOR_MAY | KEY
+    assert rights(cluster, operator, NAMESPACE) == OPERATOR_MAY | at_home("kubecollective")
 
 
 def test_viewers_read_groups_and_editors_change_them_but_neither_writes_status(cluster, namespace):
@@ -193,7 +204,7 @@ def test_a_one_namespace_release_upgrades_its_crd_and_leaves_it_behind(cluster, 
         install(watched)
         wait_for(lambda: rights(cluster, operator, watched) == OPERATOR_MAY, "the Role's rights")
         assert rights(cluster, operator, "default") == {"nodes": {"get"}}
-        assert rights(cluster, operator, namespace) == KEY | {
+        assert rights(cluster, operator, namespace) == at_home(f"{namespace}-kubecollective") | {
             "nodes": {"get"},
             "secrets": {"create"},
         }

@@ -20,3 +20,7 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end -}}
+
+{{- define "kubecollective.monitoringLabels" -}}
+{{ merge (include "kubecollective.labels" . | fromYaml) .Values.monitoring.labels | toYaml }}
+{{- end -}}

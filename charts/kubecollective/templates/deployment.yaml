@@ -5,15 +5,18 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "kubecollective.labels" . | nindent 4 }}
 spec:
-  # There is no leader election, so the old operator stops before the new one starts.
-  replicas: 1
+  replicas: {{ .Values.replicas }}
   strategy:
-    type: Recreate
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
     matchLabels: {{- include "kubecollective.selector" . | nindent 6 }}
   template:
     metadata:
       labels: {{- include "kubecollective.labels" . | nindent 8 }}
+      {{- with .Values.podAnnotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
     spec:
       serviceAccountName: {{ include "kubecollective.name" . }}
       enableServiceLinks: false
@@ -31,6 +34,8 @@ spec:
           env:
             - name: KUBECOLLECTIVE_NAMESPACE
               value: {{ .Release.Namespace | quote }}
+            - name: KUBECOLLECTIVE_LEASE
+              value: {{ include "kubecollective.name" . | quote }}
             - name: KUBECOLLECTIVE_WATCH_NAMESPACE
               value: {{ .Values.watchNamespace | default "" | quote }}
             - name: KUBECOLLECTIVE_RUNTIME_IMAGE
@@ -44,19 +49,19 @@ spec:
             - name: KUBECOLLECTIVE_LOG_LEVEL
               value: {{ .Values.logLevel }}
           ports:
-            - name: health
+            - name: http
               containerPort: 8080
           startupProbe:
-            httpGet: {path: /healthz, port: health}
+            httpGet: {path: /healthz, port: http}
             periodSeconds: 1
             timeoutSeconds: 5
             failureThreshold: 120
           readinessProbe:
-            httpGet: {path: /readyz, port: health}
+            httpGet: {path: /readyz, port: http}
             periodSeconds: 2
             timeoutSeconds: 5
           livenessProbe:
-            httpGet: {path: /healthz, port: health}
+            httpGet: {path: /healthz, port: http}
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6
@@ -75,6 +80,17 @@ spec:
         - name: tmp
           emptyDir:
             sizeLimit: 16Mi
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels: {{- include "kubecollective.selector" . | nindent 20 }}
+      {{- with .Values.priorityClassName }}
+      priorityClassName: {{ . | quote }}
+      {{- end }}
       {{- with .Values.imagePullSecrets }}
       imagePullSecrets: {{- toYaml . | nindent 8 }}
       {{- end }}
@@ -84,3 +100,17 @@ spec:
       {{- with .Values.tolerations }}
       tolerations: {{- toYaml . | nindent 8 }}
       {{- end }}
+{{- if gt (int .Values.replicas) 1 }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ include "kubecollective.name" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "kubecollective.labels" . | nindent 4 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "kubecollective.selector" . | nindent 6 }}
+{{- end }}

@@ -41,6 +41,9 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [create]
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [workloads]
+    verbs: [list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $role }}Binding
@@ -58,6 +61,7 @@ subjects:
   - kind: ServiceAccount
     name: {{ $name }}
     namespace: {{ .Release.Namespace | quote }}
+{{- if .Values.clusterRoles }}
 ---
 # Ranks are ordered by node labels, and nodes belong to no namespace.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -83,12 +87,15 @@ subjects:
   - kind: ServiceAccount
     name: {{ $name }}
     namespace: {{ .Release.Namespace | quote }}
+{{- else if not .Values.watchNamespace }}
+{{- fail "clusterRoles=false needs a watchNamespace: only a ClusterRole can serve all namespaces." }}
+{{- end }}
 ---
-# The operator makes one key, and derives every group's token from it.
+# In its own namespace: the key from which every group's token is derived, and the leader's Lease.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
-  name: {{ $name }}-key
+  name: {{ $name }}-own
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "kubecollective.labels" . | nindent 4 }}
 rules:
@@ -99,17 +106,24 @@ rules:
   - apiGroups: [""]
     resources: [secrets]
     verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [{{ $name | quote }}]
+    verbs: [get, update]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
-  name: {{ $name }}-key
+  name: {{ $name }}-own
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "kubecollective.labels" . | nindent 4 }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: Role
-  name: {{ $name }}-key
+  name: {{ $name }}-own
 subjects:
   - kind: ServiceAccount
     name: {{ $name }}

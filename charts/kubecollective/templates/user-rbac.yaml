@@ -1,3 +1,4 @@
+{{- if .Values.clusterRoles -}}
 # See groups and their status.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -34,3 +35,4 @@ rules:
   - apiGroups: [""]
     resources: [pods/portforward]
     verbs: [get, create]
+{{- end }}

@@ -1,0 +1,46 @@
+"""The operator's Prometheus metrics. No label holds a name, so their number stays small."""
+
+from __future__ import annotations
+
+from prometheus_client import Counter, Gauge, Histogram, disable_created_metrics
+
+disable_created_metrics()  # type: ignore[no-untyped-call]
+
+_WAITS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 60, 120, 300, 600, 1800, 3600)
+#: A failure's reason comes from a coordinator, which could invent one after another.
+_MOST_REASONS = 40
+
+GROUPS = Gauge("kubecollective_groups", "Groups, by phase. Only the leader counts.", ["phase"])
+STALLED = Gauge("kubecollective_groups_stalled", "Groups that are stalled, and have not failed.")
+TIME_TO_READY = Histogram(
+    "kubecollective_time_to_ready_seconds",
+    "From the start of a new, changed or resumed group until it was Ready.",
+    buckets=_WAITS,
+)
+_RECOVERY = Histogram(
+    "kubecollective_recovery_seconds",
+    "From a failure until its group was Ready again.",
+    ["reason"],
+    buckets=_WAITS,
+)
+RECONCILE_SECONDS = Histogram("kubecollective_reconcile_seconds", "How long a reconcile took.")
+RECONCILE_ERRORS = Counter(
+    "kubecollective_reconcile_errors", "Reconciles that ended in an error.", ["cause"]
+)
+QUEUE_DEPTH = Gauge("kubecollective_queue_depth", "Groups that wait for a reconcile.")
+API_REQUESTS = Counter(
+    "kubecollective_api_requests", "Requests to the API server, by answer.", ["method", "code"]
+)
+LEADER = Gauge("kubecollective_leader", "1 on the replica that acts, and 0 on the others.")
+
+# Prometheus sees no increase in a series that starts at 1.
+for _cause in ("ApiError", "NotLeader", "Unavailable", "Unexpected"):
+    RECONCILE_ERRORS.labels(_cause)
+
+_reasons: set[str] = set()
+
+
+def recovered(reason: str, seconds: float) -> None:
+    if len(_reasons) < _MOST_REASONS:
+        _reasons.add(reason)
+    _RECOVERY.labels(reason if reason in _reasons else "Other").observe(seconds)
