@@ -1,0 +1,45 @@
+"""Other projects' programs and CRDs, against which our rules and examples are checked."""
+
+import sys
+from pathlib import Path
+
+from hack import golang, paths
+from hack.cluster import kuberay
+from hack.commands import run
+from hack.once import cached, digest
+
+_PROMETHEUS = "prometheus==2.34.0"
+_BASES = "config/crd/bases"
+
+
+def promtool() -> Path:
+    def install(prefix: Path) -> None:
+        run(sys.executable, "-m", "hack.conda", prefix, _PROMETHEUS, cwd=paths.ROOT)
+
+    prefix = cached(f"prometheus-{digest(_PROMETHEUS)}", f"Installing {_PROMETHEUS}", install)
+    return prefix / "bin" / "promtool"
+
+
+def ray_cluster_crd() -> Path:
+    module = "github.com/ray-project/kuberay/ray-operator"
+    config = golang.manifests("kuberay", module, kuberay.VERSION, "config")
+    return config / "crd" / "bases" / "ray.io_rayclusters.yaml"
+
+
+def integration_crds() -> list[Path]:
+    source = golang.manifests("flux-source", "github.com/fluxcd/source-controller", "1.7.0", _BASES)
+    helm = golang.manifests("flux-helm", "github.com/fluxcd/helm-controller", "1.4.0", _BASES)
+    argo = golang.manifests("argo-cd", "github.com/argoproj/argo-cd/v3", "3.1.0", "manifests/crds")
+    prometheus = golang.manifests(
+        "prometheus-operator",
+        "github.com/prometheus-operator/prometheus-operator",
+        "0.85.0",
+        "example/prometheus-operator-crd",
+    )
+    return [
+        source / "source.toolkit.fluxcd.io_gitrepositories.yaml",
+        helm / "helm.toolkit.fluxcd.io_helmreleases.yaml",
+        argo / "application-crd.yaml",
+        prometheus / "monitoring.coreos.com_servicemonitors.yaml",
+        prometheus / "monitoring.coreos.com_prometheusrules.yaml",
+    ]
