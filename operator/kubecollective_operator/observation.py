@@ -117,10 +117,16 @@ class Cluster:
     deleting: bool = False
     #: Why KubeRay cannot create its pods.
     refusal: Cause | None = None
+    #: By role, in the cluster's own order.
+    replicas: Mapping[str, int] = field(default_factory=dict)
+    #: The Kueue queue that it is in, if any.
+    queue: str = ""
+    #: The operator never suspends a cluster, so a queue has: it waits, or was preempted.
+    suspended: bool = False
 
     @classmethod
     def parse(cls, cluster: Json) -> Cluster:
-        metadata = cluster["metadata"]
+        metadata, spec = cluster["metadata"], cluster.get("spec", {})
         annotations = metadata.get("annotations", {})
         owners = [owner for owner in metadata.get("ownerReferences", []) if owner.get("controller")]
         return cls(
@@ -132,6 +138,11 @@ class Cluster:
             created=seconds(metadata.get("creationTimestamp")),
             deleting="deletionTimestamp" in metadata,
             refusal=condition(cluster, "ReplicaFailure", "True"),
+            replicas={
+                g["groupName"]: g.get("replicas", 0) for g in spec.get("workerGroupSpecs", [])
+            },
+            queue=metadata.get("labels", {}).get(names.QUEUE_LABEL, ""),
+            suspended=bool(spec.get("suspend")),
         )
 
 
@@ -171,6 +182,8 @@ class Observation:
     has_budget: bool = False
     #: Why the API server refused to create one of the group's objects.
     refusal: Cause | None = None
+    #: Why the queue has not admitted the cluster, in its own words.
+    queue_message: str = ""
     #: Why Kubernetes removed pods, by their names. It may be known after they are gone.
     disruptions: Mapping[str, Cause] = field(default_factory=dict)
 

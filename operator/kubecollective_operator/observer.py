@@ -70,6 +70,7 @@ class Observer:
             pods=pods,
             nodes=await self._nodes_of(group, pods),
             has_budget=await self._has_budget(group, cluster),
+            queue_message=await self._queue_message(key, cluster),
             contact=self._contact(key, group, pods),
             refusal=self.refusals.get(key),
             disruptions=self._disruptions.get(key, {}),
@@ -113,11 +114,22 @@ class Observer:
         return self._coordinators.contact(key, coordinator_address(head), self.token(group))
 
     async def _has_budget(self, group: CollectiveGroup, cluster: Cluster | None) -> bool:
-        if cluster is None or not any(role.command for role in group.spec.workers):
+        if cluster is None or not group.spec.is_job:
             return False
         return bool(
             await self._api.get(kube.BUDGETS, group.metadata.namespace, budget_name(cluster))
         )
+
+    async def _queue_message(self, key: Key, cluster: Cluster | None) -> str:
+        if cluster is None or not (cluster.suspended and cluster.queue):
+            return ""
+        try:
+            selector = f"kueue.x-k8s.io/job-uid={cluster.uid}"
+            workloads = await self._api.select(kube.WORKLOADS, key.namespace, selector)
+        except kube.ApiError:  # Another version of Kueue. The group then waits without its words.
+            return ""
+        causes = (condition(workload, "QuotaReserved", "False") for workload in workloads)
+        return next((cause.message for cause in causes if cause), "")
 
     async def _nodes_of(self, group: CollectiveGroup, pods: Iterable[Pod]) -> dict[str, Node]:
         """Nodes matter only to a group that is unready, or has a pod without ranks."""

@@ -12,7 +12,8 @@ from kubecollective_operator.coordinators import Coordinators
 from kubecollective_operator.manifests import names
 from kubecollective_operator.manifests.disruption import budget_name, disruption_budget
 from kubecollective_operator.manifests.event import event
-from kubecollective_operator.manifests.raycluster import ray_cluster
+from kubecollective_operator.manifests.network import network_policy
+from kubecollective_operator.manifests.raycluster import ray_cluster, resize_patch
 from kubecollective_operator.manifests.secret import token_secret
 from kubecollective_operator.milestones import Formed, Recovered, milestone
 from kubecollective_operator.observation import Cause, Observation
@@ -92,6 +93,9 @@ class Reconciler:
                 await self._create_cluster(key, group)
             case actions.DeleteCluster(cluster):
                 await api.delete(kube.RAY_CLUSTERS, namespace, cluster.name, cluster.uid)
+            case actions.Resize(cluster, role, replicas, remove):
+                patch = resize_patch(list(cluster.replicas).index(role), role, replicas, remove)
+                await api.patch(kube.RAY_CLUSTERS, namespace, cluster.name, patch)
             case actions.RemovePod(pod):
                 await api.delete(kube.PODS, namespace, pod.name, pod.uid, at_once=True)
             case actions.Shield(cluster, wanted=True):
@@ -107,6 +111,7 @@ class Reconciler:
         cluster = ray_cluster(group, self.settings, secret["metadata"]["name"])
         try:
             await self.api.create(kube.SECRETS, secret)
+            await self.api.create(kube.NETWORK_POLICIES, network_policy(group))
             await self.api.create(kube.RAY_CLUSTERS, cluster)
         except kube.ApiError as error:
             reason = "QuotaExceeded" if "quota" in error.message else "CreationRefused"

@@ -52,6 +52,21 @@ class DesiredRole:
     pods: tuple[Pod, ...] = ()
     command: tuple[str, ...] = ()
     actor: str = ""
+    default_process_group: bool = True
+
+
+@dataclass(frozen=True)
+class Member:
+    role: str
+    #: Empty for all of the role's ranks.
+    ranks: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class DesiredLink:
+    name: str
+    backend: str
+    members: tuple[Member, ...]
 
 
 @dataclass(frozen=True)
@@ -73,6 +88,9 @@ class Desired:
     #: How long a job's processes get between SIGTERM and SIGKILL.
     grace_seconds: float = 15
     standby: bool = True
+    links: tuple[DesiredLink, ...] = ()
+    #: Stop, and report `idle`, after so long without a call. 0 for never.
+    idle_seconds: float = 0
     #: Tear the group down. The other fields then change nothing.
     stop: bool = False
     #: Stands for all the other fields, so that the operator sends a change only once.
@@ -84,7 +102,11 @@ class Desired:
             _known(DesiredRole, {**role, "pods": [_known(Pod, pod) for pod in role["pods"]]})
             for role in data["roles"]
         ]
-        return _known(cls, {**data, "roles": roles})
+        links = [
+            _known(DesiredLink, {**link, "members": [_known(Member, m) for m in link["members"]]})
+            for link in data.get("links", ())
+        ]
+        return _known(cls, {**data, "roles": roles, "links": links})
 
 
 class Step(str, Enum):
@@ -147,6 +169,17 @@ class RoleReport:
 
 
 @dataclass(frozen=True)
+class LinkReport:
+    name: str
+    #: WAITING, RENDEZVOUS or READY.
+    step: Step
+    epoch: int = 0
+    master_address: str = ""
+    #: Why its last formation failed.
+    trouble: str = ""
+
+
+@dataclass(frozen=True)
 class Report:
     instance: str
     #: Grows with each change. `GET /v1/report?after=N` waits until it is no longer N.
@@ -158,6 +191,8 @@ class Report:
     charged: int = 0
     last_failure: Failure | None = None
     roles: tuple[RoleReport, ...] = ()
+    links: tuple[LinkReport, ...] = ()
+    idle: bool = False
 
 
 def _known(message: Callable[..., T], data: Mapping[str, Any]) -> T:

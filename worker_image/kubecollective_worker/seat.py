@@ -22,6 +22,8 @@ class Seat:
     host: str
     #: The index of the rank's first GPU among those that its process sees, if it has any.
     gpu: int | None = None
+    #: How many GPUs are the rank's own, from `gpu` on.
+    gpu_count: int = 1
 
 
 @dataclass(frozen=True)
@@ -33,3 +35,20 @@ class Address:
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """Where the members of a link can build a communicator of their own, in one epoch.
+
+    The link's rank 0 has the port reserved, and must be the one to listen on it.
+    """
+
+    master_address: str
+    master_port: int
+    #: This rank's number in the link.
+    rank: int
+    #: The number in the link of the first member from this rank's role.
+    rank_offset: int
+    world_size: int
+    epoch: int

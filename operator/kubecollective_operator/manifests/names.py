@@ -14,6 +14,8 @@ UID_LABEL = f"{GROUP}/group-uid"
 SPEC_HASH_ANNOTATION = f"{GROUP}/spec-hash"
 SECRET_ANNOTATION = f"{GROUP}/token-secret"
 
+QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+
 WORKER_CONTAINER = "worker"
 HEAD_CONTAINER = "ray-head"
 COORDINATOR_CONTAINER = "coordinator"
@@ -21,7 +23,13 @@ COORDINATOR_CONTAINER = "coordinator"
 #: KubeRay cuts the front off a longer name to name the head's Service, so two could collide.
 _LONGEST_CLUSTER_NAME = 41
 #: These say how to look after the pods, not what they are. A running group takes them in place.
-_POLICY = {"recovery", "timeouts", "release_after_finished_seconds"}
+_POLICY = (
+    "recovery",
+    "timeouts",
+    "suspend",
+    "idle_suspend_seconds",
+    "release_after_finished_seconds",
+)
 
 
 def digest(value: object) -> str:
@@ -30,7 +38,11 @@ def digest(value: object) -> str:
 
 def spec_hash(spec: GroupSpec) -> str:
     """Defaults are left out, so a field that a later release adds changes no group's hash."""
-    return digest(spec.model_dump(mode="json", exclude_defaults=True, exclude=_POLICY))
+    shape = spec.model_dump(mode="json", exclude_defaults=True, exclude=set(_POLICY))
+    if len(spec.workers) > 1 and not spec.is_job:  # Such a group's roles are resized in place.
+        for role in shape["workers"]:
+            role.pop("replicas", None)
+    return digest(shape)
 
 
 def cluster_name(group_name: str) -> str:

@@ -68,6 +68,7 @@ def worker_template(
     gpus = {"KUBECOLLECTIVE_GPUS": str(role.gpu_count)} if role.gpu else _NO_GPUS
     worker = _container(group, names.WORKER_CONTAINER, "worker", image, secret, gpus)
     worker = merge(worker, {"env": group.spec.env, "resources": role.resources})
+    worker = merge(worker, {"env": role.env})
     spec: dict[str, Any] = {
         "containers": [worker | _probes(RAYLET_PORT)],
         "nodeSelector": role.node_selector,

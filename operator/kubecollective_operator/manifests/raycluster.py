@@ -1,16 +1,30 @@
-"""The RayCluster of a group. It is created whole and never edited."""
+"""The RayCluster of a group. It is created whole, and only a role's size is ever edited."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from kubecollective.api import CollectiveGroup, Role
 from kubecollective_operator.manifests import names, pods
 from kubecollective_operator.settings import Settings
 
+#: Queues and gang schedulers read their labels on the RayCluster.
+_SCHEDULING_LABELS = (
+    "kueue.x-k8s.io/",
+    "kai.scheduler/",
+    "volcano.sh/",
+    "yunikorn.apache.org/",
+    "ray.io/gang-scheduling-enabled",
+    "ray.io/priority-class-name",
+    "ray.io/scheduler-name",
+)
+
 
 def ray_cluster(group: CollectiveGroup, settings: Settings, secret: str) -> dict[str, Any]:
     metadata = names.child_metadata(group, names.cluster_name(group.metadata.name))
+    labels = group.metadata.labels
+    metadata["labels"] |= {key: labels[key] for key in labels if key.startswith(_SCHEDULING_LABELS)}
     metadata["annotations"] = {
         names.SPEC_HASH_ANNOTATION: names.spec_hash(group.spec),
         names.SECRET_ANNOTATION: secret,
@@ -20,7 +34,6 @@ def ray_cluster(group: CollectiveGroup, settings: Settings, secret: str) -> dict
         "num-cpus": "0",
         "num-gpus": "0",
         "no-monitor": "true",
-        "ray-client-server-port": "0",
         "include-dashboard": str(group.spec.head.dashboard).lower(),
         **_log_monitor(group),
     }
@@ -38,6 +51,19 @@ def ray_cluster(group: CollectiveGroup, settings: Settings, secret: str) -> dict
             ],
         },
     }
+
+
+def resize_patch(index: int, role: str, replicas: int, remove: Sequence[str]) -> list[Any]:
+    """Touch only these fields, so that what other controllers have added stays."""
+    path = f"/spec/workerGroupSpecs/{index}"
+    values = {
+        **dict.fromkeys(("replicas", "minReplicas", "maxReplicas"), replicas),
+        "scaleStrategy": {"workersToDelete": list(remove)},
+    }
+    return [
+        {"op": "test", "path": f"{path}/groupName", "value": role},
+        *({"op": "add", "path": f"{path}/{name}", "value": v} for name, v in values.items()),
+    ]
 
 
 def _log_monitor(group: CollectiveGroup) -> dict[str, str]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from kubecollective_operator.manifests import names
 from kubecollective_operator.observation import Observation
-from kubecollective_operator.plan import conditions, lifecycle, recovery, teardown
+from kubecollective_operator.plan import conditions, lifecycle, recovery, suspension, teardown
 from kubecollective_operator.plan.actions import AddFinalizer, Plan
 from kubecollective_operator.plan.running import keep_running
 
@@ -29,15 +29,21 @@ def _plan(seen: Observation) -> Plan:
         status = lifecycle.begin(seen, status)
     if status.completion_time:
         return teardown.after_finishing(seen, status)
-    if conditions.tearing_down(status) or lifecycle.has_stale_children(seen):
-        if lifecycle.has_children(seen):
-            return teardown.for_replacement(seen, status)
-        status = conditions.without(status, conditions.TORN_DOWN)
+    if cause := suspension.cause(seen, status):
+        return suspension.suspend(seen, status, cause)
+    status = conditions.without(status, conditions.SUSPENDED)
+    stale = conditions.tearing_down(status) or lifecycle.has_stale_children(seen)
+    if stale and lifecycle.has_children(seen):
+        return teardown.for_replacement(seen, status)
+    status = conditions.without(status, conditions.TORN_DOWN)
+    if suspension.is_queued(seen):
+        return suspension.wait_in_queue(seen, status)
     if lost := recovery.lost_head(seen, status):
         status = recovery.record(seen, status, lost)
         if status.completion_time:
             return teardown.after_finishing(seen, status)
-        return teardown.for_replacement(seen, status)
+        if lifecycle.has_children(seen):
+            return teardown.for_replacement(seen, status)
     if not lifecycle.owns_cluster(seen):
         return lifecycle.provision(seen, status)
-    return keep_running(seen, status)
+    return keep_running(seen, suspension.admitted(seen, status))

@@ -19,12 +19,21 @@ class RemoveFinalizer: ...
 
 @dataclass(frozen=True)
 class CreateCluster:
-    """Create the token Secret and the RayCluster."""
+    """Create the token Secret, the NetworkPolicy and the RayCluster."""
 
 
 @dataclass(frozen=True)
 class DeleteCluster:
     cluster: Cluster
+
+
+@dataclass(frozen=True)
+class Resize:
+    cluster: Cluster
+    role: str
+    replicas: int
+    #: The names of the pods that hold the ranks that go.
+    remove: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -48,7 +57,14 @@ class Instruct:
 
 
 Action = (
-    AddFinalizer | RemoveFinalizer | CreateCluster | DeleteCluster | RemovePod | Shield | Instruct
+    AddFinalizer
+    | RemoveFinalizer
+    | CreateCluster
+    | DeleteCluster
+    | Resize
+    | RemovePod
+    | Shield
+    | Instruct
 )
 
 

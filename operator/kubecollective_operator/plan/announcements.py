@@ -16,6 +16,9 @@ _ORDINARY = {
     "Launching",
     "SpecChanged",
     "Deleted",
+    "Queued",
+    "Suspending",
+    "FormingLinks",
 }
 
 

@@ -19,12 +19,14 @@ RENDEZVOUS_COMPLETE = "RendezvousComplete"
 INITIALIZED = "Initialized"
 READY = "Ready"
 SUCCEEDED = "Succeeded"
+ADMITTED = "Admitted"
+SUSPENDED = "Suspended"
 TORN_DOWN = "TornDown"
 RECONCILING = "Reconciling"
 STALLED = "Stalled"
 
 STEPS = (PROVISIONED, RANKS_ASSIGNED, RENDEZVOUS_COMPLETE, INITIALIZED)
-_ORDER = (*STEPS, READY, SUCCEEDED, TORN_DOWN, RECONCILING, STALLED)
+_ORDER = (ADMITTED, *STEPS, READY, SUCCEEDED, SUSPENDED, TORN_DOWN, RECONCILING, STALLED)
 
 
 def update(status: GroupStatus, **fields: Any) -> GroupStatus:
@@ -83,4 +85,4 @@ def ready(status: GroupStatus, cause: Cause, now: float) -> GroupStatus:
 def steps_undone(status: GroupStatus, cause: Cause, now: float) -> GroupStatus:
     for step in STEPS:
         status = put(status, step, False, cause, now)
-    return update(status, ready_ranks=0)
+    return update(status, ready_ranks=0, links=[])

@@ -10,7 +10,7 @@ from kubecollective_operator.manifests import names
 from kubecollective_operator.observation import Observation, Pod, coordinator_address
 from kubecollective_operator.plan import conditions
 from kubecollective_worker import protocol
-from kubecollective_worker.protocol import Desired, DesiredRole, Report
+from kubecollective_worker.protocol import Desired, DesiredLink, DesiredRole, Member, Report
 
 #: How many formations a coordinator can make on its own, at the most, and half that at the least.
 EPOCH_GRANT = 1000
@@ -48,8 +48,17 @@ def desired(seen: Observation, status: GroupStatus, placements: Placements) -> D
             pods=placements[role.role],
             command=tuple(role.command or ()),
             actor=role.actor or "",
+            default_process_group=role.default_process_group,
         )
         for role in spec.workers
+    )
+    links = tuple(
+        DesiredLink(
+            link.name,
+            spec.backend_of_link(link),
+            tuple(Member(member.role, tuple(member.ranks or ())) for member in link.members),
+        )
+        for link in spec.links
     )
     message = Desired(
         instance=known.instance,
@@ -64,6 +73,8 @@ def desired(seen: Observation, status: GroupStatus, placements: Placements) -> D
         hang_seconds=spec.recovery.hang_timeout_seconds,
         grace_seconds=spec.timeouts.teardown_seconds / 2,
         standby=spec.recovery.standby,
+        links=links,
+        idle_seconds=spec.idle_suspend_seconds or 0,
     )
     return replace(message, digest=names.digest(asdict(message)))
 

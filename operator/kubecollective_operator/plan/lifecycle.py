@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from kubecollective.api import CoordinatorStatus, GroupStatus
+from kubecollective.api import CoordinatorStatus, GroupStatus, Role
 from kubecollective_operator.manifests import names
 from kubecollective_operator.observation import Cause, Observation
 from kubecollective_operator.plan import conditions
@@ -26,7 +26,14 @@ def has_stale_children(seen: Observation) -> bool:
     if cluster is None or not owns_cluster(seen):
         return bool(seen.pods)
     current = (cluster.spec_hash, cluster.secret) == (names.spec_hash(seen.group.spec), seen.secret)
+    if cluster.queue and resized_roles(seen):  # What a queue has admitted cannot grow.
+        return True
     return cluster.deleting or not current or any(p.cluster_uid != cluster.uid for p in seen.pods)
+
+
+def resized_roles(seen: Observation) -> list[Role]:
+    sizes = seen.cluster.replicas if seen.cluster else {}
+    return [r for r in seen.group.spec.workers if sizes.get(r.role, r.replicas) != r.replicas]
 
 
 def begin(seen: Observation, status: GroupStatus) -> GroupStatus:
@@ -65,16 +72,20 @@ def provision(seen: Observation, status: GroupStatus) -> Plan:
 
 
 def unready(
-    seen: Observation, status: GroupStatus, cause: Cause, phase: str, troubled: bool = True
+    seen: Observation, status: GroupStatus, cause: Cause, phase: str, troubled: bool = False
 ) -> GroupStatus:
-    """Say why the group is not ready. It is stalled once a deadline has passed."""
+    """Say why the group is not ready. It is stalled once a deadline has passed.
+
+    With `troubled`, a formation has failed, and the shorter deadline of the rendezvous counts too.
+    """
     status = conditions.put(status, conditions.READY, False, cause, seen.now)
-    timeouts, start = seen.group.spec.timeouts, conditions.since(status, conditions.READY)
+    timeouts = seen.group.spec.timeouts
+    start = max(conditions.since(status, kind) for kind in (conditions.READY, conditions.ADMITTED))
     deadline = start + timeouts.provisioning_seconds
-    if conditions.is_true(status, conditions.PROVISIONED):
+    if troubled and conditions.is_true(status, conditions.PROVISIONED):
         provisioned = max(start, conditions.since(status, conditions.PROVISIONED))
         deadline = min(deadline, provisioned + timeouts.rendezvous_seconds)
-    status = conditions.not_ready(status, cause, seen.now, troubled and seen.now >= deadline)
+    status = conditions.not_ready(status, cause, seen.now, seen.now >= deadline)
     was_ready = status.phase in ("Ready", "Recovering")
     return conditions.update(status, phase="Recovering" if was_ready else phase)
 

@@ -26,6 +26,7 @@ def assign(
     role, since the best order depends on all of them. Pods that are near each other end up
     adjacent, and a replacement goes beside the pods that are nearest to it.
     """
+    previous = {name: place for name, place in previous.items() if place < replicas}
     placed = {previous[pod.name]: pod for pod in candidates if pod.name in previous}
     free = [place for place in range(replicas) if place not in placed]
     new = [pod for pod in candidates if pod.name not in previous][: len(free)]

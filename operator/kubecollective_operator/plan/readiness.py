@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from kubecollective.api import GroupStatus, PodStatus, RoleStatus, Verification
+from kubecollective.api import GroupStatus, LinkStatus, PodStatus, RoleStatus, Verification
 from kubecollective_operator.observation import Cause, Observation
 from kubecollective_operator.plan import conditions, diagnosis, lifecycle, recovery
 from kubecollective_operator.plan.instruction import Placements
 from kubecollective_operator.timestamps import timestamp
-from kubecollective_worker.protocol import RoleReport, Step, placement_digest
+from kubecollective_worker.protocol import LinkReport, RoleReport, Step, placement_digest
 
 _UP = (Step.READY, Step.SUCCEEDED)
 _VERIFIED = (Step.LAUNCHING, *_UP)
@@ -17,6 +17,7 @@ _JOINED = (Step.VERIFYING, *_VERIFIED)
 
 _STARTING = Cause("StartingRanks", "Starting the ranks and joining them at the master address.")
 _VERIFYING = Cause("Verifying", "Checking an all-reduce and an all-gather on every rank.")
+_LINKING = Cause("FormingLinks", "Forming and verifying the links between the roles.")
 _LAUNCHING = Cause("Launching", "Starting the command or the actors.")
 
 
@@ -33,11 +34,14 @@ def describe(seen: Observation, status: GroupStatus, placements: Placements) -> 
 
     reached, activity = _progress(roles)
     trouble = None if activity is None else _trouble(seen, status, roles, provisioned=reached > 0)
+    if activity is None and not all(link.ready for link in status.links):
+        reached, activity = 3, _LINKING
+        failed = (link for link in (report.links if report else ()) if link.trouble)
+        trouble = next((Cause("LinkFailed", f"Link {k.name}: {k.trouble}") for k in failed), None)
     status = _mark_steps(seen, status, reached, trouble or activity or _LAUNCHING)
     if activity:
         phase = "Initializing" if reached else "Provisioning"
-        troubled = trouble is not None or not reached
-        return lifecycle.unready(seen, status, trouble or activity, phase, troubled)
+        return lifecycle.unready(seen, status, trouble or activity, phase, trouble is not None)
     alive = Cause("AllRanksReady", f"All {spec.world_size} ranks are verified and alive.")
     return conditions.update(conditions.ready(status, alive, seen.now), phase="Ready")
 
@@ -121,7 +125,9 @@ def _tabulate(
     status = conditions.update(
         status,
         ray_cluster=seen.cluster.name if seen.cluster else None,
+        world_size=spec.world_size,
         workers=workers,
+        links=_links(seen, {role.name for role in roles if role.step in _VERIFIED}),
         ready_ranks=sum(ready),
     )
     measured = [role.verification for role in roles if role.verification]
@@ -135,6 +141,28 @@ def _tabulate(
         bus_bandwidth=min(bandwidths, default=None),
     )
     return conditions.update(status, verification=verification)
+
+
+def _links(seen: Observation, verified_roles: set[str]) -> list[LinkStatus]:
+    spec, report = seen.group.spec, seen.contact.report
+    reported = {link.name: link for link in (report.links if report else ())}
+    found = []
+    for link in spec.links:
+        state = reported.get(link.name, LinkReport(link.name, Step.WAITING))
+        roles = {member.role for member in link.members}
+        found.append(
+            LinkStatus(
+                name=link.name,
+                backend=spec.backend_of_link(link),
+                world_size=sum(
+                    len(m.ranks or ()) or spec.role(m.role).world_size for m in link.members
+                ),
+                ready=state.step is Step.READY and roles <= verified_roles,
+                epoch=state.epoch,
+                master_address=state.master_address[:64] or None,
+            )
+        )
+    return found
 
 
 def _succeed(seen: Observation, status: GroupStatus) -> GroupStatus:

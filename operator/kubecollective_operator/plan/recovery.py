@@ -37,8 +37,9 @@ def absorb_report(seen: Observation, status: GroupStatus) -> GroupStatus:
             restarts=status.restarts + max(0, report.charged - known.charged),
             coordinator=known.model_copy(update={"charged": max(report.charged, known.charged)}),
         )
-        if report.last_failure and not _is_same(status.last_failure, report.last_failure):
-            status = conditions.update(status, last_failure=_failure(report.last_failure))
+        failure, preempted = report.last_failure, seen.cluster and seen.cluster.suspended
+        if failure and not preempted and not _is_same(status.last_failure, failure):
+            status = conditions.update(status, last_failure=_failure(failure))
     if status.last_failure:
         status = conditions.update(status, last_failure=_explained(seen, status.last_failure))
     return status
@@ -92,7 +93,7 @@ def fail(seen: Observation, status: GroupStatus) -> GroupStatus:
         spent = f"The budget of {recovery.max_restarts} restarts is spent"
         cause = Cause("RestartsExhausted", f"{spent}. {failure.reason}: {failure.message}")
     status = conditions.not_ready(status, cause, seen.now, stalled=True)
-    if any(role.command for role in seen.group.spec.workers):
+    if seen.group.spec.is_job:
         status = conditions.put(status, conditions.SUCCEEDED, False, cause, seen.now)
     return conditions.update(
         status, phase="Failed", ready_ranks=0, completion_time=timestamp(seen.now)
@@ -102,7 +103,7 @@ def fail(seen: Observation, status: GroupStatus) -> GroupStatus:
 def forgiven_at(seen: Observation, status: GroupStatus) -> float | None:
     """When a ready, warm group gets its budget back."""
     spec = seen.group.spec
-    if not status.restarts or any(role.command for role in spec.workers):
+    if not status.restarts or spec.is_job:
         return None
     failed = seconds(status.last_failure.time) if status.last_failure else 0.0
     healthy_since = max(failed, conditions.since(status, conditions.READY))

@@ -13,7 +13,7 @@ from kubecollective_operator.plan import (
     recovery,
     teardown,
 )
-from kubecollective_operator.plan.actions import Action, Instruct, Plan, RemovePod, Shield
+from kubecollective_operator.plan.actions import Action, Instruct, Plan, RemovePod, Resize, Shield
 from kubecollective_worker import protocol
 
 
@@ -41,7 +41,10 @@ def keep_running(seen: Observation, status: GroupStatus) -> Plan:
         if forgiven and again is None:
             status = conditions.update(status, restarts=0)
 
-    actions: list[Action] = []
+    actions: list[Action] = [
+        Resize(seen.cluster, role.role, role.replicas, _surplus(seen, role, placements[role.role]))
+        for role in lifecycle.resized_roles(seen)
+    ]
     if head and report:
         desired = instruction.desired(seen, status, placements)
         if report.applied != desired.digest:
@@ -78,8 +81,13 @@ def _place(seen: Observation, status: GroupStatus, role: Role) -> tuple[protocol
     )
 
 
+def _surplus(seen: Observation, role: Role, placed: tuple[protocol.Pod, ...]) -> tuple[str, ...]:
+    kept = {pod.name for pod in placed}
+    pods = (pod.name for pod in seen.pods if pod.role == role.role and pod.name not in kept)
+    return tuple(sorted(pods)) if len(kept) == role.replicas else ()
+
+
 def _wants_shield(seen: Observation, status: GroupStatus) -> bool:
     """A job loses work when a pod is evicted. A warm or a stalled group must not block a drain."""
-    is_job = any(role.command for role in seen.group.spec.workers)
     started = status.phase in ("Ready", "Recovering")
-    return is_job and started and not conditions.is_true(status, conditions.STALLED)
+    return seen.group.spec.is_job and started and not conditions.is_true(status, conditions.STALLED)

@@ -35,32 +35,32 @@ _POLL_SECONDS = 1.0
 
 def for_deletion(seen: Observation, status: GroupStatus) -> Plan:
     status = conditions.not_ready(status, Cause("Deleted", "The group is being deleted."), seen.now)
-    plan = _tear_down(seen, conditions.update(status, phase="Terminating"))
+    plan = tear_down(seen, conditions.update(status, phase="Terminating"))
     return plan if lifecycle.has_children(seen) else replace(plan, actions=(RemoveFinalizer(),))
 
 
 def for_replacement(seen: Observation, status: GroupStatus) -> Plan:
     if status.spec_hash != names.spec_hash(seen.group.spec):
         cause = Cause("SpecChanged", "The spec changed, so the group is being replaced whole.")
-        status = conditions.without(status, conditions.SUCCEEDED)
+        status = conditions.without(status, conditions.SUCCEEDED, conditions.SUSPENDED)
         # With no hash, the group starts afresh even if the spec is changed back meanwhile.
         status = conditions.update(status, phase="Provisioning", spec_hash=None)
         status = conditions.not_ready(status, cause, seen.now)
-    elif conditions.is_true(status, conditions.READY):
-        cause = Cause("ClusterLost", "The RayCluster is gone or out of date, and is replaced.")
+    elif conditions.is_true(status, conditions.READY) or status.phase == "Terminating":
+        cause = Cause("ReplacingCluster", "The RayCluster is gone or out of date, and is replaced.")
         status = lifecycle.unready(seen, status, cause, "Provisioning")
-    return _tear_down(seen, status)
+    return tear_down(seen, status)
 
 
 def after_finishing(seen: Observation, status: GroupStatus) -> Plan:
     release = seconds(status.completion_time) + seen.group.spec.release_after_finished_seconds
     if seen.now >= release or status.condition(conditions.TORN_DOWN):
-        return _tear_down(seen, status)
+        return tear_down(seen, status)
     unshield = (Shield(seen.cluster, False),) if seen.cluster and seen.has_budget else ()
     return Plan(status, unshield, again=release - seen.now)
 
 
-def _tear_down(seen: Observation, status: GroupStatus) -> Plan:
+def tear_down(seen: Observation, status: GroupStatus) -> Plan:
     status = conditions.update(status, ready_ranks=0)
     if not lifecycle.has_children(seen):
         status = conditions.steps_undone(lifecycle.without_coordinator(status), _DONE, seen.now)

@@ -15,6 +15,8 @@ KIND: Final = "CollectiveGroup"
 PLURAL: Final = "collectivegroups"
 GROUP_LABEL: Final = f"{GROUP}/group"
 ROLE_LABEL: Final = f"{GROUP}/role"
+#: Set to the time at which an idle group was suspended, it brings the group back.
+WAKE_ANNOTATION: Final = f"{GROUP}/wake"
 
 
 class Metadata(Model):

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kubecollective.api.group import GROUP_LABEL, ROLE_LABEL
-from kubecollective.api.spec import MAX_RANKS
+from kubecollective.api.spec import MAX_RANKS, GroupSpec, LinkMember, Role
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,81 @@ def _pod_rules(path: str, containers: list[str]) -> list[Rule]:
     ]
 
 
+def _member_rule(
+    message: str, cel: str, holds: Callable[[str | None, LinkMember, Role], object]
+) -> Rule:
+    """A rule on each member `m` of each link `l`, with the role `w` that it names."""
+
+    def all_hold(spec: GroupSpec) -> bool:
+        return all(
+            holds(link.backend, member, role)
+            for link in spec.links
+            for member in link.members
+            for role in spec.workers
+            if role.role == member.role
+        )
+
+    each = f"self.links.all(l, l.members.all(m, self.workers.all(w, w.role != m.role || {cel})))"
+    return Rule("", message, f"!has(self.links) || {each}", all_hold, field="links")
+
+
+_LINK_RULES = [
+    Rule(
+        "links",
+        "two links have the same name: give each its own",
+        "self.all(a, self.exists_one(b, a.name == b.name))",
+        lambda links: len({link.name for link in links}) == len(links),
+    ),
+    _matches("links.*.name", _NAME, f"must be {_NAME_HELP}"),
+    Rule(
+        "links.*.members",
+        "a role is a member twice: list all its ranks in one member",
+        "self.all(a, self.exists_one(b, a.role == b.role))",
+        lambda members: len({member.role for member in members}) == len(members),
+    ),
+    Rule(
+        "links.*.members.*.ranks",
+        "a rank is listed twice: list each once",
+        "self.all(a, self.exists_one(b, a == b))",
+        lambda ranks: len(set(ranks)) == len(ranks),
+    ),
+    Rule(
+        "",
+        "a member names a role that the group lacks: use a role from workers",
+        "!has(self.links) || "
+        "self.links.all(l, l.members.all(m, self.workers.exists(w, w.role == m.role)))",
+        lambda spec: (
+            {member.role for link in spec.links for member in link.members}
+            <= {role.role for role in spec.workers}
+        ),
+        field="links",
+    ),
+    _member_rule(
+        "only warm roles can be linked: remove the member, or its role's command",
+        "!has(w.command)",
+        lambda _, member, role: role.command is None,
+    ),
+    _member_rule(
+        "a member lists a rank that its role lacks: ranks go from 0 to replicas * ranksPerPod - 1",
+        f"!has(m.ranks) || size(m.ranks) == 0 || m.ranks.max() < w.replicas * {_cel_ranks('w')}",
+        lambda _, member, role: max(member.ranks or [0]) < role.world_size,
+    ),
+    _member_rule(
+        "an nccl link needs a GPU for each rank: set gpu.count in its roles, or use backend gloo",
+        f"!has(l.backend) || l.backend != 'nccl' || has(w.gpu) && {_cel_ranks('w')} <= w.gpu.count",
+        lambda backend, _, role: backend != "nccl" or role.ranks <= role.gpu_count,
+    ),
+]
+
 RULES: list[Rule] = [
+    *_LINK_RULES,
+    Rule(
+        "",
+        "a job is never idle: remove idleSuspendSeconds, or every command",
+        "!has(self.idleSuspendSeconds) || self.workers.all(w, !has(w.command))",
+        lambda spec: spec.idle_suspend_seconds is None or not spec.is_job,
+        field="idleSuspendSeconds",
+    ),
     Rule(
         "",
         "backend nccl needs GPUs in every role: set gpu.count, or use backend gloo",

@@ -12,6 +12,9 @@ from kubecollective.api.model import Model
 MAX_RANKS = 4096
 MAX_ROLES = 16
 MAX_LABELS = 64
+MAX_LINKS = 16
+MAX_LINK_MEMBERS = 8
+MAX_LISTED_RANKS = 64
 _INT32 = 2**31 - 1
 
 
@@ -49,7 +52,8 @@ class Role(Model):
     `kubecollective.io/role`."""
 
     replicas: Count = 1
-    """The number of pods."""
+    """The number of pods. In a group of several warm roles, changing it leaves the other roles
+    running."""
 
     ranks_per_pod: Count | None = None
     """Ranks in each pod. Defaults to `gpu.count`, or to 1 without GPUs."""
@@ -74,6 +78,13 @@ class Role(Model):
     actor: str | None = Field(default=None, max_length=512)
     """A class, as `package.module:Class`, of which each rank keeps one warm instance."""
 
+    env: list[EnvVar] = Field(default_factory=list)
+    """Environment variables for this role's ranks, on top of the group's."""
+
+    default_process_group: bool = True
+    """Whether the role's ranks form torch's default process group. Turn it off for code that
+    makes its own, as vLLM does. The role's communicator is then only `ctx.group`."""
+
     template: PodTemplate = Field(default_factory=dict)
     """A partial pod template, merged over the operator's. The ranks run in the container named
     `worker`."""
@@ -91,6 +102,27 @@ class Role(Model):
     @property
     def world_size(self) -> int:
         return self.replicas * self.ranks
+
+
+class LinkMember(Model):
+    role: str = Field(max_length=63)
+    """The name of a role that has no `command`."""
+
+    ranks: list[Annotated[int, Field(ge=0, le=MAX_RANKS - 1)]] | None = Field(
+        default=None, min_length=1, max_length=MAX_LISTED_RANKS
+    )
+    """Which of its ranks take part, in this order. Defaults to all."""
+
+
+class Link(Model):
+    name: str = Field(max_length=63)
+    """The name by which a rank asks for it: `ctx.link(name)`."""
+
+    members: list[LinkMember] = Field(min_length=2, max_length=MAX_LINK_MEMBERS)
+    """The link's ranks are numbered from 0 in the order of its members."""
+
+    backend: Backend | None = None
+    """Defaults to `nccl` if every member's role uses it, and to `gloo` otherwise."""
 
 
 class Head(Model):
@@ -158,6 +190,9 @@ class GroupSpec(Model):
     head: Head = Head()
     """The pod that runs the Ray head and the coordinator. It holds no rank."""
 
+    links: list[Link] = Field(default_factory=list, max_length=MAX_LINKS)
+    """Communicators over ranks of several roles. Each is formed and verified before Ready."""
+
     topology_keys: list[LabelKey] = Field(default_factory=list, max_length=16)
     """Node labels, widest first, such as a zone and then a rack. Pods that are near each other
     get adjacent ranks."""
@@ -168,6 +203,14 @@ class GroupSpec(Model):
     timeouts: Timeouts = Timeouts()
     """Deadlines for starting and stopping."""
 
+    suspend: bool = False
+    """Free the pods until this is false again. The ranks lose their state, and a job starts
+    over."""
+
+    idle_suspend_seconds: Seconds | None = None
+    """Free the pods of a warm group that has had no call for this long. It comes back when a
+    client connects or calls."""
+
     release_after_finished_seconds: int = Field(default=0, ge=0, le=_INT32)
     """How long the pods stay after the group has succeeded or failed. This object stays until
     it is deleted."""
@@ -175,6 +218,19 @@ class GroupSpec(Model):
     def backend_of(self, role: Role) -> Backend:
         """Return the role's backend, with the default resolved."""
         return self.backend or ("nccl" if role.gpu else "gloo")
+
+    def role(self, name: str) -> Role:
+        return next(role for role in self.workers if role.role == name)
+
+    def backend_of_link(self, link: Link) -> Backend:
+        """Return the link's backend, with the default resolved."""
+        backends = {self.backend_of(self.role(member.role)) for member in link.members}
+        return link.backend or ("nccl" if backends == {"nccl"} else "gloo")
+
+    @property
+    def is_job(self) -> bool:
+        """Whether any role runs a command."""
+        return any(role.command for role in self.workers)
 
     @property
     def world_size(self) -> int:

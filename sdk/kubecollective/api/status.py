@@ -15,7 +15,7 @@ Time = Annotated[str, Field(json_schema_extra={"format": "date-time"})]
 class Condition(Model):
     type: str = ""
     """`Provisioned`, `RanksAssigned`, `RendezvousComplete`, `Initialized`, `Ready`,
-    `Succeeded`, `TornDown`, `Reconciling` or `Stalled`."""
+    `Succeeded`, `Admitted`, `Suspended`, `TornDown`, `Reconciling` or `Stalled`."""
 
     status: str = "Unknown"
     """`True`, `False` or `Unknown`."""
@@ -62,6 +62,26 @@ class RoleStatus(Model):
 
     pods: list[PodStatus] = Field(default_factory=list)
     """Which pod holds which ranks."""
+
+
+class LinkStatus(Model):
+    name: str = ""
+    """The link's name."""
+
+    backend: str = ""
+    """The backend that it uses."""
+
+    world_size: int = 0
+    """Its number of ranks."""
+
+    ready: bool = False
+    """Whether it is formed and verified."""
+
+    epoch: int = 0
+    """The epoch of its current formation."""
+
+    master_address: str | None = None
+    """Where its rank 0 holds the rendezvous, as `ip:port`."""
 
 
 class Verification(Model):
@@ -132,8 +152,8 @@ class GroupStatus(Model):
     """The generation of the spec that the operator last acted on, or -1 before it has."""
 
     phase: str | None = None
-    """`Pending`, `Provisioning`, `Initializing`, `Ready`, `Recovering`, `Succeeded`, `Failed`
-    or `Terminating`."""
+    """`Pending`, `Provisioning`, `Initializing`, `Ready`, `Recovering`, `Suspended`, `Succeeded`,
+    `Failed` or `Terminating`."""
 
     conditions: list[Condition] = Field(default_factory=list)
     """The steps of initialization and teardown. `Ready` is true when a collective gave the
@@ -159,6 +179,9 @@ class GroupStatus(Model):
 
     workers: list[RoleStatus] = Field(default_factory=list)
     """The rank table of each role."""
+
+    links: list[LinkStatus] = Field(default_factory=list)
+    """The state of each link."""
 
     verification: Verification | None = None
     """What the verifying collectives measured."""

@@ -105,7 +105,7 @@ class Cluster:
         read_timeout: float | None,
     ) -> Any:
         url, headers = self.address(path, query)
-        headers["Content-Type"] = "application/json"
+        headers["Content-Type"] = f"application/{'merge-patch+' if method == 'PATCH' else ''}json"
         try:
             response = self._client.call_api(
                 method, url, headers, body, _request_timeout=(_TIMEOUT_SECONDS, read_timeout)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from kubecollective.client.calling import AllRanks
 from kubecollective.client.coordinator import WAIT_SECONDS, CallTransport, Coordinator
 from kubecollective.client.lane import Lane
 from kubecollective.client.output import Output
+from kubecollective.client.packing import pack
+from kubecollective.client.together import run_together
 from kubecollective_worker.calls import wire
 
 
@@ -34,6 +36,23 @@ class Group(AllRanks):
         if name not in self._lanes:
             raise ValueError(f"group {self.name} has no role {name!r}, only {self._role_names()}")
         return Role(self, name)
+
+    def together(
+        self,
+        sides: Mapping[str, Callable[..., Any] | str],
+        /,
+        *args: Any,
+        timeout: float | None = None,
+        **kwargs: Any,
+    ) -> dict[str, list[Any]]:
+        """Run a function, or an actor's method by name, on each of several roles as one step.
+
+        All sides get the same arguments, and start together. Steps have one order in every role,
+        so two clients' sides of a link cannot cross. If one side fails, the others are interrupted.
+        """
+        lanes = {name: self.role(name)._lane() for name in sides}
+        calls = {name: pack(side, args, kwargs, None, timeout) for name, side in sides.items()}
+        return run_together(lanes, calls)
 
     def reset(self, *, timeout: float = WAIT_SECONDS) -> int:
         """Give every rank a fresh process, on the same pods. Returns the new epoch, once ready.

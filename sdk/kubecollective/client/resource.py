@@ -11,6 +11,7 @@ from typing import Any
 from kubecollective.api import (
     API_VERSION,
     PLURAL,
+    WAKE_ANNOTATION,
     CollectiveGroup,
     CoordinatorStatus,
     GroupSpec,
@@ -104,6 +105,9 @@ class Resource:
             raise GroupUnavailable(why)
         if readiness.holds(group, "Succeeded"):
             raise GroupUnavailable(f"group {self.name} is a job that has finished")
+        if group.spec.suspend:
+            raise GroupUnavailable(f"group {self.name} is suspended: set spec.suspend to false")
+        self._wake(group)
         waiting = "" if readiness.holds(group, "Ready") else readiness.progress(group)
         coordinator = group.status.coordinator
         if not (coordinator and coordinator.address):
@@ -113,6 +117,14 @@ class Resource:
         return Sighting(
             Endpoint(partial(self._dial, coordinator), token, group.metadata.uid), waiting
         )
+
+    def _wake(self, group: CollectiveGroup) -> None:
+        """Bring back a group that was suspended because it was idle."""
+        suspended = group.status.condition("Suspended")
+        since = suspended.last_transition_time if suspended else None
+        if since and group.metadata.annotations.get(WAKE_ANNOTATION) != since:
+            patch = {"metadata": {"annotations": {WAKE_ANNOTATION: since}}}
+            self.cluster.request("PATCH", self._path, {"fieldManager": "kubecollective"}, patch)
 
     def _dial(self, coordinator: CoordinatorStatus, timeout: float) -> Socket:
         if self.cluster.inside:

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from kubecollective_worker.seat import Seat
+from kubecollective_worker.seat import Rendezvous, Seat
 
 if TYPE_CHECKING:
     import torch
+
+#: Finds a link's process group and rendezvous by its name.
+LinkFinder = Callable[[str], tuple[Any, Rendezvous]]
+
+
+def no_links(name: str) -> tuple[Any, Rendezvous]:
+    raise LookupError(f"there is no link named {name!r}: only a CollectiveGroup's roles have links")
 
 
 @dataclass(eq=False)
@@ -21,6 +29,29 @@ class Context:
     state: dict[Any, Any] = field(default_factory=dict, repr=False)
     #: The instance of the role's `actor` class, if it has one.
     actor: Any = field(default=None, repr=False)
+    _group: Any = field(default=None, repr=False)
+    _find_link: LinkFinder = field(default=no_links, repr=False)
+
+    @property
+    def group(self) -> Any:
+        """The role's process group in this epoch. Unless the role opts out, torch's default one."""
+        return self._group
+
+    @property
+    def devices(self) -> list[torch.device]:
+        """All the rank's own GPUs, of which `device` is the first, or else the CPU."""
+        if self.device.index is None:
+            return [self.device]
+        first = self.device.index
+        return [type(self.device)("cuda", first + n) for n in range(self.seat.gpu_count)]
+
+    def link(self, name: str) -> Any:
+        """A link's process group. Ask for it at each use: it is new whenever the link re-forms."""
+        return self._find_link(name)[0]
+
+    def rendezvous(self, name: str) -> Rendezvous:
+        """A fresh address at which a link's members can build a communicator of their own."""
+        return self._find_link(name)[1]
 
     @property
     def rank(self) -> int:

@@ -59,6 +59,8 @@ class Outcome:
     printed: Printed = Printed()
     #: The operations that the call entered, by process group. Groups that it left alone are absent.
     entered: Mapping[str, int] = field(default_factory=dict)
+    #: Whether the call took a link to another role.
+    linked: bool = False
 
 
 class Ranks(Protocol):
@@ -77,7 +79,10 @@ class Ranks(Protocol):
         """Wait until the epoch is over. The wait may be cancelled."""
 
     def interrupt(self, epoch: int) -> None:
-        """Raise `Interrupted` in the running call. A rank inside a collective stays blocked."""
+        """Raise `Interrupted` in the running call. This also ends the role's links.
+
+        A rank inside one of the role's own collectives stays blocked.
+        """
 
     def abandon(self, epoch: int) -> None:
         """Free the blocked ranks and form again, at no cost to the restart budget."""

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from kubecollective_worker.calls import pickling
 from kubecollective_worker.calls.caller_code import CallerCode
 from kubecollective_worker.calls.command import CommandFailed
-from kubecollective_worker.calls.context import Context
+from kubecollective_worker.calls.context import Context, LinkFinder, no_links
 from kubecollective_worker.calls.contract import Interrupted
 from kubecollective_worker.calls.limits import MAX_RESULT_BYTES, MIB, describe_size
 from kubecollective_worker.calls.messages import Raised, Reply, Request
@@ -35,19 +35,22 @@ class ResultTooLarge(ValueError):
 class Executor:
     """Only the rank's work thread uses this."""
 
-    def __init__(self, actor: str = "", *, instance: Any = None) -> None:
+    def __init__(
+        self, actor: str = "", *, instance: Any = None, links: LinkFinder = no_links
+    ) -> None:
         """`actor` names a class to build, as "package.module:Class". `instance` is one built."""
         self._actor = actor
         self._instance = instance
+        self._links = links
         self._code = CallerCode()
         self.context: Context | None = None
 
-    def formed(self, seat: Seat, device: torch.device) -> None:
+    def formed(self, seat: Seat, device: torch.device, group: Any = None) -> None:
         """Take a seat in a verified communicator. The actor's own exceptions pass through."""
         if self.context is None:
-            self.context = Context(seat, device, actor=self._instance)
+            self.context = Context(seat, device, actor=self._instance, _find_link=self._links)
         context = self.context
-        context.seat, context.device = seat, device
+        context.seat, context.device, context._group = seat, device, group
         self._code.activate(frozenset(), {})
         if self._actor and context.actor is None:
             factory = pkgutil.resolve_name(self._actor)

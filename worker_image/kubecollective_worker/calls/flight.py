@@ -122,7 +122,8 @@ class Flight:
         await self._give(verdict)
 
     async def _settle(self, unwind_seconds: float) -> None:
-        if not self._all_back() and not self._ended.done():
+        linked = any(outcome.linked for outcome in self._outcomes.values())
+        if (linked or not self._all_back()) and not self._ended.done():
             self._ranks.interrupt(self._epoch)
             await self._until(lambda: self._all_back() or self._ended.done(), unwind_seconds)
         if self._dead:  # Abandoning now would hide the failure from the role's own inquest.

@@ -104,7 +104,9 @@ def in_step(outcomes: Mapping[int, Outcome], called: int, world_size: int) -> bo
     """Whether, after a call that went wrong, the next collectives are sure to pair up rightly."""
     if len(outcomes) < called:
         return False
-    if any(error.distributed for error in raised_by_rank(outcomes).values()):
+    # A link that breaks is no reason to give up the role's own communicator.
+    raised = raised_by_rank(outcomes)
+    if any(error.distributed and not outcomes[rank].linked for rank, error in raised.items()):
         return False
     if called < world_size:
         return not any(any(outcome.entered.values()) for outcome in outcomes.values())

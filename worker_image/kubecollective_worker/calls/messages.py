@@ -30,6 +30,9 @@ class Call:
     python: str = PYTHON
     #: How long an interrupted rank may take to come back before it counts as blocked.
     unwind_seconds: float = 2.0
+    #: For one side of a step that several roles take together: its id, and all of those roles.
+    step: str = ""
+    step_roles: tuple[str, ...] = ()
 
     @property
     def size(self) -> int:

@@ -6,22 +6,29 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 
 from aiohttp import WSCloseCode, WSMsgType, web
 
 from kubecollective_worker.calls import wire
 from kubecollective_worker.calls.contract import Ranks, Unavailable
 from kubecollective_worker.calls.limits import MAX_UNSENT_OUTPUT_BYTES
-from kubecollective_worker.calls.messages import Kind, Verdict
-from kubecollective_worker.calls.sequencer import Sequencer
+from kubecollective_worker.calls.meetings import Meetings
+from kubecollective_worker.calls.messages import Call, Kind, Verdict
+from kubecollective_worker.calls.sequencer import Listener, Sequencer
 from kubecollective_worker.calls.transcript import OMISSION
 
 #: A client that answers no ping for this long is gone, though its connection never closed.
 SILENCE_SECONDS = 60.0
 
 
-def add_routes(app: web.Application, lookup: Callable[[str], Ranks]) -> None:
-    """`lookup` must give the same object for as long as a role lasts, under any of its names."""
+def add_routes(
+    app: web.Application, lookup: Callable[[str], Ranks], meetings: Meetings | None = None
+) -> Callable[[], float]:
+    """Returns a function that tells when any role last had a call.
+
+    `lookup` must give the same object for as long as a role lasts, under any of its names.
+    """
     sequencers: dict[int, Sequencer] = {}
     sockets: set[web.WebSocketResponse] = set()
 
@@ -31,12 +38,17 @@ def add_routes(app: web.Application, lookup: Callable[[str], Ranks]) -> None:
             sequencers[id(ranks)] = Sequencer(ranks)
         return sequencers[id(ranks)]
 
+    def submit(role: str, call: Call, listener: Listener) -> asyncio.Future[Verdict]:
+        if call.step and meetings:
+            return meetings.submit(call, sequencer_for(role), listener)
+        return sequencer_for(role).submit(call, listener)
+
     async def serve(request: web.Request) -> web.WebSocketResponse:
         socket = web.WebSocketResponse(compress=False, max_msg_size=wire.MAX_CALL_BYTES, timeout=1)
         await socket.prepare(request)
         sockets.add(socket)
         try:
-            await _Session(socket, lambda: sequencer_for(request.query.get("role", ""))).serve()
+            await _Session(socket, partial(submit, request.query.get("role", ""))).serve()
         finally:
             sockets.discard(socket)
         return socket
@@ -46,14 +58,19 @@ def add_routes(app: web.Application, lookup: Callable[[str], Ranks]) -> None:
 
     app.router.add_get(wire.CALLS_PATH, serve)
     app.on_shutdown.append(hang_up)
+    return lambda: max((each.last_call() for each in sequencers.values()), default=0.0)
 
 
 class _Session:
     """One connection. Sending goes through a queue, so a slow client never holds up the ranks."""
 
-    def __init__(self, socket: web.WebSocketResponse, sequencer: Callable[[], Sequencer]) -> None:
+    def __init__(
+        self,
+        socket: web.WebSocketResponse,
+        submit: Callable[[Call, Listener], asyncio.Future[Verdict]],
+    ) -> None:
         self._socket = socket
-        self._sequencer = sequencer
+        self._submit = submit
         self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
         self._unsent = 0
         #: The ranks whose output was dropped because the client reads too slowly.
@@ -112,7 +129,7 @@ class _Session:
             call = wire.decode_call(message, self._code)
             self._code = call.code
             self._wants_epoch = call.seen_epoch is None
-            self._answer = self._sequencer().submit(call, self)
+            self._answer = self._submit(call, self)
             self._answer.add_done_callback(self._conclude)
 
     def _conclude(self, answer: asyncio.Future[Verdict]) -> None:

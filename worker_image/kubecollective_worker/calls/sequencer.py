@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -20,6 +21,9 @@ from kubecollective_worker.calls.messages import Call, Kind, Request, Verdict
 from kubecollective_worker.calls.transcript import Transcript
 
 logger = logging.getLogger(__name__)
+
+#: Awaited when a call is next and free to run. It returns when the call may start, or is answered.
+Gate = Callable[[], Awaitable[None]]
 
 
 class Listener(Protocol):
@@ -35,6 +39,7 @@ class _Entry:
     call: Call
     listener: Listener
     answer: asyncio.Future[Verdict]
+    gate: Gate | None = None
     flight: Flight | None = None
 
     def give(self, verdict: Verdict) -> None:
@@ -56,15 +61,18 @@ class Sequencer:
         self._queue: dict[_Entry, None] = {}
         self._queued_bytes = 0
         self._worker: asyncio.Task[None] | None = None
+        self._drained = 0.0
         self._flying = False
         self._ending: tuple[int, asyncio.Future[Ending]] | None = None
         #: The epoch and the code of the last call, if it went well on all ranks.
         self._loaded: tuple[int, frozenset[str]] | None = None
 
-    def submit(self, call: Call, listener: Listener) -> asyncio.Future[Verdict]:
+    def submit(
+        self, call: Call, listener: Listener, gate: Gate | None = None
+    ) -> asyncio.Future[Verdict]:
         """Queue a call. Cancelling the future withdraws it, or interrupts it if it has begun."""
         loop = asyncio.get_running_loop()
-        entry = _Entry(call, listener, loop.create_future())
+        entry = _Entry(call, listener, loop.create_future(), gate)
         size = self._queued_bytes + call.size
         if reason := judgement.refusal(call) or queue_refusal(len(self._queue) + 1, size):
             entry.give(Verdict(Kind.REFUSED, reason))
@@ -78,6 +86,11 @@ class Sequencer:
         if self._worker is None or self._worker.done():
             self._worker = loop.create_task(self._drain())
         return entry.answer
+
+    def last_call(self) -> float:
+        """When it last had a call, by the event loop's clock."""
+        busy = self._worker is not None and not self._worker.done()
+        return asyncio.get_running_loop().time() if busy else self._drained
 
     def _dequeue(self, entry: _Entry) -> None:
         if entry in self._queue:
@@ -105,11 +118,14 @@ class Sequencer:
                 continue
             if self._queue:
                 await self._serve(next(iter(self._queue)), formation)
+        self._drained = asyncio.get_running_loop().time()
 
     async def _serve(self, entry: _Entry, formation: Formation) -> None:
         self._dequeue(entry)
         if verdict := judgement.objection(entry.call, formation):
             entry.give(verdict)
+        if entry.gate and not entry.answer.done():
+            await entry.gate()
         if entry.answer.done():
             return
         self._flying = True

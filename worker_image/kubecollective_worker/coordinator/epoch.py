@@ -61,6 +61,7 @@ class Epoch:
                 pod_count=role.replicas,
                 host=container.node.host,
                 gpu=first_gpu(local_rank, role.ranks_per_pod, role.gpus_per_pod),
+                gpu_count=max(1, role.gpus_per_pod // role.ranks_per_pod),
             )
             for index, (pod, container) in enumerate(self.members)
             for local_rank in range(role.ranks_per_pod)
@@ -91,7 +92,7 @@ class Epoch:
     async def rendezvous(self) -> Address:
         seconds = self.desired.rendezvous_seconds
         timeout = max(seconds, self.desired.hang_seconds) + _TORCH_MARGIN_SECONDS
-        opened = await _gather({0: self.actors[0].open_store.remote(self.seats[0])}, seconds)
+        opened = await gather({0: self.actors[0].open_store.remote(self.seats[0])}, seconds)
         master: Address = opened[0]
         await self._on_ranks(
             lambda seat: self.actors[seat.rank].join.remote(seat, master, timeout), seconds
@@ -112,7 +113,9 @@ class Epoch:
         )
 
     async def enter(self) -> None:
-        await self._on_ranks(lambda seat: self.actors[seat.rank].enter.remote(seat))
+        await self._on_ranks(
+            lambda seat: self.actors[seat.rank].enter.remote(seat, self._links(seat))
+        )
 
     async def launch(self, restarts: int) -> Address:
         """Start the job, after the processes that verified have given their GPU memory back."""
@@ -123,7 +126,7 @@ class Epoch:
 
         await self._on_pods(clear)
         first = self.containers[0]
-        master: Address = (await _gather({0: first.agent.reserve_port.remote(first.node.host)}))[0]
+        master: Address = (await gather({0: first.agent.reserve_port.remote(first.node.host)}))[0]
         launch = Launch(
             self.role.command, master, self.desired.group, restarts, self.desired.max_restarts
         )
@@ -171,6 +174,14 @@ class Epoch:
         verdict = blame.likeliest(evidence)
         return verdict and replace(verdict, failure=replace(verdict.failure, time=time.time()))
 
+    def _links(self, seat: Seat) -> list[str]:
+        return [
+            link.name
+            for link in self.desired.links
+            for member in link.members
+            if member.role == seat.role and (not member.ranks or seat.rank in member.ranks)
+        ]
+
     def _evidence(self, hung: Sequence[Whereabouts]) -> blame.Evidence:
         pods = [
             blame.PodEvidence(
@@ -183,11 +194,11 @@ class Epoch:
     async def _on_ranks(
         self, work: Callable[[Seat], Awaitable[T]], seconds: float | None = None
     ) -> list[T]:
-        return await _gather({seat.rank: work(seat) for seat in self.seats}, seconds)
+        return await gather({seat.rank: work(seat) for seat in self.seats}, seconds)
 
     async def _on_pods(self, work: Callable[[Container, list[Seat]], Awaitable[T]]) -> list[T]:
         size = self.role.ranks_per_pod
-        return await _gather(
+        return await gather(
             {
                 pod.first_rank: work(container, self.seats[pod.first_rank : pod.first_rank + size])
                 for pod, container in self.members
@@ -196,7 +207,7 @@ class Epoch:
 
 
 async def _hear(container: Container) -> None:
-    """Get the pod's news as of now. If the pod is gone, its link will say so."""
+    """Get the pod's news as of now. If the pod is gone, its line will say so."""
     while True:
         with contextlib.suppress(RayError):
             container.learn(await container.agent.heartbeat.remote(-1))
@@ -205,7 +216,7 @@ async def _hear(container: Container) -> None:
         await asyncio.sleep(0.1)
 
 
-async def _gather(work: Mapping[int, Awaitable[T]], seconds: float | None = None) -> list[T]:
+async def gather(work: Mapping[int, Awaitable[T]], seconds: float | None = None) -> list[T]:
     """The results, by rank. The first error, or the deadline, raises `StepFailed`."""
     tasks = {rank: asyncio.ensure_future(awaitable) for rank, awaitable in work.items()}
     try:

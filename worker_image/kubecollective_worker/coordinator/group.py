@@ -7,13 +7,22 @@ import collections
 import contextlib
 import logging
 import secrets
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from kubecollective_worker.calls.contract import Unavailable
 from kubecollective_worker.coordinator import machine
+from kubecollective_worker.coordinator.link import Link
 from kubecollective_worker.coordinator.nodes import Nodes
 from kubecollective_worker.coordinator.role import Role
-from kubecollective_worker.protocol import Desired, Report, RoleReport, Step, placement_digest
+from kubecollective_worker.protocol import (
+    Desired,
+    LinkReport,
+    Report,
+    RoleReport,
+    Step,
+    placement_digest,
+)
 
 _log = logging.getLogger(__name__)
 
@@ -22,6 +31,8 @@ class Coordinator:
     def __init__(self, nodes: Nodes) -> None:
         self.report = Report(instance=secrets.token_hex(8))
         self.roles: dict[str, Role] = {}
+        self._links: dict[str, Link] = {}
+        self._idle = False
         self._nodes = nodes
         self._state = machine.State()
         self._placements: dict[str, str] = {}
@@ -37,6 +48,12 @@ class Coordinator:
             self._placements[role.name] = placement_digest(role.pods)
             if role.name not in self.roles:
                 self.roles[role.name] = Role(role, self._nodes, self.send)
+        for wanted in desired.links:
+            if wanted.name not in self._links:
+                link = self._links[wanted.name] = Link(wanted, self.roles, self.send)
+                for member in link.roles.values():
+                    member.ended_links[link.name] = 0
+                    member.link_breakers.append(link.abandon)
         # The rosters change in the same batch, so no report pairs new pods with an old Ready.
         self._events.append(machine.Configured(desired))
         self._sending = True
@@ -52,11 +69,14 @@ class Coordinator:
         if self._sending:
             return
         loop = asyncio.get_running_loop()
+        now = loop.time()
         while self._events:
-            self._state = machine.advance(self._state, self._events.popleft(), loop.time())
+            self._state = machine.advance(self._state, self._events.popleft(), now)
         for name in self._state.roles:
             self.roles[name].follow(self._state)
-        self._wake_after_backoff(loop)
+        for name in self._state.links:
+            self._links[name].follow(self._state)
+        self._wake_after_backoff(loop, now)
         self._publish()
 
     def role(self, name: str) -> Role:
@@ -79,16 +99,46 @@ class Coordinator:
                 await asyncio.wait_for(self._reported.wait(), seconds)
         return self.report
 
+    async def linked(self, roles: Collection[str]) -> None:
+        """Wait until every link that joins only these roles is ready."""
+        while any(link.state.step is not Step.READY for link in self._links_within(roles)):
+            await self._reported.wait()
+
+    def unlink(self, roles: Collection[str]) -> None:
+        for link in self._links_within(roles):
+            link.abandon()
+
+    def _links_within(self, roles: Collection[str]) -> list[Link]:
+        return [link for link in self._links.values() if link.roles.keys() <= set(roles)]
+
+    async def stop_when_idle(self, last_call: Callable[[], float]) -> None:
+        """The coordinator stops by itself, so that no call can begin after it has said so."""
+        while not self._is_idle(last_call()):
+            await self.next_report(self.report.serial, seconds=1)
+        self._idle = True
+        for role in self.roles.values():
+            role.farewell = ", because the group was idle. Call again to bring it back"
+        await self.stop()
+
+    def _is_idle(self, last_call: float) -> bool:
+        desired, roles = self._state.desired, self._state.roles.values()
+        if not (desired and desired.idle_seconds) or any(r.step is not Step.READY for r in roles):
+            return False
+        quiet_since = max(last_call, *(role.ready_since or 0.0 for role in roles))
+        return asyncio.get_running_loop().time() - quiet_since >= desired.idle_seconds
+
     async def stop(self) -> None:
         if self._state.desired:
             self.configure(replace(self._state.desired, stop=True))
         while any(role.step is not Step.STOPPED for role in self._state.roles.values()):
             await self._reported.wait()
 
-    def _wake_after_backoff(self, loop: asyncio.AbstractEventLoop) -> None:
+    def _wake_after_backoff(self, loop: asyncio.AbstractEventLoop, now: float) -> None:
         if self._timer:
             self._timer.cancel()
-        due = [r.not_before for r in self._state.roles.values() if r.not_before > loop.time()]
+        waits = [role.not_before for role in self._state.roles.values()]
+        waits += [link.not_before for link in self._state.links.values()]
+        due = [moment for moment in waits if moment > now]
         if due:
             self._timer = loop.call_at(min(due) + 0.001, self.send, machine.Tick())
 
@@ -101,6 +151,11 @@ class Coordinator:
             charged=state.charged,
             last_failure=state.last_failure,
             roles=tuple(self._role_report(name, role) for name, role in state.roles.items()),
+            links=tuple(
+                LinkReport(name, link.step, link.epoch, link.master, link.trouble)
+                for name, link in state.links.items()
+            ),
+            idle=self._idle,
         )
         if report == before:
             return
@@ -115,7 +170,7 @@ class Coordinator:
         self._reported = asyncio.Event()
 
     def _role_report(self, name: str, role: machine.RoleState) -> RoleReport:
-        links = self.roles[name].links
+        lines = self.roles[name].lines
         return RoleReport(
             name=name,
             step=role.step,
@@ -125,5 +180,5 @@ class Coordinator:
             master_address=role.master,
             verification=role.verification,
             trouble=role.trouble,
-            abandoned=tuple(uid for uid, link in links.items() if link.abandoned),
+            abandoned=tuple(uid for uid, line in lines.items() if line.abandoned),
         )

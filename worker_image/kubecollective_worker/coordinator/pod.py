@@ -7,7 +7,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
@@ -106,7 +106,7 @@ class Container:
         ray.kill(self.agent)
 
     def _new_process(self) -> RankProcess:
-        actor = _Rank.options(**self._options).remote(self._role.actor, self._role.ranks_per_pod)
+        actor = _Rank.options(**self._options).remote(replace(self._role, pods=()))
         process = RankProcess(actor)
 
         def started(future: asyncio.Future[int]) -> None:
@@ -135,7 +135,7 @@ class Container:
         return True
 
 
-class PodLink:
+class PodLine:
     """Follows one pod through the runs of its container, and calls `notify` at each heartbeat."""
 
     def __init__(
@@ -144,7 +144,7 @@ class PodLink:
         role: DesiredRole,
         grace_seconds: float,
         nodes: Nodes,
-        notify: Callable[[PodLink], None],
+        notify: Callable[[PodLine], None],
     ) -> None:
         self.pod = pod
         self.container: Container | None = None

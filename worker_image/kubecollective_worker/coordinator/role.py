@@ -17,7 +17,7 @@ from kubecollective_worker.coordinator.blame import Presence
 from kubecollective_worker.coordinator.epoch import Epoch, StepFailed
 from kubecollective_worker.coordinator.machine import Alarm, Blamed, Done, Event, RosterChanged
 from kubecollective_worker.coordinator.nodes import Nodes
-from kubecollective_worker.coordinator.pod import Container, PodLink
+from kubecollective_worker.coordinator.pod import Container, PodLine
 from kubecollective_worker.protocol import Desired, DesiredRole, Step
 from kubecollective_worker.vital import vital_task
 
@@ -33,8 +33,13 @@ class Role:
     def __init__(self, role: DesiredRole, nodes: Nodes, send: Callable[[Event], None]) -> None:
         self.name = role.name
         self.spec = role
-        self.links: dict[str, PodLink] = {}
+        self.lines: dict[str, PodLine] = {}
         self.epoch: Epoch | None = None
+        #: For each of the role's links, the last epoch that is over, and how to end the next.
+        self.ended_links: dict[str, int] = {}
+        self.link_breakers: list[Callable[[], None]] = []
+        #: Why the role is stopping, for its callers.
+        self.farewell = ""
         self._nodes, self._send = nodes, send
         self._state = machine.RoleState()
         self._visits: dict[str, int] = {}
@@ -49,15 +54,15 @@ class Role:
         if self.epoch:
             self.epoch.desired = desired
         wanted = {pod.uid: pod for pod in role.pods}
-        for uid, link in list(self.links.items()):
-            if wanted.get(uid) != link.pod:
-                self.links.pop(uid).close()
+        for uid, line in list(self.lines.items()):
+            if wanted.get(uid) != line.pod:
+                self.lines.pop(uid).close()
                 self._visits.pop(uid, None)
-                self._note_absence(link)
-        for uid in wanted.keys() - self.links.keys():
+                self._note_absence(line)
+        for uid in wanted.keys() - self.lines.keys():
             if not desired.stop and self._state.step not in machine.FINAL:
-                link = PodLink(wanted[uid], role, desired.grace_seconds, self._nodes, self._heard)
-                self.links[uid] = link
+                line = PodLine(wanted[uid], role, desired.grace_seconds, self._nodes, self._heard)
+                self.lines[uid] = line
         self._send(RosterChanged(self.name, self._roster()))
 
     def follow(self, state: machine.State) -> None:
@@ -72,7 +77,7 @@ class Role:
             self._end(self.epoch, Ending(None, state_lost=role.fresh))
         if role.epoch != before.epoch:
             assert state.desired
-            members = [(link.pod, link.container) for link in self.links.values() if link.container]
+            members = [(line.pod, line.container) for line in self.lines.values() if line.container]
             self.epoch = Epoch(role.epoch, state.desired, self.spec, members)
         self._work = vital_task(self._do_step(state))
         self._moved.set()
@@ -82,7 +87,7 @@ class Role:
         while self._state.step is not Step.READY:
             if self._state.step in machine.FINAL:
                 trouble = self._state.trouble
-                why = f": {trouble.message}" if trouble else ""
+                why = f": {trouble.message}" if trouble else self.farewell
                 raise Unavailable(f"role {self.name} is {self._state.step.value.lower()}{why}")
             await self._moved.wait()
         assert self.epoch
@@ -103,7 +108,7 @@ class Role:
             request = self._shared[1]
         self._calls = self._latest_call[rank] = self._calls + 1
         outcome: Awaitable[Outcome] = current.actors[rank].execute.remote(
-            epoch, self._calls, request
+            epoch, self._calls, request, self.ended_links
         )
         return outcome
 
@@ -133,9 +138,14 @@ class Role:
         if current := self._current(epoch):
             for container in current.containers:
                 container.agent.interrupt.remote(self._calls)
+            self.abandon_links()
 
     def abandon(self, epoch: int) -> None:
         self._send(Alarm(self.name, epoch))
+
+    def abandon_links(self) -> None:
+        for abandon in self.link_breakers:
+            abandon()
 
     def _current(self, epoch: int) -> Epoch | None:
         current = self.epoch
@@ -147,26 +157,26 @@ class Role:
             epoch.ending.set_result(Ending(ending.failure, state_lost))
 
     def _roster(self) -> str:
-        links = self.links.values()
-        if len(links) < self.spec.replicas or not all(link.present for link in links):
+        lines = self.lines.values()
+        if len(lines) < self.spec.replicas or not all(line.present for line in lines):
             return ""
-        visits = sorted((link.pod.uid, link.visit) for link in links)
+        visits = sorted((line.pod.uid, line.visit) for line in lines)
         return hashlib.sha256(repr(visits).encode()).hexdigest()
 
-    def _note_absence(self, link: PodLink) -> None:
-        presence = link.container.presence if link.container else None
+    def _note_absence(self, line: PodLine) -> None:
+        presence = line.container.presence if line.container else None
         if self.epoch and presence and presence is not Presence.PRESENT:
-            self.epoch.absences.setdefault(link.pod.uid, presence)
+            self.epoch.absences.setdefault(line.pod.uid, presence)
 
-    def _heard(self, link: PodLink) -> None:
-        if self.links.get(link.pod.uid) is not link:
+    def _heard(self, line: PodLine) -> None:
+        if self.lines.get(line.pod.uid) is not line:
             return
-        if self._visits.get(link.pod.uid) != link.visit or link.abandoned:
-            self._visits[link.pod.uid] = link.visit
-            self._note_absence(link)
+        if self._visits.get(line.pod.uid) != line.visit or line.abandoned:
+            self._visits[line.pod.uid] = line.visit
+            self._note_absence(line)
             self._send(RosterChanged(self.name, self._roster()))
-        if link.container and self._state.step in machine.LIVE:
-            self._inspect(link.container)
+        if line.container and self._state.step in machine.LIVE:
+            self._inspect(line.container)
 
     def _inspect(self, container: Container) -> None:
         epoch = self.epoch
@@ -239,7 +249,7 @@ class Role:
                     await container.release()
                     container.stock(self.spec.ranks_per_pod)
 
-        present = [link.container for link in self.links.values() if link.present]
+        present = [line.container for line in self.lines.values() if line.present]
         await asyncio.gather(*(stand_down(container) for container in present if container))
 
 

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import hmac
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from aiohttp import web
 
 from kubecollective_worker.calls.contract import Unavailable
+from kubecollective_worker.calls.meetings import Meetings
 from kubecollective_worker.calls.routes import add_routes
 from kubecollective_worker.coordinator.group import Coordinator
 from kubecollective_worker.coordinator.machine import Reset
 from kubecollective_worker.coordinator.role import Role
 from kubecollective_worker.protocol import DESIRED_PATH, REPORT_PATH, REPORT_WAIT_SECONDS, Desired
+from kubecollective_worker.vital import vital_task
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
@@ -80,7 +82,14 @@ def application(coordinator: Coordinator, token: str) -> web.Application:
             web.get("/v1/stacks", stacks),
         ]
     )
-    add_routes(app, coordinator.callable_role)
+    last_call = add_routes(app, coordinator.callable_role, Meetings(coordinator))
+
+    async def watch_for_idleness(_: web.Application) -> AsyncIterator[None]:
+        task = vital_task(coordinator.stop_when_idle(last_call))
+        yield
+        task.cancel()
+
+    app.cleanup_ctx.append(watch_for_idleness)
     return app
 
 

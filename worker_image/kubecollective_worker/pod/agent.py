@@ -15,6 +15,7 @@ import socket
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from kubecollective_worker import torchrun
 from kubecollective_worker.calls.contract import Printed
@@ -23,6 +24,7 @@ from kubecollective_worker.pod.logs import Log
 from kubecollective_worker.pod.news import News, Whereabouts
 from kubecollective_worker.pod.watched import Watched
 from kubecollective_worker.process import Process
+from kubecollective_worker.rank.errors import FormationError
 from kubecollective_worker.seat import Address, Seat
 from kubecollective_worker.vital import vital_task
 
@@ -112,6 +114,14 @@ class Agent:
 
     async def interrupt(self, call: int) -> None:
         await asyncio.gather(*(w.ask("interrupt", call) for w in list(self._watched.values())))
+
+    async def ask(self, rank: int, question: Sequence[Any], seconds: float) -> Any:
+        """Have a rank's probe do a step of a link."""
+        watched = self._watched.get(rank)
+        answer = await watched.ask(*question, seconds=seconds) if watched else None
+        if answer is None or "error" in answer:
+            raise FormationError("LinkFailed", answer["error"] if answer else "it did not answer")
+        return answer["result"]
 
     async def reserve_port(self, host: str) -> Address:
         """Hold a new port for the store of the job's rank 0."""

@@ -83,7 +83,7 @@ class Watched:
             log_tail=self.log.tail(),
         )
 
-    async def ask(self, question: str, *arguments: object) -> Any:
+    async def ask(self, question: str, *arguments: object, seconds: float = _PROBE_SECONDS) -> Any:
         """Ask the process's probe. None if it has none, or its threads cannot run just now."""
         pid = self._probed_pid()
         if pid is None:
@@ -97,7 +97,7 @@ class Watched:
                 return json.loads(await reader.readline())
 
         try:
-            return await asyncio.wait_for(exchange(), _PROBE_SECONDS)
+            return await asyncio.wait_for(exchange(), seconds)
         except (OSError, ValueError, asyncio.TimeoutError):
             return None
 

@@ -14,13 +14,13 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from kubecollective_worker import torchrun
 from kubecollective_worker.calls.contract import Interrupted, Outcome
 from kubecollective_worker.pod import logs, rundir
-from kubecollective_worker.protocol import Verification
+from kubecollective_worker.protocol import DesiredRole, Verification
 from kubecollective_worker.rank.errors import FormationError
 from kubecollective_worker.rank.interrupts import Interrupts
 from kubecollective_worker.seat import Address, Seat
@@ -32,9 +32,8 @@ _SEVER_INTERVAL = 0.05
 
 
 class Rank:
-    def __init__(self, actor: str, local_world_size: int) -> None:
-        self._actor = actor
-        self._local_world_size = local_world_size
+    def __init__(self, role: DesiredRole) -> None:
+        self._role = role
         self._interrupts = Interrupts()
         self._communicator: Communicator | None = None
         self._leaving = threading.Lock()
@@ -51,19 +50,21 @@ class Rank:
             inherited = rundir.container_environment()
             if "OMP_NUM_THREADS" in inherited:
                 os.environ["OMP_NUM_THREADS"] = inherited["OMP_NUM_THREADS"]
-            for name, value in torchrun.defaults(self._local_world_size).items():
+            for name, value in torchrun.defaults(self._role.ranks_per_pod).items():
                 os.environ.setdefault(name, value)
             with _failing_as("NoTorch"):
                 from kubecollective_worker.calls.executor import Executor
-                from kubecollective_worker.rank import communicator, probe, progress
+                from kubecollective_worker.rank import communicator, links, probe, progress
 
-            self._new_communicator, self._entered = communicator.Communicator, progress.entered
-            self._executor = Executor(self._actor)
+            self._new_communicator, self._progress = communicator.Communicator, progress
+            self._links = links.Links()
+            self._executor = Executor(self._role.actor, links=self._links.get)
             probe.serve(
                 {
                     "end": self._end,
                     "interrupt": lambda call: self._interrupts.end(call=call),
                     "call": lambda: self._call,
+                    **self._links.answers(),
                 }
             )
             self._started = True
@@ -75,33 +76,43 @@ class Rank:
 
     def join(self, seat: Seat, master: Address, timeout: float) -> None:
         with self._forming(seat, "RendezvousFailed") as communicator:
-            os.environ.update(torchrun.identity(seat, master))
             communicator.join(master, timeout)
+            if self._role.default_process_group:
+                os.environ.update(torchrun.identity(seat, master))
+            else:
+                self._progress.follow(communicator.group)
 
     def verify(self, seat: Seat, measure: bool) -> Verification | None:
         with self._forming(seat, "VerificationFailed") as communicator:
             return communicator.verify(measure)
 
-    def enter(self, seat: Seat) -> None:
+    def enter(self, seat: Seat, links: list[str]) -> None:
         """Build the user's actor, or tell it of the new formation."""
         with self._forming(seat, "ActorFailed") as communicator:
-            self._executor.formed(seat, communicator.device)
+            self._links.belong_to(links)
+            self._executor.formed(seat, communicator.device, communicator.group)
 
-    def execute(self, epoch: int, call: int, request: Any) -> Outcome:
+    def execute(
+        self, epoch: int, call: int, request: Any, ended_links: Mapping[str, int]
+    ) -> Outcome:
         if not self._communicator or self._communicator.seat.epoch != epoch:
             return Outcome(None)
         self._call = (call, os.fstat(self._log).st_size)
-        before, reply = self._entered(), None
+        self._links.begin_call(ended_links)
+        before, reply = self._progress.entered(), None
         with contextlib.suppress(Interrupted), self._interrupts.allowed(epoch, call):
             reply = self._executor.execute(request)
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(ValueError, OSError):
                 stream.flush()
-        entered = {name: count - before.get(name, 0) for name, count in self._entered().items()}
+        entered = {
+            name: count - before.get(name, 0) for name, count in self._progress.entered().items()
+        }
         return Outcome(
             reply,
             logs.read_from(self._log, self._call[1]),
             {name: count for name, count in entered.items() if count},
+            self._links.used,
         )
 
     def leave(self, epoch: int) -> None:
@@ -112,6 +123,7 @@ class Rank:
             if communicator is None or communicator.seat.epoch > epoch:
                 return
             self._communicator = None
+        self._progress.follow(None)
         communicator.sever()
         communicator.leave()
 
@@ -119,7 +131,9 @@ class Rank:
     def _forming(self, seat: Seat, reason: str) -> Iterator[Communicator]:
         with _failing_as(reason), self._interrupts.allowed(seat.epoch):
             if not self._communicator or self._communicator.seat != seat:
-                self._communicator = self._new_communicator(seat)
+                self._communicator = self._new_communicator(
+                    seat, standalone=not self._role.default_process_group
+                )
             yield self._communicator
 
     def _end(self, epoch: int) -> None:

@@ -28,7 +28,7 @@ def serve(more: Answers) -> None:
     listener.bind(str(path))
     listener.listen(1024)
     threading.Thread(
-        target=_answer, args=(listener, answers), name="kubecollective-probe", daemon=True
+        target=_listen, args=(listener, answers), name="kubecollective-probe", daemon=True
     ).start()
 
 
@@ -36,12 +36,17 @@ def _whereabouts() -> dict[str, object]:
     return {"frames": stack.main_thread_frames(), "waiting_in": progress.waiting_in()}
 
 
-def _answer(listener: socket.socket, answers: Answers) -> None:
+def _listen(listener: socket.socket, answers: Answers) -> None:
     while True:
         connection, _ = listener.accept()
-        # The agent may have stopped waiting, or the main thread may have destroyed a process
-        # group just now. Either way the agent gets no answer, and asks again later.
-        with connection, contextlib.suppress(Exception), connection.makefile("rb") as lines:
-            question, *arguments = json.loads(lines.readline())
-            answer = json.dumps(answers[question](*arguments)).encode() + b"\n"
-            connection.sendall(answer, socket.MSG_NOSIGNAL)
+        # A thread for each question, because joining a link waits for the other ranks.
+        threading.Thread(target=_answer, args=(connection, answers), daemon=True).start()
+
+
+def _answer(connection: socket.socket, answers: Answers) -> None:
+    # The agent may have stopped waiting, or the main thread may have destroyed a process group
+    # just now. Either way the agent gets no answer, and asks again later.
+    with connection, contextlib.suppress(Exception), connection.makefile("rb") as lines:
+        question, *arguments = json.loads(lines.readline())
+        answer = json.dumps(answers[question](*arguments)).encode() + b"\n"
+        connection.sendall(answer, socket.MSG_NOSIGNAL)

@@ -19,10 +19,19 @@ from kubecollective_worker import ray_backend
 _unknown = itertools.count()
 #: The recorder never forgets a process group, and the groups of each epoch reuse the same names.
 _retired: set[tuple[str, str]] = set()
+_standalone: dict[str, Any] = {}
 
 
 def _groups() -> dict[str, Any]:
-    return {name: group for group, name in dict(dist.distributed_c10d._world.pg_names).items()}
+    named = dict(dist.distributed_c10d._world.pg_names)
+    return {name: group for group, name in named.items()} | _standalone
+
+
+def follow(group: Any) -> None:
+    """Count a role's own communicator too, though it is not among torch's named groups."""
+    _standalone.clear()
+    if group is not None:
+        _standalone[group.group_name] = group
 
 
 def _recorded() -> dict[tuple[str, str], tuple[str, dict[str, Any]]]:
@@ -42,8 +51,9 @@ def retire() -> None:
 
 def entered() -> dict[str, int]:
     """How many operations this process has begun, by group."""
-    counts = {name: begun for name, (begun, _) in ray_backend.progress().items()}
-    for name, group in _groups().items():
+    groups = _groups()
+    counts = {name: begun for name, (begun, _) in ray_backend.progress().items() if name in groups}
+    for name, group in groups.items():
         if name not in counts:
             try:
                 counts[name] = group._get_sequence_number_for_group()

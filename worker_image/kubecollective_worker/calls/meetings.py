@@ -1,0 +1,100 @@
+"""Steps that several roles take together, such as the two sides of a broadcast over a link.
+
+Each side arrives as a call to its own role. When all are here they are queued at once, so any two
+steps have the same order in every role. None starts until all can. If one fails, the others are
+interrupted and the links between them form again, so nothing of it pairs with a later step.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+from kubecollective_worker.calls.messages import Call, Kind, Verdict
+from kubecollective_worker.calls.sequencer import Listener, Sequencer
+
+
+class Links(Protocol):
+    async def linked(self, roles: Collection[str]) -> None: ...
+
+    def unlink(self, roles: Collection[str]) -> None: ...
+
+
+@dataclass
+class _Side:
+    call: Call
+    sequencer: Sequencer
+    listener: Listener
+    answer: asyncio.Future[Verdict]
+    #: The sequencer's answer, once the call is queued.
+    queued: asyncio.Future[Verdict] | None = None
+
+
+class Meetings:
+    def __init__(self, links: Links) -> None:
+        self._links = links
+        self._gathering: dict[str, _Meeting] = {}
+
+    def submit(
+        self, call: Call, sequencer: Sequencer, listener: Listener
+    ) -> asyncio.Future[Verdict]:
+        meeting = self._gathering.setdefault(call.step, _Meeting(self._links, call.step_roles))
+        side = _Side(call, sequencer, listener, asyncio.get_running_loop().create_future())
+        side.answer.add_done_callback(lambda _: self._gathering.pop(call.step, None))
+        meeting.add(side)
+        return side.answer
+
+
+class _Meeting:
+    def __init__(self, links: Links, roles: tuple[str, ...]) -> None:
+        self._links, self._roles = links, roles
+        self._sides: list[_Side] = []
+        self._waiting = 0
+        self._linking: asyncio.Task[None] | None = None
+        self._open = asyncio.Event()
+        self._started = False
+
+    def add(self, side: _Side) -> None:
+        if any(other.sequencer is side.sequencer for other in self._sides):
+            side.answer.set_result(Verdict(Kind.REFUSED, "a role can take only one side of a step"))
+            return
+        self._sides.append(side)
+        side.answer.add_done_callback(self._side_ended)
+        if len(self._sides) == len(self._roles):
+            for each in self._sides:
+                each.queued = each.sequencer.submit(each.call, each.listener, self._gate)
+                each.queued.add_done_callback(partial(_pass_on, each.answer))
+
+    async def _gate(self) -> None:
+        self._waiting += 1
+        if self._waiting == len(self._roles):
+            self._linking = asyncio.create_task(self._start())
+        await self._open.wait()
+
+    async def _start(self) -> None:
+        await self._links.linked(self._roles)
+        self._started = True
+        self._open.set()
+
+    def _side_ended(self, answer: asyncio.Future[Verdict]) -> None:
+        if not answer.cancelled() and answer.result().kind is Kind.DONE:
+            return
+        what = "interrupted" if self._started else "not run"
+        verdict = Verdict(Kind.UNAVAILABLE, f"the call was {what}, as another side of it failed")
+        for side in self._sides:
+            if not (pending := side.queued or side.answer).done():
+                pending.set_result(verdict)
+        if self._linking:
+            self._linking.cancel()
+        self._open.set()
+        if self._started:
+            self._started = False
+            self._links.unlink(self._roles)
+
+
+def _pass_on(answer: asyncio.Future[Verdict], queued: asyncio.Future[Verdict]) -> None:
+    if not answer.done():
+        answer.set_result(queued.result())

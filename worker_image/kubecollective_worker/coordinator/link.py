@@ -1,0 +1,108 @@
+"""The shell around one link's state.
+
+A link is formed through the agents, on a thread of its own in each rank. So it forms again while
+the ranks of the other roles are in the middle of a call.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from kubecollective_worker.coordinator import machine
+from kubecollective_worker.coordinator.epoch import StepFailed, gather
+from kubecollective_worker.coordinator.machine import LinkBroken, LinkFormed
+from kubecollective_worker.coordinator.role import Role
+from kubecollective_worker.protocol import MAX_MESSAGE, Desired, DesiredLink, Step
+from kubecollective_worker.seat import Address, Seat
+from kubecollective_worker.vital import vital_task
+
+
+@dataclass(frozen=True)
+class _Member:
+    agent: Any
+    #: Its rank in its role.
+    rank: int
+    #: Its seat in the link.
+    seat: Seat
+    rank_offset: int
+
+    def ask(self, *question: object, seconds: float) -> Any:
+        return self.agent.ask.remote(self.rank, question, seconds)
+
+
+class Link:
+    def __init__(
+        self, link: DesiredLink, roles: Mapping[str, Role], send: Callable[[machine.Event], None]
+    ) -> None:
+        self.name = link.name
+        self.roles = {member.role: roles[member.role] for member in link.members}
+        self.state = machine.LinkState()
+        self._link, self._send = link, send
+        self._members: list[_Member] = []
+        self._work: asyncio.Task[None] | None = None
+
+    def follow(self, state: machine.State) -> None:
+        before, link = self.state, state.links[self.name]
+        self.state = link
+        if before.step is not Step.WAITING and (
+            link.step is Step.WAITING or link.epoch != before.epoch
+        ):
+            self._end(before.epoch)
+        if link.epoch != before.epoch and link.step is Step.RENDEZVOUS:
+            assert state.desired
+            self._members = self._seat(link.epoch)
+            self._work = vital_task(self._form(link.epoch, state.desired))
+
+    def abandon(self) -> None:
+        self._send(LinkBroken(self.name, self.state.epoch))
+
+    def _end(self, epoch: int) -> None:
+        if self._work:
+            self._work.cancel()
+        for role in self.roles.values():
+            role.ended_links[self.name] = epoch
+        for member in self._members:
+            member.ask("end_link", self.name, epoch, seconds=60)
+
+    def _seat(self, number: int) -> list[_Member]:
+        members: list[_Member] = []
+        for wanted in self._link.members:
+            epoch, offset = self.roles[wanted.role].epoch, len(members)
+            assert epoch
+            for rank in wanted.ranks or range(len(epoch.seats)):
+                seat = epoch.seats[rank]
+                members.append(_Member(epoch.containers[seat.pod_index].agent, rank, seat, offset))
+        shared = {"role": self.name, "backend": self._link.backend, "world_size": len(members)}
+        return [
+            replace(member, seat=replace(member.seat, rank=rank, epoch=number, **shared))  # type: ignore[arg-type]
+            for rank, member in enumerate(members)
+        ]
+
+    async def _form(self, epoch: int, desired: Desired) -> None:
+        seconds, first = desired.rendezvous_seconds, self._members[0]
+        timeout = max(seconds, desired.hang_seconds)
+        try:
+            (ports,) = await gather(
+                {0: first.ask("open_link", asdict(first.seat), seconds=seconds)}
+            )
+            await gather(
+                {
+                    member.seat.rank: member.ask(
+                        "join_link",
+                        asdict(member.seat),
+                        [first.seat.host, *ports],
+                        member.rank_offset,
+                        timeout,
+                        seconds=seconds,
+                    )
+                    for member in self._members
+                }
+            )
+        except StepFailed as failed:
+            trouble = ascii(f"its rank {failed.error.rank}: {failed.error.message}")[1:-1]
+            self._send(LinkBroken(self.name, epoch, trouble[:MAX_MESSAGE]))
+        else:
+            self._send(LinkFormed(self.name, epoch, str(Address(first.seat.host, ports[0]))))
