@@ -72,7 +72,7 @@ class _Aggregation:
         self._waiting: dict[str, list[Any]] = collections.defaultdict(list)  # by node
 
     def run(self) -> Any:
-        while self._source or self._held:
+        while self._source is not None or self._held:
             self._draw()
             if self._unfinished:
                 self._collect()
@@ -83,7 +83,7 @@ class _Aggregation:
 
     def _draw(self) -> None:
         window = self._window()
-        while self._source and self._held < window and self._in_round < _ROUND:
+        while self._source is not None and self._held < window and self._in_round < _ROUND:
             ref = next(self._source, _EMPTY)
             if ref is _EMPTY:
                 self._source = None

@@ -34,13 +34,12 @@ class Gateway:
         layout: Layout,
         premises: Premises,
         reader: socket.socket,
-        own: relay.Line,
         addresses: Sequence[tuple[str, str]],
     ) -> None:
         """`addresses` has, for each pod, the name of its relay and the group's name there."""
         self._layout = layout
         self._premises = premises
-        self._own = own
+        self._formed = time.monotonic()
         self._addresses = addresses
         self._lines: dict[int, relay.Line] = {}
         self._inbox = Inbox(premises, reader, range(len(premises.ranks)))
@@ -82,7 +81,6 @@ class Gateway:
             deadline = time.monotonic() + _FLUSH_SECONDS
             for line, call in self._calls:
                 line.settled(call, max(0, deadline - time.monotonic()))
-            self._own.actor.detach.remote(self._addresses[self._layout.pod][1])
         finally:
             self._inbox.hang_up()
             _running.discard(self)
@@ -101,14 +99,14 @@ class Gateway:
                     self._calls.popleft()
 
     def _watch(self) -> None:
-        """Probe the next pod that still has ranks, and report any pod whose line is dead."""
+        """Probe the next pod that still has ranks, and report any pod that is known to be lost."""
         pods = self._layout.pods
         ahead = [(self._layout.pod + step) % len(pods) for step in range(1, len(pods))]
         present = [pod for pod in ahead if not self._departed.issuperset(pods[pod])]
         if present:
             self._line(present[0]).probe()
         for pod in present:
-            if pod in self._lines and self._lines[pod].dead:
+            if pod in self._lines and self._lines[pod].lost(self._addresses[pod][1], self._formed):
                 self._announce(pods[pod], _LOST)
                 for door in self._premises.doors[:-1]:
                     knock(door, notice(pods[pod], _LOST), b"", lambda: None)

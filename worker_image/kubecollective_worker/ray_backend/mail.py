@@ -152,6 +152,10 @@ class Inbox:
             self._reader.shutdown(socket.SHUT_RDWR)
 
 
+def await_hang_up(door: socket.socket) -> None:
+    _ready(door, 0, seconds=-1)
+
+
 def _ready(door: socket.socket, events: int, seconds: float) -> bool:
     poll = select.poll()
     poll.register(door, events)

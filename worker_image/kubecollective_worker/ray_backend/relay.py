@@ -16,7 +16,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from .admission import Ticket, enter
-from .mail import Bytes, Envelope, Outbox
+from .mail import Bytes, Envelope, Outbox, await_hang_up
 from .roster import POLL_SECONDS
 
 _NAMESPACE = "kubecollective"
@@ -34,20 +34,24 @@ class Relay:
         premises, _ = enter(ticket, ranks, len(ranks), True, timeout)
         self._groups[ticket.address] = (ranks, Outbox(premises))
 
-    def detach(self, address: str) -> None:
-        self._groups.pop(address, None)
+        def forget() -> None:
+            await_hang_up(premises.doors[-1])  # the gateway has ended, or its process has
+            del self._groups[ticket.address]
+
+        threading.Thread(target=forget, daemon=True).start()
 
     def deliver(self, heading: tuple[Any, ...], *parts: bytes) -> None:
-        if heading[0] not in self._groups:
+        if (group := self._groups.get(heading[0])) is None:
             return  # every rank here has left, and the sender is being told
-        ranks, outbox = self._groups[heading[0]]
+        ranks, outbox = group
         envelope = Envelope(*heading[1:])
         to = envelope.destination
         for index in range(len(ranks) + 1) if to is None else [ranks.index(to)]:
             outbox.post(index, envelope, parts, lambda: None)
 
-    def ping(self) -> None:
-        pass
+    def ping(self) -> set[str]:
+        """The groups that are still served. Ray may not know yet that the leader is dead."""
+        return set(self._groups)
 
 
 class Line:
@@ -60,6 +64,7 @@ class Line:
         self._lock = threading.Lock()
         self._ping: Any = None
         self._pinged = 0.0
+        self._answer: tuple[float, set[str]] = (0.0, set())  # and when it was asked for
 
     def send(self, address: str, envelope: Envelope, data: Bytes = b"") -> Any:
         """Start to deliver one chunk to the group at `address`. Give the result to `settled`."""
@@ -80,14 +85,21 @@ class Line:
             self.dead = True
         return True
 
+    def lost(self, address: str, since: float) -> bool:
+        """Whether a group that was served at the time `since` is known to be gone."""
+        asked, served = self._answer
+        return self.dead or (asked > since and address not in served)
+
     def probe(self) -> None:
-        """Keep `dead` up to date, without blocking. Call it often."""
+        """Keep `lost` up to date, without blocking. Call it often."""
         with self._lock:
             if self._ping is not None and self.settled(self._ping, 0):
+                if not self.dead:
+                    self._answer = (self._pinged, ray.get(self._ping))
                 self._ping = None
             due = time.monotonic() > self._pinged + _PING_SECONDS
             if due and self._ping is None and not self.dead:
-                self._ping, self._pinged = self.actor.ping.remote(), time.monotonic()
+                self._pinged, self._ping = time.monotonic(), self.actor.ping.remote()
 
 
 _lock = threading.Lock()

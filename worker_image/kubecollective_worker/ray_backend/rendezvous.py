@@ -82,7 +82,6 @@ def join(swap: Swap, rank: int, timeout: float) -> Membership:
 
                         own = own_line(timeout)
                         own.actor.attach.remote(ticket, ranks, timeout)
-                        undo.callback(own.actor.detach.remote, ticket.address)
                     premises, readers = reception.host(ranks, relayed)
                 for reader in readers:
                     undo.callback(reader.close)
@@ -99,7 +98,7 @@ def join(swap: Swap, rank: int, timeout: float) -> Membership:
         from .gateway import Gateway
 
         addresses = [(outcomes[pod[0]]["relay"], cards[pod[0]][1]) for pod in layout.pods]
-        gateway = Gateway(layout, premises, readers[1], own, addresses)
+        gateway = Gateway(layout, premises, readers[1], addresses)
     roster = Roster(rank, timeout)
     pod = Pod(premises, roster)
     postman = Postman(layout, roster, premises, readers[0], gateway)

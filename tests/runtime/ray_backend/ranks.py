@@ -1,0 +1,143 @@
+"""Processes that play ranks, forked from one that has already imported torch."""
+
+import itertools
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+from kubecollective_worker import ray_backend
+from kubecollective_worker.ray_backend.rendezvous import LOCALITY_VARIABLE
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(
+    ["torch", "torch._dynamo", "ray", "pytest", "kubecollective_worker.ray_backend.rendezvous"]
+)
+
+
+class Process:
+    """Runs functions, one at a time."""
+
+    def __init__(self, environment=()):
+        self._pipe, theirs = _context.Pipe()
+        self.process = _context.Process(target=_serve, args=(theirs, dict(environment)))
+        self.process.start()
+        theirs.close()
+        self.busy = False
+
+    def start(self, function, *args):
+        self.busy = True
+        self._pipe.send_bytes(cloudpickle.dumps((function, args)))
+
+    def result(self, timeout=60):
+        assert self._pipe.poll(timeout), f"no answer in {timeout} s"
+        failure, value = cloudpickle.loads(self._pipe.recv_bytes())
+        self.busy = False
+        assert not failure, failure
+        return value
+
+    def call(self, function, *args):
+        self.start(function, *args)
+        return self.result()
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
+        self._pipe.close()
+
+
+class Ranks:
+    """A layout such as "aab" gives each rank's pod. Processes are kept from test to test."""
+
+    def __init__(self, environment=()):
+        self._environment = environment
+        self._folder = tempfile.TemporaryDirectory()
+        self._stores = itertools.count()
+        self._processes = {}
+        self.size = 0
+
+    def __getitem__(self, rank):
+        if rank not in self._processes or not self._processes[rank].process.is_alive():
+            self._processes[rank] = Process(self._environment)
+        return self._processes[rank]
+
+    def form(self, layout, backend="ray", timeout=60):
+        for process in self._processes.values():
+            if process.busy:  # after a test that failed
+                process.kill()
+        self.size = len(layout)
+        self.each(join, layout, self.new_store(), backend, timeout)
+
+    def new_store(self):
+        return f"{self._folder.name}/{next(self._stores)}"
+
+    def each(self, function, *args, only=None):
+        """Call `function(rank, *args)` on the ranks, and return the results in order."""
+        ranks = range(self.size) if only is None else only
+        for rank in ranks:
+            self[rank].start(function, rank, *args)
+        return [self[rank].result() for rank in ranks]
+
+    def run(self, layout, function, *args, backend="ray"):
+        self.form(layout, backend)
+        return self.each(function, *args)
+
+    def close(self):
+        while self._processes:
+            self._processes.popitem()[1].kill()
+
+
+def join(rank, layout, path, backend, timeout):
+    leave(rank)
+    os.environ[LOCALITY_VARIABLE] = layout[rank]
+    ray_backend.register()
+    dist.init_process_group(
+        backend,
+        store=dist.FileStore(path, len(layout)),
+        rank=rank,
+        world_size=len(layout),
+        timeout=timedelta(seconds=timeout),
+    )
+
+
+def leave(rank):
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    dist.distributed_c10d._world.group_count = 0  # which a failed init leaves behind
+
+
+def error_of(function, *args, **kwargs):
+    """The message that a call raises, or None."""
+    try:
+        function(*args, **kwargs)
+    except (RuntimeError, ValueError, TypeError) as error:
+        return str(error)
+    return None
+
+
+def until(condition, timeout=20):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never became true"
+        time.sleep(0.005)
+
+
+def _serve(pipe, environment):
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    while True:
+        try:
+            function, args = cloudpickle.loads(pipe.recv_bytes())
+        except EOFError:
+            return
+        try:
+            answer = (None, function(*args))
+        except Exception:
+            answer = (traceback.format_exc(), None)
+        pipe.send_bytes(cloudpickle.dumps(answer))

@@ -1,0 +1,119 @@
+"""`kc.aggregate` on two Ray nodes. Each function here runs in the driver's process."""
+
+import collections
+import itertools
+import operator
+import os
+import signal
+
+import numpy as np
+import pytest
+import ray
+
+import kubecollective as kc
+from kubecollective_worker import aggregate
+
+LARGE = 20_000  # numbers: more than Ray keeps in the driver
+
+
+def one_hots(count, length=LARGE):
+    """Input i is 1 at place i, so the sum shows how often each was counted."""
+
+    @ray.remote(num_cpus=0)
+    def one_hot(index):
+        return np.eye(1, length, index)[0]
+
+    # Each takes a node's whole resource, so that a node needs only one worker for them.
+    makers = [one_hot.options(resources={node: 100}) for node in "ab"]
+    return (makers[index % 2].remote(index) for index in range(count))
+
+
+def test_small_large_and_repeated_inputs_count_once_each_over_many_rounds(driver):
+    def run():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(aggregate, "_ROUND", 40)
+            twice, small = ray.put(np.ones(LARGE)), ray.remote(num_cpus=0)(lambda: 10.0).remote()
+            refs = itertools.chain([twice, small, twice], one_hots(150))
+            return kc.aggregate(refs, operator.iadd, initial=100.0, max_pending=32)
+
+    assert driver.call(run).tolist() == [113] * 150 + [112] * (LARGE - 150)
+
+
+def test_large_inputs_are_folded_on_their_own_node(driver):
+    def run():
+        def node():
+            return ray.get_runtime_context().get_node_id()
+
+        @ray.remote(num_cpus=0)
+        def make():
+            return {"home": node(), "ballast": np.zeros(LARGE), "moves": 0, "count": 1}
+
+        def combine(a, b):
+            moves = sum(each["moves"] + (each["home"] != node()) for each in (a, b))
+            return {**a, "home": node(), "moves": moves, "count": a["count"] + b["count"]}
+
+        refs = (make.options(resources={"ab"[i % 2]: 100}).remote() for i in range(100))
+        return kc.aggregate(refs, combine)
+
+    result = driver.call(run)
+    assert result["count"] == 100
+    assert result["moves"] <= 2  # one partial result from each node
+
+
+def test_a_worker_that_dies_in_the_middle_of_a_fold_changes_nothing(driver, tmp_path):
+    def run():
+        driver_pid = os.getpid()
+
+        def combine(a, b):
+            a += b
+            if os.getpid() != driver_pid and a.sum() >= 5 and not (tmp_path / "died").exists():
+                (tmp_path / "died").touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            return a
+
+        return kc.aggregate(one_hots(60), combine)
+
+    assert driver.call(run).tolist() == [1] * 60 + [0] * (LARGE - 60)
+    assert (tmp_path / "died").exists()
+
+
+def test_the_iterable_is_held_back_and_the_driver_keeps_no_refs(driver):
+    def run():
+        seen = collections.Counter()
+        one = ray.remote(num_cpus=0, resources={"a": 100})(lambda: 1)
+
+        def references():
+            return len(ray._private.worker.global_worker.core_worker.get_all_reference_counts())
+
+        def inputs():
+            before = references()
+            for drawn in range(600):
+                seen["ahead"] = max(seen["ahead"], drawn - seen["folded"])
+                seen["references"] = max(seen["references"], references() - before)
+                yield one.remote()
+
+        def combine(a, b):
+            seen["folded"] += 1
+            return a + b
+
+        return kc.aggregate(inputs(), combine, initial=0, max_pending=20), seen
+
+    total, seen = driver.call(run)
+    assert total == 600
+    assert seen["ahead"] < 20
+    assert seen["references"] <= 60
+
+
+def test_errors_reach_the_caller(driver):
+    def run():
+        with pytest.raises(ZeroDivisionError):
+            kc.aggregate([ray.put(1), ray.remote(num_cpus=0)(lambda: 1 / 0).remote()], max)
+        with pytest.raises(KeyError):
+            kc.aggregate(one_hots(4), lambda a, b: {}["missing"])
+        with pytest.raises(TypeError, match="takes ObjectRefs, and got int"):
+            kc.aggregate([1, 2], max)
+        with pytest.raises(ValueError, match="nothing to aggregate"):
+            kc.aggregate([], max)
+        return kc.aggregate([], max, initial=7)
+
+    assert driver.call(run) == 7

@@ -1,0 +1,109 @@
+"""Runs the backend tests in torch's wheel against the ray backend.
+
+    python -m hack.isolated python -m tests.runtime.ray_backend.torch_suite [PATTERN]
+
+The suite is imported as if for Gloo, so that it selects every test that Gloo gets, and is then
+pointed at ours. A test that fails is run on Gloo too. If it passes there, it must be in
+`EXCEPTIONS`, which docs/backends.md repeats.
+"""
+
+import argparse
+import collections
+import multiprocessing
+import os
+import re
+import sys
+import tempfile
+import time
+import unittest
+
+from kubecollective_worker import ray_backend
+
+WORLD_SIZE = 3
+EXCEPTIONS = {}
+_SECONDS = 120
+
+
+class Suite:
+    def __init__(self):
+        os.environ.update(BACKEND="gloo", WORLD_SIZE=str(WORLD_SIZE), OMP_NUM_THREADS="1")
+        import torch._dynamo  # noqa: F401 - once here, and not in every rank
+        from torch.testing._internal import common_distributed, common_utils
+        from torch.testing._internal.distributed import distributed_test
+
+        class Case(
+            distributed_test.TestDistBackend, distributed_test.DistributedTest._DistTestBase
+        ):
+            pass
+
+        ray_backend.register()
+        common_utils.SEED = 1234  # which the suite's own main() would set
+        for backends in common_distributed.DistTestCases.backend_feature.values():
+            backends.add("ray")
+        distributed_test.PROFILING_SUPPORTED_BACKENDS.append("ray")
+        self._module, self._case = distributed_test, Case
+        self._skips = {skip.exit_code for skip in common_distributed.TEST_SKIPS.values()}
+        self.names = unittest.defaultTestLoader.getTestCaseNames(Case)
+
+    def run(self, name, backend):
+        """Return "passed", "skipped" or "failed", and what the ranks printed."""
+        test = getattr(self._case, name)
+        if getattr(test, "__unittest_skip__", False) or getattr(test, "_skipped_reason", None):
+            return "skipped", ""
+        with tempfile.TemporaryDirectory() as folder:
+            for part in ("barrier", "test_dir"):
+                os.mkdir(f"{folder}/{part}")
+            fork = multiprocessing.get_context("fork")
+            ranks = [
+                fork.Process(target=self._rank, args=(rank, name, backend, folder))
+                for rank in range(WORLD_SIZE)
+            ]
+            for rank in ranks:
+                rank.start()
+            deadline = time.monotonic() + _SECONDS
+            while time.monotonic() < deadline and not self._failed(ranks):
+                if not (running := [rank.sentinel for rank in ranks if rank.is_alive()]):
+                    break
+                multiprocessing.connection.wait(running, 1)
+            for rank in ranks:
+                rank.kill()
+                rank.join()
+            with open(f"{folder}/output") as output:
+                skipped = any(rank.exitcode for rank in ranks)
+                outcome = "failed" if self._failed(ranks) else "skipped" if skipped else "passed"
+                return outcome, output.read()
+
+    def _failed(self, ranks):
+        return any(rank.exitcode not in (None, 0, *self._skips) for rank in ranks)
+
+    def _rank(self, rank, name, backend, folder):
+        output = os.open(f"{folder}/output", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        os.environ.update(BACKEND=backend, TEMP_DIR=folder)
+        self._module.BACKEND = backend
+        self._module.INIT_METHOD = f"file://{folder}/another-store"
+        pipe, _unused = multiprocessing.Pipe()
+        self._case._run(rank, name, f"{folder}/store", pipe)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("pattern", nargs="?", default="", help="a regular expression for names")
+    pattern = parser.parse_args().pattern
+    suite, counts = Suite(), collections.Counter()
+    for name in filter(re.compile(pattern).search, suite.names):
+        outcome, output = suite.run(name, "ray")
+        if outcome == "failed" and suite.run(name, "gloo")[0] != "passed":
+            outcome = "failed on Gloo too"
+        elif name in EXCEPTIONS:
+            outcome = "known exception" if outcome == "failed" else "failed"
+            output = "It is listed as an exception, but did not fail."
+        counts[outcome] += 1
+        print(f"{name}: {outcome}", output if outcome == "failed" else "", flush=True)
+    print(", ".join(f"{count} {outcome}" for outcome, count in counts.items()))
+    sys.exit(bool(counts["failed"] or not counts["passed"]))
+
+
+if __name__ == "__main__":
+    main()
