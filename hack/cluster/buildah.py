@@ -5,6 +5,7 @@ build, which runs without a GPU too.
 """
 
 import json
+import os
 import ssl
 import tarfile
 import tempfile
@@ -33,9 +34,10 @@ def archives() -> dict[str, Path]:
 
     def build_workers(folder: Path) -> None:
         with _builder(base) as builder:
-            builder.build(folder / "ray.tar", [names.without_torch], "--target=ray", _WORKER)
+            context = ("--layers", _WORKER)  # so that the two share Ray's layer
+            builder.build(folder / "ray.tar", [names.without_torch], "--target=ray", *context)
             tags = [names.worker, names.worker_retagged]
-            builder.build(folder / "cuda.tar", tags, "--target=cuda", _WORKER)
+            builder.build(folder / "cuda.tar", tags, "--target=cuda", *context)
 
     recipe = digest((_WORKER / "Dockerfile").read_bytes(), repr(names))
     workers = cached(f"worker-image-{recipe}", "Building the worker image", build_workers)
@@ -53,13 +55,16 @@ class _Builder:
 
     def run(self, *arguments: str | Path) -> str:
         storage = (f"--root={self.storage / 'root'}", f"--runroot={self.storage / 'run'}")
-        return run(*_PRIVATE_MOUNTS, "buildah", *storage, "--storage-driver=overlay", *arguments)
+        settings = self.storage / "containers.conf"  # or it would create the host's /etc/cni
+        settings.write_text(f"network.network_config_dir = {json.dumps(str(self.storage))}\n")
+        command = (*_PRIVATE_MOUNTS, "buildah", *storage, "--storage-driver=overlay", *arguments)
+        return run(*command, env={**os.environ, "CONTAINERS_CONF": str(settings)})
 
     def build(self, archive: Path, tags: list[str], *arguments: str | Path) -> None:
         # The host's authorities are lent to pip and uv, in case it is behind a proxy of its own.
         trust = ssl.get_default_verify_paths().cafile or _TRUST
         self.run(
-            *("build", "--isolation=chroot", "--pull-never", "--layers", f"--tag={tags[0]}"),
+            *("build", "--isolation=chroot", "--pull-never", f"--tag={tags[0]}"),
             *(f"--build-arg=BASE={_BASE}", f"--volume={trust}:{_TRUST}:ro", *arguments),
         )
         self.run("push", tags[0], f"docker-archive:{archive}")

@@ -78,8 +78,9 @@ def _image(names: list[str], files: Files) -> bytes:
 def _virtualenv(left_out: set[str]) -> Files:
     hidden = {path for name in left_out for path in _installed_by(name)}
     python = Path(sys.executable).resolve()
+    settings = f"home = {python.parent}\ninclude-system-site-packages = false\n"
     files: dict[str, bytes | Link] = {
-        f"{_VENV}/pyvenv.cfg": f"home = {python.parent}\n".encode(),
+        f"{_VENV}/pyvenv.cfg": settings.encode(),
         f"{_VENV}/bin/python": Link(str(python)),
         f"{_VENV}/bin/python3": Link(str(python)),
     }

@@ -1,6 +1,7 @@
 """A cluster of these tests' own, beside any that is already up: two must not collide."""
 
 import json
+import re
 import socket
 import subprocess
 import urllib.request
@@ -123,6 +124,11 @@ asked = "kopf kubecollective kubecollective_worker pykube ray torch".split()
 print(os.getuid(), *filter(importlib.util.find_spec, asked))
 """
     assert python_in(own, pod, script) == f"1000 {packages}".strip()
+
+
+def test_the_packages_of_the_hosts_own_python_do_not_show(own):
+    script = "import sys; print([path for path in sys.path if path.endswith('-packages')])"
+    assert re.fullmatch(r"\['/opt/venv/[^']*'\]", python_in(own, "worker", script))
 
 
 def test_what_the_host_lends_is_read_only(own):
