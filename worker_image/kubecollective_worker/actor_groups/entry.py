@@ -75,7 +75,7 @@ def _obey(keeper: Any, invitation: Invitation) -> None:
     fetch = keeper.orders.options(enable_task_events=False)
     while invitation.uid in _members:
         try:
-            orders = ray.get(fetch.remote(invitation.uid, invitation.rank))
+            orders = fetch.remote(invitation.uid, invitation.rank).future().result()
         except ActorUnavailableError:
             continue
         except RayError:

@@ -18,21 +18,11 @@ from typing import Any
 import psutil
 import ray  # noqa: F401  (Ray brings psutil, and puts it on the path)
 
-from kubecollective_worker.calls.context import Context
 from kubecollective_worker.calls.contract import Interrupted
 from kubecollective_worker.calls.executor import Executor
 from kubecollective_worker.calls.messages import Reply, Request
 
 _WAKE_SECONDS = 0.05
-
-
-class ActorContext(Context):
-    _group: Any = None
-
-    @property
-    def group(self) -> Any:
-        """The process group of the present epoch."""
-        return self._group
 
 
 class ActorExecutor(Executor):
@@ -41,13 +31,6 @@ class ActorExecutor(Executor):
         self._loop = loop
         #: The latest set of the caller's code, if the actor has the same code itself.
         self._same_code: frozenset[str] | None = None
-
-    def seated(self, communicator: Any) -> None:
-        seat, device = communicator.seat, communicator.device
-        if not isinstance(self.context, ActorContext):
-            self.context = ActorContext(seat, device, actor=self._instance)
-        self.context._group = communicator.group
-        self.formed(seat, device)
 
     def execute(self, request: Request) -> Reply:
         # A second copy of the actor's own modules would have other classes and other globals.

@@ -83,11 +83,12 @@ class Keeper:
         self._sequencers: dict[str, Sequencer] = {}
         self._closing: dict[str, ActorRanks] = {}
         self._callers: dict[str, _Caller] = {}
-        self._sweeper = asyncio.get_event_loop().create_task(self._sweep())
+        self._sweeper: asyncio.Task[None] | None = None
 
     # For callers
 
     async def create(self, record: Record, timeout: float) -> Exception | None:
+        self._sweeper = self._sweeper or asyncio.create_task(self._sweep())
         if conflict := _conflict(record, [group.record for group in self._groups.values()]):
             return conflict
         for actor in set(record.actors) - self._lines.keys():
@@ -101,6 +102,8 @@ class Keeper:
             error = _not_formed(group, timeout if isinstance(cause, asyncio.TimeoutError) else None)
             await self._close(record.uid)
             return error
+        if record.uid not in self._groups:
+            return _not_formed(group, None)
         self._sequencers[record.uid] = Sequencer(group)
         return None
 

@@ -106,7 +106,7 @@ class Member:
 
     def enter(self, epoch: int) -> None:
         with self._as_default():
-            self._step(epoch, self._executor.seated)
+            self._step(epoch, lambda own: self._executor.formed(own.seat, own.device, own.group))
 
     def execute(self, epoch: int, call: int, request: Request) -> Outcome:
         capture, reply = Capture(), None
