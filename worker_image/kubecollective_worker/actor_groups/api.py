@@ -63,7 +63,8 @@ def get_collective_groups(actors: Iterable[Any], backend: str | None = None) -> 
     """The groups of this Ray namespace that hold all of `actors`, whichever process made them."""
     wanted = set(_handles(actors or ()))
     backends = _BACKENDS if backend is None else (_backend(backend),)
-    keeper, records = keepers.find(), []
+    keeper = keepers.find()
+    records: list[Record] = []
     with contextlib.suppress(RayActorError):
         records = ray.get(keeper.records.remote()) if keeper else []
     return [

@@ -17,7 +17,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import ray
 from ray.exceptions import ActorUnavailableError, RayError
 
 from kubecollective_worker.actor_groups.records import Deferred, Invitation, Message, Place

@@ -108,7 +108,9 @@ class Member:
         with self._as_default():
             self._step(epoch, lambda own: self._executor.formed(own.seat, own.device, own.group))
 
-    def execute(self, epoch: int, call: int, request: Request) -> Outcome:
+    def execute(self, epoch: int, call: int, request: Any) -> Outcome:
+        if not isinstance(request, Request):
+            request = request.future().result()
         capture, reply = Capture(), None
         self._printed = (call, capture)
         with self._stepping:

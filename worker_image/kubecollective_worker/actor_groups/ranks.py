@@ -8,6 +8,8 @@ import sys
 from collections.abc import Awaitable, Mapping, Sequence
 from typing import Any
 
+import ray
+
 from kubecollective_worker.actor_groups.line import PULSE_SECONDS, Line, Tickets
 from kubecollective_worker.actor_groups.records import Invitation, Message, Place, Record
 from kubecollective_worker.calls.contract import Ending, Formation, Outcome, Printed, Unavailable
@@ -19,6 +21,8 @@ from kubecollective_worker.seat import Seat
 _POLL_SECONDS = 2
 #: An actor that takes longer to quit does so by itself, at the latest when it joins another group.
 _QUIT_SECONDS = 10
+#: A larger request goes through the object store once, and not once for each rank.
+_INLINE_BYTES = 100_000
 
 
 def assign_seats(record: Record, places: Sequence[Place], epoch: int) -> list[Seat]:
@@ -63,6 +67,7 @@ class ActorRanks:
         self._closed = ""
         self._calls = 0
         self._latest_call: dict[int, int] = {}
+        self._shared: tuple[Any, Any] = (None, None)
         self._forming: asyncio.Task[None] | None = None
         self._pulses: list[asyncio.Task[None]] = []
 
@@ -101,6 +106,11 @@ class ActorRanks:
         return Formation(self._epoch, len(self.lines), state_epoch=1)
 
     def execute(self, epoch: int, rank: int, request: Any) -> Awaitable[Outcome]:
+        if request.size > _INLINE_BYTES:
+            if self._shared[0] is not request:
+                self._shared = (request, ray.put(request))
+                asyncio.get_running_loop().call_soon(setattr, self, "_shared", (None, None))
+            request = self._shared[1]
         self._calls = self._latest_call[rank] = self._calls + 1
         step = self.lines[rank].step(
             lambda: self._is_live(epoch), self.record.uid, "execute", epoch, self._calls, request
