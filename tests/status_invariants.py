@@ -13,7 +13,7 @@ PHASES = {
     "Initializing": (("Provisioned",), ("Ready", "Succeeded", "TornDown")),
     "Ready": (("Ready", "Initialized"), ("Succeeded", "TornDown")),
     "Recovering": ((), ("Ready", "Succeeded", "TornDown")),
-    "Suspended": ((), ("Ready", "Succeeded")),
+    "Suspended": (("Suspended", "TornDown"), ("Ready", "Succeeded", "Reconciling", "Stalled")),
     "Succeeded": (("Ready", "Succeeded"), ()),
     "Failed": (("Stalled",), ("Ready", "Succeeded")),
     "Terminating": (("Reconciling",), ("Ready",)),
@@ -56,8 +56,8 @@ def _form(status):
 
 def _kstatus(status, true):
     busy = {kind for kind in ("Reconciling", "Stalled") if status.condition(kind)}
-    if not status.condition("Ready"):
-        yield "Ready is missing"
+    if (status.condition("Ready") is None) != (status.phase == "Suspended"):
+        yield "Ready must be absent while the group is Suspended, and present otherwise"
     if busy - true:
         yield "Reconciling and Stalled may be present only while true"
     if len(busy) == 2:
@@ -79,6 +79,8 @@ def _readiness(status, true):
             yield "Ready is true without Initialized"
         if not status.world_size == status.ready_ranks == sum(w.world_size for w in status.workers):
             yield "Ready is true, but not every rank is ready"
+        if not all(link.ready for link in status.links):
+            yield "Ready is true, but not every link is ready"
     if "TornDown" in true and (any(reached) or status.ready_ranks):
         yield "TornDown is true while ranks are up"
 

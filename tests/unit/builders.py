@@ -1,0 +1,64 @@
+"""Small valid values for the tests of the pure core. Keywords change only what a test is about."""
+
+from kubecollective.api import CollectiveGroup, Metadata, validate_spec
+from kubecollective_operator.manifests import names
+from kubecollective_operator.observation import Cause, Container, Crash
+from kubecollective_operator.settings import Settings
+from kubecollective_worker import protocol
+
+START = 1_800_000_000.0
+SECRET = "demo-token"
+SETTINGS = Settings("system", "operator:1", "worker:cpu", "worker:cuda")
+
+WARM = {"replicas": 2, "ranksPerPod": 2}
+JOB = WARM | {"command": ["python", "train.py"]}
+ROLLOUT = {"role": "rollout", "replicas": 2}
+WEIGHTS = {"name": "weights", "members": [{"role": "worker", "ranks": [0]}, {"role": "rollout"}]}
+
+
+def spec(*roles, **fields):
+    """A spec that the API server would take, from roles and fields as a user writes them."""
+    return validate_spec({"workers": list(roles or [WARM]), **fields})
+
+
+def group(*roles, name="demo", **fields):
+    metadata = Metadata(
+        name=name, namespace="team", uid="group-uid", generation=1, finalizers=[names.FINALIZER]
+    )
+    return CollectiveGroup(metadata=metadata, spec=spec(*roles, **fields))
+
+
+def crashed(name, code=1, message="", reason="Error", time=START):
+    waiting = Cause("CrashLoopBackOff", "back-off 10s")
+    return Container(name, waiting=waiting, crash=Crash(reason, code, message, time))
+
+
+def waiting(name, reason, message=""):
+    return Container(name, waiting=Cause(reason, message))
+
+
+def placed(count=2, ranks_per_pod=2):
+    """Pods as a coordinator is told of them."""
+    return tuple(
+        protocol.Pod(f"pod-{index}", f"uid-{index}", f"node-{index}", index * ranks_per_pod)
+        for index in range(count)
+    )
+
+
+def desired_role(name="worker", replicas=2, ranks_per_pod=2, **fields):
+    pods = placed(replicas, ranks_per_pod)
+    return protocol.DesiredRole(name, "gloo", replicas, ranks_per_pod, pods=pods, **fields)
+
+
+def desired(*roles, **fields):
+    fields = {"first_epoch": 1, "epoch_limit": 1000} | fields
+    return protocol.Desired("abc123", "demo", roles or (desired_role(),), **fields)
+
+
+def desired_link(*roles):
+    return protocol.DesiredLink("-".join(roles), "gloo", tuple(map(protocol.Member, roles)))
+
+
+def failure(reason="RankDied", **fields):
+    fields = {"message": "Rank 1 died", "role": "worker", "rank": 1, "time": START} | fields
+    return protocol.Failure(reason, **fields)

@@ -1,0 +1,63 @@
+"""The pod's agent, as a plain object that watches real processes."""
+
+import asyncio
+import subprocess
+
+import pytest
+
+from kubecollective_worker.pod import kernel, rundir
+from kubecollective_worker.pod.agent import Agent
+
+
+@pytest.fixture
+def ranks(tmp_path, monkeypatch):
+    monkeypatch.setenv(rundir.VARIABLE, str(tmp_path))
+    monkeypatch.setenv("KUBECOLLECTIVE_POD_LOG", str(tmp_path / "pod-log"))
+    (tmp_path / "pod-log").touch()
+    processes = [subprocess.Popen(["sleep", "60"]) for _ in range(2)]
+    yield processes
+    for process in processes:
+        process.kill()
+        process.wait()
+
+
+async def exit_of(agent, process):
+    process.kill()
+    process.wait()
+    (exit,) = (await agent.heartbeat(-1)).exits
+    return exit
+
+
+def test_a_dead_rank_is_in_the_next_heartbeat_with_its_last_words(ranks, tmp_path):
+    async def scenario():
+        agent = Agent(grace_seconds=1)
+        await agent.attend(1, {4: ranks[0].pid, 5: ranks[1].pid})
+        rundir.process_file(ranks[1].pid, "log").write_text("last words")
+        exit = await exit_of(agent, ranks[1])
+        assert (exit.rank, exit.log_tail) == (5, "last words")
+
+    asyncio.run(scenario())
+    assert (tmp_path / "pod-log").read_text() == "[rank 5] last words\n"
+
+
+def test_a_late_order_for_an_epoch_that_is_over_is_ignored(ranks):
+    async def scenario():
+        agent = Agent(grace_seconds=1)
+        await agent.end(3)
+        await agent.attend(3, {0: ranks[0].pid})
+        assert (await agent.heartbeat(-1)).epoch == 0
+
+    asyncio.run(scenario())
+
+
+def test_a_survivor_is_not_blamed_for_the_memory_that_killed_its_neighbour(ranks, monkeypatch):
+    async def scenario():
+        agent = Agent(grace_seconds=1)
+        monkeypatch.setattr(kernel, "oom_kills", lambda: 0)
+        await agent.attend(1, {0: ranks[0].pid, 1: ranks[1].pid})
+        monkeypatch.setattr(kernel, "oom_kills", lambda: 1)
+        assert (await exit_of(agent, ranks[0])).out_of_memory
+        await agent.attend(2, {1: ranks[1].pid})
+        assert not (await exit_of(agent, ranks[1])).out_of_memory
+
+    asyncio.run(scenario())

@@ -1,0 +1,77 @@
+"""Reading Kubernetes' objects, which lack most of their fields when they are new."""
+
+import pytest
+
+from kubecollective_operator.observation import (
+    Cause,
+    Cluster,
+    Container,
+    Crash,
+    Node,
+    Pod,
+    coordinator_address,
+)
+
+OOM = {"terminated": {"reason": "OOMKilled", "exitCode": 137, "finishedAt": "1970-01-01T00:01:00Z"}}
+DONE = {"terminated": {"reason": "Completed", "exitCode": 0}}
+
+
+def pod(status=None, **metadata):
+    owners = [{"kind": "RayCluster", "uid": "cluster"}]
+    labels = {"kubecollective.io/role": "trainer"}
+    metadata = {"name": "p", "uid": "u", "labels": labels, "ownerReferences": owners} | metadata
+    return Pod.parse({"metadata": metadata, "spec": {}} | ({"status": status} if status else {}))
+
+
+def test_a_pod_that_was_just_made_has_only_its_identity():
+    assert pod() == Pod("p", "u", "trainer", "cluster")
+
+
+def test_a_pod_that_only_bears_our_labels_is_not_ours():
+    assert pod(ownerReferences=[]) is None
+
+
+def test_a_pod_is_leaving_once_it_is_deleted_or_has_failed():
+    assert pod(deletionTimestamp="2030-01-01T00:00:00Z").leaving
+    assert pod({"phase": "Failed"}).leaving
+    assert not pod({"phase": "Running"}).leaving
+
+
+def test_the_schedulers_words_are_kept():
+    refusal = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "m"}
+    assert pod({"conditions": [refusal]}).unschedulable == Cause("Unschedulable", "m")
+
+
+@pytest.mark.parametrize(
+    ("kind", "status", "expected"),
+    [
+        ("containerStatuses", {"state": OOM}, {"crash": Crash("OOMKilled", 137, "", 60)}),
+        (
+            "containerStatuses",
+            {"state": {"running": {}}, "lastState": OOM},
+            {"running": True, "crash": Crash("OOMKilled", 137, "", 60)},
+        ),
+        ("containerStatuses", {"state": DONE}, {"crash": Crash("Completed", 0)}),
+        ("initContainerStatuses", {"state": DONE, "lastState": OOM}, {}),
+    ],
+    ids=["ended", "restarted", "ended with 0", "an init container that has done its work"],
+)
+def test_a_container_remembers_how_it_last_ended(kind, status, expected):
+    assert pod({kind: [{"name": "c", **status}]}).containers == (Container("c", **expected),)
+
+
+@pytest.mark.parametrize(("ip", "host"), [("10.0.0.1", "10.0.0.1"), ("fd00::1", "[fd00::1]")])
+def test_the_head_has_no_role_and_an_address_in_either_family(ip, host):
+    head = pod({"podIP": ip}, labels={"ray.io/node-type": "head"})
+    assert (head.role, coordinator_address(head)) == (None, f"{host}:8470")
+
+
+def test_a_cluster_that_somebody_made_by_hand_has_no_owner():
+    made = {"metadata": {"name": "c", "uid": "u"}, "status": {"conditions": None}}
+    assert Cluster.parse(made) == Cluster("c", "u", owner_uid="")
+
+
+@pytest.mark.parametrize(("status", "ready"), [("True", True), ("Unknown", False)])
+def test_a_node_that_has_gone_quiet_is_not_ready(status, ready):
+    node = {"metadata": {}, "status": {"conditions": [{"type": "Ready", "status": status}]}}
+    assert Node.parse(node).ready is ready

@@ -1,0 +1,100 @@
+"""No process of a user's command may outlive it, however it or its owner ends."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from hack.waiting import wait_for
+from kubecollective_worker.pod import kernel
+from kubecollective_worker.process import Process
+
+#: Leaves a daemon in a session of its own, which ignores SIGTERM and prints its pid.
+DAEMON = """(setsid sh -c 'trap "" TERM; echo $$; exec sleep 60' &); """
+
+
+@pytest.fixture
+def start():
+    """Start a command, and return it with the reading end of its output."""
+    started = []
+
+    def start(*argv, **more):
+        reading, writing = os.pipe()
+        with open(writing, "wb") as output:
+            process = Process(argv, {"PATH": os.defpath, "A": "b"}, output=output, **more)
+        started.append((process, open(reading)))  # noqa: SIM115
+        return started[-1]
+
+    yield start
+    for process, output in started:
+        process.stop(0)
+        output.close()
+
+
+@pytest.mark.parametrize(
+    ("script", "code"), [("true", 0), ("exit 7", 7), ("kill -KILL $$", 137), ("cat", 0)]
+)
+def test_the_exit_code_is_the_commands_own(start, script, code):
+    process, _ = start("sh", "-c", script)
+    assert process.wait(10) == code
+
+
+def test_no_shell_sees_the_arguments(start):
+    _, output = start("printf", "[%s]", "$A; `id`", "", "a b", "--help")
+    assert output.read() == "[$A; `id`][][a b][--help]"
+
+
+def test_the_command_gets_its_folder_and_its_environment(start, tmp_path):
+    _, output = start("sh", "-c", 'echo "$A" "$(pwd -P)"', cwd=tmp_path)
+    assert output.read() == f"b {tmp_path.resolve()}\n"
+
+
+def test_a_missing_program_is_named_and_ends_with_127(start):
+    process, output = start("no-such-program")
+    assert output.read() == "cannot start 'no-such-program': No such file or directory\n"
+    assert process.wait(10) == 127
+
+
+def test_a_daemon_that_left_its_session_ends_with_the_command(start, tmp_path):
+    os.mkfifo(tmp_path / "end")
+    process, output = start("sh", "-c", DAEMON + "cat end", cwd=tmp_path)
+    daemon = int(output.readline())
+    assert process.wait(0) is None
+    (tmp_path / "end").write_text("")
+    assert process.wait(10) == 0
+    assert kernel.gone(daemon)
+
+
+@pytest.mark.parametrize("frozen", [False, True], ids=["running", "stopped by a signal"])
+def test_stopping_lets_the_command_clean_up(start, frozen):
+    script = "trap 'echo saved; exit 3' TERM; echo $$; while :; do sleep 0.02 & wait; done"
+    process, output = start("sh", "-c", script)
+    pid = int(output.readline())
+    if frozen:
+        os.kill(pid, signal.SIGSTOP)
+        wait_for(lambda: kernel.state(pid) == "stopped", "the command to be stopped", 10, 0.01)
+    process.stop(grace=60)
+    assert process.wait(0) == 3
+    assert "saved\n" in output.read()
+
+
+def test_what_ignores_sigterm_is_killed_after_the_grace(start):
+    process, output = start("sh", "-c", "trap '' TERM; " + DAEMON + "exec sleep 60")
+    daemon = int(output.readline())
+    process.stop(grace=0.05)
+    assert process.wait(0) == 137
+    assert kernel.gone(daemon)
+
+
+def test_the_tree_ends_when_its_owners_whole_process_group_is_killed():
+    script = (
+        "import os, sys; from kubecollective_worker.process import Process; "
+        "Process(sys.argv[1:], os.environ).wait()"
+    )
+    argv = [sys.executable, "-c", script, "sh", "-c", DAEMON + "exec sleep 60"]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, start_new_session=True) as owner:
+        daemon = int(owner.stdout.readline())
+        os.killpg(owner.pid, signal.SIGKILL)
+    wait_for(lambda: kernel.gone(daemon), "the daemon to end", 10, 0.01)

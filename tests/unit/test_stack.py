@@ -1,0 +1,54 @@
+import faulthandler
+import sysconfig
+import threading
+
+import pytest
+
+from kubecollective_worker.rank import stack
+from kubecollective_worker.rank.stack import Frame
+
+LIBRARIES = sysconfig.get_path("purelib")
+RUNTIME = [
+    Frame(f"{LIBRARIES}/ray/_private/workers/default_worker.py", 1, "<module>"),
+    Frame("/kubecollective/kubecollective_worker/rank/actor.py", 2, "execute"),
+]
+IN_TORCH = Frame(f"{LIBRARIES}/torch/distributed/distributed_c10d.py", 3, "all_reduce")
+
+
+@pytest.mark.parametrize(
+    "file",
+    ["/app/train.py", "/home/ray/train.py", "/tmp/ray/kubecollective/folders/1a/train.py"],
+)
+@pytest.mark.parametrize("outer", [RUNTIME, []], ids=["in a call", "in a job"])
+def test_a_stack_begins_at_the_users_code_and_its_line_is_the_users_last(file, outer):
+    frames = [*outer, Frame(file, 9, "main", "step()"), Frame(file, 4, "step"), IN_TORCH]
+    assert stack.own_line(frames) == f"{file}:4 in step"
+    assert stack.render(frames) == f"{file}:9 in main\n    step()\n{file}:4 in step\n{IN_TORCH}"
+
+
+def test_a_call_straight_into_a_library_is_shown_there():
+    assert stack.own_line([*RUNTIME, IN_TORCH]) == str(IN_TORCH)
+
+
+def test_a_rank_with_no_call_is_idle_and_one_with_no_frames_is_unknown():
+    assert "idle" in stack.render(RUNTIME)
+    assert "idle" in stack.own_line(RUNTIME)
+    assert stack.render([]) == stack.own_line([]) == ""
+
+
+def test_the_main_thread_is_found_in_a_dump_that_another_thread_wrote(tmp_path):
+    waiting, done, live = threading.Lock(), threading.Lock(), []
+    waiting.acquire()
+    done.acquire()
+
+    def dump():
+        with waiting, (tmp_path / "dump").open("w") as file:
+            faulthandler.dump_traceback(file, all_threads=True)
+            live.extend(stack.main_thread_frames())
+        done.release()
+
+    threading.Thread(target=dump).start()
+    waiting.release(), done.acquire()  # One line, so that both looks find the thread on it.
+    innermost = stack.parse_dump((tmp_path / "dump").read_text())[-1]
+    assert innermost == live[-1]
+    assert innermost.source.startswith("waiting.release()")
