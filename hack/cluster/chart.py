@@ -37,14 +37,14 @@ def deploy(cluster: Cluster) -> None:
 
 
 def _operator_is_ready(cluster: Cluster) -> bool:
-    """Raise with the operator's own words as soon as it has crashed."""
-    pods = json.loads(cluster.kubectl("get", "pods", "--namespace", NAMESPACE, "-o=json"))["items"]
+    """Whether every replica is. If one has crashed, raise at once with its own words."""
+    inside = f"--namespace={NAMESPACE}"
+    pods = json.loads(cluster.kubectl("get", "pods", inside, "-o=json"))["items"]
+    ready = []
     for pod in pods:
-        for container in pod["status"].get("containerStatuses", []):
-            if container["ready"]:
-                return True
-            if container["restartCount"]:
-                logs = ("logs", pod["metadata"]["name"], "--previous", "--tail=30")
-                last_words = cluster.kubectl(*logs, "--namespace", NAMESPACE, check=False)
-                raise SetupError(f"The operator crashed:\n{last_words}")
-    return False
+        (container,) = pod["status"].get("containerStatuses") or [{}]
+        if container.get("restartCount") and not container["ready"]:
+            logs = ("logs", pod["metadata"]["name"], inside, "--previous", "--tail=30")
+            raise SetupError(f"The operator crashed:\n{cluster.kubectl(*logs, check=False)}")
+        ready.append(container.get("ready", False))
+    return bool(ready) and all(ready)
