@@ -302,6 +302,18 @@ spec:
                     message: 'must be a label key: an optional lower-case domain and ''/'', then at most 63 letters, digits, ''-'', ''_'' or ''.'', with a letter or digit at each end'
                 maxItems: 16
                 type: array
+              verification:
+                type: object
+                description: What the group must show, beyond right values, before it is Ready.
+                default: {}
+                properties:
+                  minBusBandwidth:
+                    x-kubernetes-int-or-string: true
+                    maxLength: 32
+                    description: The least bus bandwidth of a large all-reduce, in bytes per second, such as `100G`. A role that is slower does not become Ready, and the status names the slow node.
+                    x-kubernetes-validations:
+                    - rule: 'type(self) == int ? self >= 0 : self.matches(''^([0-9]+([.][0-9]+)?)([kMGT]|[KMGT]i)?$'')'
+                      message: must be bytes per second, as a number with an optional suffix, such as 100G or 512Mi
               recovery:
                 type: object
                 description: What happens when a rank, a pod or a node fails.

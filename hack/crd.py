@@ -36,7 +36,9 @@ def _convert(node: Schema, definitions: dict[str, Schema], *, defaults: bool) ->
     """Turn pydantic's JSON Schema into a structural one: no references, unions or nulls."""
     node = dict(node)
     if "anyOf" in node:
-        (value,) = (option for option in node.pop("anyOf") if option != {"type": "null"})
+        value, *others = (option for option in node.pop("anyOf") if option != {"type": "null"})
+        if others:  # The one union that Kubernetes has.
+            value = {"x-kubernetes-int-or-string": True, "maxLength": others[0]["maxLength"]}
         node = value | node
     if "$ref" in node:
         node = definitions[node.pop("$ref").rpartition("/")[2]] | node

@@ -47,6 +47,8 @@ kubectl also refuses unknown fields, in templates too. Other API clients must se
 def _type(node: Schema) -> str:
     if "x-shaped-like" in node:
         return f"Kubernetes {node['x-shaped-like']}"
+    if "x-kubernetes-int-or-string" in node:
+        return "integer or string"
     if "enum" in node:
         return ", ".join(f"`{value}`" for value in node["enum"])
     if "items" in node:

@@ -20,6 +20,7 @@ class Choice:
     built_images: bool = False
     kubeconfig: str = ""
     registry: str = ""
+    name: str = ""  # for a test that needs a cluster of its own
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str] = os.environ) -> "Choice":
@@ -56,4 +57,6 @@ class Choice:
             words.append(f"kuberay-{self.kuberay}")
         if self.built_images:
             words.append("built")
+        if self.name:
+            words.append(self.name)
         return paths.LOCAL / "-".join(words)

@@ -116,6 +116,10 @@ class LocalCluster(Cluster):
         """Silently drop all traffic between two nodes and their pods. Both still reach the API."""
         return network.partition(self.state, self._node(a), self._node(b))
 
+    def throttle(self, node: str, megabits: int) -> AbstractContextManager[None]:
+        """Slow the traffic into a node and its pods to so many megabits a second."""
+        return network.throttle(self.state, self._node(node), megabits)
+
     def on_node(self, node: str, *argv: str, check: bool = True) -> str:
         """Run a program on a node, as root. It sees that node's processes, and no others."""
         return self._machine(self._node(node).name).run(*argv, check=check)

@@ -53,6 +53,18 @@ def partition(state: State, one: Node, other: Node) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def throttle(state: State, node: Node, megabits: int) -> Iterator[None]:
+    """Limit what the switch sends to a node."""
+    hub, port = Machine(state, HUB), ("dev", node.name, "root")
+    bucket = ("rate", f"{megabits}mbit", "burst", "256kb", "latency", "200ms")
+    hub.run("tc", "qdisc", "add", *port, "tbf", *bucket)
+    try:
+        yield
+    finally:
+        hub.run("tc", "qdisc", "delete", *port)
+
+
 def _remove_rule(machine: Machine, boot: int | None, rule: tuple[str, ...]) -> None:
     if machine.pid == boot:  # otherwise a power cut has taken the rule with it
         machine.run("iptables", "--wait", "--table=raw", "--delete", *rule)

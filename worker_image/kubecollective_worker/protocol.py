@@ -27,6 +27,9 @@ POD_UID_LABEL = "kubecollective.io/pod-uid"
 #: When that container started. It tells a restarted container from the one before it.
 POD_STARTED_LABEL = "kubecollective.io/started"
 
+#: The reason of the one failure after which the same pods are not tried again.
+SLOW_FABRIC = "SlowFabric"
+
 MAX_MESSAGE = 2000
 MAX_LOG_TAIL = 4000
 
@@ -88,6 +91,8 @@ class Desired:
     #: How long a job's processes get between SIGTERM and SIGKILL.
     grace_seconds: float = 15
     standby: bool = True
+    #: In bytes per second. 0 for any.
+    min_bus_bandwidth: int = 0
     links: tuple[DesiredLink, ...] = ()
     #: Stop, and report `idle`, after so long without a call. 0 for never.
     idle_seconds: float = 0

@@ -73,6 +73,7 @@ def desired(seen: Observation, status: GroupStatus, placements: Placements) -> D
         hang_seconds=spec.recovery.hang_timeout_seconds,
         grace_seconds=spec.timeouts.teardown_seconds / 2,
         standby=spec.recovery.standby,
+        min_bus_bandwidth=spec.verification.min_bytes_per_second,
         links=links,
         idle_seconds=spec.idle_suspend_seconds or 0,
     )

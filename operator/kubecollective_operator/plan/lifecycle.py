@@ -7,6 +7,7 @@ from kubecollective_operator.manifests import names
 from kubecollective_operator.observation import Cause, Observation
 from kubecollective_operator.plan import conditions
 from kubecollective_operator.plan.actions import CreateCluster, Plan
+from kubecollective_worker.protocol import SLOW_FABRIC
 
 _SOON = 2.0
 _RARELY = 10.0
@@ -85,7 +86,8 @@ def unready(
     if troubled and conditions.is_true(status, conditions.PROVISIONED):
         provisioned = max(start, conditions.since(status, conditions.PROVISIONED))
         deadline = min(deadline, provisioned + timeouts.rendezvous_seconds)
-    status = conditions.not_ready(status, cause, seen.now, seen.now >= deadline)
+    stalled = seen.now >= deadline or cause.reason == SLOW_FABRIC  # That one is not tried again.
+    status = conditions.not_ready(status, cause, seen.now, stalled)
     was_ready = status.phase in ("Ready", "Recovering")
     return conditions.update(status, phase="Recovering" if was_ready else phase)
 

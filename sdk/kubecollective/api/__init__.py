@@ -21,6 +21,7 @@ from kubecollective.api.spec import (
     Link,
     LinkMember,
     Recovery,
+    Requirements,
     Role,
     Timeouts,
 )
@@ -62,6 +63,7 @@ __all__ = [
     "Metadata",
     "PodStatus",
     "Recovery",
+    "Requirements",
     "Role",
     "RoleStatus",
     "Timeouts",

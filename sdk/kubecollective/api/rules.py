@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kubecollective.api.group import GROUP_LABEL, ROLE_LABEL
-from kubecollective.api.spec import MAX_RANKS, GroupSpec, LinkMember, Role
+from kubecollective.api.spec import MAX_RANKS, QUANTITY, GroupSpec, LinkMember, Role
 
 
 @dataclass(frozen=True)
@@ -188,6 +188,12 @@ _LINK_RULES = [
 
 RULES: list[Rule] = [
     *_LINK_RULES,
+    Rule(
+        "verification.minBusBandwidth",
+        "must be bytes per second, as a number with an optional suffix, such as 100G or 512Mi",
+        f"type(self) == int ? self >= 0 : self.matches('^{QUANTITY}$')",
+        lambda value: re.fullmatch(QUANTITY, str(value)),
+    ),
     Rule(
         "",
         "a job is never idle: remove idleSuspendSeconds, or every command",

@@ -3,6 +3,7 @@
 Bounds on one value stand here. Everything that needs a sentence to explain is in `rules`.
 """
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -15,6 +16,7 @@ MAX_LABELS = 64
 MAX_LINKS = 16
 MAX_LINK_MEMBERS = 8
 MAX_LISTED_RANKS = 64
+QUANTITY = "([0-9]+([.][0-9]+)?)([kMGT]|[KMGT]i)?"
 _INT32 = 2**31 - 1
 
 
@@ -125,6 +127,22 @@ class Link(Model):
     """Defaults to `nccl` if every member's role uses it, and to `gloo` otherwise."""
 
 
+class Requirements(Model):
+    min_bus_bandwidth: int | Annotated[str, Field(max_length=32)] | None = None
+    """The least bus bandwidth of a large all-reduce, in bytes per second, such as `100G`. A role
+    that is slower does not become Ready, and the status names the slow node."""
+
+    @property
+    def min_bytes_per_second(self) -> int:
+        """`minBusBandwidth` as a number, or 0 without it."""
+        found = re.fullmatch(QUANTITY, str(self.min_bus_bandwidth))
+        if found is None:
+            return 0
+        number, _, prefix = found.groups(default="")
+        base = 1024 if prefix.endswith("i") else 1000
+        return round(float(number) * base ** ("KMGT".index(prefix[0].upper()) + 1 if prefix else 0))
+
+
 class Head(Model):
     resources: Resources = Field(default_factory=dict)
     """Requests and limits of the Ray head's container."""
@@ -196,6 +214,9 @@ class GroupSpec(Model):
     topology_keys: list[LabelKey] = Field(default_factory=list, max_length=16)
     """Node labels, widest first, such as a zone and then a rack. Pods that are near each other
     get adjacent ranks."""
+
+    verification: Requirements = Requirements()
+    """What the group must show, beyond right values, before it is Ready."""
 
     recovery: Recovery = Recovery()
     """What happens when a rank, a pod or a node fails."""

@@ -19,11 +19,12 @@ from kubecollective.client.cluster import Cluster
 from kubecollective.client.coordinator import WAIT_SECONDS, Coordinator
 from kubecollective.client.resource import Resource
 from kubecollective.errors import Error
-from kubecollective.plugin import logs, run, stacks, status
+from kubecollective.plugin import check, logs, run, stacks, status
 from kubecollective_worker.calls import wire
 
 #: As timeout(1) has it.
 _TIMED_OUT = 124
+_SLOW_NODE = 3
 _UNITS = {"h": 3600, "m": 60, "s": 1, "ms": 0.001, "": 1}
 _DURATION_PART = r"(\d+(?:\.\d+)?)(h|ms|m|s|$)"
 
@@ -195,9 +196,7 @@ def _run(
     """Send the current folder, and run a command in it on every rank, as torchrun would."""
     resource, as_json = _Options(namespace, context, kubeconfig, output).open(cli, name)
     group = resource.read()
-    chosen = _known_role(group, role)
-    if not chosen and len(group.spec.workers) > 1:
-        raise Error(f"group {name} has the roles {_roles(group)}: choose one with --role")
+    chosen = _one_role(group, role)
     if not readiness.holds(group, "Ready") and not readiness.hopeless(group):
         print(f"Waiting for {name}: {readiness.progress(group)}", file=sys.stderr)
     raise typer.Exit(run.run(resource, chosen, command, folder, timeout or None, as_json))
@@ -222,6 +221,30 @@ def _stacks(
         _print_json([vars(place) for place in places])
     else:
         stacks.show(places, _console())
+
+
+@app.command("check")
+def _check(
+    cli: typer.Context,
+    name: Name,
+    role: Annotated[str | None, typer.Option(help="Needed if there are several.")] = None,
+    max_bytes: Annotated[
+        int | None, typer.Option(min=4, help="The largest size. Default: 8 MiB, or 256 on GPUs.")
+    ] = None,
+    timeout: Annotated[float | None, _duration("Default: as long as it takes.")] = None,
+    namespace: Namespace = None,
+    context: KubeContext = None,
+    kubeconfig: Kubeconfig = None,
+    output: OutputFormat = None,
+) -> None:
+    """Measure the collectives and each node's links. Exits with 3 if a node stands out."""
+    resource, as_json = _Options(namespace, context, kubeconfig, output).open(cli, name)
+    result = check.measure(resource, _one_role(resource.read(), role), max_bytes, timeout or None)
+    if as_json:
+        _print_json(result.to_json())
+    else:
+        check.show(result, _console())
+    raise typer.Exit(_SLOW_NODE if result.survey.slow else 0)
 
 
 @app.command("reset")
@@ -249,6 +272,13 @@ def _known_role(group: CollectiveGroup, role: str | None) -> str:
     if role and all(worker.role != role for worker in group.spec.workers):
         raise Error(f"group {group.metadata.name} has no role {role!r}, only {_roles(group)}")
     return role or ""
+
+
+def _one_role(group: CollectiveGroup, role: str | None) -> str:
+    if not role and len(group.spec.workers) > 1:
+        name = group.metadata.name
+        raise Error(f"group {name} has the roles {_roles(group)}: choose one with --role")
+    return _known_role(group, role) or group.spec.workers[0].role
 
 
 def _roles(group: CollectiveGroup) -> str:

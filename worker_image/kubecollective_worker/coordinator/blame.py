@@ -10,13 +10,20 @@ from enum import Enum
 
 from kubecollective_worker.echo import is_echo
 from kubecollective_worker.pod.news import Exit, Whereabouts
-from kubecollective_worker.protocol import MAX_LOG_TAIL, MAX_MESSAGE, Failure, Pod
+from kubecollective_worker.protocol import MAX_LOG_TAIL, MAX_MESSAGE, SLOW_FABRIC, Failure, Pod
 
 _ABORTED = 128 + signal.SIGABRT
 _FATAL = re.compile(r"^Fatal Python error: (.*)$", re.MULTILINE)
 _SIZE_MISMATCH = re.compile(r"op\.preamble\.length <= op\.nbytes\.? ?(\d+ vs \d+)?")
 #: Errors of the place, not of the work. The group waits for the place to be mended.
-_UNCHARGED = ("NoCUDA", "NoTorch", "RendezvousFailed", "RendezvousTimeout", "VerificationFailed")
+_UNCHARGED = (
+    "NoCUDA",
+    "NoTorch",
+    "RendezvousFailed",
+    "RendezvousTimeout",
+    "VerificationFailed",
+    SLOW_FABRIC,
+)
 _NAMED_RANKS = 8
 
 
@@ -42,7 +49,8 @@ class PodEvidence:
 class StepError:
     """A rank refused a step of the formation, or did not finish it in time."""
 
-    rank: int
+    #: None if no single rank is at fault.
+    rank: int | None
     reason: str
     message: str
     details: str = ""
@@ -166,7 +174,7 @@ def _hang_verdict(evidence: Evidence) -> Verdict:
     what = f"a collective made no progress for {evidence.hang_seconds:g} s"
     if not absent:
         what += ", though every rank entered it. Check the network, and that the ranks agree on it"
-        return Verdict(Failure("Hang", what, evidence.role))
+        return Verdict(_failure(evidence, None, "Hang", what, ""))
     lines = [f"rank {rank} at {ranks[rank].line}" for rank in absent[:_NAMED_RANKS]]
     if len(absent) > _NAMED_RANKS:
         lines.append(f"and {len(absent) - _NAMED_RANKS} more")
@@ -174,7 +182,9 @@ def _hang_verdict(evidence: Evidence) -> Verdict:
     return Verdict(_failure(evidence, absent[0], "Hang", what, ranks[absent[0]].log_tail))
 
 
-def _failure(evidence: Evidence, rank: int, reason: str, what: str, log: str) -> Failure:
+def _failure(evidence: Evidence, rank: int | None, reason: str, what: str, log: str) -> Failure:
+    if rank is None:
+        return Failure(reason, f"Role {evidence.role}: {what}", evidence.role)
     pod = [pod.pod for pod in evidence.pods if pod.pod.first_rank <= rank][-1]
     return Failure(
         reason=reason,

@@ -15,10 +15,11 @@ from kubecollective_worker.calls.contract import Ending
 from kubecollective_worker.coordinator import blame
 from kubecollective_worker.coordinator.blame import Presence, StepError
 from kubecollective_worker.coordinator.pod import Container
+from kubecollective_worker.fabric.findings import SlowNode, rate
 from kubecollective_worker.pod.agent import Launch
 from kubecollective_worker.pod.devices import first_gpu
 from kubecollective_worker.pod.news import Exit, Whereabouts
-from kubecollective_worker.protocol import Desired, DesiredRole, Pod, Verification
+from kubecollective_worker.protocol import SLOW_FABRIC, Desired, DesiredRole, Pod, Verification
 from kubecollective_worker.rank.errors import FormationError
 from kubecollective_worker.seat import Address, Seat
 
@@ -106,11 +107,29 @@ class Epoch:
         )
         if not measure:
             return None
+        bandwidth = min(result.bus_bandwidth for result in results)
+        if self.desired.min_bus_bandwidth and len(self.seats) > 1:
+            bandwidth = await self._qualify(self.desired.min_bus_bandwidth)
         return Verification(
             first_collective_seconds=max(result.first_collective_seconds for result in results),
             latency_seconds=max(result.latency_seconds for result in results),
-            bus_bandwidth=min(result.bus_bandwidth for result in results),
+            bus_bandwidth=bandwidth,
         )
+
+    async def _qualify(self, least: int) -> int:
+        nodes = [pod.node for pod, _ in self.members]
+        answers: list[tuple[int, SlowNode | None]] = await self._on_ranks(
+            lambda seat: self.actors[seat.rank].qualify.remote(seat, nodes, least),
+            self.desired.rendezvous_seconds,
+        )
+        bandwidth, slow = answers[0]
+        if bandwidth < least:
+            message = (
+                f"the bus bandwidth is {rate(bandwidth)}, below the {rate(least)} of "
+                f"verification.minBusBandwidth. {slow or 'No node stands out'}"
+            )
+            raise StepFailed(StepError(slow.rank if slow else None, SLOW_FABRIC, message))
+        return bandwidth
 
     async def enter(self) -> None:
         await self._on_ranks(

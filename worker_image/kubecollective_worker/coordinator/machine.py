@@ -17,6 +17,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from kubecollective_worker.protocol import (
+    SLOW_FABRIC,
     Desired,
     DesiredLink,
     DesiredRole,
@@ -44,6 +45,8 @@ class RoleState:
     roster: str = ""
     #: The roster on which a verification last passed.
     verified_on: str = ""
+    #: The roster that was too slow. Trying it until it passes would only hide the slow node.
+    rejected: str = ""
     #: The next formation replaces every process.
     fresh: bool = False
     failures_in_a_row: int = 0
@@ -188,7 +191,7 @@ def _reset(role: RoleState) -> RoleState:
     if role.step in FINAL:
         return role
     step = Step.INQUEST if role.step is Step.INQUEST else Step.WAITING
-    return replace(role, step=step, fresh=True, not_before=0.0)
+    return replace(role, step=step, fresh=True, not_before=0.0, rejected="")
 
 
 def _apply(state: State, event: RosterChanged | Done | Alarm | Blamed | Reset, now: float) -> State:
@@ -244,6 +247,8 @@ def _judge(state: State, blamed: Blamed, now: float) -> State:
     role = replace(
         role, trouble=failure, failures_in_a_row=earlier + 1, not_before=now + _backoff(earlier)
     )
+    if failure.reason == SLOW_FABRIC:
+        role = replace(role, rejected=role.roster)
     fatal = blamed.charge and (
         state.charged >= state.desired.charge_limit
         or failure.exit_code in state.desired.fail_on_exit_codes
@@ -260,7 +265,9 @@ def _judge(state: State, blamed: Blamed, now: float) -> State:
 
 def _start_if_possible(state: State, name: str, now: float) -> State:
     role, epoch = state.roles[name], _next_epoch(state)
-    if role.step is not Step.WAITING or not role.roster or now < role.not_before or not epoch:
+    if role.step is not Step.WAITING or role.roster in ("", role.rejected):
+        return state
+    if now < role.not_before or not epoch:
         return state
     # A job makes its own communicator, so on the same pods there is nothing new to verify.
     verified_job = desired_role(state, name).command and role.verified_on == role.roster

@@ -19,6 +19,8 @@ from typing import TYPE_CHECKING, Any
 
 from kubecollective_worker import torchrun
 from kubecollective_worker.calls.contract import Interrupted, Outcome
+from kubecollective_worker.fabric import check
+from kubecollective_worker.fabric.findings import SlowNode
 from kubecollective_worker.pod import logs, rundir
 from kubecollective_worker.protocol import DesiredRole, Verification
 from kubecollective_worker.rank.errors import FormationError
@@ -85,6 +87,10 @@ class Rank:
     def verify(self, seat: Seat, measure: bool) -> Verification | None:
         with self._forming(seat, "VerificationFailed") as communicator:
             return communicator.verify(measure)
+
+    def qualify(self, seat: Seat, nodes: list[str], least: int) -> tuple[int, SlowNode | None]:
+        with self._forming(seat, "VerificationFailed") as communicator:
+            return check.qualify(seat, communicator.group, communicator.device, nodes, least)
 
     def enter(self, seat: Seat, links: list[str]) -> None:
         """Build the user's actor, or tell it of the new formation."""

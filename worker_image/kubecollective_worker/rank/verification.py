@@ -26,15 +26,15 @@ def check_values(group: Any, device: Any, epoch: int) -> None:
     scale = torch.arange(1, 9, dtype=torch.int64, device=device)
     total = scale * (rank + 1) + epoch
     dist.all_reduce(total, group=group)
-    _expect("all-reduce", total, scale * (size * (size + 1) // 2) + epoch * size)
+    expect("all-reduce", total, scale * (size * (size + 1) // 2) + epoch * size)
 
     own = torch.tensor([epoch * size + rank], device=device)
     gathered = torch.full((size, 1), -1, device=device)
     dist.all_gather(list(gathered), own, group=group)
-    _expect("all-gather", gathered.flatten(), torch.arange(size, device=device) + epoch * size)
+    expect("all-gather", gathered.flatten(), torch.arange(size, device=device) + epoch * size)
 
 
-def _expect(collective: str, got: Any, wanted: Any) -> None:
+def expect(collective: str, got: Any, wanted: Any) -> None:
     if not torch.equal(got, wanted):
         index = int((got != wanted).nonzero()[0])
         raise FormationError(
@@ -49,12 +49,12 @@ def all_reduce_seconds(group: Any, device: Any, size: int, repeats: int = _REPEA
     times = []
     for _ in range(repeats):
         values.fill_(1)
-        _synchronize(device)
+        synchronize(device)
         start = time.perf_counter()
         dist.all_reduce(values, group=group)
-        _synchronize(device)
+        synchronize(device)
         times.append(time.perf_counter() - start)
-    _expect("all-reduce", values, torch.full_like(values, group.size()))
+    expect("all-reduce", values, torch.full_like(values, group.size()))
     return statistics.median(times)
 
 
@@ -72,6 +72,6 @@ def measure(group: Any, device: Any, first_collective_seconds: float) -> Verific
     )
 
 
-def _synchronize(device: Any) -> None:
+def synchronize(device: Any) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)

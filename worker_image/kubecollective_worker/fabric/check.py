@@ -1,0 +1,45 @@
+"""The two uses of the measurements: `kubectl collective check`, and `minBusBandwidth`.
+
+Clients import this module to name its functions, so torch is imported only on the ranks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from kubecollective_worker.calls.context import Context
+from kubecollective_worker.fabric.findings import SlowNode, Survey, Timing
+from kubecollective_worker.seat import Seat
+
+_SIZE_FACTOR = 8
+
+
+def check(
+    ctx: Context, pod_nodes: Sequence[str], max_bytes: int | None
+) -> tuple[dict[str, Any], tuple[list[Timing], Survey] | None]:
+    """The rank's equipment, and from rank 0 alone, the sweep and the survey."""
+    from kubecollective_worker.fabric.measuring import Fabric
+
+    fabric = Fabric(ctx.seat, ctx.group, ctx.device)
+    sweep = [fabric.time_all_reduce(size) for size in sizes(max_bytes or fabric.large_bytes)]
+    survey = fabric.survey(pod_nodes)
+    return fabric.equipment(), None if ctx.rank else (sweep, survey)
+
+
+def sizes(largest: int) -> list[int]:
+    found = [max(4, largest - largest % 4)]
+    while found[0] > 4:
+        found.insert(0, max(4, found[0] // _SIZE_FACTOR // 4 * 4))
+    return found
+
+
+def qualify(
+    seat: Seat, group: Any, device: Any, pod_nodes: Sequence[str], least: int
+) -> tuple[int, SlowNode | None]:
+    """The bus bandwidth, and if that is below `least`, the node that stands out."""
+    from kubecollective_worker.fabric.measuring import Fabric
+
+    fabric = Fabric(seat, group, device)
+    bandwidth = fabric.time_all_reduce(fabric.large_bytes).bus_bandwidth
+    return bandwidth, fabric.survey(pod_nodes).slow if bandwidth < least else None

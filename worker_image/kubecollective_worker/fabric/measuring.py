@@ -1,0 +1,88 @@
+"""The measurements. Every rank of a role calls each of these, and gets the same answer."""
+
+from __future__ import annotations
+
+import platform
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import ray
+import torch
+import torch.distributed as dist
+
+from kubecollective_worker.fabric import search
+from kubecollective_worker.fabric.findings import PairSpeed, SlowNode, Survey, Timing
+from kubecollective_worker.rank import verification
+from kubecollective_worker.seat import Seat
+
+#: Large enough that latency no longer counts.
+LARGE_BYTES = {"cpu": 8 << 20, "cuda": 256 << 20}
+
+
+class Fabric:
+    def __init__(self, seat: Seat, group: Any, device: Any) -> None:
+        self._seat, self._group = seat, group
+        self._device = device if seat.backend == "nccl" else torch.device("cpu")
+        self.large_bytes = LARGE_BYTES[self._device.type]
+
+    def time_all_reduce(self, size: int) -> Timing:
+        own = verification.all_reduce_seconds(self._group, self._device, size)
+        (seconds,) = self._greatest([own])
+        return Timing(size, seconds, verification.bus_bandwidth(size, seconds, self._group.size()))
+
+    def survey(self, pod_nodes: Sequence[str]) -> Survey:
+        """Measure pairs of nodes. One pod speaks for each, because its pods share its links."""
+        speakers: dict[str, int] = {}
+        for pod, node in enumerate(pod_nodes):
+            speakers.setdefault(node, pod * self._seat.local_world_size)
+        nodes, ranks, rounds = list(speakers), list(speakers.values()), 0
+
+        def measure(pairs: Sequence[search.Pair]) -> search.Speeds:
+            nonlocal rounds
+            rounds += 1
+            own = [self._ping_pong(ranks[a], ranks[b]) for a, b in pairs]
+            return dict(zip(pairs, self._greatest(own), strict=True))
+
+        speeds, found = search.search(len(nodes), measure)
+        pairs = (PairSpeed((nodes[a], nodes[b]), round(speeds[a, b])) for a, b in sorted(speeds))
+        slow = found and SlowNode(
+            nodes[found.index], ranks[found.index], round(found.best), round(found.usual)
+        )
+        return Survey(tuple(pairs), slow, rounds)
+
+    def equipment(self) -> dict[str, Any]:
+        """This rank's own, unlike the other answers."""
+        on_gpu = self._device.type == "cuda"
+        return {
+            "device": torch.cuda.get_device_name(self._device) if on_gpu else platform.machine(),
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "ray": ray.__version__,
+            "cuda": torch.version.cuda if on_gpu else None,
+            "nccl": ".".join(map(str, torch.cuda.nccl.version())) if on_gpu else None,
+        }
+
+    def _ping_pong(self, first: int, second: int) -> float:
+        """Bytes per second there and back, as the first of the two sees it. Others give 0."""
+        rank = self._seat.rank
+        if rank not in (first, second):
+            return 0.0
+        values = torch.zeros(self.large_bytes // 4, device=self._device)
+        for part in (values[:1], values):  # The first trip only meets the peer, and connects.
+            start = time.perf_counter()
+            if rank == first:
+                dist.send(part, group_dst=second, group=self._group)
+                dist.recv(part, group_src=second, group=self._group)
+            else:
+                dist.recv(part, group_src=first, group=self._group)
+                dist.send(part.add_(1), group_dst=first, group=self._group)
+            verification.synchronize(self._device)
+            seconds = time.perf_counter() - start
+        verification.expect("ping-pong", values[1:], torch.ones_like(values[1:]))
+        return 2 * self.large_bytes / seconds if rank == first else 0.0
+
+    def _greatest(self, own: list[float]) -> list[float]:
+        values = torch.tensor(own, dtype=torch.float64, device=self._device)
+        dist.all_reduce(values, op=dist.ReduceOp.MAX, group=self._group)
+        return list(values.tolist())

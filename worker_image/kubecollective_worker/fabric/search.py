@@ -1,0 +1,68 @@
+"""Which pairs to measure, and which node they accuse. All of it is pure.
+
+A slow node makes every pair that it is in slow, and a healthy one has at least one fast pair. So
+two partners for each node are enough, and a ring gives everybody two in at most three rounds,
+however many nodes there are.
+"""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+Pair = tuple[int, int]
+Speeds = Mapping[Pair, float]
+
+#: Up to so many nodes, every pair is measured, which fills the whole matrix.
+ALL_PAIRS_UP_TO = 8
+#: A node stands out if even its best pair is below this share of the others' median.
+SLOW_SHARE = 0.6
+#: Noise only ever slows a pair. So an accusation must survive so many more measurements.
+CONFIRMATIONS = 2
+
+
+@dataclass(frozen=True)
+class Suspect:
+    index: int
+    #: In bytes per second: its best pair, and the median of the pairs without it.
+    best: float
+    usual: float
+
+
+def rounds(count: int) -> list[list[Pair]]:
+    """Pairs of `count` nodes. Those of one round share no node, so they can run at once."""
+    if count > ALL_PAIRS_UP_TO:
+        chain = [[(a, a + 1) for a in range(start, count - 1, 2)] for start in (0, 1)]
+        closing = (0, count - 1)
+        return [*chain, [closing]] if count % 2 else [chain[0], [*chain[1], closing]]
+    # Each pair's sum modulo `count` names its round, and no node has two pairs with one sum.
+    pairs = [(a, b) for b in range(count) for a in range(b)]
+    by_sum = ([pair for pair in pairs if sum(pair) % count == total] for total in range(count))
+    return [found for found in by_sum if found]
+
+
+def slowest(speeds: Speeds) -> Suspect | None:
+    """The node that stands out, if any. With two nodes, nothing tells which one is at fault."""
+    best: dict[int, float] = {}
+    for pair, speed in speeds.items():
+        for index in pair:
+            best[index] = max(speed, best.get(index, 0.0))
+    if len(best) < 3:
+        return None
+    index = min(best, key=best.__getitem__)
+    usual = statistics.median(speed for pair, speed in speeds.items() if index not in pair)
+    return Suspect(index, best[index], usual) if best[index] < SLOW_SHARE * usual else None
+
+
+def search(
+    count: int, measure: Callable[[Sequence[Pair]], Speeds]
+) -> tuple[Speeds, Suspect | None]:
+    """The best speed of each pair, and the slow node. `measure` runs one round."""
+    speeds: dict[Pair, float] = {}
+    for _ in range(1 + CONFIRMATIONS):
+        for pairs in rounds(count):
+            speeds |= {pair: max(s, speeds.get(pair, 0.0)) for pair, s in measure(pairs).items()}
+        if slowest(speeds) is None:
+            break
+    return speeds, slowest(speeds)
