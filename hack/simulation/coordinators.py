@@ -50,6 +50,9 @@ class Coordinator:
         step = Step.FAILED if fatal else Step.INQUEST
         self.enter(step, last_failure=failure, charged=self.report.charged + 1)
 
+    def fall_idle(self) -> None:
+        self.enter(Step.STOPPED, idle=True)
+
     def form(self) -> None:
         async def walk() -> None:
             for step in _FORMATION[1:]:

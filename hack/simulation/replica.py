@@ -23,7 +23,7 @@ class Replica:
         with log.open("w") as output:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "kubecollective_operator"],
-                env={**inherited, **environment, **own},
+                env={**inherited, **own, **environment},
                 stdout=output,
                 stderr=output,
             )

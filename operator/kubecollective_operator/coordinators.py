@@ -44,6 +44,7 @@ def parse_report(data: bytes) -> Report:
     """Raise `ValueError` for anything that could not be stored in a status."""
     report = _report.validate_json(data)
     numbers: list[float] = [report.serial, report.epoch, report.charged]
+    numbers += [link.epoch for link in report.links]
     for role in report.roles:
         numbers.append(role.epoch)
         if found := role.verification:
@@ -128,7 +129,7 @@ class Coordinators:
 
     async def _listen(self, key: Key, line: _Line, pause: float = 0.0) -> None:
         after = -1
-        while True:
+        while self._lines.get(key) is line:
             await asyncio.sleep(pause)
             seconds = _ANSWER_SECONDS + (REPORT_WAIT_SECONDS if after >= 0 else 0)
             try:

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
-from collections.abc import Coroutine
 from dataclasses import dataclass
-from typing import Any
 
 from kubecollective_operator import health, metrics, tokens
 from kubecollective_operator.census import Census
@@ -17,6 +14,7 @@ from kubecollective_operator.login import Login
 from kubecollective_operator.observer import Observer
 from kubecollective_operator.reconciler import Reconciler
 from kubecollective_operator.settings import Settings
+from kubecollective_operator.tasks import until_one_ends
 from kubecollective_operator.watches import Watches
 from kubecollective_operator.workqueue import Key, WorkQueue
 
@@ -47,9 +45,8 @@ class Replica:
             stack.push_async_callback(self._lease_api.close)
             server = await health.serve(self._election, watches, self._census, self._settings)
             stack.push_async_callback(server.cleanup)
-            await _until_one_ends(
-                watches.run(self._group_changed, self._pod_changed), self._election.run(self._lead)
-            )
+            watching = watches.run(self._group_changed, self._pod_changed)
+            await until_one_ends([watching, self._election.run(self._lead)])
 
     async def _lead(self) -> None:
         async with contextlib.AsyncExitStack() as stack:
@@ -71,7 +68,7 @@ class Replica:
                 queue.add(group, urgent=False)
             self._term = _Term(queue, observer)
             try:
-                await _until_one_ends(*(queue.work(reconcile) for _ in range(_WORKERS)))
+                await queue.run(reconcile, _WORKERS)
             finally:
                 self._term = None
 
@@ -87,14 +84,3 @@ class Replica:
         if self._term:
             self._term.observer.note_pod(key, pod)
             self._term.queue.add(key, urgent=event is not None)
-
-
-async def _until_one_ends(*jobs: Coroutine[Any, Any, None]) -> None:
-    tasks = [asyncio.create_task(job) for job in jobs]
-    try:
-        for ended in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
-            ended.result()
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)

@@ -20,6 +20,7 @@ from kubecollective_operator import kube
 from kubecollective_operator.login import Login
 from kubecollective_operator.manifests import names
 from kubecollective_operator.settings import Settings
+from kubecollective_operator.tasks import until_one_ends
 from kubecollective_operator.workqueue import Key
 
 _log = logging.getLogger(__name__)
@@ -28,6 +29,19 @@ _log = logging.getLogger(__name__)
 Listener = Callable[[Key, kube.Json, str | None], None]
 
 _WATCHED = (PLURAL, "pods")
+
+
+class _NoDiffs(kopf.DiffBaseStorage):
+    """kopf would copy each object three times, for diffs that no handler of ours asks for."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return {}
+
+    def fetch(self, **_: Any) -> None:
+        return None
+
+    def store(self, **_: Any) -> None:
+        return None
 
 
 class Watches:
@@ -79,19 +93,14 @@ class Watches:
             clusterwide=not namespace,
             namespaces=[namespace] if namespace else [],
         )
-        try:
-            for ended in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
-                ended.result()
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
+        await until_one_ends(tasks)
 
     def _kopf_settings(self) -> kopf.OperatorSettings:
         seconds = self._settings.watch_seconds
         settings = kopf.OperatorSettings()
         settings.posting.enabled = False
         settings.scanning.disabled = True
+        settings.persistence.diffbase_storage = _NoDiffs()
         settings.process.ultimate_exiting_timeout = None
         settings.watching.label_selectors["", "v1", "pods"] = names.UID_LABEL
         settings.watching.server_timeout = seconds

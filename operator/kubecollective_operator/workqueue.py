@@ -17,11 +17,11 @@ from typing import NamedTuple
 from kubecollective_operator import kube, logs, metrics
 from kubecollective_operator.election import NotLeader
 from kubecollective_operator.pace import Pace
+from kubecollective_operator.tasks import until_one_ends
 
 _log = logging.getLogger(__name__)
 
 _LONGEST_BACKOFF = 30.0
-_LONGEST_RECONCILE = 120.0
 #: After a reconcile, the same group rests for as long as that took, up to this.
 _LONGEST_REST = 1.0
 #: While news waits, routine gets one turn in so many.
@@ -58,6 +58,7 @@ class WorkQueue:
         self._routine: dict[Key, None] = {}
         self._due = asyncio.Semaphore(0)
         self._turns = 0
+        self._open = True
 
     def __len__(self) -> int:
         return len(self._urgent) + len(self._routine)
@@ -73,9 +74,17 @@ class WorkQueue:
             self._routine.pop(key, None)
             self._urgent[key] = None
 
-    async def work(self, reconcile: Reconcile) -> None:
+    async def run(self, reconcile: Reconcile, workers: int) -> None:
+        """Work until cancelled."""
+        await until_one_ends((self._work(reconcile) for _ in range(workers)), self._close)
+
+    def _close(self) -> None:
+        """A cancellation alone is not enough: it is lost if a request fails at the same moment."""
+        self._open = False
+
+    async def _work(self, reconcile: Reconcile) -> None:
         loop = asyncio.get_running_loop()
-        while True:
+        while self._open:
             await self._due.acquire()
             key = self._take()
             record = self._records[key]
@@ -108,7 +117,7 @@ class WorkQueue:
 
     async def _attempt(self, reconcile: Reconcile, key: Key, record: _Record) -> float | None:
         try:
-            again = await asyncio.wait_for(reconcile(key), _LONGEST_RECONCILE)
+            again = await reconcile(key)
         except (kube.Unavailable, kube.ApiError, NotLeader) as error:
             cause = type(error).__name__
             _log.warning("Cannot reconcile: %s", error)
