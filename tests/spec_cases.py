@@ -13,6 +13,11 @@ def pod(**fields):
     return {"spec": fields}
 
 
+def linked(*members, second=None, **fields):
+    link = {"name": "weights", "members": [{"role": "a"}, *members], **fields}
+    return {"workers": [{"role": "a"}, {"role": "b", **(second or {})}], "links": [link]}
+
+
 EVERY_FIELD = {
     "backend": "nccl",
     "image": "registry.example:5000/team/sft:1",
@@ -74,6 +79,17 @@ EVERY_FIELD = {
 ACCEPTED = {
     "an empty role": role(),
     "every field": EVERY_FIELD,
+    "every field of warm roles": {
+        **linked(
+            {"role": "b", "ranks": [3, 0]},
+            second={"replicas": 4, "defaultProcessGroup": False, "env": [{"name": "A"}]},
+            backend="ray",
+        ),
+        "suspend": True,
+        "idleSuspendSeconds": 60,
+        "verification": {"minBusBandwidth": "1.5Gi"},
+    },
+    "a bandwidth as a plain number": group(verification={"minBusBandwidth": 10**11}),
     "nulls for left out": {"workers": [{"replicas": None, "gpu": None}], "head": None},
     "exactly 4096 ranks": role(replicas=512, gpu={"count": 8}),
     "16 roles": {"workers": [{"role": f"r{n}"} for n in range(16)]},
@@ -85,6 +101,35 @@ ACCEPTED = {
 
 # Name: (spec, the field to blame, words of the cure). Both validators give the same message.
 BROKEN_RULES = {
+    "a link to no role": (linked({"role": "c"}), "links", "use a role from workers"),
+    "a link to a job": (linked({"role": "b"}, second={"command": ["x"]}), "links", "warm roles"),
+    "a link to no rank": (linked({"role": "b", "ranks": [1]}), "links", "ranks go from 0"),
+    "an nccl link on CPUs": (linked({"role": "b"}, backend="nccl"), "links", "set gpu.count"),
+    "a role twice in a link": (linked({"role": "a"}), "links[0].members", "in one member"),
+    "a rank twice in a link": (
+        linked({"role": "b", "ranks": [0, 0]}),
+        "links[0].members[1].ranks",
+        "list each once",
+    ),
+    "a link's name with a space": (linked({"role": "b"}, name="a b"), "links[0].name", "letters"),
+    "two links of one name": (
+        linked({"role": "b"}) | {"links": linked({"role": "b"})["links"] * 2},
+        "links",
+        "give each its own",
+    ),
+    "an idle job": (
+        role(command=["x"]) | {"idleSuspendSeconds": 1},
+        "idleSuspendSeconds",
+        "remove",
+    ),
+    **{
+        f"bandwidth {value!r}": (
+            group(verification={"minBusBandwidth": value}),
+            "verification.minBusBandwidth",
+            "such as 100G",
+        )
+        for value in ["100 GB/s", "100Gb", "100m", "", -1]
+    },
     "nccl without GPUs": (group(backend="nccl"), "backend", "set gpu.count"),
     "more nccl ranks than GPUs": (
         {"backend": "nccl", **role(gpu={"count": 2}, ranksPerPod=4)},

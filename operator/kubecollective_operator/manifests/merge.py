@@ -14,7 +14,8 @@ _MERGE_KEYS = {
     "ports": "containerPort",
 }
 #: Each of these holds exactly one of several alternatives, so a mix of two would be invalid.
-_UNIONS = {"env", "volumes", "volumeMounts", "livenessProbe", "readinessProbe", "seccompProfile"}
+_UNIONS = {"env", "volumes", "volumeMounts", "seccompProfile"}
+_PROBE_HANDLERS = {"exec", "grpc", "httpGet", "tcpSocket"}
 
 
 def merge(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, Any]:
@@ -29,11 +30,15 @@ def merge(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, Any]:
             merged[field] = _merge_entries(field, base, value)
         elif isinstance(base, list) and field == "tolerations":
             merged[field] = base + [toleration for toleration in value if toleration not in base]
-        elif isinstance(base, dict) and field not in _UNIONS:
+        elif isinstance(base, dict) and not _is_whole(field, value):
             merged[field] = merge(base, value)
         else:
             merged[field] = value
     return merged
+
+
+def _is_whole(field: str, value: Mapping[str, Any]) -> bool:
+    return field in _UNIONS or (field.endswith("Probe") and bool(_PROBE_HANDLERS & value.keys()))
 
 
 def _merge_entries(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from kubecollective.api import GroupStatus, LinkStatus, PodStatus, RoleStatus, Verification
+from kubecollective.api import GroupStatus, LinkStatus, PodStatus, Role, RoleStatus, Verification
 from kubecollective_operator.observation import Cause, Observation
 from kubecollective_operator.plan import conditions, diagnosis, lifecycle, recovery
 from kubecollective_operator.plan.instruction import Placements
@@ -24,7 +24,7 @@ _LAUNCHING = Cause("Launching", "Starting the command or the actors.")
 def describe(seen: Observation, status: GroupStatus, placements: Placements) -> GroupStatus:
     spec, report = seen.group.spec, seen.contact.report
     reported = {role.name: role for role in (report.roles if report else ())}
-    roles = [_current(reported.get(role.role), role.role, placements) for role in spec.workers]
+    roles = [_current(reported.get(role.role), role, placements) for role in spec.workers]
     status = _tabulate(seen, status, roles, placements)
     if any(role.step is Step.FAILED for role in roles):
         return recovery.fail(seen, status)
@@ -46,12 +46,13 @@ def describe(seen: Observation, status: GroupStatus, placements: Placements) -> 
     return conditions.update(conditions.ready(status, alive, seen.now), phase="Ready")
 
 
-def _current(report: RoleReport | None, name: str, placements: Placements) -> RoleReport:
+def _current(report: RoleReport | None, role: Role, placements: Placements) -> RoleReport:
     """A report about other pods than the present ones says nothing of these, unless it is final."""
+    name, pods = role.role, placements[role.role]
     if report is None:
         return RoleReport(name, Step.WAITING)
     final = report.step in (Step.SUCCEEDED, Step.FAILED)
-    if final or report.placement == placement_digest(placements[name]):
+    if final or (len(pods) == role.replicas and report.placement == placement_digest(pods)):
         return report
     return RoleReport(name, Step.WAITING, report.epoch, trouble=report.trouble)
 

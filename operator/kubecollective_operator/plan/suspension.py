@@ -24,7 +24,8 @@ def cause(seen: Observation, status: GroupStatus) -> Cause | None:
         asleep = spec.idle_suspend_seconds and woken != suspended.last_transition_time
         return _IDLE if suspended.reason == _IDLE.reason and asleep else None
     report, known = seen.contact.report, status.coordinator
-    return _IDLE if report and known and report.idle and report.instance == known.instance else None
+    idle = report and known and report.idle and report.instance == known.instance
+    return _IDLE if idle and not conditions.tearing_down(status) else None
 
 
 def suspend(seen: Observation, status: GroupStatus, why: Cause) -> Plan:

@@ -46,7 +46,7 @@ def for_replacement(seen: Observation, status: GroupStatus) -> Plan:
         # With no hash, the group starts afresh even if the spec is changed back meanwhile.
         status = conditions.update(status, phase="Provisioning", spec_hash=None)
         status = conditions.not_ready(status, cause, seen.now)
-    elif conditions.is_true(status, conditions.READY) or status.phase == "Terminating":
+    elif status.phase in ("Initializing", "Ready", "Terminating"):
         cause = Cause("ReplacingCluster", "The RayCluster is gone or out of date, and is replaced.")
         status = lifecycle.unready(seen, status, cause, "Provisioning")
     return tear_down(seen, status)

@@ -43,8 +43,9 @@ class Meetings:
     ) -> asyncio.Future[Verdict]:
         meeting = self._gathering.setdefault(call.step, _Meeting(self._links, call.step_roles))
         side = _Side(call, sequencer, listener, asyncio.get_running_loop().create_future())
-        side.answer.add_done_callback(lambda _: self._gathering.pop(call.step, None))
         meeting.add(side)
+        if not side.answer.done():
+            side.answer.add_done_callback(lambda _: self._gathering.pop(call.step, None))
         return side.answer
 
 
