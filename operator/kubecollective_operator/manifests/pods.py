@@ -27,6 +27,8 @@ _RAY_SETTINGS = {
     "RAY_memory_monitor_refresh_ms": "0",
     # Ray would run the ranks, and the agent that sends the heartbeats, at a low priority.
     "RAY_worker_niceness": "0",
+    # Ray would bury the last words of a rank that crashes under its own stack.
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
     # Every rank sees all of its pod's GPUs.
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
     # Ray would keep an idle Python process for each CPU of the node.

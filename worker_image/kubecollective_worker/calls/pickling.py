@@ -6,16 +6,22 @@ come back from a rank as an instance of that same class.
 
 from __future__ import annotations
 
+import importlib
 import io
+import marshal
 import pickle
 import sys
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 try:
     import cloudpickle
 except ImportError:
-    from ray import cloudpickle
+    cloudpickle = None
+if cloudpickle is None or int(cloudpickle.__version__.partition(".")[0]) < 3:
+    # An image may hold an old one, for some other library. It cannot read the pickles of today's.
+    cloudpickle = importlib.import_module("ray.cloudpickle")
 
 _PACKAGES = ("cloudpickle", "ray.cloudpickle")
 
@@ -25,6 +31,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     to_cpu = False
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):  # cloudpickle drops the file's name, which stacks need.
+            return marshal.loads, (marshal.dumps(value),)
         ray, torch = sys.modules.get("ray"), sys.modules.get("torch")
         if ray and isinstance(value, (ray.ObjectRef, ray.actor.ActorHandle)):
             # Only Ray's pickler records who owns these.

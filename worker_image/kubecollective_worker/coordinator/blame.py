@@ -117,7 +117,7 @@ def _is_victim(exit: Exit) -> bool:
     if exit.frozen or exit.out_of_memory or exit.code == 0:
         return False
     if exit.code is None:
-        aborted = _FATAL.search(exit.log_tail) is not None
+        aborted = _FATAL.findall(exit.log_tail) == ["Aborted"]
         return aborted and is_echo(exit.log_tail) and not _SIZE_MISMATCH.search(exit.log_tail)
     return (exit.code < 128 or exit.code == _ABORTED) and is_echo(exit.log_tail)
 

@@ -18,6 +18,9 @@ from kubecollective_worker.protocol import MAX_LOG_TAIL
 KEPT = 1 << 20
 _LONGEST_LINE = 1 << 14
 _LINE_END = re.compile(rb"\r\n|\r|\n")
+_NATIVE_FRAME = re.compile(
+    rb"^(\[rank\d+\]: )? ?(frame #\d+: |/\S+\(\S*\+0x|Extension modules: ).*\n", re.MULTILINE
+)
 _PUNCH_HOLE_KEEPING_SIZE = 3
 
 
@@ -54,8 +57,10 @@ class Log:
         return read_from(self._descriptor, origin, offset)
 
     def tail(self) -> str:
+        """The end of the output, without the native stack traces that would crowd the cause out."""
         size = os.fstat(self._descriptor).st_size
-        return self.read(max(0, size - MAX_LOG_TAIL)).data.decode(errors="replace")
+        data = self.read(max(0, size - 16 * MAX_LOG_TAIL)).data
+        return _NATIVE_FRAME.sub(b"", data)[-MAX_LOG_TAIL:].decode(errors="replace")
 
     def remove(self) -> None:
         os.close(self._descriptor)

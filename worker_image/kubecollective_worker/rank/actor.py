@@ -175,5 +175,5 @@ def _redirect_output() -> int:
         os.dup2(log, descriptor)
     sys.stdout = open(1, "w", 1, errors="backslashreplace", closefd=False)  # noqa: SIM115
     sys.stderr = open(2, "w", 1, errors="backslashreplace", closefd=False)  # noqa: SIM115
-    faulthandler.enable(2, all_threads=False)
+    faulthandler.enable(2)
     return log

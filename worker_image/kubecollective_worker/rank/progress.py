@@ -17,8 +17,10 @@ import torch.distributed as dist
 from kubecollective_worker import ray_backend
 
 _unknown = itertools.count()
-#: The recorder never forgets a process group, and the groups of each epoch reuse the same names.
-_retired: set[tuple[str, str]] = set()
+#: A recorder, and its own number for a process group.
+_Id = tuple[str, str]
+#: None for a group of an earlier epoch: the recorder never forgets, and names are reused.
+_names: dict[_Id, str | None] = {}
 _standalone: dict[str, Any] = {}
 
 
@@ -34,19 +36,33 @@ def follow(group: Any) -> None:
         _standalone[group.group_name] = group
 
 
-def _recorded() -> dict[tuple[str, str], tuple[str, dict[str, Any]]]:
+def _dump(recorder: str, with_collectives: bool) -> dict[str, Any]:
+    return dict(json.loads(getattr(torch._C._distributed_c10d, recorder)(with_collectives, True)))
+
+
+def _unfinished() -> dict[_Id, int]:
+    """The recorder's groups that have an unfinished collective, each with its last finished one."""
     found = {}
     for recorder in ("_dump_fr_trace_json", "_dump_nccl_trace_json"):
         with contextlib.suppress(AttributeError, KeyError):
-            dump = json.loads(getattr(torch._C._distributed_c10d, recorder)(False, True))
-            for uid, status in dump["pg_status"].items():
-                found[recorder, uid] = (dump["pg_config"][uid]["name"], status)
+            for uid, status in _dump(recorder, False)["pg_status"].items():
+                done = int(status["last_completed_collective"])
+                if int(status["last_enqueued_collective"]) > done:
+                    found[recorder, uid] = done
     return found
 
 
+def _name(group: _Id) -> str | None:
+    """Only the record of a collective has its group's name. Reading those is slow, so once."""
+    if group not in _names:
+        for entry in _dump(group[0], True).get("entries", ()):
+            _names.setdefault((group[0], str(entry["pg_id"])), entry["process_group"][0])
+    return _names.get(group)
+
+
 def retire() -> None:
-    """Ignore from now on all the process groups that have been used so far."""
-    _retired.update(_recorded())
+    """Ignore from now on the collectives that are unfinished now."""
+    _names.update(dict.fromkeys(_unfinished()))
 
 
 def entered() -> dict[str, int]:
@@ -64,15 +80,10 @@ def entered() -> dict[str, int]:
 
 def pending() -> dict[str, int]:
     """The groups with an unfinished collective, each with the number of its last finished one."""
-    counts = dict(ray_backend.progress())
-    for key, (name, status) in sorted(_recorded().items(), key=lambda item: int(item[0][1])):
-        if key not in _retired:
-            counts[name] = (
-                int(status["last_enqueued_collective"]),
-                int(status["last_completed_collective"]),
-            )
+    found = {name: done for name, (begun, done) in ray_backend.progress().items() if begun > done}
+    found |= {name: done for group, done in _unfinished().items() if (name := _name(group))}
     live = _groups()
-    return {name: done for name, (begun, done) in counts.items() if begun > done and name in live}
+    return {name: done for name, done in found.items() if name in live}
 
 
 def waiting_in() -> dict[str, list[int]]:
