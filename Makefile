@@ -15,7 +15,7 @@ export KUBECOLLECTIVE_TEST_CLUSTER := $(CLUSTER)
 endif
 
 .PHONY: help setup lock generate lint test demo up redeploy down bench soak
-.PHONY: test-kuberay-1.5 test-images push-images
+.PHONY: test-torch-suite test-kuberay-1.5 test-images push-images
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z][^ ]*:.*## / {printf "%-18s%s\n", $$1, $$2}' Makefile
@@ -59,6 +59,9 @@ bench: setup ## Run the benchmarks, each beside its baseline
 
 soak: setup ## Deal random faults to a group that does checked all-reduces
 	$(ON_CLUSTER) bench.soak $(ARGS)
+
+test-torch-suite: setup ## Run all the backend tests in torch's wheel against the ray backend
+	$(ISOLATED) tests.runtime.ray_backend.torch_suite $(ARGS)
 
 test-kuberay-1.5: setup ## Run the main job on the oldest KubeRay that we support
 	KUBECOLLECTIVE_TEST_KUBERAY=1.5.0 $(ON_CLUSTER) pytest tests/e2e/test_main_job.py
