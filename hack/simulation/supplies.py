@@ -1,23 +1,15 @@
 """Other projects' programs and CRDs, against which our rules and examples are checked."""
 
-import sys
 from pathlib import Path
 
-from hack import golang, paths
+from hack import golang, tools
 from hack.cluster import kuberay
-from hack.commands import run
-from hack.once import cached, digest
 
-_PROMETHEUS = "prometheus==2.34.0"
 _BASES = "config/crd/bases"
 
 
 def promtool() -> Path:
-    def install(prefix: Path) -> None:
-        run(sys.executable, "-m", "hack.conda", prefix, _PROMETHEUS, cwd=paths.ROOT)
-
-    prefix = cached(f"prometheus-{digest(_PROMETHEUS)}", f"Installing {_PROMETHEUS}", install)
-    return prefix / "bin" / "promtool"
+    return tools.unpacked("promtool")
 
 
 def ray_cluster_crd() -> Path:

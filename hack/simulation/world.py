@@ -54,7 +54,7 @@ class Simulation:
         """Install or upgrade the chart. Its pods stay pending: `operator` plays their part."""
         self.cluster.helm(
             *("upgrade", "--install", release, str(chart.FOLDER), f"--namespace={namespace}"),
-            *("--values=-", *options),
+            *("--reset-values", "--values=-", *options),
             input=json.dumps(values),
         )
 
@@ -151,7 +151,13 @@ def simulation() -> Iterator[Simulation]:
         raise SetupError("A simulation listens on fixed ports. Run it with -m hack.simulation.")
     with ExitStack() as stack:
         # In memory, as etcd would otherwise wait for the disk on every write.
-        plane = ControlPlane(Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))))
+        plane = ControlPlane(
+            Path(
+                stack.enter_context(
+                    tempfile.TemporaryDirectory(prefix="simulation-", dir="/dev/shm")
+                )
+            )
+        )
         stack.callback(plane.stop)
         plane.start_etcd()
         plane.start_api_server()

@@ -31,6 +31,8 @@ FORBIDDEN, NOT_FOUND, CONFLICT = 403, 404, 409
 _THROTTLED = 429
 _TRANSIENT = {_THROTTLED, 502, 503, 504}
 _LONGEST_PAUSE = 30
+#: A write may wait longer, for admission webhooks.
+_SILENT_READ_SECONDS = 10
 
 
 class ApiError(Exception):
@@ -51,7 +53,7 @@ class Kube:
     ) -> None:
         """`fence` is called just before each write, and raises if it must not be sent."""
         self._server, self._session, self._fence = login.server, login.session(), fence
-        self._timeout = aiohttp.ClientTimeout(total=timeout)
+        self._timeout = timeout
         self._quiet_until = 0.0
 
     async def close(self) -> None:
@@ -135,6 +137,7 @@ class Kube:
             self._fence()
         path = f"{kind.format(namespace=namespace)}/{name}".rstrip("/")
         content = "application/json-patch+json" if method == "PATCH" else "application/json"
+        silence = _SILENT_READ_SECONDS if method == "GET" else None
         try:
             async with self._session.request(
                 method,
@@ -142,7 +145,7 @@ class Kube:
                 params=query,
                 json=body,
                 headers={"Accept": "application/json", "Content-Type": content},
-                timeout=self._timeout,
+                timeout=aiohttp.ClientTimeout(total=self._timeout, sock_read=silence),
             ) as response:
                 data = await response.read()
         except (aiohttp.ClientError, OSError, asyncio.TimeoutError) as error:

@@ -14,6 +14,9 @@ from kubernetes.aio import client, config
 
 from kubecollective_operator import metrics
 
+#: Idle connections are not kept for long: each that has silently died costs a whole time-out.
+_IDLE_SECONDS = 3
+
 
 @dataclass(frozen=True)
 class Login:
@@ -37,7 +40,7 @@ class Login:
         """A session with a pool of connections of its own."""
         trust = client.rest.RESTClientObject(self._configuration).ssl_context
         return aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(ssl=trust),
+            connector=aiohttp.TCPConnector(ssl=trust, keepalive_timeout=_IDLE_SECONDS),
             headers={"User-Agent": "kubecollective"},
             middlewares=(self._send, *middlewares),
         )

@@ -1,0 +1,160 @@
+"""What the operator costs with a thousand groups, and with one huge group.
+
+The API server, the controller manager and the operator are real. Pods and coordinators are
+simulated. Writes are counted in the API server's audit log, and CPU and memory by the kernel.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hack import isolated, paths
+from hack.simulation import Simulation, simulation
+from hack.simulation.api import Refused
+from hack.simulation.replica import Replica
+from hack.waiting import wait_for
+
+_SMALL = {"workers": [{"replicas": 2, "ranksPerPod": 2}]}
+_BASELINE_GROUPS = 100
+_NEWCOMERS = 5
+_PATIENCE = 1800
+
+
+@dataclass(frozen=True)
+class Burst:
+    groups: int
+    cpu: float
+    mebibytes: float
+    seconds: float
+
+    def __str__(self) -> str:
+        return (
+            f"{self.cpu:.1f} s of CPU ({self.cpu / self.groups * 1000:.0f} ms a group), "
+            f"{self.mebibytes:.0f} MiB, all Ready after {self.seconds:.0f} s"
+        )
+
+
+def main(arguments: Sequence[str] = ()) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--groups", type=int, default=1000)
+    parser.add_argument("--settled-seconds", type=float, default=60)
+    parser.add_argument("--only", choices=["many", "huge"])
+    options = parser.parse_args(arguments)
+    if isolated.routed_interfaces():
+        again = [sys.executable, "-m", "hack.simulation", "python", "-m", "bench.scale"]
+        subprocess.run([*again, *arguments], cwd=paths.ROOT, check=True)
+        return
+    if options.only != "huge":
+        with simulation() as world:
+            _many_groups(world, options.groups, options.settled_seconds)
+    if options.only != "many":
+        with simulation() as world:
+            _one_huge_group(world)
+
+
+def _many_groups(world: Simulation, count: int, settled_seconds: float) -> None:
+    with world.operator(watch_namespace=world.namespace("few")) as operator:
+        few = _burst(world, operator, "few", _BASELINE_GROUPS)
+        _show(f"{few.groups} groups at once", str(few))
+    with world.operator(watch_namespace=world.namespace("many")) as operator:
+        many = _burst(world, operator, "many", count)
+        _show(f"{many.groups} groups at once", str(many), "60 s and 250 MiB for 1,000")
+        growth = (many.cpu / many.groups) / (few.cpu / few.groups)
+        _show("CPU a group, over the baseline's", f"{growth:.2f}", "about 1")
+
+        writes, cpu = _writes(world), operator.cpu_seconds()
+        time.sleep(settled_seconds)
+        share = (operator.cpu_seconds() - cpu) / settled_seconds
+        _show("settled", f"{_writes(world) - writes} writes, {share:.2%} of a core", "0, under 2%")
+
+        waits = [_newcomer(world, "many", f"new{number}") for number in range(_NEWCOMERS)]
+        _show(
+            "a new group's RayCluster",
+            f"{statistics.median(waits):.2f} s (median), {max(waits):.2f} s (worst)",
+            "1 s",
+        )
+        _settle(operator)
+
+    writes = _writes(world)
+    with world.operator(watch_namespace="many") as operator:
+        # Each group is looked at before its coordinator has answered, and again after.
+        looks = "reconcile_seconds_count"
+        wait_for(lambda: operator.metric(looks) >= count, "every group", _PATIENCE, interval=0.5)
+        _settle(operator)
+        cost = f"{operator.cpu_seconds():.1f} s of CPU, {operator.peak_mebibytes():.0f} MiB"
+        _show("a restart", f"{_writes(world) - writes} writes, {cost}", "0 writes")
+
+
+def _burst(world: Simulation, operator: Replica, namespace: str, count: int) -> Burst:
+    operator.wait_until_ready()
+    operator.wait_until_leading()
+    names = [f"group{number}" for number in range(count)]
+    cpu, start = operator.cpu_seconds(), time.monotonic()
+    world.create(namespace, _SMALL, *names)
+    world.wait_for_phase("Ready", namespace, *names, timeout=_PATIENCE)
+    seconds = time.monotonic() - start
+    _settle(operator)
+    return Burst(count, operator.cpu_seconds() - cpu, operator.peak_mebibytes(), seconds)
+
+
+def _newcomer(world: Simulation, namespace: str, name: str) -> float:
+    def has_cluster() -> bool:
+        try:
+            world.call("GET", f"/apis/ray.io/v1/namespaces/{namespace}/rayclusters/{name}")
+        except Refused:
+            return False
+        return True
+
+    start = time.monotonic()
+    world.create(namespace, _SMALL, name)
+    wait_for(has_cluster, f"the RayCluster {name}", interval=0.01)
+    seconds = time.monotonic() - start
+    world.wait_for_phase("Ready", namespace, name)
+    return seconds
+
+
+def _one_huge_group(world: Simulation) -> None:
+    namespace = world.namespace("huge")
+    with world.operator() as operator:
+        operator.wait_until_ready()
+        for pods, target in ((8, ""), (64, ""), (512, "under 256 KiB, no more writes")):
+            # As long as a name may be without being shortened, so the pods' names are long too.
+            name = f"pods{pods}-".ljust(41, "x")
+            writes, cpu = world.plane.writes(), operator.cpu_seconds()
+            world.create(namespace, {"workers": [{"replicas": pods, "ranksPerPod": 8}]}, name)
+            world.wait_for_phase("Ready", namespace, name, timeout=_PATIENCE)
+            _settle(operator)
+            written = (world.plane.writes() - writes)["collectivegroups/status"]
+            size = len(json.dumps(world.status(namespace, name), separators=(",", ":"))) / 1024
+            cost = f"{operator.cpu_seconds() - cpu:.1f} s of CPU"
+            _show(
+                f"{pods * 8} ranks in {pods} pods",
+                f"status of {size:.0f} KiB, {written} status writes, {cost}, "
+                f"{operator.peak_mebibytes():.0f} MiB",
+                target,
+            )
+
+
+def _settle(operator: Replica) -> None:
+    """Wait until it has had nothing to do for longer than it ever rests or polls."""
+    done = -1.0
+    while done != (done := operator.metric("reconcile_seconds_count")):
+        time.sleep(2.5)
+
+
+def _writes(world: Simulation) -> int:
+    """All but the renewals of the Lease."""
+    return sum(count for resource, count in world.plane.writes().items() if resource != "leases")
+
+
+def _show(measure: str, result: str, target: str = "") -> None:
+    print(f"{measure:<34}{result}{f'  [target: {target}]' if target else ''}", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

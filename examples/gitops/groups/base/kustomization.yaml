@@ -1,0 +1,2 @@
+resources: [group.yaml]
+configurations: [fields.yaml]

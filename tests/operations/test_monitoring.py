@@ -1,0 +1,138 @@
+"""Metrics and logs from the real operator, and the alert rules under the real promtool."""
+
+import json
+import re
+
+import pytest
+import yaml
+
+from hack.cluster import chart
+from hack.commands import run
+from hack.errors import CommandError
+from hack.simulation import supplies
+from hack.waiting import wait_for
+from tests.operations.scenes import SMALL, form
+
+MONITORED = {"monitoring": {"serviceMonitor": True, "alerts": True, "labels": {"team": "ml"}}}
+OURS = {"namespace": "ops", "job": "kubecollective"}
+
+
+def render(world, values):
+    template = ("template", chart.RELEASE, str(chart.FOLDER), "--namespace=ops", "--values=-")
+    text = world.cluster.helm(*template, input=json.dumps(values))
+    return {each["kind"]: each for each in yaml.load_all(text, yaml.CSafeLoader) if each}
+
+
+@pytest.fixture(scope="module")
+def rendered(world):
+    return render(world, MONITORED)
+
+
+def test_metrics_and_logs_follow_groups_through_their_lives(world, namespace, start, rendered):
+    operator = start()
+    form(world, namespace, "steady", "shaky", "doomed")
+    world.cluster.kubectl("create", "quota", "full", "--hard=secrets=0", "-n", namespace)
+    world.create(namespace, SMALL | {"timeouts": {"provisioningSeconds": 1}}, "stuck")
+    world.with_coordinator(namespace, "doomed", lambda it: it.break_down("RankDied", fatal=True))
+    world.with_coordinator(namespace, "shaky", lambda it: it.break_down("OOMKilled"))
+    wait_for(lambda: operator.metric("groups", phase="Recovering") == 1, "the recovery to count")
+    world.with_coordinator(namespace, "shaky", lambda it: it.form())
+
+    wanted = {"Ready": 2, "Failed": 1, "Pending": 1, "Recovering": 0}
+    wait_for(lambda: {p: operator.metric("groups", phase=p) for p in wanted} == wanted, str(wanted))
+    wait_for(lambda: operator.metric("groups_stalled") == 1, "the stalled group to count")
+    assert operator.metric("time_to_ready_seconds_count") == 3
+    assert operator.metric("recovery_seconds_count", reason="OOMKilled") == 1
+    assert operator.metric("recovery_seconds_count") == 1
+    assert 0.4 <= operator.metric("recovery_seconds_sum") < 60  # its four steps take 0.4 s
+
+    page = operator.get("/metrics")[1]
+    run(supplies.promtool(), "check", "metrics", input=page)
+    used = set(re.findall(r"kubecollective_\w+", json.dumps(rendered["PrometheusRule"])))
+    assert used and used <= set(re.findall(r"(?m)^\w+", page))
+
+    (line,) = (line for line in operator.log() if line["message"].startswith("OOMKilled"))
+    assert (line["namespace"], line["group"], line["level"]) == (namespace, "shaky", "INFO")
+
+
+def test_the_service_monitor_leads_to_the_operators_port(rendered):
+    monitor, service = rendered["ServiceMonitor"], rendered["Service"]
+    pod = rendered["Deployment"]["spec"]["template"]
+    assert (
+        monitor["spec"]["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
+    )
+    assert service["spec"]["selector"].items() <= pod["metadata"]["labels"].items()
+    (endpoint,), (port,) = monitor["spec"]["endpoints"], service["spec"]["ports"]
+    assert endpoint["port"] == port["name"]
+    assert {"name": port["targetPort"], "containerPort": 8080} in pod["spec"]["containers"][0][
+        "ports"
+    ]
+    for kind in ("ServiceMonitor", "PrometheusRule"):
+        assert rendered[kind]["metadata"]["labels"]["team"] == "ml"
+
+
+def test_the_prometheus_operators_crds_take_them(world, integrations, rendered):
+    for kind in ("ServiceMonitor", "PrometheusRule"):
+        integrations(rendered[kind])
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"monitoring": {"alerts": True}}, "needs monitoring.serviceMonitor"),
+        ({"clusterRoles": False}, "needs a watchNamespace"),
+    ],
+)
+def test_values_that_cannot_work_together_are_refused(world, values, message):
+    with pytest.raises(CommandError, match=message):
+        render(world, values)
+
+
+#: Each series, when all is well.
+CALM = {
+    "leader": "1+0x40",
+    "reconcile_errors_total": "0 1+0x39",
+    "queue_depth": "900 900 0+0x38",
+    "groups_stalled": "1 1 0+0x38",
+    "recovery_seconds_count": "0 1 2+0x38",
+}
+TROUBLES = [
+    (None, {}),
+    ("KubecollectiveNoLeader", {"leader": "0+0x40"}),
+    ("KubecollectiveNoLeader", {"leader": "1 1 stale"}),
+    ("KubecollectiveReconcileErrors", {"reconcile_errors_total": "0+2x40"}),
+    ("KubecollectiveFallingBehind", {"queue_depth": "500+0x40"}),
+    ("KubecollectiveGroupsStalled", {"groups_stalled": "1+0x40"}),
+    ("KubecollectiveFrequentRecoveries", {"recovery_seconds_count": "0+1x40"}),
+]
+
+
+def test_each_alert_fires_for_its_own_trouble_and_for_no_other(rendered, tmp_path):
+    rules = rendered["PrometheusRule"]["spec"]
+    alerts = {rule["alert"]: rule for rule in rules["groups"][0]["rules"]}
+    assert set(alerts) == {alert for alert, _ in TROUBLES if alert}
+    labels = ",".join(f'{key}="{value}"' for key, value in OURS.items())
+
+    def case(firing, series):
+        def expected(name):
+            rule = alerts[name]
+            found = {"exp_labels": OURS | rule["labels"], "exp_annotations": rule["annotations"]}
+            return [found] if name == firing else []
+
+        return {
+            "interval": "1m",
+            "input_series": [
+                {"series": f"kubecollective_{name}{{{labels}}}", "values": values}
+                for name, values in (CALM | series).items()
+            ],
+            "alert_rule_test": [
+                {"eval_time": "30m", "alertname": name, "exp_alerts": expected(name)}
+                for name in alerts
+            ],
+        }
+
+    tests = {"rule_files": ["rules.json"], "tests": [case(*trouble) for trouble in TROUBLES]}
+    (tmp_path / "rules.json").write_text(json.dumps(rules))
+    (tmp_path / "tests.json").write_text(json.dumps(tests))
+    run(supplies.promtool(), "check", "rules", "rules.json", cwd=tmp_path)
+    assert "SUCCESS" in run(supplies.promtool(), "test", "rules", "tests.json", cwd=tmp_path)
