@@ -15,7 +15,7 @@ export KUBECOLLECTIVE_TEST_CLUSTER := $(CLUSTER)
 endif
 
 .PHONY: help setup lock generate lint test demo up redeploy down bench soak
-.PHONY: test-torch-suite test-kuberay-1.5 test-images push-images
+.PHONY: test-kueue test-torch-suite test-kuberay-1.5 test-images push-images
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z][^ ]*:.*## / {printf "%-18s%s\n", $$1, $$2}' Makefile
@@ -41,7 +41,8 @@ lint: setup ## Check style, types, import borders, generated files and the chart
 
 test: lint ## Lint, then run every test
 	$(ISOLATED) pytest tests/unit tests/runtime
-	$(ON_CLUSTER) pytest --ignore=tests/unit --ignore=tests/runtime
+	$(BIN)/python -m hack.simulation pytest tests/operations
+	$(ON_CLUSTER) pytest $(addprefix --ignore=tests/,unit runtime operations kueue)
 
 demo: setup ## Form a group on two nodes, verify it and tear it down
 	@$(ON_CLUSTER) hack.demo
@@ -62,6 +63,9 @@ soak: setup ## Deal random faults to a group that does checked all-reduces
 
 test-torch-suite: setup ## Run all the backend tests in torch's wheel against the ray backend
 	$(ISOLATED) tests.runtime.ray_backend.torch_suite $(ARGS)
+
+test-kueue: setup ## Build Kueue, and run groups under its quota
+	$(ON_CLUSTER) pytest tests/kueue --timeout=1800
 
 test-kuberay-1.5: setup ## Run the main job on the oldest KubeRay that we support
 	KUBECOLLECTIVE_TEST_KUBERAY=1.5.0 $(ON_CLUSTER) pytest tests/e2e/test_main_job.py

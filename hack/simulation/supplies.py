@@ -9,7 +9,9 @@ _BASES = "config/crd/bases"
 
 
 def promtool() -> Path:
-    return tools.unpacked("promtool")
+    """Debian 12 has it in the server's package, and later releases in one of its own."""
+    beside_server = tools.unpacked("prometheus").with_name("promtool")
+    return beside_server if beside_server.exists() else tools.unpacked("promtool")
 
 
 def ray_cluster_crd() -> Path:
