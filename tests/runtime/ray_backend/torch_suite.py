@@ -40,7 +40,6 @@ class Suite:
         common_utils.SEED = 1234  # which the suite's own main() would set
         for backends in common_distributed.DistTestCases.backend_feature.values():
             backends.add("ray")
-        distributed_test.PROFILING_SUPPORTED_BACKENDS.append("ray")
         self._module, self._case = distributed_test, Case
         self._skips = {skip.exit_code for skip in common_distributed.TEST_SKIPS.values()}
         self.names = unittest.defaultTestLoader.getTestCaseNames(Case)

@@ -34,7 +34,8 @@ def tree(pod: int, pods: int) -> tuple[list[int], int | None, bool]:
 
     A binomial tree, but for the last edge: the roots of the two halves swap, which saves a hop.
     """
-    children, span = [], 1
+    children: list[int] = []
+    span = 1
     while span < pods:
         if 2 * span >= pods:
             return children, pod ^ span, True

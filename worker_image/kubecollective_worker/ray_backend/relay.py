@@ -68,7 +68,8 @@ class Line:
 
     def send(self, address: str, envelope: Envelope, data: Bytes = b"") -> Any:
         """Start to deliver one chunk to the group at `address`. Give the result to `settled`."""
-        if self.dead:
+        if self.dead or not ray.is_initialized():  # a call would then start a new cluster
+            self.dead = True
             return None
         starts = range(0, len(data), _ARGUMENT_BYTES)
         parts = [bytes(data[start : start + _ARGUMENT_BYTES]) for start in starts]

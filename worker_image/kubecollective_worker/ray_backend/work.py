@@ -68,6 +68,10 @@ class Work(dist.Work):  # type: ignore[misc]
     _source_rank = source_rank
 
 
+class _Depth(threading.local):
+    depth = 0  # how many futures' callbacks this thread is inside
+
+
 class Sequencer:
     """Runs a group's collectives one at a time, in the order of the calls.
 
@@ -81,13 +85,13 @@ class Sequencer:
         self._bell = threading.Semaphore(0)
         self._thread: threading.Thread | None = None
         self._starting = threading.Lock()
-        self._in_callback = threading.local()
+        self._callbacks = _Depth()
         self._closed = False
 
     def submit(self, run: Callable[[], None], result: Any) -> Work:
         work = Work(result, self._wait)
         self.queue.append((run, work))
-        if self._closed or getattr(self._in_callback, "depth", 0):
+        if self._closed or self._callbacks.depth:
             # A future's callback, such as a DDP hook, may wait for this on the thread it needs.
             self.drain()
             return work
@@ -115,18 +119,18 @@ class Sequencer:
         self._closed = True
         self.drain()
         self._bell.release()
-        if self._thread and not getattr(self._in_callback, "depth", 0):
+        if self._thread and not self._callbacks.depth:
             self._thread.join()
 
     def _finish(self, work: Work, error: BaseException | None) -> None:
-        self._in_callback.depth = getattr(self._in_callback, "depth", 0) + 1
+        self._callbacks.depth += 1
         try:
             work.finish(error)
         finally:
-            self._in_callback.depth -= 1
+            self._callbacks.depth -= 1
 
     def _wait(self, work: Work, seconds: float | None) -> None:
-        if getattr(self._in_callback, "depth", 0):
+        if self._callbacks.depth:
             self.drain()
         if not work.done.wait(seconds):
             raise RuntimeError(f"Timed out after {seconds:g} s: the collective is still running.")

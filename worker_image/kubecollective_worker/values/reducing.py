@@ -111,7 +111,7 @@ def outline(value: Any) -> list[str]:
 
 
 def _describe(leaf: Any) -> str:
-    if arrays.library_of(leaf) or (hasattr(leaf, "dtype") and getattr(leaf, "shape", ())):
+    if arrays.library_of(leaf) or (hasattr(leaf, "dtype") and getattr(leaf, "ndim", 0) > 0):
         native = "an array" if arrays.library_of(leaf) else f"a {type(leaf).__name__}"
         return f"{native} of {list(leaf.shape)} x {str(leaf.dtype).removeprefix('torch.')}"
     return "None" if leaf is None else "a plain value"
@@ -141,7 +141,7 @@ def _native(leaf: Any, op: str) -> bool:
 def _reduce_tensors(
     wire: Wire, tensors: dict[int, torch.Tensor], op: str, root: int | None
 ) -> dict[int, Any]:
-    results = {}
+    results: dict[int, Any] = {}
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors.values()):
         alike = {i: tensor for i, tensor in tensors.items() if tensor.dtype == dtype}
         joined = torch.cat([tensor.reshape(-1).to(wire.device) for tensor in alike.values()])
