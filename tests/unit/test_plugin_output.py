@@ -62,6 +62,11 @@ def test_status_shows_ranks_by_node_and_the_blame_in_the_users_own_words():
     ]
 
 
+def test_status_shows_links():
+    link = {"name": "weights", "backend": "gloo", "worldSize": 3, "ready": True, "epoch": 7}
+    assert shown(group(links=[link]))[-1] == "weights True 3 gloo 7"
+
+
 def test_status_says_when_the_operator_has_not_looked():
     assert "The operator has not acted on the present spec yet." in shown(group(generation=2))
 

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from kubecollective.api import CollectiveGroup, Condition, Failure, Verification
+from kubecollective.api import CollectiveGroup, Condition, Failure, LinkStatus, Verification
 from kubecollective.client import readiness
 
 _PHASE_STYLES = {"Ready": "green", "Succeeded": "green", "Failed": "red"}
@@ -32,6 +32,7 @@ def show(group: CollectiveGroup, console: Console) -> None:
     columns = ("CONDITION", "STATUS", "AGE", "REASON", "MESSAGE")
     _table(console, columns, map(_condition_row, status.conditions))
     _table(console, ("NODE", "ROLE", "RANKS", "POD"), sorted(_rank_rows(group), key=lambda r: r[0]))
+    _table(console, ("LINK", "READY", "RANKS", "BACKEND", "EPOCH"), map(_link_row, status.links))
     if status.last_failure:
         console.print()
         show_failure(status.last_failure, console)
@@ -58,6 +59,10 @@ def _table(console: Console, columns: tuple[str, ...], rows: Iterable[tuple[str,
 def _condition_row(condition: Condition) -> tuple[str, ...]:
     age = _age(condition.last_transition_time) if condition.last_transition_time else ""
     return condition.type, condition.status, age, condition.reason, condition.message
+
+
+def _link_row(link: LinkStatus) -> tuple[str, ...]:
+    return link.name, str(link.ready), str(link.world_size), link.backend, str(link.epoch)
 
 
 def _rank_rows(group: CollectiveGroup) -> Iterator[tuple[str, ...]]:

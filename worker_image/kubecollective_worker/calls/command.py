@@ -49,7 +49,7 @@ def run_command(
             offer = Address(ctx.seat.host, holder.getsockname()[1])
         # This also keeps every rank waiting until its pod's folder is complete.
         offers: list[Address | None] = [None] * ctx.world_size
-        dist.all_gather_object(offers, offer)
+        dist.all_gather_object(offers, offer, group=ctx.group)
         master = next(address for address in offers if address is not None)
         environment = torchrun.environment(ctx.seat, master, run_id) | {"PWD": str(folder)}
         start = os.fstat(1).st_size
