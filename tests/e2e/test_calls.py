@@ -23,6 +23,7 @@ from kubecollective.client.own_code import OwnCode
 from kubecollective_worker.calls import limits, pickling
 
 RANKS = 3
+PYTHON = ("env", "PYTHONPATH=/kubecollective", "python")
 ACTOR = paths.ROOT / "examples/actor"
 
 
@@ -183,7 +184,7 @@ def test_eight_callers_making_ten_thousand_all_reduces_get_none_wrong(cluster, w
     """
     head = (warm.status.coordinator.pod, "-n", warm.namespace, "-c", "ray-head")
     assert (
-        cluster.kubectl("exec", *head, "--", "python", "-c", textwrap.dedent(script)).strip()
+        cluster.kubectl("exec", *head, "--", *PYTHON, "-c", textwrap.dedent(script)).strip()
         == "10000"
     )
 
