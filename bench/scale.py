@@ -6,13 +6,13 @@ simulated. Writes are counted in the API server's audit log, and CPU and memory 
 
 import argparse
 import json
-import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from bench.report import bound, verdict
 from hack import isolated, paths
 from hack.simulation import Simulation, simulation
 from hack.simulation.api import Refused
@@ -60,24 +60,23 @@ def main(arguments: Sequence[str] = ()) -> None:
 def _many_groups(world: Simulation, count: int, settled_seconds: float) -> None:
     with world.operator(watch_namespace=world.namespace("few")) as operator:
         few = _burst(world, operator, "few", _BASELINE_GROUPS)
-        _show(f"{few.groups} groups at once", str(few))
     with world.operator(watch_namespace=world.namespace("many")) as operator:
         many = _burst(world, operator, "many", count)
-        _show(f"{many.groups} groups at once", str(many), "60 s and 250 MiB for 1,000")
+        met = many.cpu <= 60 * count / 1000 and many.mebibytes <= 250
+        verdict(f"{count} groups at once", str(many), "60 ms a group, 250 MiB", met)
         growth = (many.cpu / many.groups) / (few.cpu / few.groups)
-        _show("CPU a group, over the baseline's", f"{growth:.2f}", "about 1")
+        found = f"{growth:.2f} times the CPU a group of {few.groups} groups: {few}"
+        verdict("growth", found, "linear: at most 1.25", growth <= 1.25)
 
         writes, cpu = _writes(world), operator.cpu_seconds()
         time.sleep(settled_seconds)
         share = (operator.cpu_seconds() - cpu) / settled_seconds
-        _show("settled", f"{_writes(world) - writes} writes, {share:.2%} of a core", "0, under 2%")
+        writes = _writes(world) - writes
+        found = f"{writes} writes, {share:.2%} of a core"
+        verdict("settled", found, "no writes, under 2%", not writes and share < 0.02)
 
         waits = [_newcomer(world, "many", f"new{number}") for number in range(_NEWCOMERS)]
-        _show(
-            "a new group's RayCluster",
-            f"{statistics.median(waits):.2f} s (median), {max(waits):.2f} s (worst)",
-            "1 s",
-        )
+        bound("a new group's RayCluster", waits, at_most=1)
         _settle(operator)
 
     writes = _writes(world)
@@ -87,7 +86,8 @@ def _many_groups(world: Simulation, count: int, settled_seconds: float) -> None:
         wait_for(lambda: operator.metric(looks) >= count, "every group", _PATIENCE, interval=0.5)
         _settle(operator)
         cost = f"{operator.cpu_seconds():.1f} s of CPU, {operator.peak_mebibytes():.0f} MiB"
-        _show("a restart", f"{_writes(world) - writes} writes, {cost}", "0 writes")
+        writes = _writes(world) - writes
+        verdict("a restart", f"{writes} writes, {cost}", "no writes", not writes)
 
 
 def _burst(world: Simulation, operator: Replica, namespace: str, count: int) -> Burst:
@@ -120,24 +120,29 @@ def _newcomer(world: Simulation, namespace: str, name: str) -> float:
 
 def _one_huge_group(world: Simulation) -> None:
     namespace = world.namespace("huge")
+
+    def form(pods: int) -> tuple[int, float]:
+        # As long as a name may be without being shortened, so that the pods' names are long too.
+        name, writes = f"pods{pods}-".ljust(41, "x"), world.plane.writes()
+        world.create(namespace, {"workers": [{"replicas": pods, "ranksPerPod": 8}]}, name)
+        world.wait_for_phase("Ready", namespace, name, timeout=_PATIENCE)
+        _settle(operator)
+        size = len(json.dumps(world.status(namespace, name), separators=(",", ":")))
+        return (world.plane.writes() - writes)["collectivegroups/status"], size / 1024
+
     with world.operator() as operator:
         operator.wait_until_ready()
-        for pods, target in ((8, ""), (64, ""), (512, "under 256 KiB, no more writes")):
-            # As long as a name may be without being shortened, so the pods' names are long too.
-            name = f"pods{pods}-".ljust(41, "x")
-            writes, cpu = world.plane.writes(), operator.cpu_seconds()
-            world.create(namespace, {"workers": [{"replicas": pods, "ranksPerPod": 8}]}, name)
-            world.wait_for_phase("Ready", namespace, name, timeout=_PATIENCE)
-            _settle(operator)
-            written = (world.plane.writes() - writes)["collectivegroups/status"]
-            size = len(json.dumps(world.status(namespace, name), separators=(",", ":"))) / 1024
-            cost = f"{operator.cpu_seconds() - cpu:.1f} s of CPU"
-            _show(
-                f"{pods * 8} ranks in {pods} pods",
-                f"status of {size:.0f} KiB, {written} status writes, {cost}, "
-                f"{operator.peak_mebibytes():.0f} MiB",
-                target,
-            )
+        baseline, _ = form(8)
+        cpu = operator.cpu_seconds()
+        writes, kibibytes = form(512)
+        verdict(
+            "4,096 ranks in 512 pods",
+            f"status of {kibibytes:.0f} KiB, {writes} status writes ({baseline} for 8 pods), "
+            f"{operator.cpu_seconds() - cpu:.1f} s of CPU, {operator.peak_mebibytes():.0f} MiB",
+            "under 256 KiB, and writes that do not grow",
+            # Either formation may go through one of its steps unseen.
+            kibibytes < 256 and writes <= baseline + 2,
+        )
 
 
 def _settle(operator: Replica) -> None:
@@ -150,10 +155,6 @@ def _settle(operator: Replica) -> None:
 def _writes(world: Simulation) -> int:
     """All but the renewals of the Lease."""
     return sum(count for resource, count in world.plane.writes().items() if resource != "leases")
-
-
-def _show(measure: str, result: str, target: str = "") -> None:
-    print(f"{measure:<34}{result}{f'  [target: {target}]' if target else ''}", flush=True)
 
 
 if __name__ == "__main__":

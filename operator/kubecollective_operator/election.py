@@ -14,6 +14,7 @@ import asyncio
 import contextlib
 import logging
 import math
+import socket
 import time
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -32,7 +33,8 @@ class NotLeader(Exception):
 
 class Election:
     def __init__(self, api: kube.Kube, settings: Settings) -> None:
-        self._api, self._identity = api, settings.identity
+        # With the pod's name, a restarted container takes its own Lease up again at once.
+        self._api, self._identity = api, settings.identity or socket.gethostname()
         self._namespace, self._name = settings.namespace, settings.lease
         self._duration = settings.lease_seconds
         self._period = self._duration * 2 / 15

@@ -6,7 +6,7 @@ import asyncio
 import time
 from collections.abc import Iterable, MutableMapping
 
-from cachetools import TTLCache
+from cachetools import TLRUCache, TTLCache
 
 from kubecollective.api import CollectiveGroup
 from kubecollective_operator import kube, tokens
@@ -38,7 +38,7 @@ class Observer:
         self._api, self._coordinators, self._key = api, coordinators, key
         #: Why the last attempt to create a group's cluster was refused.
         self.refusals: dict[Key, Cause] = {}
-        self._nodes: MutableMapping[str, Node] = TTLCache(maxsize=10_000, ttl=3)
+        self._nodes: MutableMapping[str, Node] = TLRUCache(10_000, _node_expiry)
         self._disruptions: MutableMapping[Key, dict[str, Cause]] = TTLCache(10_000, ttl=300)
         self._pod_versions: MutableMapping[Key, str] = TTLCache(100_000, ttl=300)
         self._node_reads = asyncio.Semaphore(_NODE_READS)
@@ -49,6 +49,8 @@ class Observer:
     def note_pod(self, key: Key, pod: Json) -> None:
         """Keep why a pod is being removed. It may be gone before its group is next looked at."""
         self._pod_versions[key] = pod["metadata"]["resourceVersion"]
+        if condition(pod, "Ready", "False"):  # as each pod is marked when its node is lost
+            self._nodes.pop(pod["spec"].get("nodeName", ""), None)
         if cause := condition(pod, "DisruptionTarget", "True"):
             reason = _DISRUPTIONS.get(cause.reason, "Evicted")
             noted = {pod["metadata"]["name"]: Cause(reason, cause.message)}
@@ -152,3 +154,7 @@ class Observer:
                 node = Node()  # The chart was installed without its ClusterRoles.
             self._nodes[name] = node
         return node
+
+
+def _node_expiry(_name: str, node: Node, now: float) -> float:
+    return now + (20 if node.ready else 3)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import socket
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields
 from typing import Any
@@ -24,8 +23,8 @@ class Settings:
     port: int = 8080
     lease: str = "kubecollective"
     lease_seconds: int = 15
-    #: The name under which this replica holds the Lease. A restarted container takes it up at once.
-    identity: str = socket.gethostname()
+    #: The name under which this replica holds the Lease. Empty for the pod's name.
+    identity: str = ""
     #: How long one request to watch lasts.
     watch_seconds: int = 30
 

@@ -1,5 +1,6 @@
 import asyncio
 
+from kubecollective_operator.kube import Unavailable
 from kubecollective_operator.workqueue import Key, WorkQueue
 
 A, B = Key("team", "a"), Key("team", "b")
@@ -11,7 +12,7 @@ class Reconciles:
     def __init__(self):
         self.queue = WorkQueue()
         self._begun = asyncio.Queue()
-        self._workers = [asyncio.create_task(self.queue.work(self._reconcile)) for _ in range(4)]
+        self.running = asyncio.create_task(self.queue.run(self._reconcile, 4))
 
     async def next(self, key):
         begun, outcome = await asyncio.wait_for(self._begun.get(), 10)
@@ -61,5 +62,51 @@ def test_an_event_does_not_wait_for_the_time_that_the_last_plan_asked_for():
         await reconciles.next(B)
         reconciles.queue.add(A)
         await reconciles.next(A)
+
+    asyncio.run(scenario())
+
+
+def test_news_goes_before_routine_and_routine_is_not_starved():
+    async def scenario():
+        queue, order, done = WorkQueue(), [], asyncio.Event()
+
+        async def reconcile(key):
+            order.append(key.namespace)
+            if len(order) == 101:
+                done.set()
+
+        for number in range(50):
+            queue.add(Key("routine", str(number)), urgent=False)
+        queue.add(Key("promoted", "it"), urgent=False)
+        queue.add(Key("promoted", "it"))
+        for number in range(50):
+            queue.add(Key("news", str(number)))
+        running = asyncio.create_task(queue.run(reconcile, 1))
+        await asyncio.wait_for(done.wait(), 10)
+        running.cancel()
+        return order
+
+    order = asyncio.run(scenario())
+    assert order[0] == "promoted"
+    assert order[:54].count("routine") == 3
+
+
+def test_the_workers_end_even_if_a_failing_request_swallows_their_cancellation():
+    async def scenario():
+        queue, begun = WorkQueue(), asyncio.Event()
+
+        async def reconcile(key):
+            begun.set()
+            try:
+                await asyncio.Event().wait()
+            except asyncio.CancelledError:
+                raise Unavailable("it timed out") from None
+
+        queue.add(A)
+        running = asyncio.create_task(queue.run(reconcile, 1))
+        await begun.wait()
+        running.cancel()
+        await asyncio.wait([running], timeout=10)
+        assert running.cancelled()
 
     asyncio.run(scenario())
