@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -26,6 +27,9 @@ async def run(settings: Settings) -> None:
 if __name__ == "__main__":
     installed = Settings.from_environment(os.environ)
     logs.configure(installed.log_level)
+    # Parsed JSON has no cycles, yet by default each few objects start a search for them.
+    gc.freeze()
+    gc.set_threshold(50_000, 5, 5)
     try:
         asyncio.run(run(installed))
     except Exception:

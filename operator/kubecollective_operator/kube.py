@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import time
 from collections.abc import Callable
 from typing import Any
 
 import aiohttp
+from pydantic_core import from_json
 
 from kubecollective.api import API_VERSION, PLURAL
 from kubecollective_operator.login import Login
@@ -61,7 +61,7 @@ class Kube:
 
     async def get(self, kind: str, namespace: str, name: str) -> Json | None:
         try:
-            return dict(json.loads(await self._request("GET", kind, namespace, name)))
+            return dict(from_json(await self._request("GET", kind, namespace, name)))
         except ApiError as error:
             if error.status == NOT_FOUND:
                 return None
@@ -74,7 +74,7 @@ class Kube:
         query = {"labelSelector": selector}
         if not_older_than:
             query |= {"resourceVersion": not_older_than, "resourceVersionMatch": "NotOlderThan"}
-        return list(json.loads(await self._request("GET", kind, namespace, query=query))["items"])
+        return list(from_json(await self._request("GET", kind, namespace, query=query))["items"])
 
     async def create(self, kind: str, body: Json) -> bool:
         """Create the object. Return False if it exists."""
@@ -108,7 +108,7 @@ class Kube:
 
     async def patch(self, kind: str, namespace: str, name: str, operations: list[Json]) -> str:
         """Apply a JSON patch. Return the object's new version."""
-        patched = json.loads(await self._request("PATCH", kind, namespace, name, body=operations))
+        patched = from_json(await self._request("PATCH", kind, namespace, name, body=operations))
         return str(patched["metadata"]["resourceVersion"])
 
     async def replace_field(
@@ -163,6 +163,6 @@ class Kube:
 
 def _message(data: bytes) -> str:
     try:
-        return str(json.loads(data)["message"])
+        return str(from_json(data)["message"])
     except (ValueError, KeyError, TypeError):
         return data.decode(errors="replace").strip()
