@@ -17,6 +17,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import ray
+from ray._raylet import PythonFunctionDescriptor
 from ray.exceptions import ActorUnavailableError, RayError
 
 from kubecollective_worker.actor_groups.records import Deferred, Invitation, Message, Place
@@ -27,25 +29,34 @@ if TYPE_CHECKING:
     from kubecollective_worker.actor_groups.member import Member
 
 _members: dict[str, Member] = {}
+_keepers: dict[str, Any] = {}
 
 
 def is_member(_: Any, uid: str) -> bool:
     return uid in _members
 
 
-def take_step(instance: Any, keeper: Any, message: Message) -> Any:
-    try:
-        loop = asyncio.get_running_loop()
-    except RuntimeError:
-        loop = None
-    if message.method == "enlist":
+def take_step(instance: Any, message: Message, keeper: Any = None) -> Any:
+    """The keeper's handle comes only with an invitation: Ray logs each one that it unpickles."""
+    loop = _actor_loop()
+    if keeper is not None:
         step = partial(_enlist, instance, loop, keeper, *message.args)
     else:
-        step = partial(_dispatch, message)
-    if loop is None:
+        step, keeper = partial(_dispatch, message), _keepers.get(message.uid)
+    if loop is None or keeper is None:
         return _outcome(step)
     _answer_later(keeper, message.ticket, step)
     return Deferred()
+
+
+def _actor_loop() -> asyncio.AbstractEventLoop | None:
+    """An async actor's loop. `__ray_call__` runs beside it, on the thread that feeds it."""
+    core = ray.get_runtime_context().worker.core_worker
+    if not core.current_actor_is_asyncio():
+        return None
+    loop: asyncio.AbstractEventLoop
+    loop, _ = core.get_event_loop(PythonFunctionDescriptor("", "__init__"), None)
+    return loop
 
 
 def _enlist(
@@ -63,6 +74,7 @@ def _enlist(
                 f"it is in a {other.backend} group of the Ray namespace {other.namespace!r}. An "
                 "actor can be in one group per backend",
             )
+    _keepers[invitation.uid] = keeper
     member = _members[invitation.uid] = Member(invitation, instance, loop)
     try:
         return member.place()
@@ -98,6 +110,7 @@ def _quit(uid: str) -> None:
     if member := _members.get(uid):
         member.quit()
         _members.pop(uid, None)
+        _keepers.pop(uid, None)
 
 
 def _answer_later(keeper: Any, ticket: int, step: Callable[[], Any]) -> None:

@@ -93,9 +93,9 @@ class _Transport:
         except RayActorError:
             return Verdict(Kind.UNAVAILABLE, f"group {name} is gone, with the actor that kept it")
         except BaseException:
-            ray.cancel(answer)
+            ray.cancel(answer, recursive=False)
             raise
-        ray.cancel(answer)
+        ray.cancel(answer, recursive=False)
         return Verdict(Kind.UNAVAILABLE, "the call was cancelled")
 
     def close(self) -> None:

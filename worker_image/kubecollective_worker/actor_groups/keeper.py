@@ -102,6 +102,9 @@ class Keeper:
             error = _not_formed(group, timeout if isinstance(cause, asyncio.TimeoutError) else None)
             await self._close(record.uid)
             return error
+        except asyncio.CancelledError:
+            await self._close(record.uid)
+            raise
         if record.uid not in self._groups:
             return _not_formed(group, None)
         self._sequencers[record.uid] = Sequencer(group)

@@ -7,6 +7,7 @@ actors see all steps in one order, and two groups cannot each hold an actor that
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -60,7 +61,9 @@ class Line:
 
         The task gives its result or a `FormationError`. It must not be cancelled.
         """
-        self._last = asyncio.create_task(self._send(self._last, wanted, uid, method, args))
+        sending = self._send(self._last, wanted, uid, method, args)
+        # In a caller's context, Ray would cancel the step with that caller's task.
+        self._last = contextvars.Context().run(asyncio.create_task, sending)
         return self._last
 
     async def loss(self, uid: str) -> FormationError | None:
@@ -89,7 +92,8 @@ class Line:
         ticket, answer = self._tickets.issue()
         try:
             message = Message(uid, ticket, method, args)
-            outcome = await self._call.remote(entry.take_step, self._keeper, message)
+            keeper = self._keeper if method == "enlist" else None
+            outcome = await self._call.remote(entry.take_step, message, keeper)
             if not isinstance(outcome, Deferred):
                 return outcome
             while not (await asyncio.wait([answer], timeout=PULSE_SECONDS))[0]:

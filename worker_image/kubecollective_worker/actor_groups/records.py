@@ -49,4 +49,4 @@ class Message:
 
 
 class Deferred:
-    """What an async actor returns for a step, so that its loop is free while the step runs."""
+    """What an async actor returns for a step, so that it takes other calls while the step runs."""
