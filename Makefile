@@ -42,7 +42,8 @@ lint: setup ## Check style, types, import borders, generated files and the chart
 test: lint ## Lint, then run every test
 	$(ISOLATED) pytest tests/unit tests/runtime
 	$(BIN)/python -m hack.simulation pytest tests/operations
-	$(ON_CLUSTER) pytest $(addprefix --ignore=tests/,unit runtime operations kueue)
+	$(ON_CLUSTER) pytest $(addprefix --ignore=tests/,unit runtime operations kueue fabric)
+	$(BIN)/python -m pytest tests/fabric
 
 demo: setup ## Form a group on two nodes, verify it and tear it down
 	@$(ON_CLUSTER) hack.demo

@@ -9,7 +9,7 @@ import pytest
 
 from hack.cluster import LocalCluster, running_cluster
 
-NEVER_SKIPPED_IN_CI = [Path(__file__).parent / name for name in ("apiserver", "e2e")]
+NEVER_SKIPPED_IN_CI = [Path(__file__).parent / name for name in ("apiserver", "e2e", "fabric")]
 
 
 @pytest.fixture(scope="session")
