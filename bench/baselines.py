@@ -1,0 +1,85 @@
+"""KubeRay and Ray Train as their users would run them: a head and two workers, with defaults."""
+
+import json
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from hack.cluster import Cluster
+
+PROGRAMS = Path(__file__).with_name("programs")
+
+
+def moments(label: str, output: str) -> list[float]:
+    """The times that a program printed. All nodes share this machine's clock."""
+    return sorted(float(found) for found in re.findall(rf"{label} at ([\d.]+)", output))
+
+
+def gaps_after_kills(output: str) -> list[float]:
+    sums = moments("reduced", output)
+    return [min(t for t in sums if t > kill) - kill for kill in moments("killed", output)]
+
+
+def _cluster_spec(cluster: Cluster) -> dict[str, Any]:
+    # Ray does not start without a token, and nothing else is set.
+    env = [{"name": "RAY_AUTH_MODE", "value": "token"}, {"name": "RAY_AUTH_TOKEN", "value": "t"}]
+    container = {"name": "ray", "image": cluster.images.worker, "env": env}
+    template = {"spec": {"containers": [container], "terminationGracePeriodSeconds": 1}}
+    sizes = dict.fromkeys(("replicas", "minReplicas", "maxReplicas"), 2)
+    return {
+        "headGroupSpec": {"rayStartParams": {"num-cpus": "0"}, "template": template},
+        "workerGroupSpecs": [{"groupName": "worker", "template": template, **sizes}],
+    }
+
+
+@contextmanager
+def _created(cluster: Cluster, kind: str, spec: dict[str, Any]) -> Iterator[tuple[str, float]]:
+    """The option that names its namespace, and when it was applied."""
+    body = {"apiVersion": "ray.io/v1", "kind": kind, "metadata": {"name": "base"}, "spec": spec}
+    with cluster.namespace("bench") as namespace:
+        here, start = f"-n={namespace}", time.time()
+        cluster.kubectl("apply", here, "-f=-", input=json.dumps(body))
+        try:
+            yield here, start
+        finally:
+            cluster.kubectl("delete", here, kind, "base")
+
+
+def _wait(cluster: Cluster, here: str, kind: str, field: str, value: str) -> None:
+    condition = f"--for=jsonpath={{.status.{field}}}={value}"
+    cluster.kubectl("wait", here, f"{kind}/base", condition, "--timeout=300s")
+
+
+def ray_cluster_seconds(cluster: Cluster) -> float:
+    """From apply until a RayCluster says that it is ready."""
+    with _created(cluster, "RayCluster", _cluster_spec(cluster)) as (here, start):
+        _wait(cluster, here, "raycluster", "state", "ready")
+        return time.time() - start
+
+
+def ray_job_seconds(cluster: Cluster) -> float:
+    """From apply until a RayJob with Ray Train completes its first all-reduce."""
+    inner = _cluster_spec(cluster)
+    head = inner["headGroupSpec"]["template"]["spec"]
+    program = {"PROGRAM": (PROGRAMS / "with_ray_train.py").read_text()}
+    spec = {
+        "entrypoint": "python -c \"import os; exec(os.getenv('PROGRAM'))\"",
+        "runtimeEnvYAML": json.dumps({"env_vars": program}),
+        "rayClusterSpec": inner,
+        "submitterPodTemplate": {"spec": head | {"restartPolicy": "Never"}},
+    }
+    with _created(cluster, "RayJob", spec) as (here, start):
+        _wait(cluster, here, "rayjob", "jobStatus", "SUCCEEDED")
+        return moments("reduced", cluster.kubectl("logs", here, "job/base", "--follow"))[0] - start
+
+
+def ray_train_output(cluster: Cluster, kills: int) -> str:
+    """Run Ray Train on a cluster that is already up, and kill a rank so many times."""
+    with _created(cluster, "RayCluster", _cluster_spec(cluster)) as (here, _):
+        _wait(cluster, here, "raycluster", "state", "ready")
+        head = cluster.kubectl("get", "pods", here, "-l=ray.io/node-type=head", "-o=name").strip()
+        program = (PROGRAMS / "with_ray_train.py").read_text()
+        return cluster.kubectl("exec", here, head, "--", "python", "-c", program, str(kills))

@@ -1,0 +1,59 @@
+"""DDP's step time as `command` and through `run`, each beside torchrun in the same pods."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import kubecollective as kc
+from bench import report
+from bench.baselines import PROGRAMS, moments
+from hack.cluster import running_cluster
+from hack.groups import AppliedGroup, applied, on_each_node
+
+PROGRAM = (PROGRAMS / "ddp_steps.py").read_text()
+#: Two ranks share two cores, so each gets one thread, under both launchers.
+SPEC = {"env": [{"name": "OMP_NUM_THREADS", "value": "1"}], "releaseAfterFinishedSeconds": 600}
+
+
+def beside_torchrun(measure: str, group: AppliedGroup, ours: Callable[[], str]) -> None:
+    (role,) = group.wait_ready().workers
+    host = str(role.master_address).rpartition(":")[0]
+
+    def torchrun(node: int) -> str:
+        options = ["--nnodes=2", f"--node-rank={node}", f"--master-addr={host}", "--no-python"]
+        return group.exec(role.pods[node].name, "torchrun", *options, "python", "-c", PROGRAM, "1")
+
+    with ThreadPoolExecutor() as pool:
+        theirs = pool.map(torchrun, range(2))
+        report.compare(
+            measure, moments("step", ours()), "torchrun", moments("step", "".join(theirs)), 1.02
+        )
+
+
+def main() -> None:
+    def execute(ctx: kc.Context, program: str) -> None:
+        import sys
+
+        sys.argv[1:] = ["0"]
+        exec(program, {})
+
+    def as_command() -> str:
+        status = job.wait(lambda status: status.completion_time, "the job's end")
+        return job.kubectl("logs", status.workers[0].pods[0].name, "-c=worker")
+
+    def through_run() -> str:
+        lines: list[str] = []
+        with kc.connect("warm", namespace, output=lambda _, line: lines.append(line)) as client:
+            client.run(execute, PROGRAM)
+        return "\n".join(lines)
+
+    role = on_each_node({"replicas": 2})
+    command = {"command": ["python", "-c", PROGRAM, "0"]}
+    with running_cluster() as cluster, cluster.namespace("bench") as namespace:
+        with applied(cluster, namespace, "job", SPEC | {"workers": [role | command]}) as job:
+            beside_torchrun("DDP step, as command", job, as_command)
+        with applied(cluster, namespace, "warm", SPEC | {"workers": [role]}) as warm:
+            beside_torchrun("DDP step, through run", warm, through_run)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,26 @@
+"""All-reduces; then rank 1 is killed, KILLS times over, after PAUSE seconds each time."""
+
+import os
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+
+kills, pause = int(sys.argv[1]), float(sys.argv[2])
+restart = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+store, rank, size = next(dist.rendezvous("env://"))
+# Without a new prefix, most of torchrun's restarts hang on the keys of the run before.
+dist.init_process_group(
+    "gloo", store=dist.PrefixStore(str(restart), store), rank=rank, world_size=size
+)
+total = torch.ones(1)
+dist.all_reduce(total)
+assert total.item() == size
+if rank == 1:
+    print(f"reduced at {time.time()}", flush=True)
+if rank == 1 and restart < kills:
+    time.sleep(pause)
+    print(f"killed at {time.time()}", flush=True)
+    os.kill(os.getpid(), 9)
+dist.barrier()

@@ -1,0 +1,90 @@
+"""From SIGKILL to the next right all-reduce, beside torchrun and Ray Train; and time to blame."""
+
+import contextlib
+import time
+
+import kubecollective as kc
+from bench import baselines, report
+from hack.cluster import Cluster, LocalCluster, running_cluster
+from hack.groups import AppliedGroup, applied
+from kubecollective_worker.coordinator.machine import STEADY_JOB_SECONDS
+
+KILLS = 5
+#: Long enough for the next standby to import torch.
+_STANDBY_SECONDS = 5
+_PROGRAM = ["python", "-c", (baselines.PROGRAMS / "killed.py").read_text(), str(KILLS)]
+_RECOVERY = {"recovery": {"maxRestarts": KILLS + 1}, "releaseAfterFinishedSeconds": 600}
+
+
+def kill_warm_rank(group: AppliedGroup, client: kc.Group) -> tuple[float, float]:
+    """Seconds to the next all-reduce and to the blame, both as a client sees them."""
+
+    def reduce(ctx: kc.Context) -> float:
+        import torch
+
+        total = torch.ones(1)
+        torch.distributed.all_reduce(total)
+        return float(total)
+
+    client.run(reduce)
+    time.sleep(_STANDBY_SECONDS)
+    restarts, since, start = group.status.restarts, len(group.history), time.time()
+    with contextlib.suppress(kc.GroupReformed):
+        client.rank(1).run(lambda _: __import__("signal").raise_signal(9))
+    if client.run(reduce) != [2, 2]:
+        raise RuntimeError("the all-reduce after the kill was wrong")
+    healed = time.time()
+    blamed = group.sighting(lambda s: s.group.status.restarts > restarts, "the blame", 60, since)
+    return healed - start, blamed.moment - start
+
+
+def job_and_torchrun(cluster: Cluster, namespace: str) -> tuple[list[float], list[float]]:
+    """Our kills are far enough apart that each is a first failure, with no back-off."""
+    role = {"ranksPerPod": 2, "command": [*_PROGRAM, str(STEADY_JOB_SECONDS)]}
+    with applied(cluster, namespace, "job", _RECOVERY | {"workers": [role]}) as group:
+        status = group.wait(lambda status: status.completion_time, "the job's end", timeout=400)
+        found = f"{status.phase} after {status.restarts} restarts"
+        recovered = (status.phase, status.restarts) == ("Succeeded", KILLS)
+        report.verdict(f"A job killed {KILLS} times", found, "recovers every time", recovered)
+        pod = status.workers[0].pods[0].name
+        ours = group.kubectl("logs", pod, "-c=worker")
+        options = ["--standalone", "--nproc-per-node=2", f"--max-restarts={KILLS}", "--no-python"]
+        theirs = group.exec(pod, "torchrun", *options, *_PROGRAM, "1")
+    return baselines.gaps_after_kills(ours), baselines.gaps_after_kills(theirs)
+
+
+def power_off(cluster: LocalCluster, group: AppliedGroup) -> float:
+    node, since, start = group.wait_ready().workers[0].pods[0].node, len(group.history), time.time()
+    cluster.power_off(node)
+    try:
+        seen = group.sighting(lambda s: s.group.status.phase != "Ready", "Ready false", 120, since)
+    finally:
+        cluster.power_on(node)
+    return seen.moment - start
+
+
+def main() -> None:
+    with running_cluster() as cluster, cluster.namespace("bench") as namespace:
+        ray_train = baselines.gaps_after_kills(baselines.ray_train_output(cluster, kills=3))
+        job, torchrun = job_and_torchrun(cluster, namespace)
+        report.compare("SIGKILL to all-reduce, job", job, "torchrun", torchrun, 1)
+        spec = _RECOVERY | {
+            "head": {"nodeSelector": cluster.system_node_selector},
+            "workers": [
+                {"ranksPerPod": 2, "nodeSelector": {"kubernetes.io/hostname": cluster.nodes[-1]}}
+            ],
+        }
+        with applied(cluster, namespace, "warm", spec) as group:
+            group.wait_ready()
+            with kc.connect("warm", namespace) as client:
+                kills = [kill_warm_rank(group, client) for _ in range(KILLS)]
+            warm, blame = zip(*kills, strict=True)
+            report.compare("SIGKILL to all-reduce, warm", warm, "torchrun", torchrun, 1 / 5)
+            report.compare("SIGKILL to all-reduce, warm", warm, "Ray Train", ray_train, 1 / 30)
+            report.bound("SIGKILL to the blame in status", blame, 2)
+            if isinstance(cluster, LocalCluster):
+                report.bound("Node powered off, to Ready false", [power_off(cluster, group)], 15)
+
+
+if __name__ == "__main__":
+    main()

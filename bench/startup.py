@@ -1,0 +1,62 @@
+"""From apply to Ready, and from delete to gone, beside KubeRay alone and with Ray Train."""
+
+import re
+import time
+
+from bench import baselines, report
+from hack.cluster import Cluster, running_cluster
+from hack.groups import applied
+
+ROUNDS = 3
+SETTLED_SECONDS = 20
+_WRITE = re.compile(
+    r'^apiserver_request_total\{.*resource="(\w+)"'
+    r'.*verb="(?:POST|PUT|PATCH|APPLY|DELETE)".*\} (\S+)',
+    re.MULTILINE,
+)
+#: Kubelets and leader elections write these, with or without any group.
+_HEARTBEATS = ("leases", "nodes", "subjectaccessreviews", "tokenreviews")
+
+
+def writes(cluster: Cluster) -> int:
+    counts = _WRITE.findall(cluster.kubectl("get", "--raw=/metrics"))
+    return sum(round(float(count)) for resource, count in counts if resource not in _HEARTBEATS)
+
+
+def life(cluster: Cluster, ranks_per_pod: int, settle: bool = False) -> tuple[float, float]:
+    """Seconds to Ready, and seconds to gone."""
+    spec = {"workers": [{"replicas": 2, "ranksPerPod": ranks_per_pod}]}
+    with cluster.namespace("bench") as namespace:
+        start = time.time()
+        with applied(cluster, namespace, "startup", spec) as group:
+            group.wait_ready(timeout=400)
+            ready = time.time() - start
+            if settle:
+                group.kubectl("wait", "raycluster/startup", "--for=jsonpath={.status.state}=ready")
+                before = writes(cluster)
+                time.sleep(SETTLED_SECONDS)
+                made = writes(cluster) - before
+                found = f"{made} in {SETTLED_SECONDS} s, of {before} since the cluster started"
+                report.verdict("API writes with a settled group", found, "none", made == 0)
+            start = time.time()
+            group.delete()
+            return ready, group.wait_gone().moment - start
+
+
+def main() -> None:
+    with running_cluster() as cluster:
+        lives, clusters, jobs = [], [], []
+        for number in range(ROUNDS):
+            lives.append(life(cluster, 1, settle=number == ROUNDS - 1))
+            clusters.append(baselines.ray_cluster_seconds(cluster))
+            jobs.append(baselines.ray_job_seconds(cluster))
+        ready, gone = zip(*lives, strict=True)
+        report.compare("Apply to Ready", ready, "a RayCluster turns ready", clusters, 1)
+        report.compare("Apply to Ready", ready, "a RayJob's first all-reduce", jobs, 0.4)
+        report.bound("Delete to gone", gone, 10)
+        seconds, _ = life(cluster, 8)
+        print(f"met    16 real ranks: Ready in {report.seconds(seconds)} (target: Ready)")
+
+
+if __name__ == "__main__":
+    main()
