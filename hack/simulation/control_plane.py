@@ -3,6 +3,7 @@
 import base64
 import http.client
 import json
+import os
 import secrets
 import ssl
 import subprocess
@@ -127,6 +128,7 @@ class ControlPlane:
             self._running[program] = subprocess.Popen(
                 [tools.servers() / "bin" / program, *arguments],
                 cwd=self.folder,
+                env={**os.environ, "GOGC": "400"},  # less CPU, for more memory
                 stdout=log,
                 stderr=log,
             )

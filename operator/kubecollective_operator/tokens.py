@@ -21,7 +21,9 @@ async def load_key(api: kube.Kube, namespace: str) -> bytes:
     while True:
         try:
             return await _read_or_make(api, namespace)
-        except (kube.Unavailable, NotLeader) as error:
+        except (kube.ApiError, kube.Unavailable, NotLeader) as error:
+            if isinstance(error, kube.ApiError) and error.status == kube.FORBIDDEN:
+                raise  # Leading without the key would only look healthy.
             _log.warning("Cannot read the key: %s", error)
             await asyncio.sleep(1)
 

@@ -2,7 +2,7 @@
 {{- if contains "kubecollective" .Release.Name -}}
 {{ .Release.Name }}
 {{- else -}}
-{{ .Release.Name }}-kubecollective
+{{ printf "%s-kubecollective" .Release.Name | trunc 63 }}
 {{- end -}}
 {{- end -}}
 
