@@ -112,7 +112,13 @@ class Resource:
         coordinator = group.status.coordinator
         if not (coordinator and coordinator.address):
             return Sighting(None, waiting or "the group has no coordinator")
-        secret = self.cluster.request("GET", self.cluster.path("secrets", coordinator.secret))
+        try:
+            secret = self.cluster.request("GET", self.cluster.path("secrets", coordinator.secret))
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            # Status lags behind a cluster that is being replaced.
+            return Sighting(None, waiting or f"its Secret {coordinator.secret} is missing")
         token = base64.b64decode(secret["data"]["token"]).decode()
         return Sighting(
             Endpoint(partial(self._dial, coordinator), token, group.metadata.uid), waiting

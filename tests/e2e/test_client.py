@@ -1,0 +1,159 @@
+"""The client on the real cluster: from a laptop, from a pod, and from the group's own Ray."""
+
+import json
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+import kubecollective as kc
+from hack import paths
+from kubecollective.api import InvalidSpec
+
+EXAMPLES = paths.ROOT / "examples"
+#: Runs a script on a laptop that has neither Ray nor torch.
+LAPTOP = (
+    "import runpy, sys; sys.modules.update(ray=None, torch=None); "
+    "runpy.run_path(sys.argv[1], run_name='__main__')"
+)
+
+
+@pytest.fixture(scope="module")
+def home(module_namespace):
+    return module_namespace
+
+
+@pytest.fixture(scope="module")
+def laptop(cluster, home, tmp_path_factory):
+    """Runs a script with a kubeconfig whose context names the namespace."""
+    kubeconfig = tmp_path_factory.mktemp("laptop") / "kubeconfig"
+    kubeconfig.write_text(cluster.kubectl("config", "view", "--flatten", "--minify"))
+    cluster.kubectl(
+        "config", "set-context", "--current", f"--namespace={home}", f"--kubeconfig={kubeconfig}"
+    )
+
+    def run(script):
+        command = ["env", f"KUBECONFIG={kubeconfig}", sys.executable, "-c", LAPTOP, script]
+        return subprocess.check_output(command, text=True, timeout=180).splitlines()
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def group(cluster, home):
+    cluster.kubectl("apply", "-n", home, "-k", str(EXAMPLES / "actor"))
+    with kc.connect("tally", home, timeout=180) as group:
+        yield group
+
+
+def head_of(cluster, group):
+    query = "-o=jsonpath={.status.coordinator.pod}"
+    return cluster.kubectl("get", "cg", group.name, "-n", group.namespace, query)
+
+
+def test_the_actor_example_counts_on_from_one_client_to_the_next(group, laptop):
+    assert laptop(EXAMPLES / "actor/client.py") == ["subtotals: [4, 6]", "total: 10"]
+    assert laptop(EXAMPLES / "actor/client.py") == ["subtotals: [8, 12]", "total: 20"]
+
+
+def test_large_values_and_output_pass_through_the_port_forward(group, capsys):
+    def reverse(ctx, data):
+        print("got", len(data))
+        return data[::-1]
+
+    data = bytes(range(256)) * 50_000
+    assert group.run(reverse, data, timeout=120) == [data[::-1]] * 2
+    lines = sorted(capsys.readouterr().out.splitlines())
+    assert lines == ["[rank 0] got 12800000", "[rank 1] got 12800000"]
+
+
+def test_closing_the_port_forward_interrupts_the_call(group):
+    def interrupt(rank, line):
+        raise KeyboardInterrupt
+
+    other = kc.connect(group.name, group.namespace, output=interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        other.run(lambda ctx: (print("asleep"), __import__("time").sleep(600)))
+    assert other.run(lambda ctx: ctx.rank, timeout=30) == [0, 1]
+
+
+def test_a_ray_driver_in_the_head_passes_object_references(cluster, group):
+    script = """
+        import ray, kubecollective as kc
+        ray.init(logging_level="ERROR")
+        shards = [ray.put(list(range(size))) for size in (10, 100_000)]
+        print(kc.connect().run(lambda ctx, shards: sum(ray.get(shards[ctx.rank])), shards))
+    """
+    where = (head_of(cluster, group), "-n", group.namespace, "-c", "ray-head")
+    python = ("env", "PYTHONPATH=/kubecollective", "python")
+    output = cluster.kubectl("exec", *where, "--", *python, "-c", textwrap.dedent(script))
+    assert output.splitlines()[-1] == "[45, 4999950000]"
+
+
+def test_a_pod_needs_only_to_read_the_group_and_its_secret(cluster, group):
+    inside = f"--namespace={group.namespace}"
+    resources = "--resource=collectivegroups.kubecollective.io,secrets"
+    cluster.kubectl("create", "serviceaccount", "client", inside)
+    cluster.kubectl("create", "role", "client", inside, "--verb=get", resources)
+    account = f"--serviceaccount={group.namespace}:client"
+    cluster.kubectl("create", "rolebinding", "client", inside, "--role=client", account)
+    script = "import kubecollective as kc; print(kc.connect('tally').run(lambda ctx: ctx.rank))"
+    container = {
+        "name": "client",
+        # It has the Kubernetes client, and neither Ray nor torch.
+        "image": cluster.images.operator,
+        "imagePullPolicy": cluster.pull_policy,
+        "command": ["python", "-c", script],
+    }
+    spec = {"serviceAccountName": "client", "restartPolicy": "Never", "containers": [container]}
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "client"}, "spec": spec}
+    cluster.kubectl("create", inside, "-f-", input=json.dumps(pod))
+    ended = "--for=jsonpath={.status.containerStatuses[0].state.terminated.reason}"
+    cluster.kubectl("wait", "pod/client", inside, ended, "--timeout=120s")
+    assert cluster.kubectl("logs", "client", inside).strip() == "[0, 1]"
+
+
+def test_mistakes_are_named_at_once(group):
+    with pytest.raises(kc.GroupUnavailable, match="there is no CollectiveGroup absent"):
+        kc.connect("absent", group.namespace)
+    with pytest.raises(kc.GroupUnavailable, match="cannot use the kubeconfig"):
+        kc.connect(group.name, group.namespace, context="absent")
+    with pytest.raises(kc.Error, match="exists with another spec"):
+        kc.create(group.name, {"workers": [{"replicas": 5}]}, group.namespace)
+    with pytest.raises(InvalidSpec, match="tolerationSecond"):
+        kc.create(
+            "typo", {"workers": [{"tolerations": [{"tolerationSecond": 1}]}]}, group.namespace
+        )
+
+
+def test_creating_the_same_group_again_only_connects(cluster, group):
+    stored = json.loads(cluster.kubectl("get", "cg", group.name, "-n", group.namespace, "-o=json"))
+    with kc.create(group.name, stored["spec"], group.namespace) as again:
+        assert again.call("total") == group.call("total")
+
+
+def test_a_client_finds_the_new_head_and_is_told_once(cluster, group):
+    group.call("add", [5])
+    head = head_of(cluster, group)
+    cluster.kubectl("delete", "pod", head, "-n", group.namespace)
+    with pytest.raises(kc.GroupReformed):
+        group.call("total", timeout=180)
+    assert group.call("total", timeout=60) == [0, 0]
+    assert head_of(cluster, group) != head
+
+
+def test_delete_returns_when_the_pods_are_gone(cluster, group):
+    group.delete()
+    selector = f"--selector=kubecollective.io/group={group.name}"
+    assert cluster.kubectl("get", "pods", "-n", group.namespace, selector, "-o=name") == ""
+    with pytest.raises(kc.GroupUnavailable, match="there is no CollectiveGroup"):
+        group.call("total")
+
+
+def test_the_notebook_example_learns_its_line_without_torch_or_ray(cluster, home, laptop):
+    lines = laptop(EXAMPLES / "notebook.py")
+    assert "[rank 1] ready on cpu" in lines
+    assert "KeyError: 'modle'" in lines[-2]
+    assert lines[-1] == "y = 3.00x + 1.00"
+    assert cluster.kubectl("get", "cg/notebook", "-n", home, "--ignore-not-found") == ""
