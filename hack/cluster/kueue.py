@@ -11,7 +11,9 @@ import yaml
 
 from hack import golang
 from hack.cluster.images import LOCAL_REGISTRY, archive
+from hack.cluster.layout import HUB, SERVICE_NETWORK, Node
 from hack.cluster.local import LocalCluster
+from hack.cluster.machine import Machine
 
 VERSION = "0.17.0"
 API_VERSION = "kueue.x-k8s.io/v1beta2"
@@ -33,6 +35,8 @@ def installed(cluster: LocalCluster, namespace: str) -> Iterator[None]:
     binary = golang.program("kueue", f"{_MODULE}/cmd/kueue", VERSION).read_bytes()
     cluster.load({"kueue": archive([_IMAGE], {"/manager": binary}, User="65532:65532")})
     objects = _objects(cluster, namespace)
+    # The API server calls webhooks at their Services' addresses, which only nodes can translate.
+    Machine(cluster.state, HUB).ip("route", "replace", SERVICE_NETWORK, "via", Node(1).address)
     try:
         cluster.kubectl("apply", "--server-side", "--force-conflicts", "-f-", input=objects)
         deployment = ("deployment/kueue-controller-manager", "--namespace=kueue-system")

@@ -48,10 +48,12 @@ def apply(local_cluster):
     kubectl = local_cluster.kubectl
     with local_cluster.namespace("kueue") as namespace, kueue.installed(local_cluster, namespace):
         objects = queues(namespace)
+        unanswered = "failed calling webhook"
         wait_for(
-            lambda: "rror" not in kubectl("apply", "-f-", input=objects, check=False),
+            lambda: unanswered not in kubectl("apply", "-f-", input=objects, check=False),
             "Kueue's webhooks",
         )
+        kubectl("wait", "--for=condition=Active", "clusterqueue/shared")
         try:
             with applier(local_cluster, namespace) as function:
                 yield function
