@@ -90,7 +90,7 @@ def test_a_sample_of_torchs_own_backend_tests_passes():
     def run():
         from tests.runtime.ray_backend.torch_suite import Suite
 
-        suite = Suite()
+        suite = Suite(world_size=3)
         return {name: suite.run(f"test_{name}", "ray") for name in QUICK_TORCH_TESTS}
 
     process = Process()

@@ -17,16 +17,32 @@ import tempfile
 import time
 import unittest
 
+import torch.distributed as dist
+
 from kubecollective_worker import ray_backend
 
-WORLD_SIZE = 3
+WORLD_SIZE = 8  # the least at which the suite runs its tests of subgroups
 EXCEPTIONS = {}
 _SECONDS = 120
 
 
+class _AlsoGloo(str):
+    """A backend's name that also takes the branches which tests have for Gloo."""
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, other):
+        return other in (str(self), "gloo")
+
+    def __ne__(self, other):
+        return not self == other
+
+
 class Suite:
-    def __init__(self):
-        os.environ.update(BACKEND="gloo", WORLD_SIZE=str(WORLD_SIZE), OMP_NUM_THREADS="1")
+    def __init__(self, world_size=WORLD_SIZE):
+        self._world_size = world_size
+        os.environ.update(BACKEND="gloo", WORLD_SIZE=str(world_size), OMP_NUM_THREADS="1")
+        os.environ["INIT_METHOD"] = "file://"  # each test gets its own; some run only with a file
         import torch._dynamo  # noqa: F401 - once here, and not in every rank
         from torch.testing._internal import common_distributed, common_utils
         from torch.testing._internal.distributed import distributed_test
@@ -34,7 +50,10 @@ class Suite:
         class Case(
             distributed_test.TestDistBackend, distributed_test.DistributedTest._DistTestBase
         ):
-            pass
+            def run_test(self, *args):
+                assert dist.get_backend() == distributed_test.BACKEND
+                distributed_test.BACKEND = _AlsoGloo(distributed_test.BACKEND)
+                super().run_test(*args)
 
         ray_backend.register()
         common_utils.SEED = 1234  # which the suite's own main() would set
@@ -55,7 +74,7 @@ class Suite:
             fork = multiprocessing.get_context("fork")
             ranks = [
                 fork.Process(target=self._rank, args=(rank, name, backend, folder))
-                for rank in range(WORLD_SIZE)
+                for rank in range(self._world_size)
             ]
             for rank in ranks:
                 rank.start()
@@ -89,9 +108,10 @@ class Suite:
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for names")
-    pattern = parser.parse_args().pattern
-    suite, counts = Suite(), collections.Counter()
-    for name in filter(re.compile(pattern).search, suite.names):
+    parser.add_argument("--world-size", type=int, default=WORLD_SIZE)
+    options = parser.parse_args()
+    suite, counts = Suite(options.world_size), collections.Counter()
+    for name in filter(re.compile(options.pattern).search, suite.names):
         outcome, output = suite.run(name, "ray")
         if outcome == "failed" and suite.run(name, "gloo")[0] != "passed":
             outcome = "failed on Gloo too"

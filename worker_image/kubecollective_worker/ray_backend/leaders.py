@@ -75,6 +75,9 @@ class Leaders:
         return value
 
     def all_reduce(self, data: memoryview, reduction: Reduction) -> None:
+        if self._pods == 2:
+            self._run(self._trade(start, piece, reduction) for start, (piece,) in _stripes([data]))
+            return
         size = -(-len(data) // self._pods // 64) * 64
         segments = [data[pod * size : (pod + 1) * size] for pod in range(self._pods)]
         self._run(
@@ -129,6 +132,16 @@ class Leaders:
                 yield receipt
                 out = reduction.view(mine)
                 reduction.fold([reduction.view(scratch[: len(mine)]), out], out)
+        self._scratch.append(scratch)
+
+    def _trade(self, start: int, piece: memoryview, reduction: Reduction) -> Stripe:
+        """For two pods: the same bytes as the ring sends, in one hop instead of two."""
+        scratch = self._scratch.pop() if self._scratch else memoryview(bytearray(_STRIPE_BYTES))
+        receipt = self._expect(self._next, start, scratch[: len(piece)])
+        self._send(self._next, start, piece)
+        yield receipt
+        mine, theirs = reduction.view(piece), reduction.view(scratch[: len(piece)])
+        reduction.fold([theirs, mine] if self._pod else [mine, theirs], mine)
         self._scratch.append(scratch)
 
     def _spread(self, start: int, pieces: Sequence[memoryview]) -> Stripe:

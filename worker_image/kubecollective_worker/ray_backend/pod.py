@@ -17,9 +17,8 @@ from .reduction import Reduction
 from .roster import Roster, name_ranks
 from .segment import ENTERED, HEADER_BYTES, SLOT_BYTES
 
-# Waking from sleep takes longer than a small collective, so a rank first polls for a moment.
-_SPIN_SECONDS = 500e-6
-_CROWDED_SPIN_SECONDS = 20e-6
+# Waking from sleep takes longer than a small collective, so a rank with a core polls first.
+_SPIN_SECONDS = 200e-6
 _LENGTH = struct.Struct("q")
 _CACHED_VIEWS = 512
 
@@ -34,7 +33,8 @@ class Transfer(NamedTuple):
 
 
 class Pod:
-    def __init__(self, premises: Premises, roster: Roster) -> None:
+    def __init__(self, premises: Premises, roster: Roster, busy: int) -> None:
+        """`busy` counts the group's processes that share this machine's cores."""
         self.index = premises.index
         self.size = len(premises.ranks)
         self._ranks = premises.ranks
@@ -49,8 +49,7 @@ class Pod:
             for step, arrival in enumerate(seats[self.index].arrivals)
         ]
         self._others = [(self.index + step) % self.size for step in range(1, self.size)]
-        crowded = self.size > len(os.sched_getaffinity(0))
-        self._spin = _CROWDED_SPIN_SECONDS if crowded else _SPIN_SECONDS
+        self._spin = _SPIN_SECONDS if busy <= len(os.sched_getaffinity(0)) else 0.0
         self._scratch = memoryview(bytearray(SLOT_BYTES))
         self._views: dict[tuple[torch.dtype, int, int], list[list[torch.Tensor]]] = {}
 
@@ -127,14 +126,16 @@ class Pod:
         """Give the reduction of all ranks' `data` to those with an `into`, which may be `data`.
 
         Each rank reduces one share of every chunk. Its slot carries its part of the others' shares
-        and, in the place of its own share, its result from the chunk before.
+        and, in the place of its own share, its result from the chunk before. A pair does better:
+        each leaves its result on top of the other's part, which has no third reader. That halves
+        the cache lines that must change cores.
         """
         if self.size == 1:
             if into is not None and into is not data:
                 into[:] = data
             return
         me, share = self.index, _share(self.size)
-        chunk, own = share * self.size, me * share
+        chunk, own, pair = share * self.size, me * share, self.size == 2
         offsets = [(other, other * share) for other in self._others]
         for start in range(0, len(data) + chunk, chunk):
             slots = self._slots[self._turn]
@@ -145,14 +146,16 @@ class Pod:
             if start and into is not None:
                 for other, offset in offsets:
                     part = into[start - chunk + offset : start - chunk + offset + share]
-                    part[:] = slots[other][offset : offset + len(part)]
+                    results = self._slots[turn ^ 1][me] if pair else slots[other]
+                    part[:] = results[offset : offset + len(part)]
             if mine := data[start + own : start + own + share]:
                 views = self._typed(reduction, own, len(mine))
                 operands = views[turn].copy()
                 operands[me] = reduction.view(mine)
-                reduction.fold(operands, views[turn ^ 1][me])
+                when, where = (turn, 1 - me) if pair else (turn ^ 1, me)
+                reduction.fold(operands, views[when][where])
                 if into is not None:
-                    result = self._slots[turn ^ 1][me][own : own + len(mine)]
+                    result = self._slots[when][where][own : own + len(mine)]
                     into[start + own : start + own + share] = result
 
     def reduce_scatter(

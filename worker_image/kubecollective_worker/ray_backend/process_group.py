@@ -218,6 +218,8 @@ class RayProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         if late:
             who = f"Ranks {', '.join(late)}" if wait_all_ranks else f"Rank {late[0]}"
             reason = f"[Rank 0]: {who} failed to pass monitoredBarrier in {seconds * 1000:.0f} ms"
+            if seconds <= 0:
+                reason = "Rank 0 timed out in monitoredBarrier: give a timeout above 0."
             self._member().postman.leave(BROKEN, reason)
             raise RuntimeError(reason)
         for rank in works:

@@ -26,8 +26,17 @@ _PING_SECONDS = 0.1
 _ARGUMENT_BYTES = 100_000
 
 
+def _keep_heap() -> None:
+    """Stop glibc from returning each call's buffers to the kernel, only to fault them in again.
+
+    It keeps twice the largest block that the process has freed, so free a large one, untouched.
+    """
+    bytes(30 << 20)
+
+
 class Relay:
     def __init__(self) -> None:
+        _keep_heap()
         self._groups: dict[str, tuple[Sequence[int], Outbox]] = {}
 
     def attach(self, ticket: Ticket, ranks: Sequence[int], timeout: float) -> None:
@@ -116,6 +125,7 @@ def own_line(timeout: float) -> Line:
         context = ray.get_runtime_context()
         line = _own.get(context.get_worker_id())
         if line is None or not _answers(line, timeout):
+            _keep_heap()
             name = f"relay-{secrets.token_hex(8)}"
             here = NodeAffinitySchedulingStrategy(context.get_node_id(), soft=False)
             options = ray.remote(num_cpus=0, enable_task_events=False)(Relay).options(

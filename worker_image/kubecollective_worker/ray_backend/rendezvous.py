@@ -100,7 +100,9 @@ def join(swap: Swap, rank: int, timeout: float) -> Membership:
         addresses = [(outcomes[pod[0]]["relay"], cards[pod[0]][1]) for pod in layout.pods]
         gateway = Gateway(layout, premises, readers[1], addresses)
     roster = Roster(rank, timeout)
-    pod = Pod(premises, roster)
+    machine = cards[rank][0].split("/")[0]
+    nearby = [each for each in layout.pods if cards[each[0]][0].startswith(machine)]
+    pod = Pod(premises, roster, busy=sum(len(each) + relayed for each in nearby))
     postman = Postman(layout, roster, premises, readers[0], gateway)
     leaders = Leaders(layout, roster, postman) if gateway else None
     return Membership(

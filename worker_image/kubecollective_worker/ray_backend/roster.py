@@ -60,8 +60,8 @@ class Roster:
             self.check_collective()
             if time.monotonic() > deadline:
                 raise RuntimeError(
-                    f"Timed out after {self.timeout:g} s: rank {self.rank} waited in collective "
-                    f"{self.entered} for {awaited()}."
+                    f"The timeout of {self.timeout:g} s passed while rank {self.rank} waited in "
+                    f"collective {self.entered} for {awaited()}."
                 )
 
 

@@ -15,7 +15,6 @@ SIZE = 64  # a sem_t is 32 bytes; the rest keeps each on a cache line of its own
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc_keeping_gil = ctypes.PyDLL(None)  # for calls that never block: regaining the GIL can take ms
-_yield_core = ctypes.CDLL(None).sched_yield
 _Timespec = ctypes.c_long * 2
 
 
@@ -32,13 +31,12 @@ class Semaphore:
             raise OSError(ctypes.get_errno(), "cannot make a semaphore in shared memory")
 
     def spin(self, seconds: float) -> bool:
-        """Try for a moment without sleeping, but let anything else that is runnable go first."""
+        """Try for a moment. It never yields, which on a busy machine costs whole time slices."""
         try_wait, now = self.try_wait, time.perf_counter
         end = now() + seconds
         while try_wait():
             if now() > end:
                 return False
-            _yield_core()
         return True
 
     def sleep(self) -> bool:
