@@ -207,6 +207,21 @@ def test_one_rank_skips_a_collective(subject):
     )
 
 
+def test_a_collective_that_only_one_rank_queued_pairs_with_no_later_call(subject):
+    def add(ctx, value, alone):
+        import torch
+
+        total = torch.tensor([value])
+        if not alone or ctx.rank == 0:
+            torch.distributed.all_reduce(total, async_op=alone)
+        return total.item()
+
+    with pytest.raises(kc.RankError, match="ranks 1-3 returned without a collective"):
+        subject.client.run(add, 100, True, timeout=60)
+    assert subject.client.run(add, 1, False, timeout=60) == [4] * 4
+    assert subject.group.wait_ready(subject.before.epoch).restarts == subject.before.restarts
+
+
 def test_tensors_of_unequal_sizes(subject):
     def mismatch(ctx):
         import torch

@@ -6,7 +6,8 @@ import subprocess
 import pytest
 
 from kubecollective_worker.pod import kernel, rundir
-from kubecollective_worker.pod.agent import Agent
+from kubecollective_worker.pod.agent import Agent, Launch
+from kubecollective_worker.seat import Address, Seat
 
 
 @pytest.fixture
@@ -61,3 +62,21 @@ def test_a_survivor_is_not_blamed_for_the_memory_that_killed_its_neighbour(ranks
         assert not (await exit_of(agent, ranks[1])).out_of_memory
 
     asyncio.run(scenario())
+
+
+@pytest.mark.usefixtures("ranks")
+def test_a_job_that_hears_no_coordinator_stops_and_its_clean_exit_is_no_success(monkeypatch):
+    async def scenario():
+        agent = Agent(grace_seconds=30)
+        seat = Seat("worker", "gloo", 1, 0, 1, 0, 1, 0, 1, "127.0.0.1")
+        script = "trap 'exit 0' TERM; echo trapped; sleep 60 & wait"
+        await agent.launch([seat], Launch(("sh", "-c", script), Address(seat.host, 1), "id", 0, 0))
+        news = await agent.heartbeat(-1)
+        while "trapped" not in news.log_tail:
+            news = await agent.heartbeat(news.serial)
+        monkeypatch.setattr("kubecollective_worker.pod.agent.ORPHANED_SECONDS", 0)
+        while not news.exits:
+            news = await agent.heartbeat(news.serial)
+        return [(exit.code, exit.halted) for exit in news.exits]
+
+    assert asyncio.run(asyncio.wait_for(scenario(), 30)) == [(0, True)]

@@ -160,3 +160,17 @@ def test_a_hang_among_4096_ranks_names_a_few_and_counts_the_rest():
 )
 def test_only_an_error_that_says_a_peer_went_away_is_an_echo(text, echo):
     assert is_echo(text) is echo
+
+
+def test_a_job_that_its_agents_stopped_is_nobodys_fault():
+    assert blame.likeliest(evidence(ended(0, 143, halted=True), victim(2))) is None
+
+
+def test_torchs_own_timeout_blames_the_rank_that_the_others_waited_for():
+    log = "Watchdog caught collective operation timeout: WorkNCCL(SeqNum=7)"
+    waiters = [ended(rank, 134, log) for rank in (0, 1, 3)]
+    places = [Whereabouts(rank, line=f"train.py:{rank}") for rank in range(4)]
+    assert blame.certain(evidence(*waiters)) is None
+    failure = blame.likeliest(evidence(*waiters, hung=places)).failure
+    assert (failure.reason, failure.rank) == ("Hang", 2)
+    assert failure.message.endswith("timed out. These did not enter it: rank 2 at train.py:2")

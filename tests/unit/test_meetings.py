@@ -12,10 +12,9 @@ CALL = SimpleNamespace(step="sync", step_roles=("trainer", "rollout"))
 class Queue:
     """Stands in for a role's sequencer."""
 
-    gate = None
-
     def submit(self, call, listener, gate):
-        self.gate, self.verdict = gate, asyncio.get_running_loop().create_future()
+        self.verdict, self.ending = asyncio.Future(), asyncio.Future()
+        self.gate = lambda: gate(self.ending)
         return self.verdict
 
 
@@ -63,6 +62,17 @@ def test_a_side_that_is_given_up_interrupts_the_other_and_the_links_form_again_o
         answers[0].cancel()
         assert (await answers[1]).kind is Kind.UNAVAILABLE
         assert links.broken == [CALL.step_roles]
+
+    run(scenario())
+
+
+def test_no_side_starts_if_a_role_formed_again_while_it_waited():
+    async def scenario():
+        _, queues, answers = meet()
+        queues[0].ending.set_result(None)
+        await asyncio.gather(*(queue.gate() for queue in queues))
+        assert all(queue.verdict.done() for queue in queues)
+        assert ["not run" in (await answer).message for answer in answers] == [True, True]
 
     run(scenario())
 

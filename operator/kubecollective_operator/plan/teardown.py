@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from kubecollective.api import GroupStatus
 from kubecollective_operator.manifests import names
-from kubecollective_operator.observation import Cause, Observation
+from kubecollective_operator.observation import Cause, Observation, Pod
 from kubecollective_operator.plan import conditions, instruction, lifecycle
 from kubecollective_operator.plan.actions import (
     Action,
@@ -84,10 +84,17 @@ def tear_down(seen: Observation, status: GroupStatus) -> Plan:
         status = conditions.steps_undone(status, _REMOVING, seen.now)
         if cluster and step is _REMOVING:
             actions.append(DeleteCluster(cluster))
-        actions += [RemovePod(p) for p in seen.pods if elapsed >= allowed or seen.on_dead_node(p)]
+        actions += [
+            RemovePod(p) for p in seen.pods if elapsed >= allowed or _is_beyond_grace(seen, p)
+        ]
     status = conditions.put(status, conditions.TORN_DOWN, False, step, seen.now)
     again = min(_POLL_SECONDS, allowed - elapsed) if elapsed < allowed else _POLL_SECONDS
     return Plan(status, tuple(actions), again)
+
+
+def _is_beyond_grace(seen: Observation, pod: Pod) -> bool:
+    """A dead node stops nothing, and KubeRay's init container ignores SIGTERM."""
+    return seen.on_dead_node(pod) or pod.container("wait-gcs-ready").running
 
 
 def _has_ranks(seen: Observation, status: GroupStatus) -> bool:

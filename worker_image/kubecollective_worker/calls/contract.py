@@ -61,6 +61,8 @@ class Outcome:
     entered: Mapping[str, int] = field(default_factory=dict)
     #: Whether the call took a link to another role.
     linked: bool = False
+    #: The groups of `entered` in which an operation may still be under way.
+    unfinished: frozenset[str] = frozenset()
 
 
 class Ranks(Protocol):

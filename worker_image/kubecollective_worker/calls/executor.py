@@ -8,6 +8,7 @@ import inspect
 import pkgutil
 import sys
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -36,12 +37,20 @@ class Executor:
     """Only the rank's work thread uses this."""
 
     def __init__(
-        self, actor: str = "", *, instance: Any = None, links: LinkFinder = no_links
+        self,
+        actor: str = "",
+        *,
+        instance: Any = None,
+        links: LinkFinder = no_links,
+        settle: Callable[[], None] = lambda: None,
     ) -> None:
-        """`actor` names a class to build, as "package.module:Class". `instance` is one built."""
+        """`actor` names a class to build, as "package.module:Class". `instance` is one built.
+
+        `settle` runs after each function, and raises if its result cannot be trusted.
+        """
         self._actor = actor
         self._instance = instance
-        self._links = links
+        self._links, self._settle = links, settle
         self._code = CallerCode()
         self.context: Context | None = None
 
@@ -80,7 +89,9 @@ class Executor:
             value = self._method(target)(*args, **kwargs)
         else:
             value = target(self.context, *args, **kwargs)
-        result = pickling.dumps(_finish(value), to_cpu=True)
+        value = _finish(value)
+        self._settle()
+        result = pickling.dumps(value, to_cpu=True)
         if len(result) > request.max_result_bytes:
             raise ResultTooLarge(
                 f"the result is {describe_size(len(result))}, and this rank's share of the "

@@ -86,12 +86,17 @@ def cut_short(ending: Ending) -> Verdict:
 
 
 def unpaired(outcomes: Mapping[int, Outcome], world_size: int) -> Verdict | None:
-    """Catch a call to one rank that returned although it began a collective.
+    """Catch a call that returned although some ranks began a collective and others did not.
 
-    NCCL only queues a collective, so the rank returns as if all were well, and its collective would
-    pair with the next call's.
+    NCCL only queues a collective, as `async_op=True` does, so the rank returns as if all were
+    well, and its collective would pair with the next call's.
     """
     if len(outcomes) == world_size:
+        for group in {group for outcome in outcomes.values() for group in outcome.unfinished}:
+            counts = _counts(outcomes, group)
+            if behind := [rank for rank in counts if counts[rank] < max(counts.values())]:
+                message = f"{name_ranks(behind)} returned without a collective that others began"
+                return Verdict(Kind.RAISED, message, min(behind))
         return None
     for rank, outcome in outcomes.items():
         if any(outcome.entered.get(group) for group in outcome.reply.groups):
@@ -113,16 +118,18 @@ def in_step(outcomes: Mapping[int, Outcome], called: int, world_size: int) -> bo
     replies: list[Reply] = [outcome.reply for outcome in outcomes.values() if outcome.reply]
     if len({reply.groups_made for reply in replies}) > 1:
         return False
-    named = {group for reply in replies for group in reply.groups}
-    for group in {group for outcome in outcomes.values() for group in outcome.entered}:
-        counts = {
-            outcome.entered.get(group, 0)
-            for outcome in outcomes.values()
-            if group not in named or not outcome.reply or group in outcome.reply.groups
-        }
-        if len(counts) > 1:
-            return False
-    return True
+    entered = {group for outcome in outcomes.values() for group in outcome.entered}
+    return all(len(set(_counts(outcomes, group).values())) <= 1 for group in entered)
+
+
+def _counts(outcomes: Mapping[int, Outcome], group: str) -> dict[int, int]:
+    """How many operations each rank that could be in the process group has entered in it."""
+    named = any(outcome.reply and group in outcome.reply.groups for outcome in outcomes.values())
+    return {
+        rank: outcome.entered.get(group, 0)
+        for rank, outcome in outcomes.items()
+        if not named or not outcome.reply or group in outcome.reply.groups
+    }
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
+from kubecollective_worker.calls.contract import Ending
 from kubecollective_worker.calls.messages import Call, Kind, Verdict
 from kubecollective_worker.calls.sequencer import Listener, Sequencer
 
@@ -53,7 +54,8 @@ class _Meeting:
     def __init__(self, links: Links, roles: tuple[str, ...]) -> None:
         self._links, self._roles = links, roles
         self._sides: list[_Side] = []
-        self._waiting = 0
+        #: For each side that is ready to start, the end of its role's epoch.
+        self._endings: list[asyncio.Future[Ending]] = []
         self._linking: asyncio.Task[None] | None = None
         self._open = asyncio.Event()
         self._started = False
@@ -69,25 +71,30 @@ class _Meeting:
                 each.queued = each.sequencer.submit(each.call, each.listener, self._gate)
                 each.queued.add_done_callback(partial(_pass_on, each.answer))
 
-    async def _gate(self) -> None:
-        self._waiting += 1
-        if self._waiting == len(self._roles):
+    async def _gate(self, ending: asyncio.Future[Ending]) -> None:
+        self._endings.append(ending)
+        if len(self._endings) == len(self._roles):
             self._linking = asyncio.create_task(self._start())
         await self._open.wait()
 
     async def _start(self) -> None:
         await self._links.linked(self._roles)
-        self._started = True
+        if any(ending.done() for ending in self._endings):
+            self._end_all("the call was not run, as a role formed again while it waited")
+        else:
+            self._started = True
         self._open.set()
+
+    def _end_all(self, why: str) -> None:
+        for side in self._sides:
+            if not (pending := side.queued or side.answer).done():
+                pending.set_result(Verdict(Kind.UNAVAILABLE, why))
 
     def _side_ended(self, answer: asyncio.Future[Verdict]) -> None:
         if not answer.cancelled() and answer.result().kind is Kind.DONE:
             return
         what = "interrupted" if self._started else "not run"
-        verdict = Verdict(Kind.UNAVAILABLE, f"the call was {what}, as another side of it failed")
-        for side in self._sides:
-            if not (pending := side.queued or side.answer).done():
-                pending.set_result(verdict)
+        self._end_all(f"the call was {what}, as another side of it failed")
         if self._linking:
             self._linking.cancel()
         self._open.set()

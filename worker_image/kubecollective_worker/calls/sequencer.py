@@ -23,7 +23,8 @@ from kubecollective_worker.calls.transcript import Transcript
 logger = logging.getLogger(__name__)
 
 #: Awaited when a call is next and free to run. It returns when the call may start, or is answered.
-Gate = Callable[[], Awaitable[None]]
+#: It is given the end of the epoch in which the call would run.
+Gate = Callable[[asyncio.Future[Ending]], Awaitable[None]]
 
 
 class Listener(Protocol):
@@ -125,7 +126,7 @@ class Sequencer:
         if verdict := judgement.objection(entry.call, formation):
             entry.give(verdict)
         if entry.gate and not entry.answer.done():
-            await entry.gate()
+            await entry.gate(self._ended(formation.epoch))
         if entry.answer.done():
             return
         self._flying = True

@@ -14,6 +14,7 @@ from kubecollective_worker.protocol import MAX_LOG_TAIL, MAX_MESSAGE, SLOW_FABRI
 
 _ABORTED = 128 + signal.SIGABRT
 _FATAL = re.compile(r"^Fatal Python error: (.*)$", re.MULTILINE)
+_TIMED_OUT = re.compile(r"caught collective operation timeout|Timed out waiting \d+ms for")
 _SIZE_MISMATCH = re.compile(r"op\.preamble\.length <= op\.nbytes\.? ?(\d+ vs \d+)?")
 #: Errors of the place, not of the work. The group waits for the place to be mended.
 _UNCHARGED = (
@@ -68,7 +69,9 @@ class Evidence:
 
     @property
     def exits(self) -> list[Exit]:
-        return sorted((exit for pod in self.pods for exit in pod.exits), key=lambda e: e.time)
+        """In order of time, without those that the agents brought about."""
+        exits = (exit for pod in self.pods for exit in pod.exits if not exit.halted)
+        return sorted(exits, key=lambda exit: exit.time)
 
 
 @dataclass(frozen=True)
@@ -98,12 +101,19 @@ def only_victims(evidence: Evidence) -> bool:
     return echoed or any(_is_victim(exit) for exit in evidence.exits)
 
 
+def timed_out(evidence: Evidence) -> bool:
+    """Whether a rank ended because torch's own timeout came before ours. That is a hang too."""
+    return any(_TIMED_OUT.search(exit.log_tail) for exit in evidence.exits if exit.code != 0)
+
+
 def likeliest(evidence: Evidence) -> Verdict | None:
     """The best explanation once every pod has been heard. None if nothing went wrong."""
     if verdict := certain(evidence):
         return verdict
     if evidence.hung:
         return _hang_verdict(evidence)
+    if any(exit.halted for pod in evidence.pods for exit in pod.exits):
+        return None  # The job stopped itself, because it had heard nothing from the coordinator.
     if failed := [exit for exit in evidence.exits if exit.code != 0]:
         early = [exit for exit in evidence.exits if exit.code == 0]
         return _exit_verdict(evidence, (early or failed)[0])
@@ -116,6 +126,8 @@ def likeliest(evidence: Evidence) -> Verdict | None:
 def _is_victim(exit: Exit) -> bool:
     if exit.frozen or exit.out_of_memory or exit.code == 0:
         return False
+    if _TIMED_OUT.search(exit.log_tail) and exit.code in (1, _ABORTED):
+        return True
     if exit.code is None:
         aborted = _FATAL.findall(exit.log_tail) == ["Aborted"]
         return aborted and is_echo(exit.log_tail) and not _SIZE_MISMATCH.search(exit.log_tail)
@@ -162,7 +174,8 @@ def _describe(exit: Exit) -> tuple[str, str]:
 
 def _hang_verdict(evidence: Evidence) -> Verdict:
     """Blame the ranks that others wait for, and first those that themselves wait for nobody."""
-    ranks = {rank.rank: rank for rank in evidence.hung}
+    gave_up = {exit.rank for exit in evidence.exits if _is_victim(exit)}
+    ranks = {rank.rank: rank for rank in evidence.hung if rank.rank not in gave_up}
     groups = {name: members for rank in evidence.hung for name, members in rank.waiting_in.items()}
     missing = {
         member
@@ -172,6 +185,8 @@ def _hang_verdict(evidence: Evidence) -> Verdict:
     }
     absent = sorted(rank for rank in missing if not ranks[rank].waiting_in) or sorted(missing)
     what = f"a collective made no progress for {evidence.hang_seconds:g} s"
+    if timed_out(evidence):
+        what, absent = "a collective timed out", absent if groups else sorted(ranks)
     if not absent:
         what += ", though every rank entered it. Check the network, and that the ranks agree on it"
         return Verdict(_failure(evidence, None, "Hang", what, ""))

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from ray.exceptions import RayError, RayTaskError
 
 from kubecollective_worker.calls.contract import Ending
+from kubecollective_worker.calls.judgement import name_ranks
 from kubecollective_worker.coordinator import blame
 from kubecollective_worker.coordinator.blame import Presence, StepError
 from kubecollective_worker.coordinator.pod import Container
@@ -30,6 +31,9 @@ PATIENCE_SECONDS = 3.0
 #: torch's own timeout comes this much later than ours, because it names nobody.
 _TORCH_MARGIN_SECONDS = 60
 _INQUEST_POLL_SECONDS = 0.005
+_TIMEOUT = "RendezvousTimeout"
+#: A slow link is what a survey looks for, so it gets this many times a rendezvous's time.
+_SURVEY_PATIENCE = 10
 
 
 class StepFailed(Exception):
@@ -118,10 +122,17 @@ class Epoch:
 
     async def _qualify(self, least: int) -> int:
         nodes = [pod.node for pod, _ in self.members]
-        answers: list[tuple[int, SlowNode | None]] = await self._on_ranks(
-            lambda seat: self.actors[seat.rank].qualify.remote(seat, nodes, least),
-            self.desired.rendezvous_seconds,
-        )
+        try:
+            answers: list[tuple[int, SlowNode | None]] = await self._on_ranks(
+                lambda seat: self.actors[seat.rank].qualify.remote(seat, nodes, least),
+                self.desired.rendezvous_seconds * _SURVEY_PATIENCE,
+            )
+        except StepFailed as failed:
+            if failed.error.reason != _TIMEOUT:
+                raise
+            raise StepFailed(
+                StepError(None, SLOW_FABRIC, f"too slow to measure: {failed}")
+            ) from None
         bandwidth, slow = answers[0]
         if bandwidth < least:
             message = (
@@ -165,7 +176,9 @@ class Epoch:
         return news.epoch == self.number and news.stalled_seconds >= self.desired.hang_seconds
 
     def succeeded(self) -> bool:
-        finished = sum(exit.code == 0 for c in self.containers for exit in self.exits(c))
+        finished = sum(
+            exit.code == 0 and not exit.halted for c in self.containers for exit in self.exits(c)
+        )
         return finished == len(self.seats)
 
     async def whereabouts(self) -> list[Whereabouts]:
@@ -190,6 +203,8 @@ class Epoch:
         finally:
             hearing.cancel()
             hearing.add_done_callback(lambda done: done.cancelled() or done.exception())
+        if not hung and blame.timed_out(evidence):
+            evidence = self._evidence(await self.whereabouts())
         verdict = blame.likeliest(evidence)
         return verdict and replace(verdict, failure=replace(verdict.failure, time=time.time()))
 
@@ -245,8 +260,9 @@ async def gather(work: Mapping[int, Awaitable[T]], seconds: float | None = None)
             if error:
                 raise StepFailed(_step_error(rank, error))
         if late := [rank for rank, task in tasks.items() if not task.done()]:
-            message = f"it and {len(late) - 1} more ranks were not done after {seconds:g} s"
-            raise StepFailed(StepError(late[0], "RendezvousTimeout", message))
+            # Ranks wait for each other, so among several late ones the first is not the cause.
+            message = f"{name_ranks(late)} had not finished after {seconds:g} s"
+            raise StepFailed(StepError(None if late[1:] else late[0], _TIMEOUT, message))
         return [task.result() for task in tasks.values()]
     finally:
         for task in tasks.values():

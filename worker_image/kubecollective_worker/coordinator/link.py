@@ -102,7 +102,7 @@ class Link:
                 }
             )
         except StepFailed as failed:
-            trouble = ascii(f"its rank {failed.error.rank}: {failed.error.message}")[1:-1]
+            trouble = ascii(f"its rank {failed.error.rank}: {failed}")[1:-1]
             self._send(LinkBroken(self.name, epoch, trouble[:MAX_MESSAGE]))
         else:
             self._send(LinkFormed(self.name, epoch, str(Address(first.seat.host, ports[0]))))

@@ -184,7 +184,7 @@ class Role:
         exits = epoch.exits(container)
         if self.spec.command and self._state.step is Step.LAUNCHING:
             return  # The verifying processes are ending on purpose. READY looks again.
-        if any(exit.code != 0 for exit in exits) or epoch.hung(container):
+        if any(exit.code != 0 or exit.halted for exit in exits) or epoch.hung(container):
             self._send(Alarm(self.name, epoch.number))
         elif len(exits) == self.spec.ranks_per_pod and epoch.succeeded():
             self._send(Done(self.name, epoch.number, Step.READY))

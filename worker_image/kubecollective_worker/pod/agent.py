@@ -181,8 +181,7 @@ class Agent:
 
     async def _halt(self) -> None:
         async with self._halting:
-            jobs = [watched.job for watched in self._watched.values() if watched.job]
-            await asyncio.gather(*(_stop(job, self._grace) for job in jobs))
+            await asyncio.gather(*(_stop(rank, self._grace) for rank in self._watched.values()))
             self._check()
 
     def _check(self) -> None:
@@ -228,6 +227,7 @@ def _log(name: str, rank: int) -> Log:
     return Log(rundir.path() / name, f"[rank {rank}] ")
 
 
-async def _stop(job: Process, grace: float) -> None:
-    if job.wait(0) is None:
-        await asyncio.to_thread(job.stop, grace)
+async def _stop(rank: Watched, grace: float) -> None:
+    if rank.job and rank.job.wait(0) is None:
+        rank.halted = True
+        await asyncio.to_thread(rank.job.stop, grace)

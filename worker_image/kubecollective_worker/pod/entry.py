@@ -6,6 +6,7 @@ SIGTERM it keeps Ray alive until the pod's agent, or the coordinator, has stoppe
 
 from __future__ import annotations
 
+import importlib.metadata
 import importlib.util
 import json
 import os
@@ -40,6 +41,10 @@ def check_image(kind: str) -> None:
     for module in _NEEDS[kind]:
         if importlib.util.find_spec(module) is None:
             refuse(_MISSING[module])
+    if kind == "head":  # Ray itself sees to it that the workers have the head's version.
+        version = importlib.metadata.version("ray")
+        if tuple(map(int, version.split(".")[:2])) < (2, 52):
+            refuse(f"OldRay: the image has Ray {version}, which takes no token. Use 2.52 or later.")
     if kind != "coordinator" and not shutil.which("ray"):
         refuse("NoRay: the `ray` command is not on the image's PATH.")
 

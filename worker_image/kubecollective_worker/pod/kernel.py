@@ -32,6 +32,14 @@ def state(pid: int) -> Literal["alive", "stopped", "dead"]:
     return "stopped" if fields[0] == b"T" else "alive"
 
 
+def has_children(pid: int) -> bool:
+    """Whether its main thread has any. True if this kernel does not say."""
+    try:
+        return bool(Path(f"/proc/{pid}/task/{pid}/children").read_bytes())
+    except OSError:
+        return True
+
+
 def oom_kills() -> int:
     """How many of this container's processes were killed for lack of memory."""
     for counter in _OOM_COUNTERS:

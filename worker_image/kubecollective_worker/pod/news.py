@@ -18,6 +18,8 @@ class Exit:
     code: int | None = None
     out_of_memory: bool = False
     frozen: bool = False
+    #: The agent stopped it, so its exit code says nothing of the job.
+    halted: bool = False
     log_tail: str = ""
 
 

@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from kubecollective_worker import shepherd
@@ -28,6 +29,7 @@ class Watched:
     def __init__(self, rank: int, pid: int, log: Log, job: Process | None = None) -> None:
         self.rank, self.pid, self.log, self.job = rank, pid, log, job
         self.exit: Exit | None = None
+        self.halted = False
         self._frozen_since: float | None = None
         self._call = (0, 0)
         self._tree = [] if job else [pid]
@@ -58,7 +60,9 @@ class Watched:
         """How long the rank has been waiting in the same collective."""
         if self.exit:
             return 0.0
-        pending = await self.ask("pending")
+        pending = await _ask(self._working_pid(), ["pending"])
+        if pending is None:  # No answer this time is no sign of progress.
+            return 0.0
         if not pending:
             self._stall = None
             return 0.0
@@ -73,7 +77,8 @@ class Watched:
         return self._call[1] if self._call[0] == call else None
 
     async def whereabouts(self) -> Whereabouts:
-        answer = await self.ask("whereabouts") or {"frames": await self._dumped_frames()}
+        pid = self._working_pid()
+        answer = await _ask(pid, ["whereabouts"]) or {"frames": await _dumped_frames(pid)}
         frames = [stack.Frame(*frame) for frame in answer["frames"]]
         return Whereabouts(
             rank=self.rank,
@@ -83,45 +88,20 @@ class Watched:
             log_tail=self.log.tail(),
         )
 
-    async def ask(self, question: str, *arguments: object, seconds: float = _PROBE_SECONDS) -> Any:
-        """Ask the process's probe. None if it has none, or its threads cannot run just now."""
-        pid = self._probed_pid()
-        if pid is None:
-            return None
-
-        async def exchange() -> Any:
-            path = rundir.process_file(pid, "sock")
-            reader, writer = await asyncio.open_unix_connection(path, limit=1 << 22)
-            with contextlib.closing(writer):
-                writer.write(json.dumps([question, *arguments]).encode() + b"\n")
-                return json.loads(await reader.readline())
-
-        try:
-            return await asyncio.wait_for(exchange(), seconds)
-        except (OSError, ValueError, asyncio.TimeoutError):
-            return None
+    async def ask(self, *question: object, seconds: float = _PROBE_SECONDS) -> Any:
+        """Ask the actor's probe. None if its threads cannot run just now."""
+        return await _ask(self.pid, question, seconds)
 
     def _exit(self, **how: Any) -> Exit:
-        return Exit(self.rank, self.pid, time.time(), log_tail=self.log.tail(), **how)
+        tail = self.log.tail()
+        return Exit(self.rank, self.pid, time.time(), halted=self.halted, log_tail=tail, **how)
 
-    def _probed_pid(self) -> int | None:
-        """The process that uses torch. In a job, that may be below a script that started it."""
+    def _working_pid(self) -> int:
+        """The process that uses torch: one below a job's script or below an actor, or the actor."""
+        below = shepherd.descendants(self.pid) if kernel.has_children(self.pid) else []
         if self.job:
-            self._tree = shepherd.descendants(self.pid)
-        return next((pid for pid in self._tree if rundir.process_file(pid, "sock").exists()), None)
-
-    async def _dumped_frames(self) -> list[stack.Frame]:
-        """Have the stack written from a signal handler, which works while the GIL is held."""
-        pid = self._probed_pid()
-        if pid is None or kernel.state(pid) != "alive":
-            return []
-        dump = rundir.process_file(pid, "stack")
-        with contextlib.suppress(OSError):
-            os.truncate(dump, 0)
-            os.kill(pid, stack.DUMP_SIGNAL)
-            await asyncio.sleep(_PROBE_SECONDS)
-            return stack.parse_dump(dump.read_text(errors="replace"))
-        return []
+            self._tree = below
+        return next((pid for pid in below if rundir.process_file(pid, "sock").exists()), self.pid)
 
     def _why_no_stack(self) -> str:
         if self.exit and not self.exit.frozen:
@@ -129,3 +109,30 @@ class Watched:
         if self._frozen_since is not None:
             return "(the process is stopped by a signal)"
         return "(no stack: the process has not imported torch)"
+
+
+async def _ask(pid: int, question: Sequence[object], seconds: float = _PROBE_SECONDS) -> Any:
+    async def exchange() -> Any:
+        path = rundir.process_file(pid, "sock")
+        reader, writer = await asyncio.open_unix_connection(path, limit=1 << 22)
+        with contextlib.closing(writer):
+            writer.write(json.dumps(question).encode() + b"\n")
+            return json.loads(await reader.readline())
+
+    try:
+        return await asyncio.wait_for(exchange(), seconds)
+    except (OSError, ValueError, asyncio.TimeoutError):
+        return None
+
+
+async def _dumped_frames(pid: int) -> list[stack.Frame]:
+    """Have the stack written from a signal handler, which works while the GIL is held."""
+    dump = rundir.process_file(pid, "stack")
+    # Without the socket there may be no handler yet, and the signal would end the process.
+    if rundir.process_file(pid, "sock").exists() and kernel.state(pid) == "alive":
+        with contextlib.suppress(OSError):
+            os.truncate(dump, 0)
+            os.kill(pid, stack.DUMP_SIGNAL)
+            await asyncio.sleep(_PROBE_SECONDS)
+            return stack.parse_dump(dump.read_text(errors="replace"))
+    return []

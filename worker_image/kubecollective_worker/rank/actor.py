@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from kubecollective_worker.rank.communicator import Communicator
 
 _SEVER_INTERVAL = 0.05
+_SETTLE_POLLS = 25
 
 
 class Rank:
@@ -60,7 +61,9 @@ class Rank:
 
             self._new_communicator, self._progress = communicator.Communicator, progress
             self._links = links.Links()
-            self._executor = Executor(self._role.actor, links=self._links.get)
+            self._executor = Executor(
+                self._role.actor, links=self._links.get, settle=self._links.settle
+            )
             probe.serve(
                 {
                     "end": self._end,
@@ -112,14 +115,12 @@ class Rank:
             with contextlib.suppress(ValueError, OSError):
                 stream.flush()
         entered = {
-            name: count - before.get(name, 0) for name, count in self._progress.entered().items()
+            name: count - before.get(name, 0)
+            for name, count in self._progress.entered().items()
+            if count != before.get(name, 0)
         }
-        return Outcome(
-            reply,
-            logs.read_from(self._log, self._call[1]),
-            {name: count for name, count in entered.items() if count},
-            self._links.used,
-        )
+        printed = logs.read_from(self._log, self._call[1])
+        return Outcome(reply, printed, entered, self._links.used, self._unfinished(entered))
 
     def leave(self, epoch: int) -> None:
         """Destroy the communicator of this epoch or an earlier one."""
@@ -141,6 +142,16 @@ class Rank:
                     seat, standalone=not self._role.default_process_group
                 )
             yield self._communicator
+
+    def _unfinished(self, entered: Mapping[str, int]) -> frozenset[str]:
+        """On NCCL, any: it only queues. Elsewhere, the record of an end may lag by a moment."""
+        groups = frozenset(entered)
+        if groups and self._role.backend != "nccl":
+            for _ in range(_SETTLE_POLLS):
+                if not (groups := groups.intersection(self._progress.pending())):
+                    break
+                time.sleep(0.002)
+        return groups
 
     def _end(self, epoch: int) -> None:
         self._interrupts.end(epoch)

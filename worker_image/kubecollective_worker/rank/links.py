@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kubecollective_worker import torchrun
+from kubecollective_worker.rank import verification
 from kubecollective_worker.rank.communicator import Communicator
 from kubecollective_worker.seat import Address, Rendezvous, Seat
 
@@ -24,8 +25,8 @@ class _Link:
 
 class Links:
     def __init__(self) -> None:
-        #: Whether the running call has asked for a link.
-        self.used = False
+        #: What the running call last got for each link that it asked for.
+        self._taken: dict[str, _Link] = {}
         self._links: dict[str, _Link] = {}
         self._ended: dict[str, int] = {}
         self._own: set[str] = set()
@@ -44,7 +45,7 @@ class Links:
 
     def begin_call(self, ended: Mapping[str, int]) -> None:
         """A call never gets a link that was over before it began, even if that news is late."""
-        self.used = False
+        self._taken = {}
         for name, epoch in ended.items():
             self.end(name, epoch)
 
@@ -53,11 +54,23 @@ class Links:
         if name not in self._own:
             known = ", ".join(sorted(self._own)) or "none"
             raise LookupError(f"this rank is not in a link named {name!r}. Its links: {known}")
-        self.used = True
         with self._changed:
             while (link := self._links.get(name)) is None or link.rendezvous is None:
                 self._changed.wait()
+            self._taken[name] = link
             return link.communicator.group, link.rendezvous
+
+    @property
+    def used(self) -> bool:
+        return bool(self._taken)
+
+    def settle(self) -> None:
+        """NCCL returns before it has sent anything, and an abort ends its work without an error."""
+        for name, link in self._taken.items():
+            if link.communicator.seat.backend == "nccl":
+                verification.synchronize(link.communicator.device)
+                if self._links.get(name) is not link:
+                    raise RuntimeError(f"a peer is gone: the link {name!r} broke during this call")
 
     def end(self, name: str, epoch: int) -> None:
         with self._changed:

@@ -7,8 +7,10 @@ store alone. They stay out of torch's table of names, which is the list of what
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -97,7 +99,9 @@ class Standalone:
         self, group: Any, name: str, store: Any, device: Any, timeout: timedelta
     ) -> None:
         options = _named(dist.ProcessGroupNCCL.Options(), group, name, timeout)
-        backend = dist.ProcessGroupNCCL(store, group.rank(), group.size(), options)
+        # Mode 2 aborts the communicator on an error. The usual mode would end the whole process.
+        with _variable("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2"):
+            backend = dist.ProcessGroupNCCL(store, group.rank(), group.size(), options)
         group.bound_device_id = device
         _register(group, dist.ProcessGroup.BackendType.NCCL, backend, "cuda")
         backend.eager_connect_single_device(device)
@@ -113,6 +117,18 @@ def sever_all_others() -> None:
     for group in list(c10d._world.pg_names):
         if group.name() == "ray":
             ray_backend.sever(group)
+
+
+@contextlib.contextmanager
+def _variable(name: str, value: str) -> Iterator[None]:
+    before, os.environ[name] = os.environ.get(name), value
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before
 
 
 def _named(options: Any, group: Any, name: str, timeout: timedelta) -> Any:
