@@ -114,17 +114,18 @@ def test_an_installed_package_needs_no_import_and_one_pod_needs_no_ray():
     assert (done.returncode, done.stdout) == (0, "ray False\n"), done.stderr
 
 
+def use_operators(rank):
+    from torch.distributed import _functional_collectives as functional
+
+    with torch.autograd.profiler.profile() as profile:
+        dist.all_reduce(torch.ones(3))
+    assert "ray:all_reduce" in [event.name for event in profile.function_events]
+    assert functional.all_reduce(torch.ones(2), "sum", dist.group.WORLD).tolist() == [2, 2]
+    tensor = torch.tensor([rank])
+    torch.ops.c10d.broadcast_([tensor], dist.group.WORLD.boxed(), 1, 0, True, -1)
+    dist.barrier()
+    assert tensor.item() == 1
+
+
 def test_the_profiler_and_torchs_operators_reach_the_backend(ranks):
-    def check(rank):
-        from torch.distributed import _functional_collectives as functional
-
-        with torch.autograd.profiler.profile() as profile:
-            dist.all_reduce(torch.ones(3))
-        assert "ray:all_reduce" in [event.name for event in profile.function_events]
-        assert functional.all_reduce(torch.ones(2), "sum", dist.group.WORLD).tolist() == [2, 2]
-        tensor = torch.tensor([rank])
-        torch.ops.c10d.broadcast_([tensor], dist.group.WORLD.boxed(), 1, 0, True, -1)
-        dist.barrier()
-        assert tensor.item() == 1
-
-    ranks.run("aa", check)
+    ranks.run("aa", use_operators)
