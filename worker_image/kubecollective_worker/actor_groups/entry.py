@@ -84,7 +84,9 @@ def _enlist(
 
 def _obey(keeper: Any, invitation: Invitation) -> None:
     fetch = keeper.orders.options(enable_task_events=False)
-    while invitation.uid in _members:
+    core = ray.get_runtime_context().worker.core_worker
+    # Ray holds back an actor's exit for as long as it has a request under way.
+    while invitation.uid in _members and not core.get_current_actor_should_exit():
         try:
             orders = fetch.remote(invitation.uid, invitation.rank).future().result()
         except ActorUnavailableError:
