@@ -11,7 +11,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from hack.cluster import Cluster
-from kubecollective.api import API_VERSION, GROUP_LABEL, KIND, CollectiveGroup, GroupStatus
+from kubecollective.api import (
+    API_VERSION,
+    GROUP_LABEL,
+    KIND,
+    CollectiveGroup,
+    GroupStatus,
+    Metadata,
+)
 
 Json = dict[str, Any]
 
@@ -141,11 +148,11 @@ class AppliedGroup:
         return self.kubectl("exec", pod, "-c", container, "--", *argv, check=check)
 
     def _catch_up(self, stored: Json) -> None:
-        wanted = (stored["metadata"]["uid"], stored["metadata"]["generation"])
+        wanted = Metadata.model_validate(stored["metadata"])
 
         def caught_up(seen: Sighting) -> bool:
             metadata = seen.group.metadata
-            return metadata.uid == wanted[0] and metadata.generation >= wanted[1]
+            return metadata.uid == wanted.uid and metadata.generation >= wanted.generation
 
         self.sighting(caught_up, "the watch", 30)
 

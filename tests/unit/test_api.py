@@ -107,3 +107,12 @@ def test_an_object_from_another_version_is_readable():
 
 def test_an_empty_status_has_observed_no_generation():
     assert GroupStatus().observed_generation == -1
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [(None, 0), (1500, 1500), ("7", 7), ("100G", 10**11), ("2.5k", 2500), ("1.5Mi", 1572864)],
+)
+def test_the_least_bandwidth_is_read_as_kubernetes_reads_a_quantity(given, expected):
+    spec = validate_spec({"workers": [{}], "verification": {"minBusBandwidth": given}})
+    assert spec.verification.min_bytes_per_second == expected

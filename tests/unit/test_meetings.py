@@ -12,6 +12,8 @@ CALL = SimpleNamespace(step="sync", step_roles=("trainer", "rollout"))
 class Queue:
     """Stands in for a role's sequencer."""
 
+    gate = None
+
     def submit(self, call, listener, gate):
         self.verdict, self.ending = asyncio.Future(), asyncio.Future()
         self.gate = lambda: gate(self.ending)

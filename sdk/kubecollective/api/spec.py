@@ -3,6 +3,7 @@
 Bounds on one value stand here. Everything that needs a sentence to explain is in `rules`.
 """
 
+import math
 import re
 from typing import Annotated, Any, Literal
 
@@ -140,7 +141,8 @@ class Requirements(Model):
             return 0
         number, _, prefix = found.groups(default="")
         base = 1024 if prefix.endswith("i") else 1000
-        return round(float(number) * base ** ("KMGT".index(prefix[0].upper()) + 1 if prefix else 0))
+        power = "KMGT".index(prefix[0].upper()) + 1 if prefix else 0
+        return round(float(number) * math.pow(base, power))
 
 
 class Head(Model):

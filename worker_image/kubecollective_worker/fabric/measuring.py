@@ -46,9 +46,10 @@ class Fabric:
 
         speeds, found = search.search(len(nodes), measure)
         pairs = (PairSpeed((nodes[a], nodes[b]), round(speeds[a, b])) for a, b in sorted(speeds))
-        slow = found and SlowNode(
-            nodes[found.index], ranks[found.index], round(found.best), round(found.usual)
-        )
+        slow = None
+        if found:
+            index = found.index
+            slow = SlowNode(nodes[index], ranks[index], round(found.best), round(found.usual))
         return Survey(tuple(pairs), slow, rounds)
 
     def equipment(self) -> dict[str, Any]:
