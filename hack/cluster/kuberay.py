@@ -1,16 +1,13 @@
 """The real KubeRay operator: its manifests and its binary both come from its Go module."""
 
 import json
-import os
 import shutil
 import tempfile
 from pathlib import Path
 
-from hack import tools
+from hack import golang
 from hack.cluster.client import Cluster
 from hack.cluster.images import KUBERAY_IMAGE, archive
-from hack.commands import run
-from hack.once import cached
 
 VERSION = "1.8.0"
 NAMESPACE = "kuberay-system"
@@ -21,12 +18,7 @@ _MODULE = "github.com/ray-project/kuberay/ray-operator"
 
 def image(version: str) -> bytes:
     """An archive of the operator, built here, for a cluster that cannot pull it."""
-
-    def build(folder: Path) -> None:
-        _go(folder, "install", "-trimpath", "-ldflags=-s -w", f"{_MODULE}@v{version}")
-
-    folder = cached(f"kuberay-{version}", f"Building KubeRay {version}, for some minutes", build)
-    binary = (folder / "ray-operator").read_bytes()
+    binary = golang.program("kuberay", _MODULE, version).read_bytes()
     return archive([KUBERAY_IMAGE], {"/manager": binary}, User="65532:65532")
 
 
@@ -59,7 +51,9 @@ def install(cluster: Cluster, version: str) -> None:
     }
     namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE}}
     with tempfile.TemporaryDirectory() as folder:
-        shutil.copytree(_manifests(version), Path(folder, "config"))
+        shutil.copytree(
+            golang.manifests("kuberay", _MODULE, version, "config"), Path(folder, "config")
+        )
         Path(folder, "namespace.json").write_text(json.dumps(namespace))
         Path(folder, "kustomization.yaml").write_text(json.dumps(kustomization))
         # The CRDs are too large for a client-side apply.
@@ -69,21 +63,3 @@ def install(cluster: Cluster, version: str) -> None:
 
 def wait_until_ready(cluster: Cluster) -> None:
     cluster.kubectl("rollout", "status", DEPLOYMENT, "--namespace", NAMESPACE, "--timeout=180s")
-
-
-def _manifests(version: str) -> Path:
-    def fetch(folder: Path) -> None:
-        module = json.loads(_go(folder, "mod", "download", "-json", f"{_MODULE}@v{version}"))
-        config = Path(module["Dir"], "config")
-        for source in config.rglob("*.yaml"):  # one by one, as Go's own copy is read-only
-            target = folder / source.relative_to(config)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source, target)
-
-    return cached(f"kuberay-manifests-{version}", f"Fetching KubeRay {version}'s manifests", fetch)
-
-
-def _go(folder: Path, *arguments: str) -> str:
-    inherited = {name: value for name, value in os.environ.items() if name != "GOROOT"}
-    env = {**inherited, "CGO_ENABLED": "0", "GOBIN": str(folder)}
-    return run(tools.go(), *arguments, env=env, cwd=folder)
