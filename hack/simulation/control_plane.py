@@ -17,6 +17,8 @@ from hack.errors import SetupError
 from hack.waiting import wait_for
 
 _ETCD = "http://127.0.0.1:2379"
+#: Go collects garbage less often, as long as memory allows.
+_THRIFTY = {"GOGC": "400", "GOMEMLIMIT": "4GiB"}
 #: What service accounts write. Only operators have one here.
 _AUDIT_POLICY = {
     "apiVersion": "audit.k8s.io/v1",
@@ -128,7 +130,7 @@ class ControlPlane:
             self._running[program] = subprocess.Popen(
                 [tools.servers() / "bin" / program, *arguments],
                 cwd=self.folder,
-                env={**os.environ, "GOGC": "400"},  # less CPU, for more memory
+                env=os.environ | _THRIFTY,
                 stdout=log,
                 stderr=log,
             )
