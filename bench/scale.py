@@ -18,6 +18,7 @@ from hack.simulation import Simulation, simulation
 from hack.simulation.api import Refused
 from hack.simulation.replica import Replica
 from hack.waiting import wait_for
+from kubecollective_worker.protocol import REPORT_WAIT_SECONDS
 
 _SMALL = {"workers": [{"replicas": 2, "ranksPerPod": 2}]}
 _BASELINE_GROUPS = 100
@@ -42,7 +43,8 @@ class Burst:
 def main(arguments: Sequence[str] = ()) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--groups", type=int, default=1000)
-    parser.add_argument("--settled-seconds", type=float, default=60)
+    # Long enough for the request that waits at each coordinator to be renewed once.
+    parser.add_argument("--settled-seconds", type=float, default=REPORT_WAIT_SECONDS)
     parser.add_argument("--only", choices=["many", "huge"])
     options = parser.parse_args(arguments)
     if isolated.routed_interfaces():
