@@ -3,8 +3,7 @@
     python -m hack.isolated python -m tests.runtime.ray_backend.torch_suite [PATTERN]
 
 The suite is imported as if for Gloo, so that it selects every test that Gloo gets, and is then
-pointed at ours. A test that fails is run on Gloo too. If it passes there, it must be in
-`EXCEPTIONS`, which docs/backends.md repeats.
+pointed at ours. A test that fails is run on Gloo too. It counts against us if it passes there.
 """
 
 import argparse
@@ -22,7 +21,6 @@ import torch.distributed as dist
 from kubecollective_worker import ray_backend
 
 WORLD_SIZE = 8  # the least at which the suite runs its tests of subgroups
-EXCEPTIONS = {}
 _SECONDS = 120
 
 
@@ -115,9 +113,6 @@ def main():
         outcome, output = suite.run(name, "ray")
         if outcome == "failed" and suite.run(name, "gloo")[0] != "passed":
             outcome = "failed on Gloo too"
-        elif name in EXCEPTIONS:
-            outcome = "known exception" if outcome == "failed" else "failed"
-            output = "It is listed as an exception, but did not fail."
         counts[outcome] += 1
         print(f"{name}: {outcome}", output if outcome == "failed" else "", flush=True)
     print(", ".join(f"{count} {outcome}" for outcome, count in counts.items()))
