@@ -16,9 +16,11 @@ from .mail import Bytes, Premises
 from .reduction import Reduction
 from .roster import Roster, name_ranks
 from .segment import ENTERED, HEADER_BYTES, SLOT_BYTES
+from .semaphore import Semaphore
 
 # Waking from sleep takes longer than a small collective, so a rank with a core polls first.
 _SPIN_SECONDS = 200e-6
+_FULL_SPIN_EVERY = 16  # waits, while polling keeps failing
 _LENGTH = struct.Struct("q")
 _CACHED_VIEWS = 512
 
@@ -50,6 +52,7 @@ class Pod:
         ]
         self._others = [(self.index + step) % self.size for step in range(1, self.size)]
         self._spin = _SPIN_SECONDS if busy <= len(os.sched_getaffinity(0)) else 0.0
+        self._misses = 0
         self._scratch = memoryview(bytearray(SLOT_BYTES))
         self._views: dict[tuple[torch.dtype, int, int], list[list[torch.Tensor]]] = {}
 
@@ -57,7 +60,7 @@ class Pod:
         """Wait for all, and return the turn whose slots can now be read."""
         for post, arrival in self._rounds:
             post()
-            if arrival.try_wait() and not arrival.spin(self._spin):
+            if arrival.try_wait() and not self._spin_for(arrival):
                 self._roster.wait(arrival.sleep, self._awaited)
         turn = self._turn
         self._turn = turn ^ 1
@@ -175,6 +178,13 @@ class Pod:
                 operands[me] = reduction.view(mine)
                 reduction.fold(operands, views[-1][0])  # not straight `into`, which may be a part
                 into[start : start + share] = self._scratch[: len(mine)]
+
+    def _spin_for(self, arrival: Semaphore) -> bool:
+        """Polling that keeps failing may hold the very core that the peer needs: cut it short."""
+        brief = self._misses > 1 and self._misses % _FULL_SPIN_EVERY
+        arrived = arrival.spin(self._spin / 20 if brief else self._spin)
+        self._misses = 0 if arrived else self._misses + 1
+        return arrived
 
     def _typed(self, reduction: Reduction, offset: int, size: int) -> list[list[torch.Tensor]]:
         """Tensors over a range of every slot, for each turn, and then one over the scratch."""
