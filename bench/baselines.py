@@ -72,8 +72,9 @@ def ray_job_seconds(cluster: Cluster) -> float:
         "submitterPodTemplate": {"spec": head | {"restartPolicy": "Never"}},
     }
     with _created(cluster, "RayJob", spec) as (here, start):
-        _wait(cluster, here, "rayjob", "jobStatus", "SUCCEEDED")
-        return moments("reduced", cluster.kubectl("logs", here, "job/base", "--follow"))[0] - start
+        cluster.kubectl("wait", here, "job/base", "--for=create", "--timeout=300s")
+        cluster.kubectl("wait", here, "job/base", "--for=condition=Complete", "--timeout=300s")
+        return moments("reduced", cluster.kubectl("logs", here, "job/base"))[0] - start
 
 
 def ray_train_output(cluster: Cluster, kills: int) -> str:

@@ -35,7 +35,7 @@ def ray_cluster(group: CollectiveGroup, settings: Settings, secret: str) -> dict
         "num-gpus": "0",
         "no-monitor": "true",
         "include-dashboard": str(group.spec.head.dashboard).lower(),
-        **_common_parameters(group),
+        **_log_monitor(group),
     }
     return {
         "apiVersion": "ray.io/v1",
@@ -66,11 +66,9 @@ def resize_patch(index: int, role: str, replicas: int, remove: Sequence[str]) ->
     ]
 
 
-def _common_parameters(group: CollectiveGroup) -> dict[str, str]:
-    # Without these, a raylet joins only after its two agents have started and chosen their ports.
-    ports = {"dashboard-agent-grpc-port": "6381", "runtime-env-agent-port": "6382"}
+def _log_monitor(group: CollectiveGroup) -> dict[str, str]:
     # Only Ray jobs need the log monitor. KubeRay would take "false" for a switch, and drop it.
-    return ports if group.spec.head.dashboard else ports | {"include-log-monitor": "0"}
+    return {} if group.spec.head.dashboard else {"include-log-monitor": "0"}
 
 
 def _worker_group(
@@ -84,7 +82,7 @@ def _worker_group(
         "rayStartParams": {
             "num-gpus": str(role.gpu_count),
             "node-manager-port": str(pods.RAYLET_PORT),
-            **_common_parameters(group),
+            **_log_monitor(group),
         },
         "template": pods.worker_template(group, role, settings, secret),
     }
