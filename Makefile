@@ -39,7 +39,7 @@ lint: setup ## Check style, types, import borders, generated files and the chart
 	$(BIN)/python -m hack.reference --check
 	$(BIN)/python -m hack.tools helm lint --strict charts/kubecollective
 
-test: lint ## Lint, then run every test
+test: lint ## Lint, then run all tests but those of the targets test-*
 	$(ISOLATED) pytest tests/unit tests/runtime
 	$(BIN)/python -m hack.simulation pytest tests/operations
 	$(ON_CLUSTER) pytest $(addprefix --ignore=tests/,unit runtime operations kueue fabric)

@@ -340,7 +340,7 @@ spec:
                     type: integer
                     default: 600
                   standby:
-                    description: Keep a spare process ready to take a dead rank's place. It costs memory and makes recovery faster.
+                    description: Keep a spare process ready to take a dead rank's place. It costs memory and makes recovery faster. Jobs and NCCL groups have none, because all their processes restart.
                     type: boolean
                     default: true
                   healthyAfterSeconds:

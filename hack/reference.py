@@ -29,7 +29,7 @@ spec:
 ```
 
 The resource is namespaced, and its short name is `cg`. `kubectl explain cg.spec` prints the
-descriptions on this page. A change to the spec replaces the whole group.
+descriptions on this page. [Groups](groups.md) says which changes replace a running group.
 """
 
 _REFUSALS = """\

@@ -19,14 +19,16 @@ ROUTES = ["PUT /v1/desired", "GET /v1/report", "POST /v1/reset", "GET /v1/stacks
 KNOCK = """
 import http.client, sys
 port, token, *routes = sys.argv[1:]
+headers = {"Authorization": f"Bearer {token}"} if token else {}
 for route in routes:
     connection = http.client.HTTPConnection("127.0.0.1", int(port), timeout=30)
-    connection.request(*route.split(), headers={"Authorization": f"Bearer {token}"} if token else {})
+    connection.request(*route.split(), headers=headers)
     print(connection.getresponse().status)
 """
 CALL_RAY = """
 import grpc, os, sys
-for port, method in (6379, "NodeInfoGcsService/GetAllNodeInfo"), (6380, "NodeManagerService/GetSystemConfig"):
+methods = {6379: "NodeInfoGcsService/GetAllNodeInfo", 6380: "NodeManagerService/GetSystemConfig"}
+for port, method in methods.items():
     host = os.environ["RAY_ADDRESS"].rpartition(":")[0] if port == 6379 else sys.argv[1]
     call = grpc.insecure_channel(f"{host}:{port}").unary_unary(f"/ray.rpc.{method}")
     try:

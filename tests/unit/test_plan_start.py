@@ -146,6 +146,11 @@ POD_TROUBLES = {
         "NoRay",
         "the image has no Ray.",
     ),
+    "the image has no bash": (
+        containers(crashed("worker", 78, "NoBash: the image has no `bash`.")),
+        "NoBash",
+        "the image has no `bash`.",
+    ),
     "the image has no torch": (
         containers(crashed("worker", 78, "NoTorch: the image has no torch.")),
         "NoTorch",

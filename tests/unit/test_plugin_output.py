@@ -84,6 +84,12 @@ def test_a_failed_group_is_hopeless_with_its_reason_and_its_blame():
     assert not readiness.hopeless(group(phase="Recovering", lastFailure=FAILURE))
 
 
+def test_a_stalled_group_is_not_said_to_have_failed():
+    stalled = true("Stalled", reason="SlowFabric", message="node3 is slow")
+    assert " is stalled: SlowFabric" in readiness.hopeless(group(conditions=stalled))
+    assert " has failed: " in readiness.hopeless(group(phase="Failed", conditions=stalled))
+
+
 def test_equal_stacks_are_grouped_and_the_odd_one_comes_last():
     entries = [
         {"role": "w", "rank": rank, "pod": f"p{rank // 2}", "stack": "x" if rank == 1 else "y"}

@@ -13,7 +13,7 @@ WAITING_FOR_PODS = Cause("WaitingForPods", "Waiting for the pods to run and join
 _KUBERAY_SECONDS = 15
 _PULLING = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _STARTING = ("ContainerCreating", "PodInitializing", "CrashLoopBackOff", "")
-_REFUSED = re.compile(r"^(NoRay|NoTorch|OldPython|OldRay): (.*)$", re.MULTILINE)
+_REFUSED = re.compile(r"^(NoRay|NoTorch|NoBash|OldPython|OldRay): (.*)$", re.MULTILINE)
 _GENERATED_SUFFIX = re.compile(r'(pods "[-a-z0-9]+-)[a-z0-9]{5}"')
 
 

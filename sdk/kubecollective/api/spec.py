@@ -174,7 +174,7 @@ class Recovery(Model):
 
     standby: bool = True
     """Keep a spare process ready to take a dead rank's place. It costs memory and makes
-    recovery faster."""
+    recovery faster. Jobs and NCCL groups have none, because all their processes restart."""
 
     healthy_after_seconds: Seconds = 600
     """A warm group that stays Ready this long gets its whole restart budget back."""

@@ -68,7 +68,10 @@ class Coordinator:
         return self.reach(ask, timeout, until_ready=True)
 
     def request(self, method: str, path: str, role: str, timeout: float) -> Any:
-        """Make one request, once."""
+        """Make one request, once. A stalled group is asked too: that may be what mends it."""
+
+        def knock(stream: Stream) -> None:
+            stream.request("GET", protocol.REPORT_PATH, _GREETING_SECONDS)
 
         def ask(stream: Stream) -> Any:
             try:
@@ -80,8 +83,8 @@ class Coordinator:
 
         try:
             # A port-forward opens even if nothing listens, so first see that something does.
-            self.reach(lambda s: s.request("GET", protocol.REPORT_PATH, _GREETING_SECONDS), timeout)
-            return self.reach(ask, timeout)
+            self.reach(knock, timeout, despite_stall=True)
+            return self.reach(ask, timeout, despite_stall=True)
         except _Expired:
             raise TimeoutError(f"the coordinator did not answer within {timeout:g} s") from None
 
@@ -91,6 +94,7 @@ class Coordinator:
         timeout: float,
         *,
         until_ready: bool = False,
+        despite_stall: bool = False,
         cancelled: Callable[[], bool] = lambda: False,
     ) -> T:
         """Connect and greet until that works. The stream lasts as long as `greet` keeps it."""
@@ -99,7 +103,7 @@ class Coordinator:
         while not cancelled():
             remembered, why = endpoint is not None, ""
             if not remembered:
-                sighting = self.locator.look()
+                sighting = self.locator.look(despite_stall)
                 why = sighting.waiting
                 endpoint = None if until_ready and why else sighting.endpoint
             excused = bool(why)

@@ -33,8 +33,11 @@ class Locator(Protocol):
     name: str
     namespace: str
 
-    def look(self) -> Sighting:
-        """Raises `GroupUnavailable` if waiting will not bring a coordinator."""
+    def look(self, despite_stall: bool = False) -> Sighting:
+        """Raises `GroupUnavailable` if the group will not turn ready by itself.
+
+        With `despite_stall`, a stalled group passes as long as it has a coordinator.
+        """
 
     def delete(self, timeout: float | None) -> None:
         """Delete the group, and wait until it is gone unless `timeout` is None."""
@@ -55,7 +58,7 @@ class FixedLocator:
         values = [os.environ.get(name, "") for name in (*names, "RAY_AUTH_TOKEN")]
         return cls(*values) if all(values) else None
 
-    def look(self) -> Sighting:
+    def look(self, despite_stall: bool = False) -> Sighting:
         return Sighting(Endpoint(partial(dial, self.address), self.token))
 
     def delete(self, timeout: float | None) -> None:

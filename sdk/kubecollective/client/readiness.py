@@ -11,18 +11,25 @@ def holds(group: CollectiveGroup, condition: str) -> bool:
     return _is_current(group) and found is not None and found.status == "True"
 
 
+def is_over(group: CollectiveGroup) -> bool:
+    """Whether it has failed for good, or is being deleted."""
+    failed = _is_current(group) and group.status.phase == "Failed"
+    return failed or bool(group.metadata.deletion_timestamp)
+
+
 def hopeless(group: CollectiveGroup) -> str:
     """Say why the group will not become ready by itself, or nothing if it may."""
     name, status = group.metadata.name, group.status
     if group.metadata.deletion_timestamp:
         return f"group {name} is being deleted"
-    if not (holds(group, "Stalled") or (_is_current(group) and status.phase == "Failed")):
+    if not (holds(group, "Stalled") or is_over(group)):
         return ""
     verdict = _sentence(status.condition("Stalled") or status.condition("Ready"))
     failure = status.last_failure
     blame = f". Last failure: {describe(failure)}" if failure else ""
     repeated = failure is not None and failure.message in verdict
-    return f"group {name} has failed: {verdict.rstrip('.')}{'' if repeated else blame}"
+    state = "has failed" if is_over(group) else "is stalled"
+    return f"group {name} {state}: {verdict.rstrip('.')}{'' if repeated else blame}"
 
 
 def progress(group: CollectiveGroup) -> str:

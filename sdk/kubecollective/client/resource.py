@@ -99,9 +99,11 @@ class Resource:
             f"group {self.name} is not {condition} after {timeout:g} s: {readiness.progress(group)}"
         )
 
-    def look(self) -> Sighting:
+    def look(self, despite_stall: bool = False) -> Sighting:
         group = self.read()
-        if why := readiness.hopeless(group):
+        coordinator = group.status.coordinator
+        reachable = coordinator and coordinator.address and not readiness.is_over(group)
+        if (why := readiness.hopeless(group)) and not (despite_stall and reachable):
             raise GroupUnavailable(why)
         if readiness.holds(group, "Succeeded"):
             raise GroupUnavailable(f"group {self.name} is a job that has finished")
@@ -109,7 +111,6 @@ class Resource:
             raise GroupUnavailable(f"group {self.name} is suspended: set spec.suspend to false")
         self._wake(group)
         waiting = "" if readiness.holds(group, "Ready") else readiness.progress(group)
-        coordinator = group.status.coordinator
         if not (coordinator and coordinator.address):
             return Sighting(None, waiting or "the group has no coordinator")
         try:

@@ -47,6 +47,8 @@ def check_image(kind: str) -> None:
             refuse(f"OldRay: the image has Ray {version}, which takes no token. Use 2.52 or later.")
     if kind != "coordinator" and not shutil.which("ray"):
         refuse("NoRay: the `ray` command is not on the image's PATH.")
+    if kind != "coordinator" and not shutil.which("bash"):
+        refuse("NoBash: the image has no `bash`, with which KubeRay starts Ray. Install it.")
 
 
 def run_ray() -> NoReturn:
