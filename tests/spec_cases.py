@@ -35,6 +35,7 @@ EVERY_FIELD = {
             "tolerations": [{"key": "reserved", "operator": "Exists"}],
             "resources": {"requests": {"cpu": "0.5", "memory": "1.5Gi"}, "limits": {"cpu": 8}},
             "command": ["python", "train.py", "", "--name=a b"],
+            "defaultProcessGroup": True,
             "template": {
                 "metadata": {"labels": {"team": "a"}, "annotations": {"note": "any text"}},
                 "spec": {
@@ -74,6 +75,8 @@ EVERY_FIELD = {
     },
     "timeouts": {"provisioningSeconds": 1, "rendezvousSeconds": 1, "teardownSeconds": 1},
     "releaseAfterFinishedSeconds": 60,
+    "suspend": True,
+    "verification": {"minBusBandwidth": "100G"},
 }
 
 ACCEPTED = {

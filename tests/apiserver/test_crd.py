@@ -49,7 +49,17 @@ EVERY_STATUS_FIELD = {
             "worldSize": 32,
             "epoch": 7,
             "masterAddress": "10.0.3.7:41873",
-            "pods": [{"name": "p", "node": "n", "firstRank": 8, "restarts": 1}],
+            "pods": [{"name": "p", "node": "n", "firstRank": 8}],
+        }
+    ],
+    "links": [
+        {
+            "name": "weights",
+            "backend": "gloo",
+            "worldSize": 3,
+            "ready": True,
+            "epoch": 8,
+            "masterAddress": "10.0.3.7:41874",
         }
     ],
     "verification": {"firstCollectiveSeconds": 3, "latencySeconds": 2e-5, "busBandwidth": 10**12},
@@ -137,7 +147,12 @@ def test_nothing_that_the_user_wrote_is_pruned(create):
 def test_the_server_fills_in_the_defaults(create):
     assert create(role(gpu={}))["spec"] == {
         "workers": [
-            {"role": "worker", "replicas": 1, "gpu": {"count": 1, "resourceName": "nvidia.com/gpu"}}
+            {
+                "role": "worker",
+                "replicas": 1,
+                "gpu": {"count": 1, "resourceName": "nvidia.com/gpu"},
+                "defaultProcessGroup": True,
+            }
         ],
         "head": {"dashboard": False},
         "recovery": {
@@ -148,6 +163,8 @@ def test_the_server_fills_in_the_defaults(create):
         },
         "timeouts": {"provisioningSeconds": 900, "rendezvousSeconds": 120, "teardownSeconds": 30},
         "releaseAfterFinishedSeconds": 0,
+        "suspend": False,
+        "verification": {},
     }
 
 
