@@ -2,11 +2,12 @@
 
 import sys
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-TURNS = 25
+TURNS = 40
 STEPS = 10
 
 if not dist.is_initialized():
@@ -16,6 +17,11 @@ model = torch.nn.parallel.DistributedDataParallel(
     torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(3)))
 )
 optimizer, inputs = torch.optim.SGD(model.parameters(), lr=0.0), torch.randn(128, 1024)
+# The copy that is up first would otherwise be timed while the other one imports torch.
+Path(f"/dev/shm/copy-{sys.argv[1]}").touch()
+while len(list(Path("/dev/shm").glob("copy-*"))) < 2:
+    time.sleep(0.1)
+steps = []
 for _ in range(TURNS):
     start = torch.tensor([(time.time() // 2 + 1) * 2 + int(sys.argv[1])], dtype=torch.float64)
     start -= 2 * (start - time.time() > 2)
@@ -26,5 +32,7 @@ for _ in range(TURNS):
         optimizer.zero_grad()
         model(inputs).sum().backward()
         optimizer.step()
-        if dist.get_rank() == 0:
-            print(f"step at {time.perf_counter() - before:.6f}")
+        steps.append(time.perf_counter() - before)
+# Printed only now: `run` streams each line at once, whereas torchrun's wait in a buffer.
+if dist.get_rank() == 0:
+    print("\n".join(f"step at {seconds:.6f}" for seconds in steps))
