@@ -14,7 +14,7 @@ from kubecollective_worker.calls.sequencer import Sequencer
 from kubecollective_worker.calls.transcript import OMISSION, Transcript
 from kubecollective_worker.protocol import Failure
 
-QUICK = Timing(grace=0.01, echo=5, death=5, output_interval=0.001)
+QUICK = Timing(grace=0.01, echo=5, death=5, output_interval=0.001, silent_interval=0.004)
 CAUSE = Raised("ValueError: no", "the traceback")
 ECHO = Raised("RuntimeError: Connection closed by peer", "", echo=True, distributed=True)
 KILLED = Failure("RankKilled", "signal 9", rank=1, pod="pod-b", log_tail="last words")

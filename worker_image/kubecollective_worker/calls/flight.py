@@ -28,8 +28,11 @@ class Timing:
     echo: float = 5.0
     #: After a rank's process is lost, how long the role may take to say why.
     death: float = 30.0
-    #: How often output is read while a call runs, and how long a read may take.
+    #: How often output is read while a call prints, and while it is silent. A read costs CPU
+    #: time in every pod.
     output_interval: float = 0.1
+    silent_interval: float = 0.8
+    #: How long the last read may take.
     output_timeout: float = 0.5
 
 
@@ -147,9 +150,15 @@ class Flight:
         self._relay = asyncio.create_task(self._relay_output())
 
     async def _relay_output(self) -> None:
+        pause = self._timing.output_interval
         while not self._moot():
+            before = self._transcript.offsets(self._called)
             await self._read(self.unfinished(), timeout=None)
-            await asyncio.sleep(self._timing.output_interval)
+            if self._transcript.offsets(self._called) == before:
+                pause = min(2 * pause, self._timing.silent_interval)
+            else:
+                pause = self._timing.output_interval
+            await asyncio.sleep(pause)
 
     async def _read(self, ranks: Sequence[int], timeout: float | None) -> None:
         with contextlib.suppress(Exception):  # Output is never worth failing a call for.
