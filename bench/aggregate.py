@@ -7,6 +7,7 @@ the results that cross nodes, and Ray's own calls.
 
 import argparse
 import collections
+import functools
 import operator
 import subprocess
 import sys
@@ -23,8 +24,8 @@ import kubecollective as kc
 from bench import report
 from hack.isolated import routed_interfaces
 
-# The count, the bytes of each, and the most that ours may take of the actor's time.
-CASES = {"small": (100_000, 64, 1.0), "large": (2_000, 4 << 20, 0.5)}
+# The count, the bytes of each, the most that ours may take of the actor's time, and the rounds.
+CASES = {"small": (100_000, 64, 1.0, 1), "large": (2_000, 4 << 20, 0.5, 3)}
 _STORE_BYTES = 1 << 30
 
 
@@ -62,14 +63,19 @@ def measure(run: Callable[[], Any], count: int) -> tuple[float, int]:
     return time.perf_counter() - start, _loopback_bytes() - before
 
 
-def compare(count: int, size: int, at_most: float) -> None:
+def compare(count: int, size: int, at_most: float, rounds: int) -> None:
     window = min(1024, _STORE_BYTES // 2 // size)  # what aggregate chooses
-    collector = ray.remote(num_cpus=0, resources={"a": 0.01})(Collector).remote()
-    ray.get(collector.result.remote())
     kc.aggregate(results(window * 2, size), operator.iadd)  # starts the workers, for both
-    ours, our_bytes = measure(lambda: kc.aggregate(results(count, size), operator.iadd), count)
-    actor, its_bytes = measure(lambda: through(collector, results(count, size), window), count)
-    report.compare(f"{count:,} results of {size:,} bytes", [ours], "one actor", [actor], at_most)
+    ours, actor = [], []
+    for _ in range(rounds):
+        took, our_bytes = measure(lambda: kc.aggregate(results(count, size), operator.iadd), count)
+        ours.append(took)
+        collector = ray.remote(num_cpus=0, resources={"a": 0.01})(Collector).remote()
+        ray.get(collector.result.remote())
+        run = functools.partial(through, collector, results(count, size), window)
+        took, its_bytes = measure(run, count)
+        actor.append(took)
+    report.compare(f"{count:,} results of {size:,} bytes", ours, "one actor", actor, at_most)
     print(f"       sent: {our_bytes / 2**20:,.0f} MiB; one actor {its_bytes / 2**20:,.0f} MiB")
 
 

@@ -46,6 +46,22 @@ def forwarded_call(group: AppliedGroup) -> list[float]:
     return times
 
 
+def errors(group: AppliedGroup) -> list[float]:
+    """Seconds until one rank's exception reaches the caller, while the other is in a collective."""
+    times = []
+    with kc.connect(group.name, group.namespace) as client:
+        for _ in range(5):
+            client.run(lambda ctx: None)
+            start = time.perf_counter()
+            try:
+                client.run(lambda ctx: kc.all_reduce(1 // ctx.rank))
+            except kc.RankError:
+                times.append(time.perf_counter() - start)
+            else:
+                raise RuntimeError("the call did not raise")
+    return times
+
+
 def edit_and_run(group: AppliedGroup) -> tuple[list[float], list[float]]:
     """Seconds to a script's first collective: with the plugin, and with torchrun."""
 
@@ -104,6 +120,7 @@ def main() -> None:
                 "at most 1 s more",
                 plugin - torchrun <= 1,
             )
+            report.bound("An exception, to the caller", errors(group), 2)
         output = ray_train_output(cluster, kills=0)
     train = moments("reduced", output)[0] - moments("started", output)[0]
     report.compare("Warm run, from a pod", run, "starting Ray Train", [train], 1 / 500)

@@ -12,7 +12,7 @@ from hack import paths
 from hack.cluster import running_cluster
 from hack.groups import AppliedGroup, Sighting, applied, on_each_node
 
-console = Console(markup=False, highlight=False)
+console = Console(markup=False, highlight=False, soft_wrap=True)
 
 
 def narrate(group: AppliedGroup, since: int, until: Callable[[Sighting], bool]) -> None:
@@ -20,7 +20,7 @@ def narrate(group: AppliedGroup, since: int, until: Callable[[Sighting], bool]) 
     start, told = time.time(), set()
 
     def tell(seen: Sighting) -> bool:
-        terminating = seen.group.status.phase == "Terminating"
+        terminating = bool(seen.group.metadata.deletion_timestamp)
         for found in seen.group.status.conditions:
             turned = found.status == "True" and found.type != "Reconciling" and not terminating
             if (turned or found.type == "TornDown") and (found.type, found.reason) not in told:

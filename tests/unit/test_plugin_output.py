@@ -90,6 +90,11 @@ def test_a_stalled_group_is_not_said_to_have_failed():
     assert " has failed: " in readiness.hopeless(group(phase="Failed", conditions=stalled))
 
 
+def test_a_short_option_takes_an_equals_sign_but_the_users_command_is_left_alone():
+    read = cli.as_kubectl_reads(["run", "g", "-n=a=b", "--role=c", "--", "ls", "-n=a"])
+    assert read == ["run", "g", "-na=b", "--role=c", "--", "ls", "-n=a"]
+
+
 def test_equal_stacks_are_grouped_and_the_odd_one_comes_last():
     entries = [
         {"role": "w", "rank": rank, "pod": f"p{rank // 2}", "stack": "x" if rank == 1 else "y"}

@@ -296,9 +296,16 @@ def _print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
 
 
+def as_kubectl_reads(arguments: list[str]) -> list[str]:
+    """To kubectl, `-n=a` is `-n a`. To Typer, the value would be "=a"."""
+    ours = arguments.index("--") if "--" in arguments else len(arguments)
+    joined = [re.sub(r"^(-[a-z])=(?=.)", r"\1", argument) for argument in arguments[:ours]]
+    return joined + arguments[ours:]
+
+
 def main() -> None:
     try:
-        app(prog_name="kubectl collective")
+        app(as_kubectl_reads(sys.argv[1:]), prog_name="kubectl collective")
     except (Error, OSError, ValueError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(_TIMED_OUT if isinstance(error, TimeoutError) else 1)
