@@ -50,6 +50,10 @@ def test_noise_accuses_nobody(count):
     assert {simulate(count, None, seed)[0] for seed in range(50)} == {None}
 
 
+def test_one_lucky_trial_of_the_others_accuses_nobody():
+    assert search.slowest({(0, 1): [1, 1, 1], (0, 2): [1, 1, 1], (1, 2): [3, 1, 1]}) is None
+
+
 def test_two_nodes_cannot_accuse_each_other():
     assert simulate(2, 1, seed=0)[0] is None
 

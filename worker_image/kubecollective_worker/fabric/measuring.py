@@ -18,6 +18,8 @@ from kubecollective_worker.seat import Seat
 
 #: Large enough that latency no longer counts.
 LARGE_BYTES = {"cpu": 8 << 20, "cuda": 256 << 20}
+#: A pair repeats its trip for so long, so that a busy CPU is not taken for a slow link.
+_PAIR_SECONDS = 0.1
 
 
 class Fabric:
@@ -65,23 +67,32 @@ class Fabric:
         }
 
     def _ping_pong(self, first: int, second: int) -> float:
-        """Bytes per second there and back, as the first of the two sees it. Others give 0."""
-        rank = self._seat.rank
-        if rank not in (first, second):
+        """Bytes per second on the best trip there and back, as `first` sees it. Others give 0."""
+        if self._seat.rank not in (first, second):
             return 0.0
         values = torch.zeros(self.large_bytes // 4, device=self._device)
-        for part in (values[:1], values):  # The first trip only meets the peer, and connects.
-            start = time.perf_counter()
-            if rank == first:
-                dist.send(part, group_dst=second, group=self._group)
-                dist.recv(part, group_src=second, group=self._group)
-            else:
-                dist.recv(part, group_src=first, group=self._group)
-                dist.send(part.add_(1), group_dst=first, group=self._group)
-            verification.synchronize(self._device)
-            seconds = time.perf_counter() - start
-        verification.expect("ping-pong", values[1:], torch.ones_like(values[1:]))
-        return 2 * self.large_bytes / seconds if rank == first else 0.0
+        times: list[float] = []
+        while True:
+            # The first rank's clock decides for both. This small trip also meets the peer.
+            again = torch.tensor([float(sum(times) < _PAIR_SECONDS)], device=self._device)
+            self._trip(again, first, second)
+            if again.item() == 1:  # It left the first rank as 0.
+                break
+            times.append(self._trip(values, first, second))
+        verification.expect("ping-pong", values, torch.full_like(values, len(times)))
+        return 2 * self.large_bytes / min(times) if self._seat.rank == first else 0.0
+
+    def _trip(self, values: torch.Tensor, first: int, second: int) -> float:
+        """Seconds for the values to go there and back. Both ranks end with them raised by one."""
+        start = time.perf_counter()
+        if self._seat.rank == first:
+            dist.send(values, group_dst=second, group=self._group)
+            dist.recv(values, group_src=second, group=self._group)
+        else:
+            dist.recv(values, group_src=first, group=self._group)
+            dist.send(values.add_(1), group_dst=first, group=self._group)
+        verification.synchronize(self._device)
+        return time.perf_counter() - start
 
     def _greatest(self, own: list[float]) -> list[float]:
         values = torch.tensor(own, dtype=torch.float64, device=self._device)

@@ -42,16 +42,19 @@ def rounds(count: int) -> list[list[Pair]]:
     return [found for found in by_sum if found]
 
 
-def slowest(speeds: Speeds) -> Suspect | None:
-    """The node that stands out, if any. With two nodes, nothing tells which one is at fault."""
+def slowest(trials: Mapping[Pair, Sequence[float]]) -> Suspect | None:
+    """The node that stands out, if any. With two nodes, nothing tells which one is at fault.
+
+    Its best trial is held against the others' median one, so no lucky trial of theirs accuses it.
+    """
     best: dict[int, float] = {}
-    for pair, speed in speeds.items():
+    for pair, speeds in trials.items():
         for index in pair:
-            best[index] = max(speed, best.get(index, 0.0))
+            best[index] = max(*speeds, best.get(index, 0.0))
     if len(best) < 3:
         return None
     index = min(best, key=best.__getitem__)
-    usual = statistics.median(speed for pair, speed in speeds.items() if index not in pair)
+    usual = statistics.median(s for pair in trials if index not in pair for s in trials[pair])
     return Suspect(index, best[index], usual) if best[index] < SLOW_SHARE * usual else None
 
 
@@ -59,10 +62,11 @@ def search(
     count: int, measure: Callable[[Sequence[Pair]], Speeds]
 ) -> tuple[Speeds, Suspect | None]:
     """The best speed of each pair, and the slow node. `measure` runs one round."""
-    speeds: dict[Pair, float] = {}
+    trials: dict[Pair, list[float]] = {}
     for _ in range(1 + CONFIRMATIONS):
         for pairs in rounds(count):
-            speeds |= {pair: max(s, speeds.get(pair, 0.0)) for pair, s in measure(pairs).items()}
-        if slowest(speeds) is None:
+            for pair, speed in measure(pairs).items():
+                trials.setdefault(pair, []).append(speed)
+        if slowest(trials) is None:
             break
-    return speeds, slowest(speeds)
+    return {pair: max(speeds) for pair, speeds in trials.items()}, slowest(trials)
