@@ -24,9 +24,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 T = TypeVar("T")
 
 _ROUND = 2048  # large inputs
-_BATCH = 16  # results on one node that are worth a task
+_BATCH = 32  # results on one node that are worth a task, if the window holds enough
 _FAN_IN = 4  # of the tree across nodes
-_FOLDS_PER_NODE = 2  # at once; each takes a worker process
+_CPUS_PER_FOLD = 4  # each fold at once takes a worker process, which is slow to start
 _FIRST_WINDOW = 32  # until the size of a result is known
 _STORE_SHARE = 0.25  # of the cluster's object stores, for results that wait
 _WAIT_SECONDS = 0.02
@@ -76,7 +76,7 @@ class _Aggregation:
             self._draw()
             if self._unfinished:
                 self._collect()
-                self._fold_on_nodes(at_least=_BATCH)
+                self._fold_on_nodes(at_least=max(2, min(_BATCH, self._window() // 4)))
             elif not self._fold_on_nodes(at_least=2):
                 self._fold_across_nodes()
         return self._total
@@ -125,7 +125,8 @@ class _Aggregation:
         full = [
             node
             for node, refs in self._waiting.items()
-            if len(refs) >= at_least and busy[node] < _FOLDS_PER_NODE
+            if len(refs) >= at_least
+            and busy[node] < max(1, self._cpus.get(node, 0) // _CPUS_PER_FOLD)
         ]
         for node in full:
             self._start_fold(node, self._waiting.pop(node))
@@ -154,6 +155,10 @@ class _Aggregation:
             first = self._total is _EMPTY
             self._total = copy.deepcopy(value) if first else self._combine(self._total, value)
         self._held -= len(refs)
+
+    @functools.cached_property
+    def _cpus(self) -> dict[str, float]:
+        return {node["NodeID"]: node["Resources"].get("CPU", 0) for node in ray.nodes()}
 
     @functools.cached_property
     def _store_bytes(self) -> float:
