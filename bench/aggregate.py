@@ -65,9 +65,10 @@ def measure(run: Callable[[], Any], count: int) -> tuple[float, int]:
 
 def compare(count: int, size: int, at_most: float, rounds: int) -> None:
     window = min(1024, _STORE_BYTES // 2 // size)  # what aggregate chooses
-    kc.aggregate(results(window * 2, size), operator.iadd)  # starts the workers, for both
     ours, actor = [], []
     for _ in range(rounds):
+        # Neither side's time includes starting its processes. Ray ends idle ones after a second.
+        kc.aggregate(results(window * 2, size), operator.iadd)
         took, our_bytes = measure(lambda: kc.aggregate(results(count, size), operator.iadd), count)
         ours.append(took)
         collector = ray.remote(num_cpus=0, resources={"a": 0.01})(Collector).remote()
