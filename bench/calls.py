@@ -67,10 +67,10 @@ def edit_and_run(group: AppliedGroup) -> tuple[list[float], list[float]]:
 
     def torchrun(ctx: kc.Context) -> float:
         # Timed inside the pod, so that the baseline pays nothing for getting there.
-        from kubecollective_worker import torchrun
+        from kubecollective_worker import network
         from kubecollective_worker.pod import rundir
 
-        with tempfile.TemporaryDirectory() as folder, torchrun.reserve_port(ctx.seat.host) as held:
+        with tempfile.TemporaryDirectory() as folder, network.bound_socket(ctx.seat.host) as held:
             Path(folder, "script.py").write_text(SCRIPT)
             host, port = kc.broadcast((ctx.seat.host, held.getsockname()[1]))
             options = [f"--nnodes={ctx.world_size}", f"--node-rank={ctx.rank}"]

@@ -1,20 +1,27 @@
-"""The cluster that tests/apiserver and tests/e2e share, and the rules about skipping."""
+"""The cluster that tests/apiserver and tests/e2e share, and the rules about skipping and Ray.
+
+`hack.cluster` is imported only where it is used, because a bare GPU host lacks what it needs.
+"""
 
 import os
-import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
 
-from hack.cluster import LocalCluster, running_cluster
+from hack import nccl
+from hack.isolated import routed_interfaces
 
-NEVER_SKIPPED_IN_CI = [Path(__file__).parent / name for name in ("apiserver", "e2e", "fabric")]
+HERE = Path(__file__).parent
+NEVER_SKIPPED_IN_CI = [HERE / name for name in ("apiserver", "e2e", "fabric")]
+#: These start Ray on this host, so they run only where nothing can leave it.
+ONLY_ISOLATED = [HERE / name for name in ("gpu", "local", "rehearsal", "runtime")]
 
 
 @pytest.fixture(scope="session")
 def cluster():
     """A `hack.cluster.Cluster` with KubeRay and the chart. KUBECONFIG and PATH point at it."""
+    from hack.cluster import running_cluster
+
     with running_cluster() as cluster, pytest.MonkeyPatch.context() as patch:
         for name, value in cluster.environment.items():
             patch.setenv(name, value)
@@ -24,6 +31,8 @@ def cluster():
 @pytest.fixture(scope="session")
 def local_cluster(cluster):
     """The same cluster, for tests that cut its power or its network."""
+    from hack.cluster import LocalCluster
+
     if not isinstance(cluster, LocalCluster):
         pytest.skip("only the local cluster can be dealt this fault")
     return cluster
@@ -41,9 +50,21 @@ def pytest_configure():
     os.environ.pop("KUBERNETES_SERVICE_HOST", None)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    # A hook and not a fixture, so that it comes before any fixture can start Ray.
+    folder = next(filter(item.path.is_relative_to, ONLY_ISOLATED), None)
+    if folder and (interfaces := routed_interfaces()):
+        pytest.fail(
+            f"There is a route out through {', '.join(sorted(interfaces))}. "
+            f"Run these tests as: python -m hack.isolated pytest tests/{folder.name}",
+            pytrace=False,
+        )
+
+
 def pytest_collection_modifyitems(config, items):
     on_gpu = [item for item in items if item.get_closest_marker("gpu")]
-    if on_gpu and not has_gpu():
+    if on_gpu and not nccl.gpu_count():
         config.hook.pytest_deselected(items=on_gpu)
         items[:] = [item for item in items if item not in on_gpu]
 
@@ -65,9 +86,3 @@ def refuse_skip(path, report):
         report.longrepr = f"In CI a test on the cluster may not be skipped: {report.longrepr}"
         vars(report).pop("wasxfail", None)  # with which pytest would not count the failure
     return report
-
-
-def has_gpu():
-    if not shutil.which("nvidia-smi"):
-        return False
-    return subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout.startswith(b"GPU")

@@ -76,6 +76,8 @@ class Pod:
     leaving: bool = False
     unschedulable: Cause | None = None
     containers: tuple[Container, ...] = ()
+    #: Where its coordinator listens, if it is the head.
+    port: int = PORT
 
     def container(self, name: str) -> Container:
         return next((found for found in self.containers if found.name == name), Container(name))
@@ -200,7 +202,7 @@ def live_head(pods: tuple[Pod, ...]) -> Pod | None:
 
 
 def coordinator_address(head: Pod) -> str:
-    return str(Address(head.ip, PORT))
+    return str(Address(head.ip, head.port))
 
 
 def condition(resource: Json, kind: str, status: str) -> Cause | None:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from kubecollective.errors import GroupReformed as GroupReformed
     from kubecollective.errors import GroupUnavailable as GroupUnavailable
     from kubecollective.errors import RankError as RankError
+    from kubecollective.local_group.starting import local as local
     from kubecollective_worker.actor_groups.api import (
         create_collective_group as create_collective_group,
     )
@@ -67,6 +68,7 @@ _EXPORTS = {
     "destroy_collective_group": "kubecollective_worker.actor_groups.api",
     "gather": "kubecollective_worker.values",
     "get_collective_groups": "kubecollective_worker.actor_groups.api",
+    "local": "kubecollective.local_group.starting",
     "recv": "kubecollective_worker.values",
     "reduce": "kubecollective_worker.values",
     "reduce_scatter": "kubecollective_worker.values",

@@ -38,7 +38,7 @@ def test_a_missing_program_is_named():
 
 
 def test_the_runtime_tests_refuse_to_run_with_a_route(tmp_path):
-    (tmp_path / "conftest.py").symlink_to(paths.ROOT / "tests/runtime/conftest.py")
+    (tmp_path / "conftest.py").symlink_to(paths.ROOT / "tests/conftest.py")
     (tmp_path / "test_any.py").write_text("def test_any(): pass\n")
     # A link whose two ends are both inside the fresh namespace.
     with_route = """

@@ -1,8 +1,8 @@
 import pytest
 
+from kubecollective_worker.backends.messages import is_echo
 from kubecollective_worker.coordinator import blame
 from kubecollective_worker.coordinator.blame import Evidence, PodEvidence, Presence, StepError
-from kubecollective_worker.echo import is_echo
 from kubecollective_worker.pod.news import Exit, Whereabouts
 from kubecollective_worker.protocol import MAX_LOG_TAIL, MAX_MESSAGE
 from tests.unit.builders import placed

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from kubecollective_worker import torchrun
+from kubecollective_worker import network, torchrun
 from kubecollective_worker.pod import rundir
 from kubecollective_worker.pod.devices import first_gpu, visible_devices
 from kubecollective_worker.seat import Address, Seat
@@ -69,7 +69,7 @@ def test_threads_are_limited_only_where_ranks_share_a_pod():
 
 
 def test_a_reserved_port_is_kept_from_others_but_not_from_the_store():
-    with torchrun.reserve_port("127.0.0.1") as holder:
+    with network.bound_socket("127.0.0.1") as holder:
         address = ("127.0.0.1", holder.getsockname()[1])
         with socket.socket() as other, pytest.raises(OSError, match="in use"):
             other.bind(address)

@@ -29,6 +29,8 @@ POD_STARTED_LABEL = "kubecollective.io/started"
 
 #: The reason of the one failure after which the same pods are not tried again.
 SLOW_FABRIC = "SlowFabric"
+#: The reason of the one failure after which a process that still runs is of no more use.
+DEVICE_FAILED = "DeviceFailed"
 
 MAX_MESSAGE = 2000
 MAX_LOG_TAIL = 4000
@@ -154,6 +156,10 @@ class Verification:
     latency_seconds: float
     #: Bytes per second, as nccl-tests defines it.
     bus_bandwidth: int
+    #: Whether every rank's collectives were seen to be counted. None from an older runtime.
+    hang_detection: bool | None = None
+    #: The networks that NCCL uses between hosts, in its own words.
+    transports: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,11 @@ class Seat:
     #: How many GPUs are the rank's own, from `gpu` on.
     gpu_count: int = 1
 
+    @property
+    def gpus(self) -> range:
+        """The indexes of the rank's own GPUs."""
+        return range(0) if self.gpu is None else range(self.gpu, self.gpu + self.gpu_count)
+
 
 @dataclass(frozen=True)
 class Address:

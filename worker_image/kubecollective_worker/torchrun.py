@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import socket
 from pathlib import Path
 
+from kubecollective_worker.backends import recorder
 from kubecollective_worker.network import interface_variables
 from kubecollective_worker.pod import rundir
 from kubecollective_worker.seat import Address, Seat
@@ -13,11 +13,15 @@ _SITE = Path(__file__).parent / "pod" / "site"
 
 
 def identity(seat: Seat, master: Address) -> dict[str, str]:
-    """The variables that say which rank a process is."""
+    """The variables that say which rank a process is.
+
+    Scripts and torch itself take LOCAL_RANK for the index of their GPU. So where a rank owns
+    several, it is the index of the first.
+    """
     values = {
         "RANK": seat.rank,
         "WORLD_SIZE": seat.world_size,
-        "LOCAL_RANK": seat.local_rank,
+        "LOCAL_RANK": seat.gpus[0] if len(seat.gpus) > 1 else seat.local_rank,
         "LOCAL_WORLD_SIZE": seat.local_world_size,
         "GROUP_RANK": seat.pod_index,
         "GROUP_WORLD_SIZE": seat.pod_count,
@@ -28,6 +32,8 @@ def identity(seat: Seat, master: Address) -> dict[str, str]:
         "MASTER_PORT": master.port,
         "KUBECOLLECTIVE_BACKEND": seat.backend,
         "KUBECOLLECTIVE_EPOCH": seat.epoch,
+        "KUBECOLLECTIVE_LOCAL_RANK": seat.local_rank,
+        "KUBECOLLECTIVE_DEVICES": ",".join(map(str, seat.gpus)),
     }
     return {name: str(value) for name, value in values.items()}
 
@@ -46,6 +52,7 @@ def environment(
     return {
         **defaults(seat.local_world_size),
         **interface_variables(seat.host),
+        **recorder.variables(inherited),
         **inherited,
         **identity(seat, master),
         "PYTHONPATH": ":".join(filter(None, [str(_SITE), inherited.get("PYTHONPATH")])),
@@ -57,15 +64,3 @@ def environment(
         # Rank 0 hosts the store. With "True", a second rendezvous in the same process hangs.
         "TORCHELASTIC_USE_AGENT_STORE": "False",
     }
-
-
-def reserve_port(host: str) -> socket.socket:
-    """Hold a free port for a store in another process.
-
-    The socket is bound and never listens. The kernel then gives the port to nobody by chance, but
-    lets the store, which also sets SO_REUSEADDR, bind it.
-    """
-    holder = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    holder.bind(("", 0))
-    return holder

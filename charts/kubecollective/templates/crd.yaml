@@ -344,7 +344,7 @@ spec:
                     type: integer
                     default: 600
                   standby:
-                    description: Keep a spare process ready to take a dead rank's place. It costs memory and makes recovery faster. Jobs and NCCL groups have none, because all their processes restart.
+                    description: 'Keep spare processes ready, with torch imported: one in each pod of a warm role, or on NCCL one for each rank. They cost memory, but none on a GPU, and make recovery faster. Jobs have none.'
                     type: boolean
                     default: true
                   healthyAfterSeconds:
@@ -508,6 +508,9 @@ spec:
                             description: Its lowest rank. The rest follow without a gap.
                             type: integer
                       type: array
+                    hangDetection:
+                      type: boolean
+                      description: Whether verification saw torch count this role's collectives. If false, a hang lasts until torch's own timeout, and no rank is named. Absent until the role is verified.
                 type: array
               links:
                 description: The state of each link.
@@ -546,6 +549,9 @@ spec:
                   busBandwidth:
                     type: integer
                     description: The bus bandwidth of a large all-reduce, in bytes per second.
+                  transport:
+                    type: string
+                    description: 'What NCCL uses between hosts, in its own words: `IB` for InfiniBand and RoCE, `Socket` for TCP, `MNNVL`, or a plugin''s name. Several are joined by commas. Absent on one host, and on the other backends.'
               lastFailure:
                 type: object
                 description: 'The cause of the latest failure: the first rank to fail, not those that it took along.'

@@ -119,6 +119,7 @@ def _tabulate(
                 PodStatus(name=pod.name, node=pod.node, first_rank=pod.first_rank)
                 for pod in placements[role.role]
             ],
+            hang_detection=report.verification.hang_detection if report.verification else None,
         )
         for role, report in zip(spec.workers, roles, strict=True)
     ]
@@ -136,10 +137,12 @@ def _tabulate(
         return status
     # A role of one rank moves no bytes, and has no bandwidth to speak of.
     bandwidths = [found.bus_bandwidth for found in measured if found.bus_bandwidth]
+    transports = sorted({name for found in measured for name in found.transports})
     verification = Verification(
         first_collective_seconds=round(max(m.first_collective_seconds for m in measured), 6),
         latency_seconds=round(max(found.latency_seconds for found in measured), 6),
         bus_bandwidth=min(bandwidths, default=None),
+        transport=",".join(transports)[:253] or None,
     )
     return conditions.update(status, verification=verification)
 

@@ -27,9 +27,9 @@ class Rule:
 
 # These mean the same in RE2 and in Python.
 _DNS_LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
-_DOMAIN = f"{_DNS_LABEL}([.]{_DNS_LABEL})*"
+DOMAIN = f"{_DNS_LABEL}([.]{_DNS_LABEL})*"
 _NAME = "[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
-_LABEL_KEY = f"({_DOMAIN}/)?{_NAME}"
+_LABEL_KEY = f"({DOMAIN}/)?{_NAME}"
 _LONG_PREFIX = "[^/]{254,}/.*"
 _IDENTIFIER = "[A-Za-z_][A-Za-z0-9_]*"
 _DOTTED = f"{_IDENTIFIER}([.]{_IDENTIFIER})*"
@@ -267,7 +267,7 @@ RULES: list[Rule] = [
     ),
     _matches(
         "workers.*.gpu.resourceName",
-        f"{_DOMAIN}/{_NAME}",
+        f"{DOMAIN}/{_NAME}",
         "must be an extended resource with its domain, such as nvidia.com/gpu",
     ),
     *(

@@ -173,8 +173,9 @@ class Recovery(Model):
     """How long a collective may make no progress before that counts as a failure."""
 
     standby: bool = True
-    """Keep a spare process ready to take a dead rank's place. It costs memory and makes
-    recovery faster. Jobs and NCCL groups have none, because all their processes restart."""
+    """Keep spare processes ready, with torch imported: one in each pod of a warm role, or on
+    NCCL one for each rank. They cost memory, but none on a GPU, and make recovery faster. Jobs
+    have none."""
 
     healthy_after_seconds: Seconds = 600
     """A warm group that stays Ready this long gets its whole restart budget back."""

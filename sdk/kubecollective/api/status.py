@@ -63,6 +63,10 @@ class RoleStatus(Model):
     pods: list[PodStatus] = Field(default_factory=list)
     """Which pod holds which ranks."""
 
+    hang_detection: bool | None = None
+    """Whether verification saw torch count this role's collectives. If false, a hang lasts until
+    torch's own timeout, and no rank is named. Absent until the role is verified."""
+
 
 class LinkStatus(Model):
     name: str = ""
@@ -93,6 +97,11 @@ class Verification(Model):
 
     bus_bandwidth: int | None = None
     """The bus bandwidth of a large all-reduce, in bytes per second."""
+
+    transport: str | None = None
+    """What NCCL uses between hosts, in its own words: `IB` for InfiniBand and RoCE, `Socket` for
+    TCP, `MNNVL`, or a plugin's name. Several are joined by commas. Absent on one host, and on the
+    other backends."""
 
 
 class Failure(Model):

@@ -1,6 +1,7 @@
 """Check a spec that a person wrote, without an API server and in the API server's words."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from pydantic import ValidationError
 from pydantic.alias_generators import to_snake
 
 from kubecollective.api.model import Model
-from kubecollective.api.rules import RULES
+from kubecollective.api.rules import DOMAIN, RULES
 from kubecollective.api.spec import GroupSpec
 
 
@@ -40,6 +41,15 @@ def validate_spec(data: Mapping[str, Any]) -> GroupSpec:
     if problems := dict.fromkeys(_broken_rules(spec)):
         raise InvalidSpec(*problems)
     return spec
+
+
+def check_name(name: str) -> None:
+    """Refuse a name that the API server would."""
+    if not (isinstance(name, str) and len(name) <= 63 and re.fullmatch(DOMAIN, name)):
+        raise InvalidSpec(
+            f"metadata.name: {name!r} must be at most 63 lower-case letters, digits, '-' or '.', "
+            "with a letter or digit at each end"
+        )
 
 
 def _without_nulls(value: Any) -> Any:

@@ -30,7 +30,8 @@ def connect(
     """Wait until a group is Ready, and return a client of it.
 
     The cluster and the default namespace are found as kubectl finds them. In one of a group's own
-    pods, no credentials are needed to reach that group, and its name may be left out.
+    pods, no credentials are needed to reach that group, and its name may be left out. The same
+    holds for the local group that KUBECOLLECTIVE_LOCAL names.
 
     `output` gets each line that the ranks print during this client's calls. None drops them.
     """
@@ -38,6 +39,11 @@ def connect(
     elsewhere = context is not None or kubeconfig is not None
     if own and not elsewhere and name in (None, own.name) and namespace in (None, own.namespace):
         return attach(own, timeout, output)
+    if os.environ.get("KUBECOLLECTIVE_LOCAL") and namespace is None and not elsewhere:
+        from kubecollective.local_group.resource import LocalResource
+
+        if found := LocalResource.from_environment(name):
+            return attach(found, timeout, output)
     if name is None:
         raise ValueError("give the group's name: only in a group's own pods may it be left out")
 
@@ -71,11 +77,20 @@ def create(
     parsed = spec if isinstance(spec, GroupSpec) else validate_spec(spec)
     resource = Resource(Cluster(namespace, context, kubeconfig), name)
     resource.create(parsed)
-    if wait and not any(role.command for role in parsed.workers):
-        return attach(resource, timeout, output)
-    if wait:  # A job's coordinator may be gone by the time that anybody looks.
-        resource.wait("Ready", timeout)
-    return Group(Coordinator(resource), {role.role: None for role in parsed.workers}, output)
+    coordinator = Coordinator(resource)
+    if not wait:
+        return Group(coordinator, {role.role: None for role in parsed.workers}, output)
+    return Group(coordinator, first_epochs(coordinator, parsed, timeout), output)
+
+
+def first_epochs(
+    coordinator: Coordinator, spec: GroupSpec, timeout: float
+) -> Mapping[str, int | None]:
+    """Wait until a new group is Ready, and return the epoch of each role that takes calls."""
+    if not spec.is_job:
+        return coordinator.ready_epochs(timeout)
+    coordinator.locator.wait("Ready", timeout)  # A job's coordinator may be gone already.
+    return {role.role: None for role in spec.workers}
 
 
 def attach(locator: Locator, timeout: float, output: Output | None) -> Group:

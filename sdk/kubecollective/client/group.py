@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from kubecollective.client.calling import AllRanks
 from kubecollective.client.coordinator import WAIT_SECONDS, CallTransport, Coordinator
@@ -13,6 +14,9 @@ from kubecollective.client.output import Output
 from kubecollective.client.packing import pack
 from kubecollective.client.together import run_together
 from kubecollective_worker.calls import wire
+
+if TYPE_CHECKING:
+    from kubecollective.api import GroupStatus
 
 
 class Group(AllRanks):
@@ -60,6 +64,22 @@ class Group(AllRanks):
         A call that is running ends with `GroupReformed`, and so does each other client's next.
         """
         return self._reset("", timeout)
+
+    def status(self) -> GroupStatus:
+        """The group's status as it is now, with its conditions and its last failure."""
+        return self._coordinator.locator.read().status
+
+    def wait(
+        self, condition: Literal["Ready", "Succeeded"] = "Ready", *, timeout: float | None = None
+    ) -> GroupStatus:
+        """Wait until the group is Ready, or its job has succeeded.
+
+        Raises `GroupUnavailable`, with the cause, as soon as the group has failed or is stalled.
+        """
+        if condition not in ("Ready", "Succeeded"):
+            raise ValueError(f"wait for 'Ready' or 'Succeeded', not {condition!r}")
+        limit = math.inf if timeout is None else timeout
+        return self._coordinator.locator.wait(condition, limit).status
 
     def delete(self, *, wait: bool = True, timeout: float = 300) -> None:
         """Delete the group. With `wait`, return when it and its pods are gone."""

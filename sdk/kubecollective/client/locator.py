@@ -6,10 +6,13 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Protocol
+from typing import TYPE_CHECKING, NoReturn, Protocol
 
 from kubecollective.client.stream import Socket, dial
 from kubecollective.errors import Error
+
+if TYPE_CHECKING:
+    from kubecollective.api import CollectiveGroup
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,12 @@ class Locator(Protocol):
     def delete(self, timeout: float | None) -> None:
         """Delete the group, and wait until it is gone unless `timeout` is None."""
 
+    def read(self) -> CollectiveGroup:
+        """The group's object, with its status."""
+
+    def wait(self, condition: str, timeout: float) -> CollectiveGroup:
+        """Wait until a condition is true. Raises as soon as the group has failed."""
+
 
 @dataclass
 class FixedLocator:
@@ -63,3 +72,9 @@ class FixedLocator:
 
     def delete(self, timeout: float | None) -> None:
         raise Error("a group cannot be deleted from its own pods: they hold no credentials")
+
+    def read(self) -> NoReturn:
+        raise Error("a group's status cannot be read from its own pods: they hold no credentials")
+
+    def wait(self, condition: str, timeout: float) -> NoReturn:
+        self.read()

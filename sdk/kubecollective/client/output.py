@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Callable
 
 #: Gets a rank and one line, with its ending: "\n", or the "\r" of a progress bar.
 Output = Callable[[int, str], None]
+
+#: A line of a pod's log that a rank printed: the rank, and the text.
+MARKED_LINE = re.compile(r"\[rank (\d+)\] ?(.*)", re.DOTALL)
 
 _LONGEST_LINE = 1 << 16
 

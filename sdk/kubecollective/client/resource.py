@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import base64
-import time
-from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -18,17 +16,17 @@ from kubecollective.api import (
     InvalidSpec,
     Metadata,
 )
-from kubecollective.client import readiness
 from kubecollective.client.cluster import ApiError, Cluster
 from kubecollective.client.locator import Endpoint, Sighting
 from kubecollective.client.portforward import PortForward
+from kubecollective.client.stored import StoredGroup, ticks
 from kubecollective.client.stream import Socket, dial
-from kubecollective.errors import Error, GroupUnavailable
+from kubecollective.errors import Error
 
 _API = f"apis/{API_VERSION}"
 
 
-class Resource:
+class Resource(StoredGroup):
     def __init__(self, cluster: Cluster, name: str) -> None:
         if not name or name.strip(".") == "":
             raise ValueError(f"{name!r} is not the name of a group")
@@ -47,9 +45,6 @@ class Resource:
             raise ApiError(
                 f"there is no CollectiveGroup {self.name} in the namespace {self.namespace}", 404
             ) from None
-
-    def read(self) -> CollectiveGroup:
-        return CollectiveGroup.model_validate(self.document())
 
     def create(self, spec: GroupSpec) -> None:
         metadata = Metadata(name=self.name, namespace=self.namespace)
@@ -72,7 +67,7 @@ class Resource:
             deleted = self.cluster.request("DELETE", self._path)
             if timeout is None:
                 return
-            for _ in _ticks(timeout):
+            for _ in ticks(timeout):
                 if self.read().metadata.uid != deleted["metadata"].get("uid"):
                     return
         except ApiError as error:
@@ -81,38 +76,7 @@ class Resource:
             raise
         raise TimeoutError(f"group {self.name} is still being deleted after {timeout:g} s")
 
-    def wait(
-        self,
-        condition: str,
-        timeout: float,
-        on_look: Callable[[CollectiveGroup], None] = lambda group: None,
-    ) -> CollectiveGroup:
-        """Wait until a condition is true. Raises as soon as the group has failed."""
-        for _ in _ticks(timeout):
-            group = self.read()
-            on_look(group)
-            if why := readiness.hopeless(group):
-                raise GroupUnavailable(why)
-            if readiness.holds(group, condition):
-                return group
-        raise TimeoutError(
-            f"group {self.name} is not {condition} after {timeout:g} s: {readiness.progress(group)}"
-        )
-
-    def look(self, despite_stall: bool = False) -> Sighting:
-        group = self.read()
-        coordinator = group.status.coordinator
-        reachable = coordinator and coordinator.address and not readiness.is_over(group)
-        if (why := readiness.hopeless(group)) and not (despite_stall and reachable):
-            raise GroupUnavailable(why)
-        if readiness.holds(group, "Succeeded"):
-            raise GroupUnavailable(f"group {self.name} is a job that has finished")
-        if group.spec.suspend:
-            raise GroupUnavailable(f"group {self.name} is suspended: set spec.suspend to false")
-        self._wake(group)
-        waiting = "" if readiness.holds(group, "Ready") else readiness.progress(group)
-        if not (coordinator and coordinator.address):
-            return Sighting(None, waiting or "the group has no coordinator")
+    def _sighting(self, coordinator: CoordinatorStatus, uid: str, waiting: str) -> Sighting:
         try:
             secret = self.cluster.request("GET", self.cluster.path("secrets", coordinator.secret))
         except ApiError as error:
@@ -121,29 +85,14 @@ class Resource:
             # Status lags behind a cluster that is being replaced.
             return Sighting(None, waiting or f"its Secret {coordinator.secret} is missing")
         token = base64.b64decode(secret["data"]["token"]).decode()
-        return Sighting(
-            Endpoint(partial(self._dial, coordinator), token, group.metadata.uid), waiting
-        )
+        return Sighting(Endpoint(partial(self._dial, coordinator), token, uid), waiting)
 
-    def _wake(self, group: CollectiveGroup) -> None:
-        """Bring back a group that was suspended because it was idle."""
-        suspended = group.status.condition("Suspended")
-        since = suspended.last_transition_time if suspended else None
-        if since and group.metadata.annotations.get(WAKE_ANNOTATION) != since:
-            patch = {"metadata": {"annotations": {WAKE_ANNOTATION: since}}}
-            self.cluster.request("PATCH", self._path, {"fieldManager": "kubecollective"}, patch)
+    def _annotate_wake(self, since: str) -> None:
+        patch = {"metadata": {"annotations": {WAKE_ANNOTATION: since}}}
+        self.cluster.request("PATCH", self._path, {"fieldManager": "kubecollective"}, patch)
 
     def _dial(self, coordinator: CoordinatorStatus, timeout: float) -> Socket:
         if self.cluster.inside:
             return dial(coordinator.address, timeout)
         port = int(coordinator.address.rpartition(":")[2])
         return PortForward(self.cluster, coordinator.pod, port, timeout)
-
-
-def _ticks(timeout: float) -> Iterator[None]:
-    """Yield now, and then ever less often until the time is up."""
-    start = time.monotonic()
-    yield
-    while (elapsed := time.monotonic() - start) < timeout:
-        time.sleep(min(0.1 + elapsed / 100, 1, timeout - elapsed))
-        yield

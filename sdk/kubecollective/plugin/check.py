@@ -13,7 +13,7 @@ from rich.text import Text
 from kubecollective.api import RoleStatus
 from kubecollective.client.coordinator import WAIT_SECONDS, CallTransport, Coordinator
 from kubecollective.client.lane import Lane
-from kubecollective.client.resource import Resource
+from kubecollective.client.stored import StoredGroup
 from kubecollective_worker.calls import pickling
 from kubecollective_worker.calls.messages import Call
 from kubecollective_worker.fabric.check import check
@@ -53,7 +53,9 @@ class Result:
         }
 
 
-def measure(resource: Resource, role: str, max_bytes: int | None, timeout: float | None) -> Result:
+def measure(
+    resource: StoredGroup, role: str, max_bytes: int | None, timeout: float | None
+) -> Result:
     coordinator = Coordinator(resource)
     epoch = coordinator.ready_epochs(timeout or WAIT_SECONDS)[role]
     placed = next(found for found in resource.read().status.workers if found.role == role)

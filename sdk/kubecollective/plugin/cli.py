@@ -11,15 +11,16 @@ from typing import Annotated, Any
 
 import typer
 from rich.console import Console
-from rich.text import Text
 
 from kubecollective.api import CollectiveGroup
 from kubecollective.client import readiness
 from kubecollective.client.cluster import Cluster
 from kubecollective.client.coordinator import WAIT_SECONDS, Coordinator
 from kubecollective.client.resource import Resource
+from kubecollective.client.stored import StoredGroup
 from kubecollective.errors import Error
-from kubecollective.plugin import check, logs, run, stacks, status
+from kubecollective.local_group.resource import LocalResource
+from kubecollective.plugin import check, local, logs, run, stacks, status, waiting
 from kubecollective_worker.calls import wire
 
 #: As timeout(1) has it.
@@ -69,15 +70,19 @@ class _Options:
     kubeconfig: str | None
     output: Format | None
 
-    def open(self, cli: typer.Context, name: str) -> tuple[Resource, bool]:
+    def open(self, cli: typer.Context, name: str) -> tuple[StoredGroup, bool]:
         """The group, and whether to print JSON."""
         outer: _Options = cli.obj
-        cluster = Cluster(
+        place = (
             self.namespace or outer.namespace,
             self.context or outer.context,
             self.kubeconfig or outer.kubeconfig,
         )
-        return Resource(cluster, name), (self.output or outer.output) is Format.JSON
+        on_this_host = None if any(place) else LocalResource.from_environment(name)
+        return on_this_host or Resource(Cluster(*place), name), self.as_json(cli)
+
+    def as_json(self, cli: typer.Context) -> bool:
+        return (self.output or cli.obj.output) is Format.JSON
 
 
 app = typer.Typer(
@@ -130,22 +135,8 @@ def _wait(
 ) -> None:
     """Wait until the group is Ready, or its job has Succeeded. Ends at once if it fails."""
     resource, as_json = _Options(namespace, context, kubeconfig, output).open(cli, name)
-    if goal is Goal.SUCCEEDED and not any(role.command for role in resource.read().spec.workers):
-        raise Error(f"group {name} has no command, so it never succeeds: wait for Ready")
-    console = _console(stderr=True)
-    steps: list[str] = []
-    with console.status("") as spinner:
-
-        def on_look(group: CollectiveGroup) -> None:
-            line = readiness.progress(group)
-            spinner.update(Text(line))
-            if line not in steps[-1:]:
-                steps.append(line)
-                console.print(Text(line, "dim"), soft_wrap=True)
-            if readiness.hopeless(group) and group.status.last_failure:
-                status.show_failure(group.status.last_failure, console)
-
-        group = resource.wait(goal.value, math.inf if timeout is None else timeout, on_look)
+    limit = math.inf if timeout is None else timeout
+    group = waiting.wait(resource, goal.value, limit, _console(stderr=True))
     if as_json:
         _print_json(group.status.to_dict())
     else:
@@ -173,6 +164,8 @@ def _logs(
 ) -> None:
     """Print the ranks' output."""
     resource, as_json = _Options(namespace, context, kubeconfig, output).open(cli, name)
+    if not isinstance(resource, Resource):
+        raise Error(f"group {name} is local: the process that started it gets its output")
     group = resource.read()
     choice = logs.Choice(_known_role(group, role), frozenset(rank or ()), follow, tail)
     logs.show(resource, group, choice, as_json)
@@ -266,6 +259,20 @@ def _reset(
         _print_json(answer)
     else:
         print(f"{name} is Ready in epoch {answer['epoch']}")
+
+
+@app.command("local")
+def _local(
+    cli: typer.Context,
+    file: Annotated[
+        typer.FileBinaryRead,
+        typer.Option("--filename", "-f", help="The manifest, or - for standard input."),
+    ],
+    output: OutputFormat = None,
+) -> None:
+    """Run a group on this host, with no Kubernetes, until its job ends or you press Ctrl-C."""
+    as_json = _Options(None, None, None, output).as_json(cli)
+    local.run(file, as_json, _console(stderr=True))
 
 
 def _known_role(group: CollectiveGroup, role: str | None) -> str:

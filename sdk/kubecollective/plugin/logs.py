@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import queue
-import re
 import sys
 import threading
 import time
@@ -14,11 +13,11 @@ from dataclasses import dataclass
 from kubecollective.api import GROUP_LABEL, ROLE_LABEL, CollectiveGroup
 from kubecollective.client import readiness
 from kubecollective.client.cluster import ApiError
+from kubecollective.client.output import MARKED_LINE
 from kubecollective.client.resource import Resource
 from kubecollective.errors import Error
 
 _CONTAINER = "worker"
-_MARKED = re.compile(r"\[rank (\d+)\] ?(.*)", re.DOTALL)
 _LOOK_SECONDS = 1.0
 
 
@@ -41,11 +40,15 @@ class _Source:
 
 
 @dataclass(frozen=True)
-class _Line:
+class Line:
     role: str
     rank: int
     pod: str
     text: str
+
+    def render(self, name_role: bool, as_json: bool) -> str:
+        mark = f"[{self.role} rank {self.rank}]" if name_role else f"[rank {self.rank}]"
+        return json.dumps(vars(self)) if as_json else f"{mark} {self.text}"
 
 
 def show(resource: Resource, group: CollectiveGroup, choice: Choice, as_json: bool) -> None:
@@ -54,11 +57,10 @@ def show(resource: Resource, group: CollectiveGroup, choice: Choice, as_json: bo
         raise Error(f"there is no rank {max(choice.ranks)}: the ranks are 0 to {size - 1}")
     name_role = len(group.spec.workers) > 1 and not choice.role
     for line in (_follow if choice.follow else _so_far)(resource, group, choice):
-        mark = f"[{line.role} rank {line.rank}]" if name_role else f"[rank {line.rank}]"
-        print(json.dumps(vars(line)) if as_json else f"{mark} {line.text}", flush=choice.follow)
+        print(line.render(name_role, as_json), flush=choice.follow)
 
 
-def _so_far(resource: Resource, group: CollectiveGroup, choice: Choice) -> Iterator[_Line]:
+def _so_far(resource: Resource, group: CollectiveGroup, choice: Choice) -> Iterator[Line]:
     sources = _sources(resource, group, choice)
     if not sources:
         yield from _last_words(group, choice)
@@ -66,9 +68,9 @@ def _so_far(resource: Resource, group: CollectiveGroup, choice: Choice) -> Itera
         yield from _read(resource, source, choice, choice.tail)
 
 
-def _follow(resource: Resource, group: CollectiveGroup, choice: Choice) -> Iterator[_Line]:
+def _follow(resource: Resource, group: CollectiveGroup, choice: Choice) -> Iterator[Line]:
     """Pods that come later, and containers that restart, are followed too."""
-    lines: queue.Queue[_Line] = queue.Queue(10_000)
+    lines: queue.Queue[Line] = queue.Queue(10_000)
     readers: dict[_Source, threading.Thread] = {}
 
     def copy(source: _Source, tail: int | None) -> None:
@@ -130,16 +132,16 @@ def _sources(resource: Resource, group: CollectiveGroup, choice: Choice) -> list
     return sorted(sources, key=lambda source: (source.role, first_ranks.get(source.pod, 0)))
 
 
-def _read(resource: Resource, source: _Source, choice: Choice, tail: int | None) -> Iterator[_Line]:
+def _read(resource: Resource, source: _Source, choice: Choice, tail: int | None) -> Iterator[Line]:
     query = {"container": _CONTAINER, "follow": choice.follow}
     path = resource.cluster.path("pods", source.pod, "log")
     try:
         for data in resource.cluster.lines(
             path, query | ({} if tail is None else {"tailLines": tail})
         ):
-            marked = _MARKED.fullmatch(data.decode(errors="replace").removesuffix("\n"))
+            marked = MARKED_LINE.fullmatch(data.decode(errors="replace").removesuffix("\n"))
             if marked and (not choice.ranks or int(marked[1]) in choice.ranks):
-                yield _Line(source.role, int(marked[1]), source.pod, marked[2])
+                yield Line(source.role, int(marked[1]), source.pod, marked[2])
     except ApiError as error:
         if error.status in (401, 403) and not choice.follow:
             raise
@@ -147,7 +149,7 @@ def _read(resource: Resource, source: _Source, choice: Choice, tail: int | None)
         print(f"warning: the log of pod {source.pod} is missing or cut: {error}", file=sys.stderr)
 
 
-def _last_words(group: CollectiveGroup, choice: Choice) -> Iterator[_Line]:
+def _last_words(group: CollectiveGroup, choice: Choice) -> Iterator[Line]:
     """Status keeps the end of the failed rank's log for when its pod is gone."""
     name, failure = group.metadata.name, group.status.last_failure
     if group.status.completion_time is None:
@@ -161,4 +163,4 @@ def _last_words(group: CollectiveGroup, choice: Choice) -> Iterator[_Line]:
         return
     if not choice.ranks or failure.rank in choice.ranks:
         for text in failure.log_tail.splitlines():
-            yield _Line(failure.role or "", failure.rank, failure.pod or "", text)
+            yield Line(failure.role or "", failure.rank, failure.pod or "", text)

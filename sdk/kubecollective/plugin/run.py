@@ -14,7 +14,7 @@ from pathlib import Path
 from kubecollective.client.coordinator import CallTransport, Coordinator
 from kubecollective.client.lane import Lane
 from kubecollective.client.output import print_line
-from kubecollective.client.resource import Resource
+from kubecollective.client.stored import StoredGroup
 from kubecollective.errors import RankError
 from kubecollective.plugin import upload
 from kubecollective_worker.calls import pickling
@@ -23,7 +23,7 @@ from kubecollective_worker.calls.messages import Call
 
 
 def run(
-    resource: Resource,
+    resource: StoredGroup,
     role: str,
     command: Sequence[str],
     folder: Path,

@@ -29,6 +29,12 @@ def show(group: CollectiveGroup, console: Console) -> None:
         console.print("The operator has not acted on the present spec yet.", style="yellow")
     if status.verification and (measured := _measurements(status.verification)):
         console.print(f"Verified: {measured}")
+    if unwatched := [role.role for role in status.workers if role.hang_detection is False]:
+        console.print(
+            f"Hang detection is off in {', '.join(unwatched)}: torch's flight recorder counts "
+            "nothing. Check TORCH_FR_BUFFER_SIZE.",
+            style="yellow",
+        )
     columns = ("CONDITION", "STATUS", "AGE", "REASON", "MESSAGE")
     _table(console, columns, map(_condition_row, status.conditions))
     _table(console, ("NODE", "ROLE", "RANKS", "POD"), sorted(_rank_rows(group), key=lambda r: r[0]))
@@ -79,7 +85,9 @@ def _measurements(verification: Verification) -> str:
         ("latency {:,.3f} ms", verification.latency_seconds, 1e3),
         ("bus bandwidth {:,.2f} GB/s", verification.bus_bandwidth, 1e-9),
     )
-    return ", ".join(text.format(value * scale) for text, value, scale in figures if value)
+    measured = [text.format(value * scale) for text, value, scale in figures if value]
+    transport = [f"transport {verification.transport}"] if verification.transport else []
+    return ", ".join(measured + transport)
 
 
 def _age(time: str) -> str:

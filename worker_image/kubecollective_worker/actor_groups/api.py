@@ -12,11 +12,10 @@ import ray
 from ray.exceptions import RayActorError
 
 from kubecollective.errors import GroupUnavailable
+from kubecollective_worker import backends
 from kubecollective_worker.actor_groups import keeper as keepers
 from kubecollective_worker.actor_groups.handle import ActorGroup, refuse_to_wait_for_self
 from kubecollective_worker.actor_groups.records import Record
-
-_BACKENDS = ("gloo", "nccl", "ray")
 
 #: The names of the groups that this process has made and not destroyed, by uid.
 _made: dict[str, str] = {}
@@ -62,7 +61,7 @@ def create_collective_group(
 def get_collective_groups(actors: Iterable[Any], backend: str | None = None) -> list[ActorGroup]:
     """The groups of this Ray namespace that hold all of `actors`, whichever process made them."""
     wanted = set(_handles(actors or ()))
-    backends = _BACKENDS if backend is None else (_backend(backend),)
+    names = backends.NAMES if backend is None else (_backend(backend),)
     keeper = keepers.find()
     records: list[Record] = []
     with contextlib.suppress(RayActorError):
@@ -70,7 +69,7 @@ def get_collective_groups(actors: Iterable[Any], backend: str | None = None) -> 
     return [
         ActorGroup(keeper, record)
         for record in records
-        if record.backend in backends and wanted <= set(record.actors)
+        if record.backend in names and wanted <= set(record.actors)
     ]
 
 
@@ -105,8 +104,8 @@ def _destroy(keeper: Any | None, name: str, uid: str | None) -> bool:
 
 
 def _backend(backend: str) -> str:
-    if not isinstance(backend, str) or backend.lower() not in _BACKENDS:
-        raise ValueError(f"backend must be one of {', '.join(_BACKENDS)}, not {backend!r}")
+    if not isinstance(backend, str) or backend.lower() not in backends.NAMES:
+        raise ValueError(f"backend must be one of {', '.join(backends.NAMES)}, not {backend!r}")
     return backend.lower()
 
 

@@ -18,6 +18,7 @@ from typing import Any
 import psutil
 import ray  # noqa: F401  (Ray brings psutil, and puts it on the path)
 
+from kubecollective_worker.calls.collectives import CallCollectives
 from kubecollective_worker.calls.contract import Interrupted
 from kubecollective_worker.calls.executor import Executor
 from kubecollective_worker.calls.messages import Reply, Request
@@ -26,8 +27,10 @@ _WAKE_SECONDS = 0.05
 
 
 class ActorExecutor(Executor):
-    def __init__(self, instance: Any, loop: asyncio.AbstractEventLoop | None) -> None:
-        super().__init__(instance=instance)
+    def __init__(
+        self, collectives: CallCollectives, instance: Any, loop: asyncio.AbstractEventLoop | None
+    ) -> None:
+        super().__init__(collectives, instance=instance)
         self._loop = loop
         #: The latest set of the caller's code, if the actor has the same code itself.
         self._same_code: frozenset[str] | None = None

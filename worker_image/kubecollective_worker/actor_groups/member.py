@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import ray
-import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
@@ -24,6 +23,8 @@ from kubecollective_worker.actor_groups.capture import Capture
 from kubecollective_worker.actor_groups.execution import ActorExecutor
 from kubecollective_worker.actor_groups.records import Invitation, Place
 from kubecollective_worker.actor_groups.work import Work
+from kubecollective_worker.backends import cuda
+from kubecollective_worker.calls.collectives import CallCollectives
 from kubecollective_worker.calls.contract import Interrupted, Outcome, Printed
 from kubecollective_worker.calls.messages import Request
 from kubecollective_worker.rank import progress
@@ -65,7 +66,7 @@ class Member:
         self, invitation: Invitation, instance: Any, loop: asyncio.AbstractEventLoop | None
     ) -> None:
         self.invitation = invitation
-        self._executor = ActorExecutor(instance, loop)
+        self._executor = ActorExecutor(CallCollectives(self._groups), instance, loop)
         self._communicator: Communicator | None = None
         self._ended_epoch = self._ended_call = 0
         #: The epoch and the call of the latest step.
@@ -77,14 +78,14 @@ class Member:
     # Steps
 
     def place(self) -> Place:
-        has_gpu = ray.get_gpu_ids() and torch.cuda.is_available()
+        has_gpu = ray.get_gpu_ids() and cuda.count()
         with _default.lock:
             if _default.owner is None and not dist.is_initialized():
                 _default.owner = self
         return Place(
             ray.get_runtime_context().get_node_id(),
             ray.util.get_node_ip_address(),
-            torch.cuda.current_device() if has_gpu else None,
+            cuda.current() if has_gpu else None,
             _default.owner is self,
         )
 
@@ -95,7 +96,7 @@ class Member:
                 self._give_up_default()
             if seat.epoch <= self._ended_epoch:
                 raise Interrupted
-            self._communicator = Communicator(seat, standalone=standalone)
+            self._communicator = Communicator(seat, standalone=standalone, keep_process=True)
         return self._step(seat.epoch, Communicator.open_store) if seat.rank == 0 else None
 
     def join(self, epoch: int, master: Address) -> None:
@@ -114,15 +115,15 @@ class Member:
         capture, reply = Capture(), None
         self._printed = (call, capture)
         with self._stepping:
-            before = self._entered()
+            if not request.resume:
+                self._executor.begin()
             with contextlib.suppress(Interrupted), self._as_default(), capture.of_this_thread():
                 reply = self._step(epoch, lambda _: self._executor.execute(request), call)
             self._executor.restore_modules()
-            after = self._entered()
             if reply and _default.owner is not self:
-                reply = dataclasses.replace(reply, groups=tuple(after), groups_made=0)
-        entered = {name: count - before.get(name, 0) for name, count in after.items()}
-        return Outcome(reply, capture.read(), {name: n for name, n in entered.items() if n})
+                reply = dataclasses.replace(reply, groups_made=0)
+            counted = self._communicator is not None and self._communicator.counted
+            return self._executor.outcome(reply, capture.read(), counted)
 
     # Orders
 
@@ -145,7 +146,7 @@ class Member:
                     self._work[2].interrupt()
                 if not self._communicator or self._communicator.seat.epoch > epoch:
                     return
-                _sever(self._communicator)
+                self._communicator.sever()
             if self._stepping.acquire(blocking=False):
                 self._stepping.release()
                 return
@@ -176,28 +177,20 @@ class Member:
                 with _default.lent_to(self._communicator.group):
                     yield
 
-    def _entered(self) -> dict[str, int]:
+    def _groups(self) -> dict[str, Any]:
         if _default.owner is self:
-            return progress.entered()
-        if not self._communicator or (group := self._communicator.group) is None:
-            return {}
-        return {group.group_name: group._get_sequence_number_for_group()}
+            return progress.groups()
+        group = self._communicator.group if self._communicator else None
+        return {} if group is None else {group.group_name: group}
 
     def _leave(self) -> None:
         with self._changing:
             communicator, self._communicator = self._communicator, None
         if communicator:
-            _sever(communicator)
+            communicator.sever()
             with _default.lock if _default.owner is self else contextlib.nullcontext():
                 communicator.leave()
 
     def _give_up_default(self) -> None:
         if _default.owner is self:
             _default.owner = None
-
-
-def _sever(communicator: Communicator) -> None:
-    communicator.sever()
-    # A group's own ranks are replaced instead, but this process is the user's.
-    if communicator.seat.backend == "nccl" and (group := communicator.group) is not None:
-        group.abort()

@@ -9,9 +9,9 @@ import contextlib
 import os
 from collections.abc import Mapping, Sequence
 
+from kubecollective_worker.backends.messages import is_echo
 from kubecollective_worker.calls.context import Context
 from kubecollective_worker.calls.folder import File, synchronize
-from kubecollective_worker.echo import is_echo
 from kubecollective_worker.protocol import MAX_LOG_TAIL
 from kubecollective_worker.seat import Address
 
@@ -33,9 +33,7 @@ class CommandFailed(Exception):
 def run_command(
     ctx: Context, argv: Sequence[str], folder_id: str, files: Mapping[str, File], run_id: str
 ) -> None:
-    import torch.distributed as dist
-
-    from kubecollective_worker import torchrun
+    from kubecollective_worker import network, torchrun, values
     from kubecollective_worker.pod import rundir
     from kubecollective_worker.process import Process
 
@@ -45,11 +43,10 @@ def run_command(
     with contextlib.ExitStack() as stack:
         offer = None
         if ctx.rank == 0:
-            holder = stack.enter_context(torchrun.reserve_port(ctx.seat.host))
+            holder = stack.enter_context(network.bound_socket(ctx.seat.host))
             offer = Address(ctx.seat.host, holder.getsockname()[1])
         # This also keeps every rank waiting until its pod's folder is complete.
-        offers: list[Address | None] = [None] * ctx.world_size
-        dist.all_gather_object(offers, offer, group=ctx.group)
+        offers = values.all_gather(offer, group=ctx.group)
         master = next(address for address in offers if address is not None)
         environment = torchrun.environment(ctx.seat, master, run_id) | {"PWD": str(folder)}
         start = os.fstat(1).st_size

@@ -42,8 +42,7 @@ class Context:
         """All the rank's own GPUs, of which `device` is the first, or else the CPU."""
         if self.device.index is None:
             return [self.device]
-        first = self.device.index
-        return [type(self.device)("cuda", first + n) for n in range(self.seat.gpu_count)]
+        return [type(self.device)(self.device.type, index) for index in self.seat.gpus]
 
     def link(self, name: str) -> Any:
         """A link's process group. Ask for it at each use: it is new whenever the link re-forms."""

@@ -63,6 +63,10 @@ class Outcome:
     linked: bool = False
     #: The groups of `entered` in which an operation may still be under way.
     unfinished: frozenset[str] = frozenset()
+    #: False if the rank cannot tell which those are, because nothing counts its collectives.
+    counted: bool = True
+    #: The function has ended, but not the work that it queued on the GPU. See `Request.resume`.
+    gpu_busy: bool = False
 
 
 class Ranks(Protocol):
@@ -72,7 +76,7 @@ class Ranks(Protocol):
         """Wait until the role is ready, or raise `Unavailable`."""
 
     def execute(self, epoch: int, rank: int, request: Any) -> Awaitable[Outcome]:
-        """Send a request to one rank's executor now. Awaiting it raises if the rank dies."""
+        """Send a request to one rank's executor now. Awaiting it raises if the rank fails."""
 
     async def printed(self, epoch: int, offsets: Mapping[int, int | None]) -> Mapping[int, Printed]:
         """Read the output of the latest call, by rank, from an offset or from its start."""

@@ -4,29 +4,38 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import inspect
+import math
 import pkgutil
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from kubecollective_worker import backends
+from kubecollective_worker.backends.messages import is_echo
 from kubecollective_worker.calls import pickling
 from kubecollective_worker.calls.caller_code import CallerCode
+from kubecollective_worker.calls.collectives import CallCollectives
 from kubecollective_worker.calls.command import CommandFailed
 from kubecollective_worker.calls.context import Context, LinkFinder, no_links
-from kubecollective_worker.calls.contract import Interrupted
+from kubecollective_worker.calls.contract import Interrupted, Outcome, Printed
 from kubecollective_worker.calls.limits import MAX_RESULT_BYTES, MIB, describe_size
 from kubecollective_worker.calls.messages import Raised, Reply, Request
-from kubecollective_worker.echo import is_echo
-from kubecollective_worker.protocol import MAX_MESSAGE
+from kubecollective_worker.protocol import DEVICE_FAILED, MAX_MESSAGE
+from kubecollective_worker.rank.errors import FormationError
 from kubecollective_worker.seat import Seat
 
 _MAX_TRACEBACK = 64 * 1024
 _MAX_PICKLED_EXCEPTION = MIB
+#: How long a rank waits for its GPU before it reports which collectives it has begun. If the
+#: others have not begun the same, waiting longer would only wait for the hang timeout.
+_FIRST_WAIT_SECONDS = 0.1
+_NO_VALUE: Any = object()
 
 
 class ResultTooLarge(ValueError):
@@ -38,19 +47,20 @@ class Executor:
 
     def __init__(
         self,
+        collectives: CallCollectives,
         actor: str = "",
         *,
         instance: Any = None,
         links: LinkFinder = no_links,
-        settle: Callable[[], None] = lambda: None,
     ) -> None:
-        """`actor` names a class to build, as "package.module:Class". `instance` is one built.
-
-        `settle` runs after each function, and raises if its result cannot be trusted.
-        """
+        """`actor` names a class to build, as "package.module:Class". `instance` is one built."""
+        self._collectives = collectives
         self._actor = actor
         self._instance = instance
-        self._links, self._settle = links, settle
+        self._links = links
+        #: How the function ended, until its work on the GPU has ended too.
+        self._value = _NO_VALUE
+        self._raised: Raised | None = None
         self._code = CallerCode()
         self.context: Context | None = None
 
@@ -61,36 +71,79 @@ class Executor:
         context = self.context
         context.seat, context.device, context._group = seat, device, group
         self._code.activate(frozenset(), {})
+        self._collectives.begin(seat)
         if self._actor and context.actor is None:
             factory = pkgutil.resolve_name(self._actor)
             wants_context = "ctx" in inspect.signature(factory).parameters
             context.actor = factory(ctx=context) if wants_context else factory()
         if hook := getattr(context.actor, "on_formed", None):
             _finish(hook(context))
+        self._collectives.wait(seat, math.inf)
+
+    def begin(self) -> None:
+        """Forget the call before. This and `outcome` stand where no interrupt can land."""
+        self._value, self._raised = _NO_VALUE, None
+        self._collectives.begin(self._seat)
 
     def execute(self, request: Request) -> Reply:
-        result = raised = None
-        try:
-            result = self._run(request)
-        except Interrupted:
-            pass
-        except BaseException as error:  # sys.exit() in a function must not end the rank
-            raised = _describe(error)
+        """Run a call, and wait for its work on the GPU. Raises `FormationError` if a GPU fails."""
+        if not request.resume:
+            with self._recording_errors():
+                self._value = self._run(request)
+        result = None
+        with self._recording_errors():
+            self._collectives.wait(self._seat, math.inf if request.resume else _FIRST_WAIT_SECONDS)
+            if self._value is not _NO_VALUE:
+                result = b"" if self._collectives.gpu_busy else self._take_result(request)
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 stream.flush()
-        world = dist.distributed_c10d._world
-        return Reply(result, raised, tuple(world.pg_names.values()), world.group_count)
+        made = dist.distributed_c10d._world.group_count
+        return Reply(result, self._raised, tuple(self._collectives.groups()), made)
 
-    def _run(self, request: Request) -> bytes:
+    def outcome(self, reply: Reply | None, printed: Printed, counted: bool) -> Outcome:
+        entered = self._collectives.entered()
+        return Outcome(
+            reply,
+            printed,
+            entered,
+            unfinished=self._collectives.unfinished(self._seat, entered),
+            counted=counted,
+            gpu_busy=self._collectives.gpu_busy,
+        )
+
+    @property
+    def _seat(self) -> Seat:
+        assert self.context
+        return self.context.seat
+
+    @contextlib.contextmanager
+    def _recording_errors(self) -> Iterator[None]:
+        """The caller gets the first error. A later one can still show that a group has failed."""
+        try:
+            yield
+        except Interrupted:
+            self._value = _NO_VALUE
+        except BaseException as error:  # sys.exit() in a function must not end the rank
+            if isinstance(error, FormationError) and error.reason == DEVICE_FAILED:
+                where = self._raised.traceback if self._raised else ""
+                raise FormationError(error.reason, error.message, where) from None
+            raised = _describe(error, backends.named(self._seat.backend))
+            first = self._raised or raised
+            self._value = _NO_VALUE
+            self._raised = dataclasses.replace(
+                first, distributed=first.distributed or raised.distributed
+            )
+
+    def _run(self, request: Request) -> Any:
         self._code.activate(request.digests, request.code)
         target, args, kwargs = pickling.loads(request.payload)
         if isinstance(target, str):
-            value = self._method(target)(*args, **kwargs)
-        else:
-            value = target(self.context, *args, **kwargs)
-        value = _finish(value)
-        self._settle()
+            return _finish(self._method(target)(*args, **kwargs))
+        return _finish(target(self.context, *args, **kwargs))
+
+    def _take_result(self, request: Request) -> bytes:
+        value, self._value = self._value, _NO_VALUE
         result = pickling.dumps(value, to_cpu=True)
         if len(result) > request.max_result_bytes:
             raise ResultTooLarge(
@@ -115,7 +168,7 @@ def _finish(value: Any) -> Any:
     return asyncio.run(value) if inspect.iscoroutine(value) else value
 
 
-def _describe(error: BaseException) -> Raised:
+def _describe(error: BaseException, backend: backends.Backend) -> Raised:
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals is globals():
         frames = frames.tb_next
@@ -130,7 +183,10 @@ def _describe(error: BaseException) -> Raised:
         traceback=text[-_MAX_TRACEBACK:],
         pickled=pickled if len(pickled) <= _MAX_PICKLED_EXCEPTION else b"",
         echo=_is_victim(error) or (isinstance(error, CommandFailed) and error.echo),
-        distributed=any(_is_victim(link) or _is_distributed(link) for link in _chain(error)),
+        distributed=any(
+            _is_victim(link) or (_is_distributed(link) and not backend.refused(link))
+            for link in _chain(error)
+        ),
     )
 
 

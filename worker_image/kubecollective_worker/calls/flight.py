@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from kubecollective_worker.calls import judgement
@@ -28,6 +28,8 @@ class Timing:
     echo: float = 5.0
     #: After a rank's process is lost, how long the role may take to say why.
     death: float = 30.0
+    #: After a call has failed, how long the work that it queued on the GPUs may take to end.
+    drain: float = 30.0
     #: How often output is read while a call prints, and while it is silent. A read costs CPU
     #: time in every pod.
     output_interval: float = 0.1
@@ -74,15 +76,15 @@ class Flight:
         # Most calls are over before their output is worth a read of its own.
         timer = asyncio.get_running_loop().call_later(self._timing.output_interval, self._listen)
         try:
-            for rank in self._called:
-                wait = asyncio.ensure_future(self._ranks.execute(self._epoch, rank, request))
-                wait.add_done_callback(partial(self._arrive, rank))
-                self._waits.append(wait)
-            await self._until(lambda: self._troubled or self._nothing_to_wait_for())
-            if self._all_back() and not self._troubled:
+            self._send(self._called, request)
+            await self._until(self._over)
+            if self._went_well() and self._gpu_busy() and not self._unpaired():
+                self._resume(request)
+                await self._until(self._over)
+            if self._went_well():
                 return await self._land()
             await self._explain()
-            await self._settle(unwind_seconds)
+            await self._settle(request, unwind_seconds)
             return False
         finally:
             timer.cancel()
@@ -91,11 +93,24 @@ class Flight:
                 if pending:
                     pending.cancel()
 
+    def _send(self, ranks: Sequence[int], request: Request) -> None:
+        for rank in ranks:
+            self._outcomes.pop(rank, None)
+            wait = asyncio.ensure_future(self._ranks.execute(self._epoch, rank, request))
+            wait.add_done_callback(partial(self._arrive, rank))
+            self._waits.append(wait)
+
+    def _resume(self, request: Request) -> None:
+        """The ranks' collectives pair up, so it is worth waiting until they have ended."""
+        self._send(self._gpu_busy(), replace(request, payload=b"", code={}, resume=True))
+
     async def _land(self) -> bool:
-        unpaired = judgement.unpaired(self._outcomes, self._formation.world_size)
+        unpaired = self._unpaired()
         results = tuple(self._outcomes[rank].reply.result for rank in self._called)
         await self._give(unpaired or Verdict(Kind.DONE, values=results))
-        if unpaired:
+        # Without counts, unequal numbers of operations may be sends, or a stray collective.
+        counted = all(outcome.counted for outcome in self._outcomes.values())
+        if unpaired or not (counted or self._in_step()):
             await self._abandon()
         return not unpaired
 
@@ -124,14 +139,17 @@ class Flight:
             verdict = Verdict(Kind.UNAVAILABLE, "the call was interrupted on the ranks")
         await self._give(verdict)
 
-    async def _settle(self, unwind_seconds: float) -> None:
+    async def _settle(self, request: Request, unwind_seconds: float) -> None:
         linked = any(outcome.linked for outcome in self._outcomes.values())
         if (linked or not self._all_back()) and not self._ended.done():
             self._ranks.interrupt(self._epoch)
             await self._until(lambda: self._all_back() or self._ended.done(), unwind_seconds)
+        if self._gpu_busy() and self._in_step() and not self._ended.done():
+            self._resume(request)
+            await self._until(lambda: self._all_back() or self._ended.done(), self._timing.drain)
         if self._dead:  # Abandoning now would hide the failure from the role's own inquest.
             await self._until(self._ended.done, self._timing.death)
-        if not judgement.in_step(self._outcomes, len(self._called), self._formation.world_size):
+        if self._gpu_busy() or not self._in_step():
             await self._abandon()
 
     async def _abandon(self) -> None:
@@ -178,6 +196,21 @@ class Flight:
             self._transcript.add(rank, outcome.printed)
         if self._troubled or self._all_back():
             self._changed.set()
+
+    def _unpaired(self) -> Verdict | None:
+        return judgement.unpaired(self._outcomes, self._formation.world_size)
+
+    def _in_step(self) -> bool:
+        return judgement.in_step(self._outcomes, len(self._called), self._formation.world_size)
+
+    def _gpu_busy(self) -> list[int]:
+        return [rank for rank, outcome in self._outcomes.items() if outcome.gpu_busy]
+
+    def _went_well(self) -> bool:
+        return self._all_back() and not self._troubled
+
+    def _over(self) -> bool:
+        return self._troubled or self._nothing_to_wait_for()
 
     def _all_back(self) -> bool:
         return len(self._outcomes) + len(self._dead) == len(self._called)

@@ -46,6 +46,8 @@ class Request:
     #: Empty when the ranks are known to hold all of `digests`.
     code: Mapping[str, bytes]
     max_result_bytes: int
+    #: Run nothing, but go on waiting for the GPU work of the call before, and give its result.
+    resume: bool = False
 
     @property
     def size(self) -> int:
@@ -63,7 +65,7 @@ class Raised:
     pickled: bytes = b""
     #: It only reflects trouble on another rank, as a closed connection does.
     echo: bool = False
-    #: It came out of torch.distributed, so the communicator's state is unknown.
+    #: It came out of torch.distributed, and leaves the communicator's state unknown.
     distributed: bool = False
 
 
@@ -71,6 +73,7 @@ class Raised:
 class Reply:
     """With neither `result` nor `raised`, the call was interrupted."""
 
+    #: Empty while the outcome says `gpu_busy`: the result is not to be trusted yet.
     result: bytes | None = None
     raised: Raised | None = None
     #: The names of the process groups that the rank belongs to.

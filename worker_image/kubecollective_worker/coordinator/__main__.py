@@ -35,7 +35,8 @@ async def _serve() -> None:
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
     await runner.setup()
     port = int(os.environ.get("KUBECOLLECTIVE_PORT", PORT))
-    await web.TCPSite(runner, port=port, reuse_address=True).start()
+    host = os.environ.get("KUBECOLLECTIVE_HOST")  # None for every interface
+    await web.TCPSite(runner, host, port, reuse_address=True).start()
 
     loop = asyncio.get_running_loop()
     stopping = asyncio.Event()

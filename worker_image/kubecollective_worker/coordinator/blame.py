@@ -8,13 +8,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 
-from kubecollective_worker.echo import is_echo
+from kubecollective_worker.backends.messages import is_echo, is_timeout
 from kubecollective_worker.pod.news import Exit, Whereabouts
-from kubecollective_worker.protocol import MAX_LOG_TAIL, MAX_MESSAGE, SLOW_FABRIC, Failure, Pod
+from kubecollective_worker.protocol import (
+    DEVICE_FAILED,
+    MAX_LOG_TAIL,
+    MAX_MESSAGE,
+    SLOW_FABRIC,
+    Failure,
+    Pod,
+)
 
 _ABORTED = 128 + signal.SIGABRT
 _FATAL = re.compile(r"^Fatal Python error: (.*)$", re.MULTILINE)
-_TIMED_OUT = re.compile(r"caught collective operation timeout|Timed out waiting \d+ms for")
 _SIZE_MISMATCH = re.compile(r"op\.preamble\.length <= op\.nbytes\.? ?(\d+ vs \d+)?")
 #: Errors of the place, not of the work. The group waits for the place to be mended.
 _UNCHARGED = (
@@ -103,7 +109,7 @@ def only_victims(evidence: Evidence) -> bool:
 
 def timed_out(evidence: Evidence) -> bool:
     """Whether a rank ended because torch's own timeout came before ours. That is a hang too."""
-    return any(_TIMED_OUT.search(exit.log_tail) for exit in evidence.exits if exit.code != 0)
+    return any(is_timeout(exit.log_tail) for exit in evidence.exits if exit.code != 0)
 
 
 def likeliest(evidence: Evidence) -> Verdict | None:
@@ -119,14 +125,14 @@ def likeliest(evidence: Evidence) -> Verdict | None:
         return _exit_verdict(evidence, (early or failed)[0])
     if error := evidence.error:
         failure = _failure(evidence, error.rank, error.reason, error.message, error.details)
-        return Verdict(failure, charge=error.reason not in _UNCHARGED)
+        return Verdict(failure, error.reason not in _UNCHARGED, error.reason == DEVICE_FAILED)
     return None
 
 
 def _is_victim(exit: Exit) -> bool:
     if exit.frozen or exit.out_of_memory or exit.code == 0:
         return False
-    if _TIMED_OUT.search(exit.log_tail) and exit.code in (1, _ABORTED):
+    if is_timeout(exit.log_tail) and exit.code in (1, _ABORTED):
         return True
     if exit.code is None:
         aborted = _FATAL.findall(exit.log_tail) == ["Aborted"]

@@ -118,6 +118,8 @@ class Epoch:
             first_collective_seconds=max(result.first_collective_seconds for result in results),
             latency_seconds=max(result.latency_seconds for result in results),
             bus_bandwidth=bandwidth,
+            hang_detection=all(result.hang_detection for result in results),
+            transports=tuple(sorted({name for result in results for name in result.transports})),
         )
 
     async def _qualify(self, least: int) -> int:
@@ -258,7 +260,7 @@ async def gather(work: Mapping[int, Awaitable[T]], seconds: float | None = None)
         errors = [(r, task.exception()) for r, task in tasks.items() if task.done()]
         for rank, error in errors:
             if error:
-                raise StepFailed(_step_error(rank, error))
+                raise StepFailed(step_error(rank, error))
         if late := [rank for rank, task in tasks.items() if not task.done()]:
             # Ranks wait for each other, so among several late ones the first is not the cause.
             message = f"{name_ranks(late)} had not finished after {seconds:g} s"
@@ -269,7 +271,7 @@ async def gather(work: Mapping[int, Awaitable[T]], seconds: float | None = None)
             task.cancel()
 
 
-def _step_error(rank: int, error: BaseException) -> StepError:
+def step_error(rank: int, error: BaseException) -> StepError:
     cause = error.cause if isinstance(error, RayTaskError) else error
     if isinstance(cause, FormationError):
         return StepError(rank, cause.reason, cause.message, cause.details)

@@ -1,21 +1,25 @@
 """The shell around one link's state.
 
 A link is formed through the agents, on a thread of its own in each rank. So it forms again while
-the ranks of the other roles are in the middle of a call.
+the ranks of the other roles are in the middle of a call. On NCCL it must wait until it has their
+GPUs to itself: see `rank.reservation`.
 """
 
 from __future__ import annotations
 
 import asyncio
+import random
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from kubecollective_worker import backends
 from kubecollective_worker.coordinator import machine
 from kubecollective_worker.coordinator.epoch import StepFailed, gather
 from kubecollective_worker.coordinator.machine import LinkBroken, LinkFormed
 from kubecollective_worker.coordinator.role import Role
 from kubecollective_worker.protocol import MAX_MESSAGE, Desired, DesiredLink, Step
+from kubecollective_worker.rank.reservation import PATIENCE_SECONDS
 from kubecollective_worker.seat import Address, Seat
 from kubecollective_worker.vital import vital_task
 
@@ -85,6 +89,8 @@ class Link:
         seconds, first = desired.rendezvous_seconds, self._members[0]
         timeout = max(seconds, desired.hang_seconds)
         try:
+            if backends.named(self._link.backend).returns_early:
+                await self._reserve_gpus(epoch)
             (ports,) = await gather(
                 {0: first.ask("open_link", asdict(first.seat), seconds=seconds)}
             )
@@ -106,3 +112,15 @@ class Link:
             self._send(LinkBroken(self.name, epoch, trouble[:MAX_MESSAGE]))
         else:
             self._send(LinkFormed(self.name, epoch, str(Address(first.seat.host, ports[0]))))
+
+    async def _reserve_gpus(self, epoch: int) -> None:
+        async def ask_all(step: str) -> list[bool]:
+            question, seconds = (step, self.name, epoch), 5 * PATIENCE_SECONDS
+            return await gather(
+                {m.seat.rank: m.ask(*question, seconds=seconds) for m in self._members}
+            )
+
+        while not all(await ask_all("reserve_gpu")):
+            await ask_all("release_gpu")
+            # At random, or two links could go on taking some of the same ranks from each other.
+            await asyncio.sleep(PATIENCE_SECONDS * random.uniform(0.2, 1.8))

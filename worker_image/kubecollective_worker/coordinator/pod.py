@@ -91,13 +91,16 @@ class Container:
             if process.pid:
                 await self.agent.kill.remote(process.pid)
 
+    async def vacate_all(self) -> None:
+        await asyncio.gather(*(self.vacate(local_rank) for local_rank in list(self.seated)))
+
     async def release(self, leaving: int | None = None) -> None:
         """End all the rank processes. With `leaving`, let them destroy that epoch's group first."""
         if leaving is not None:
             await asyncio.gather(*(self._left(p, leaving, 2.0) for p in self.seated.values()))
         while self._spares:
             ray.kill(self._spares.pop().actor)
-        await asyncio.gather(*(self.vacate(local_rank) for local_rank in list(self.seated)))
+        await self.vacate_all()
 
     def discard(self) -> None:
         for process in (*self.seated.values(), *self._spares):

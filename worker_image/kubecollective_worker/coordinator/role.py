@@ -9,16 +9,18 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
 
+from kubecollective_worker import backends
 from kubecollective_worker.calls.contract import Ending, Formation, Outcome, Printed, Unavailable
 from kubecollective_worker.coordinator import machine
 from kubecollective_worker.coordinator.blame import Presence
-from kubecollective_worker.coordinator.epoch import Epoch, StepFailed
+from kubecollective_worker.coordinator.epoch import Epoch, StepFailed, step_error
 from kubecollective_worker.coordinator.machine import Alarm, Blamed, Done, Event, RosterChanged
 from kubecollective_worker.coordinator.nodes import Nodes
 from kubecollective_worker.coordinator.pod import Container, PodLine
 from kubecollective_worker.protocol import Desired, DesiredRole, Step
+from kubecollective_worker.rank.errors import FormationError
 from kubecollective_worker.vital import vital_task
 
 #: A standby imports torch only after the first calls of a new epoch have had the CPU.
@@ -41,6 +43,8 @@ class Role:
         #: Why the role is stopping, for its callers.
         self.farewell = ""
         self._nodes, self._send = nodes, send
+        #: Whether each epoch needs new processes for all ranks.
+        self._replaces_all = not backends.named(role.backend).survives_abort
         self._state = machine.RoleState()
         self._visits: dict[str, int] = {}
         self._work: asyncio.Task[None] | None = None
@@ -107,10 +111,8 @@ class Role:
                 asyncio.get_running_loop().call_soon(setattr, self, "_shared", (None, None))
             request = self._shared[1]
         self._calls = self._latest_call[rank] = self._calls + 1
-        outcome: Awaitable[Outcome] = current.actors[rank].execute.remote(
-            epoch, self._calls, request, self.ended_links
-        )
-        return outcome
+        outcome = current.actors[rank].execute.remote(epoch, self._calls, request, self.ended_links)
+        return self._outcome(current, rank, outcome)
 
     async def printed(self, epoch: int, offsets: Mapping[int, int | None]) -> Mapping[int, Printed]:
         current = self._current(epoch)
@@ -147,13 +149,23 @@ class Role:
         for abandon in self.link_breakers:
             abandon()
 
+    async def _outcome(self, epoch: Epoch, rank: int, outcome: Awaitable[Outcome]) -> Outcome:
+        """A rank whose GPU has failed lives on, so no agent reports it."""
+        try:
+            return await outcome
+        except RayTaskError as error:
+            if isinstance(error.cause, FormationError):
+                epoch.error = epoch.error or step_error(rank, error)
+                self._send(Alarm(self.name, epoch.number))
+            raise
+
     def _current(self, epoch: int) -> Epoch | None:
         current = self.epoch
         return current if current and current.number == epoch and current.actors else None
 
     def _end(self, epoch: Epoch, ending: Ending) -> None:
         if not epoch.ending.done():
-            state_lost = ending.state_lost or self.spec.backend == "nccl"
+            state_lost = ending.state_lost or self._replaces_all
             epoch.ending.set_result(Ending(ending.failure, state_lost))
 
     def _roster(self) -> str:
@@ -209,8 +221,7 @@ class Role:
         master, verification = None, None
         match role.step:
             case Step.PREPARING:
-                # NCCL cannot be freed in place: its abort is experimental, and destroy can hang.
-                await epoch.prepare(fresh=role.fresh or self.spec.backend == "nccl")
+                await epoch.prepare(fresh=role.fresh or self._replaces_all)
             case Step.RENDEZVOUS:
                 master = await epoch.rendezvous()
             case Step.VERIFYING:
@@ -232,10 +243,10 @@ class Role:
     async def _stand_by(self, epoch: Epoch) -> None:
         for container in epoch.containers:
             self._inspect(container)
-        if epoch.desired.standby and not self.spec.command and self.spec.backend != "nccl":
+        if epoch.desired.standby and not self.spec.command:
             await asyncio.sleep(_STANDBY_DELAY_SECONDS)
             for container in epoch.containers:
-                container.stock(1)
+                container.stock(self.spec.ranks_per_pod if self._replaces_all else 1)
 
     async def _stand_down(self, role: machine.RoleState) -> None:
         """Free the ranks of the epoch that is over, and if no other will follow, end them."""
@@ -245,8 +256,8 @@ class Role:
                 await container.agent.end.remote(role.epoch)
                 if role.step is not Step.WAITING:
                     await container.release(leaving=role.epoch)
-                elif self.spec.backend == "nccl":
-                    await container.release()
+                elif self._replaces_all:
+                    await container.vacate_all()
                     container.stock(self.spec.ranks_per_pod)
 
         present = [line.container for line in self.lines.values() if line.present]

@@ -11,6 +11,8 @@ import ray
 import torch
 import torch.distributed as dist
 
+from kubecollective_worker import backends
+from kubecollective_worker.backends import cuda
 from kubecollective_worker.fabric import search
 from kubecollective_worker.fabric.findings import PairSpeed, SlowNode, Survey, Timing
 from kubecollective_worker.rank import verification
@@ -25,7 +27,7 @@ _PAIR_SECONDS = 0.1
 class Fabric:
     def __init__(self, seat: Seat, group: Any, device: Any) -> None:
         self._seat, self._group = seat, group
-        self._device = device if seat.backend == "nccl" else torch.device("cpu")
+        self._device = backends.named(seat.backend).collective_device(device)
         self.large_bytes = LARGE_BYTES[self._device.type]
 
     def time_all_reduce(self, size: int) -> Timing:
@@ -56,15 +58,15 @@ class Fabric:
 
     def equipment(self) -> dict[str, Any]:
         """This rank's own, unlike the other answers."""
-        on_gpu = self._device.type == "cuda"
+        index = self._device.index
         return {
-            "device": torch.cuda.get_device_name(self._device) if on_gpu else platform.machine(),
+            "device": platform.machine(),
             "python": platform.python_version(),
             "torch": str(torch.__version__),
             "ray": ray.__version__,
-            "cuda": torch.version.cuda if on_gpu else None,
-            "nccl": ".".join(map(str, torch.cuda.nccl.version())) if on_gpu else None,
-        }
+            "cuda": None,
+            "nccl": None,
+        } | ({} if index is None else cuda.describe(index))
 
     def _ping_pong(self, first: int, second: int) -> float:
         """Bytes per second on the best trip there and back, as `first` sees it. Others give 0."""

@@ -17,7 +17,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kubecollective_worker import torchrun
+from kubecollective_worker import network, torchrun
 from kubecollective_worker.calls.contract import Printed
 from kubecollective_worker.pod import kernel, rundir
 from kubecollective_worker.pod.logs import Log
@@ -125,7 +125,7 @@ class Agent:
 
     async def reserve_port(self, host: str) -> Address:
         """Hold a new port for the store of the job's rank 0."""
-        previous, self._port = self._port, torchrun.reserve_port(host)
+        previous, self._port = self._port, network.bound_socket(host)
         if previous:
             previous.close()
         return Address(host, self._port.getsockname()[1])
@@ -177,7 +177,7 @@ class Agent:
     def _forget(self, rank: int) -> None:
         watched = self._watched.pop(rank)
         self._copy(watched, final=True)
-        watched.log.remove()
+        watched.remove_logs()
 
     async def _halt(self) -> None:
         async with self._halting:
@@ -194,7 +194,7 @@ class Agent:
             self._publish(exits=exits, draining=draining)
 
     def _copy(self, watched: Watched, final: bool) -> None:
-        lines = memoryview(watched.log.new_lines(final))
+        lines = memoryview(watched.new_lines(final))
         while lines:
             lines = lines[os.write(self._pod_log, lines) :]
 

@@ -62,8 +62,11 @@ class Log:
         data = self.read(max(0, size - 16 * MAX_LOG_TAIL)).data
         return _NATIVE_FRAME.sub(b"", data)[-MAX_LOG_TAIL:].decode(errors="replace")
 
-    def remove(self) -> None:
+    def close(self) -> None:
         os.close(self._descriptor)
+
+    def remove(self) -> None:
+        self.close()
         self._path.unlink(missing_ok=True)
 
     def _release(self) -> None:

@@ -20,7 +20,7 @@ def path() -> Path:
 
 
 def process_file(pid: int, kind: str) -> Path:
-    """A file that belongs to one process: its "log", its probe's "sock" or its "stack"."""
+    """A file that belongs to one process: its "log", "trace" or "stack", or its probe's "sock"."""
     return path() / f"{pid}.{kind}"
 
 

@@ -32,6 +32,8 @@ class Watched:
         self.halted = False
         self._frozen_since: float | None = None
         self._call = (0, 0)
+        #: What NCCL logs in an actor, where it is asked to tell how it connects.
+        self.trace = None if job else Log(rundir.process_file(pid, "trace"), f"[rank {rank}] ")
         self._tree = [] if job else [pid]
         self.begin_epoch()
 
@@ -55,6 +57,16 @@ class Watched:
             self._frozen_since = time.monotonic()
         elif time.monotonic() - self._frozen_since > FROZEN_SECONDS:
             self.exit = self._exit(frozen=True)
+
+    def new_lines(self, final: bool) -> bytes:
+        """What the pod's log has yet to get: the rank's output, and NCCL's warnings."""
+        traced = self.trace.new_lines(final).splitlines(keepends=True) if self.trace else []
+        warnings = (line for line in traced if b" NCCL WARN " in line)
+        return b"".join([self.log.new_lines(final), *warnings])
+
+    def remove_logs(self) -> None:
+        for log in filter(None, (self.log, self.trace)):
+            log.remove()
 
     async def stalled_seconds(self) -> float:
         """How long the rank has been waiting in the same collective."""

@@ -8,6 +8,7 @@ module, so torch is imported only in the actor.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import faulthandler
 import os
 import sys
@@ -17,27 +18,33 @@ import traceback
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from kubecollective_worker import torchrun
-from kubecollective_worker.calls.contract import Interrupted, Outcome
+from kubecollective_worker import backends, torchrun
+from kubecollective_worker.backends import recorder
+from kubecollective_worker.calls.contract import Interrupted, Outcome, Printed
 from kubecollective_worker.fabric import check
 from kubecollective_worker.fabric.findings import SlowNode
 from kubecollective_worker.pod import logs, rundir
-from kubecollective_worker.protocol import DesiredRole, Verification
+from kubecollective_worker.protocol import MAX_LOG_TAIL, DesiredRole, Verification
+from kubecollective_worker.rank import gpus
 from kubecollective_worker.rank.errors import FormationError
 from kubecollective_worker.rank.interrupts import Interrupts
+from kubecollective_worker.rank.reservation import Reservation
 from kubecollective_worker.seat import Address, Seat
 
 if TYPE_CHECKING:
     from kubecollective_worker.rank.communicator import Communicator
 
 _SEVER_INTERVAL = 0.05
-_SETTLE_POLLS = 25
+#: A GPU that has failed says so at once.
+_GPU_PROBE_SECONDS = 0.1
 
 
 class Rank:
     def __init__(self, role: DesiredRole) -> None:
         self._role = role
+        self._backend = backends.named(role.backend)
         self._interrupts = Interrupts()
+        self._reservation = Reservation(self._wait_for_gpus)
         self._communicator: Communicator | None = None
         self._leaving = threading.Lock()
         #: The number of the latest call, and where its output begins in the log.
@@ -53,19 +60,25 @@ class Rank:
             inherited = rundir.container_environment()
             if "OMP_NUM_THREADS" in inherited:
                 os.environ["OMP_NUM_THREADS"] = inherited["OMP_NUM_THREADS"]
-            for name, value in torchrun.defaults(self._role.ranks_per_pod).items():
+            defaults = torchrun.defaults(self._role.ranks_per_pod) | recorder.variables()
+            for name, value in defaults.items():
                 os.environ.setdefault(name, value)
+            self._backend.trace_connections(rundir.process_file(os.getpid(), "trace"))
             with _failing_as("NoTorch"):
+                from kubecollective_worker.calls.collectives import CallCollectives
                 from kubecollective_worker.calls.executor import Executor
                 from kubecollective_worker.rank import communicator, links, probe, progress
 
             self._new_communicator, self._progress = communicator.Communicator, progress
-            self._links = links.Links()
+            self._links = links.Links(self._reservation)
             self._executor = Executor(
-                self._role.actor, links=self._links.get, settle=self._links.settle
+                CallCollectives(check_links=self._links.check),
+                self._role.actor,
+                links=self._links.get,
             )
             probe.serve(
                 {
+                    "pending": self._pending,
                     "end": self._end,
                     "interrupt": lambda call: self._interrupts.end(call=call),
                     "call": lambda: self._call,
@@ -89,7 +102,9 @@ class Rank:
 
     def verify(self, seat: Seat, measure: bool) -> Verification | None:
         with self._forming(seat, "VerificationFailed") as communicator:
-            return communicator.verify(measure)
+            measured = communicator.verify(measure)
+            transports = tuple(sorted(self._backend.transports()))
+            return measured and dataclasses.replace(measured, transports=transports)
 
     def qualify(self, seat: Seat, nodes: list[str], least: int) -> tuple[int, SlowNode | None]:
         with self._forming(seat, "VerificationFailed") as communicator:
@@ -99,31 +114,37 @@ class Rank:
         """Build the user's actor, or tell it of the new formation."""
         with self._forming(seat, "ActorFailed") as communicator:
             self._links.belong_to(links)
+            self._links.begin_call({})
+            self._reservation.begin_work()
             self._executor.formed(seat, communicator.device, communicator.group)
+            self._reservation.end_work()
 
     def execute(
         self, epoch: int, call: int, request: Any, ended_links: Mapping[str, int]
     ) -> Outcome:
-        if not self._communicator or self._communicator.seat.epoch != epoch:
+        communicator, reply = self._communicator, None
+        if not communicator or communicator.seat.epoch != epoch:
             return Outcome(None)
         self._call = (call, os.fstat(self._log).st_size)
-        self._links.begin_call(ended_links)
-        before, reply = self._progress.entered(), None
-        with contextlib.suppress(Interrupted), self._interrupts.allowed(epoch, call):
-            reply = self._executor.execute(request)
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(ValueError, OSError):
-                stream.flush()
-        entered = {
-            name: count - before.get(name, 0)
-            for name, count in self._progress.entered().items()
-            if count != before.get(name, 0)
-        }
-        printed = logs.read_from(self._log, self._call[1])
-        return Outcome(reply, printed, entered, self._links.used, self._unfinished(entered))
+        if not request.resume:
+            self._links.begin_call(ended_links)
+            self._executor.begin()
+        try:
+            with contextlib.suppress(Interrupted), self._interrupts.allowed(epoch, call):
+                if not request.resume:
+                    self._reservation.begin_work()
+                reply = self._executor.execute(request)
+        except FormationError as error:  # Its GPU has failed. An assert prints its own cause.
+            printed = self._printed().data[-MAX_LOG_TAIL // 2 :].decode(errors="replace")
+            details = printed + error.details[-MAX_LOG_TAIL // 2 :]
+            raise FormationError(error.reason, error.message, details) from None
+        outcome = self._executor.outcome(reply, self._printed(), communicator.counted)
+        if not outcome.gpu_busy:
+            self._reservation.end_work()
+        return dataclasses.replace(outcome, linked=self._links.used)
 
     def leave(self, epoch: int) -> None:
-        """Destroy the communicator of this epoch or an earlier one."""
+        """Destroy the communicator of this epoch or an earlier one. Raises if a GPU has failed."""
         self._interrupts.end(epoch)
         with self._leaving:
             communicator = self._communicator
@@ -133,6 +154,7 @@ class Rank:
         self._progress.follow(None)
         communicator.sever()
         communicator.leave()
+        gpus.wait(communicator.seat, _GPU_PROBE_SECONDS)
 
     @contextlib.contextmanager
     def _forming(self, seat: Seat, reason: str) -> Iterator[Communicator]:
@@ -143,15 +165,20 @@ class Rank:
                 )
             yield self._communicator
 
-    def _unfinished(self, entered: Mapping[str, int]) -> frozenset[str]:
-        """On NCCL, any: it only queues. Elsewhere, the record of an end may lag by a moment."""
-        groups = frozenset(entered)
-        if groups and self._role.backend != "nccl":
-            for _ in range(_SETTLE_POLLS):
-                if not (groups := groups.intersection(self._progress.pending())):
-                    break
-                time.sleep(0.002)
-        return groups
+    def _printed(self) -> Printed:
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(ValueError, OSError):
+                stream.flush()
+        return logs.read_from(self._log, self._call[1])
+
+    def _pending(self) -> dict[str, int]:
+        """A recorder that sees no collective end would make every rank look hung."""
+        communicator = self._communicator
+        return self._progress.pending() if communicator and communicator.counted else {}
+
+    def _wait_for_gpus(self) -> None:
+        if communicator := self._communicator:
+            gpus.wait(communicator.seat)
 
     def _end(self, epoch: int) -> None:
         self._interrupts.end(epoch)

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from kubecollective_worker import ray_backend
+from kubecollective_worker import backends, environment, ray_backend
+from kubecollective_worker.backends import cuda, recorder, sockets
+from kubecollective_worker.backends.base import GroupOptions
 from kubecollective_worker.network import interface_variables
 from kubecollective_worker.protocol import Verification
-from kubecollective_worker.rank import progress, sockets, verification
+from kubecollective_worker.rank import store, verification
 from kubecollective_worker.rank.errors import FormationError
-from kubecollective_worker.rank.standalone import Standalone, sever_all_others
+from kubecollective_worker.rank.standalone import Standalone
 from kubecollective_worker.seat import Address, Seat
 
 #: The store listens before its address is published, so a longer wait cannot help.
@@ -24,22 +28,14 @@ _CONNECT = timedelta(seconds=5)
 
 def bind_device(seat: Seat) -> Any:
     """Make the rank's GPU current on this thread, and return it, or the CPU."""
-    if seat.gpu is not None and torch.cuda.is_available():
-        if seat.gpu >= (count := torch.cuda.device_count()):
+    if seat.gpu is not None and (count := cuda.count()):
+        if seat.gpu >= count:
             raise FormationError("NoCUDA", f"it needs GPU {seat.gpu}, but sees only {count}")
-        torch.cuda.set_device(seat.gpu)
-        return torch.device("cuda", seat.gpu)
-    if seat.backend == "nccl":
-        raise FormationError("NoCUDA", f"NCCL needs CUDA: {_why_no_cuda()}")
+        return cuda.bind(seat.gpu)
+    if backends.named(seat.backend).needs_gpu:
+        why = cuda.why_unavailable() or "the rank was given no GPU"
+        raise FormationError("NoCUDA", f"{seat.backend.upper()} needs CUDA: {why}")
     return torch.device("cpu")
-
-
-def _why_no_cuda() -> str:
-    try:
-        torch.cuda.init()
-    except (AssertionError, RuntimeError) as error:
-        return str(error)
-    return "the rank was given no GPU"
 
 
 class Communicator:
@@ -47,68 +43,85 @@ class Communicator:
 
     It makes torch's default process group, or with `standalone`, one that lives beside it. Ask a
     standalone group itself for its `rank()`: `dist.get_rank(group)` goes by the default group.
+
+    With `keep_process`, nobody would replace this process, so it must outlive the group's failure
+    even on a backend whose abort is not safe.
     """
 
-    def __init__(self, seat: Seat, *, standalone: bool = False) -> None:
+    def __init__(self, seat: Seat, *, standalone: bool = False, keep_process: bool = False) -> None:
         self.seat = seat
+        self.backend = backends.named(seat.backend)
         #: The process group, from `join` until `leave`.
         self.group: Any = None
-        self._standalone = Standalone() if standalone else None
+        #: Whether `verify` saw the group's collectives being counted, as hang detection needs.
+        self.counted = False
         self.device = bind_device(seat)
+        self._standalone = Standalone() if standalone else None
+        self._keep_process = keep_process
+        self._variables = contextlib.ExitStack()
         self._store: Any = None
         self._master: Address | None = None
         self._join_seconds = 0.0
-        for name, value in interface_variables(seat.host).items():
+        for name, value in (interface_variables(seat.host) | recorder.variables()).items():
             os.environ.setdefault(name, value)
 
     def open_store(self) -> Address:
         """Listen on a free port. It is held from here on, so nobody can take it in between."""
-        self._store = dist.TCPStore(self.seat.host, 0, is_master=True, wait_for_workers=False)
+        self._store = store.open_store(self.seat.host, 0, is_master=True, wait_for_workers=False)
         return Address(self.seat.host, self._store.port)
 
     def join(self, master: Address, timeout: float) -> None:
         """`timeout` is torch's own, for this and for each later collective."""
-        seat, start = self.seat, time.perf_counter()
+        seat, start, limit = self.seat, time.perf_counter(), timedelta(seconds=timeout)
+        bind_device(seat)  # Each thread has its own current device.
         self._master = master
         if self._store is None:
             self._store = dist.TCPStore(master.host, master.port, timeout=_CONNECT)
-        self._store.set_timeout(timedelta(seconds=timeout))
+        self._store.set_timeout(limit)
         ray_backend.register()
-        store = dist.PrefixStore(f"{seat.role}/{seat.epoch}", self._store)
+        name = f"{seat.role}/{seat.epoch}"
+        own_store = dist.PrefixStore(name, self._store)
+        variables = environment.changed(
+            self.backend.keep_process_variables if self._keep_process else {}
+        )
         if self._standalone:
-            self._standalone.connect(seat, store, self.device, timedelta(seconds=timeout))
+            options = GroupOptions(name, own_store, seat.rank, seat.world_size, self.device, limit)
+            with variables:
+                self._standalone.connect(self.backend, options)
             self.group = self._standalone.group
         else:
+            self._variables.enter_context(variables)  # The user's subgroups need them too.
             dist.init_process_group(
                 seat.backend,
-                store=store,
+                store=own_store,
                 rank=seat.rank,
                 world_size=seat.world_size,
-                timeout=timedelta(seconds=timeout),
+                timeout=limit,
                 # With a device, NCCL connects now, and not in the user's first collective.
-                device_id=self.device if seat.backend == "nccl" else None,
+                device_id=self.device if self.backend.needs_gpu else None,
             )
             self.group = dist.group.WORLD
         self._join_seconds = time.perf_counter() - start
 
     def verify(self, measure: bool) -> Verification | None:
-        device = self.device if self.seat.backend == "nccl" else torch.device("cpu")
-        start = time.perf_counter()
+        device = self.backend.collective_device(self.device)
+        before, start = self.backend.counts(), time.perf_counter()
         verification.check_values(self.group, device, self.seat.epoch)
-        if not measure:
-            return None
         first = self._join_seconds + time.perf_counter() - start
-        measured = verification.measure(self.group, device, first)
-        if device.type == "cuda":
-            torch.cuda.empty_cache()
-        return measured
+        self.counted = verification.was_counted(self.backend, before)
+        measured = verification.measure(self.group, device, first) if measure else None
+        if measure and self.backend.needs_gpu:
+            cuda.release_memory()
+        return measured and replace(measured, hang_detection=self.counted)
 
     def sever(self) -> None:
-        """Make all that waits on a peer raise. Any thread may call this. It cannot free NCCL."""
-        if self._standalone:
-            self._standalone.sever()
-        else:
-            sever_all_others()
+        """Make all that waits on a peer raise, where that is safe. Any thread may call this."""
+        abortable = [each for each in backends.ALL if each.survives_abort or self._keep_process]
+        if not self._standalone:
+            for backend in reversed(abortable):  # A subgroup may have any backend.
+                backend.abort_named_groups()
+        elif self.backend in abortable:
+            self._standalone.abort()
         if self._master:
             sockets.shut_connections_to(self._master)
 
@@ -117,8 +130,10 @@ class Communicator:
         if self._standalone:
             self._standalone.close()
             return
+        self._variables.close()
         if dist.is_initialized():
             dist.destroy_process_group()
         # A failed init leaves this at 1, and the next one would then wait under the wrong name.
         dist.distributed_c10d._world.group_count = 0
-        progress.retire()
+        for backend in backends.ALL:  # The next epoch's groups will have the same names.
+            backend.recorder.ignore_unfinished()

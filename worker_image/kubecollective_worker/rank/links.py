@@ -9,9 +9,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kubecollective_worker import torchrun
-from kubecollective_worker.rank import verification
+import torch.distributed as dist
+
+from kubecollective_worker import network
 from kubecollective_worker.rank.communicator import Communicator
+from kubecollective_worker.rank.reservation import Reservation
 from kubecollective_worker.seat import Address, Rendezvous, Seat
 
 
@@ -24,9 +26,12 @@ class _Link:
 
 
 class Links:
-    def __init__(self) -> None:
+    def __init__(self, reservation: Reservation) -> None:
+        self._reservation = reservation
         #: What the running call last got for each link that it asked for.
         self._taken: dict[str, _Link] = {}
+        #: Whether it has asked for any.
+        self.used = False
         self._links: dict[str, _Link] = {}
         self._ended: dict[str, int] = {}
         self._own: set[str] = set()
@@ -34,6 +39,8 @@ class Links:
 
     def answers(self) -> dict[str, Callable[..., object]]:
         steps: dict[str, Callable[..., object]] = {
+            "reserve_gpu": self._reserve_gpu,
+            "release_gpu": self._reservation.release,
             "open_link": self._open,
             "join_link": self._join,
             "end_link": self.end,
@@ -45,7 +52,7 @@ class Links:
 
     def begin_call(self, ended: Mapping[str, int]) -> None:
         """A call never gets a link that was over before it began, even if that news is late."""
-        self._taken = {}
+        self._taken, self.used = {}, False
         for name, epoch in ended.items():
             self.end(name, epoch)
 
@@ -54,37 +61,64 @@ class Links:
         if name not in self._own:
             known = ", ".join(sorted(self._own)) or "none"
             raise LookupError(f"this rank is not in a link named {name!r}. Its links: {known}")
-        with self._changed:
-            while (link := self._links.get(name)) is None or link.rendezvous is None:
-                self._changed.wait()
-            self._taken[name] = link
-            return link.communicator.group, link.rendezvous
+        self._check(name)
+        while not (found := self._take(name)):
+            with self._reservation.paused(), self._changed:
+                self._changed.wait_for(lambda: self._verified(name))
+        return found
 
-    @property
-    def used(self) -> bool:
-        return bool(self._taken)
-
-    def settle(self) -> None:
-        """NCCL returns before it has sent anything, and an abort ends its work without an error."""
-        for name, link in self._taken.items():
-            if link.communicator.seat.backend == "nccl":
-                verification.synchronize(link.communicator.device)
-                if self._links.get(name) is not link:
-                    raise RuntimeError(f"a peer is gone: the link {name!r} broke during this call")
+    def check(self) -> None:
+        """Raise if a link that the call took has failed without a word, as one on NCCL does."""
+        for name in list(self._taken):
+            self._check(name)
 
     def end(self, name: str, epoch: int) -> None:
         with self._changed:
             self._ended[name] = max(epoch, self._ended.get(name, 0))
             link = self._links.get(name)
-            if link is None or link.communicator.seat.epoch > epoch:
-                return
-            del self._links[name]
-        _close(link)
+            if over := link is not None and link.communicator.seat.epoch <= epoch:
+                del self._links[name]
+        try:
+            if link and over:
+                _close(link)
+        finally:
+            self._reservation.release(name, epoch)
+
+    def _verified(self, name: str) -> bool:
+        return name in self._links and self._links[name].rendezvous is not None
+
+    def _take(self, name: str) -> tuple[Any, Rendezvous] | None:
+        with self._changed:
+            if (link := self._links.get(name)) is None or link.rendezvous is None:
+                return None
+            self._taken[name], self.used = link, True
+            return link.communicator.group, link.rendezvous
+
+    def _check(self, name: str) -> None:
+        """Each failure is raised once, so that a long call can go on with the link's next group."""
+        link = self._taken.get(name)
+        if link is None or not link.communicator.backend.returns_early:
+            return
+        group = link.communicator.group
+        if group is None or self._links.get(name) is not link:
+            del self._taken[name]
+            problem = f"a peer is gone: the link {name!r} broke during this call"
+        elif error := link.communicator.backend.error(group):
+            problem = f"the link {name!r} failed during this call: {error}"
+        else:
+            return
+        raise dist.DistBackendError(f"{problem}, so what it delivered cannot be trusted")
+
+    def _reserve_gpu(self, name: str, epoch: int) -> bool:
+        reserved = self._reservation.reserve(name, epoch)
+        if epoch <= self._ended.get(name, 0):  # Its end has overtaken this.
+            self._reservation.release(name, epoch)
+        return reserved
 
     def _open(self, seat: dict[str, Any]) -> tuple[int, int]:
         """The port of the link's store, and another one, reserved for the user's own."""
         link = self._link(Seat(**seat))
-        link.reserved = torchrun.reserve_port(seat["host"])
+        link.reserved = network.bound_socket(seat["host"])
         return link.communicator.open_store().port, link.reserved.getsockname()[1]
 
     def _join(
@@ -103,6 +137,7 @@ class Links:
                 host, own_port, seat.rank, offset, seat.world_size, seat.epoch
             )
             self._changed.notify_all()
+        self._reservation.release(seat.role, seat.epoch)
 
     def _link(self, seat: Seat) -> _Link:
         self.end(seat.role, seat.epoch - 1)
@@ -110,16 +145,14 @@ class Links:
             if seat.epoch <= self._ended[seat.role]:
                 raise RuntimeError(f"epoch {seat.epoch} is over")
             if seat.role not in self._links:
-                self._links[seat.role] = _Link(Communicator(seat, standalone=True))
+                communicator = Communicator(seat, standalone=True, keep_process=True)
+                self._links[seat.role] = _Link(communicator)
             return self._links[seat.role]
 
 
 def _close(link: _Link) -> None:
-    communicator = link.communicator
-    communicator.sever()
-    if communicator.seat.backend == "nccl" and communicator.group is not None:
-        communicator.group.abort()
-    communicator.leave()
+    link.communicator.sever()
+    link.communicator.leave()
     if link.reserved:
         link.reserved.close()
 

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import statistics
 import time
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from kubecollective_worker.backends import Backend, cuda
+from kubecollective_worker.backends.recorder import Counts
 from kubecollective_worker.protocol import Verification
 from kubecollective_worker.rank.errors import FormationError
 
 _REPEATS = 5
+#: NCCL's watchdog records the end of a collective within a second.
+_RECORD_SECONDS = 5.0
 _BANDWIDTH_BYTES = {"cpu": 1 << 20, "cuda": 64 << 20}
 
 
@@ -30,8 +35,22 @@ def check_values(group: Any, device: Any, epoch: int) -> None:
 
     own = torch.tensor([epoch * size + rank], device=device)
     gathered = torch.full((size, 1), -1, device=device)
-    dist.all_gather(list(gathered), own, group=group)
+    work = dist.all_gather(list(gathered), own, group=group, async_op=True)
+    work.wait()
     expect("all-gather", gathered.flatten(), torch.arange(size, device=device) + epoch * size)
+    work.is_completed()  # Asking makes nccl2 record the end now, so `was_counted` need not wait.
+
+
+def was_counted(backend: Backend, before: Mapping[Hashable, Counts]) -> bool:
+    """Whether the backend has counted both the start and the end of a collective since `before`."""
+    deadline = time.monotonic() + _RECORD_SECONDS
+    while moved := [now for key, now in backend.counts().items() if now != before.get(key)]:
+        if any(counts.ended >= counts.begun for counts in moved):
+            return True
+        if time.monotonic() > deadline:
+            break
+        time.sleep(0.002)
+    return False
 
 
 def expect(collective: str, got: Any, wanted: Any) -> None:
@@ -73,5 +92,5 @@ def measure(group: Any, device: Any, first_collective_seconds: float) -> Verific
 
 
 def synchronize(device: Any) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+    if device.index is not None:
+        cuda.synchronize(device.index)

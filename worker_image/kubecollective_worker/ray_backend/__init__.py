@@ -18,6 +18,7 @@ that fits in one pod runs without Ray.
 
 from __future__ import annotations
 
+import importlib.util
 import sys
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
@@ -34,7 +35,7 @@ def register() -> None:
 
     if "ray" not in dist.Backend.backend_list:
         dist.Backend.register_backend("ray", create, devices=["cpu", "cuda"])
-    if "ray" in sys.modules:
+    if "ray" in sys.modules and importlib.util.find_spec("numpy"):  # Ray's module needs numpy.
         from . import ray_collective
 
         ray_collective.register()

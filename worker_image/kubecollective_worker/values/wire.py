@@ -34,9 +34,8 @@ class Wire:
             raise ValueError("This rank is not a member of that group.")
         self.rank: int = self.group.rank()
         self.size: int = self.group.size()
-        on_host = torch.device("cpu") in getattr(self.group, "_device_types", ())
-        self.nccl = self.group.name().lower().startswith("nccl") and not on_host
-        self.device = torch.device("cuda" if self.nccl else "cpu")
+        served, host = getattr(self.group, "_device_types", ()), torch.device("cpu")
+        self.device = served[0] if served and host not in served else host
 
     def announce(
         self,

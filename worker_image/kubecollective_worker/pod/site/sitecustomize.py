@@ -39,9 +39,10 @@ class _AfterTorch:
 def _equip() -> None:
     try:
         from kubecollective_worker import ray_backend
-        from kubecollective_worker.rank import probe
+        from kubecollective_worker.rank import probe, store
 
         probe.serve({})
+        store.use_for_rendezvous()
         ray_backend.register()
     except Exception as error:  # The script may bring another Python or torch. It must still run.
         print(f"kubecollective: no hang detection or ray backend here: {error!r}", file=sys.stderr)

@@ -1,0 +1,141 @@
+"""A RayCluster's pods as processes of this host. This does what KubeRay does on a cluster."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import shlex
+import socket
+import sys
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from kubecollective.api import CollectiveGroup
+from kubecollective.local_group.folder import Folder
+from kubecollective_operator.local import environment
+from kubecollective_operator.local.container import HostContainer
+from kubecollective_operator.manifests.raycluster import ray_cluster
+from kubecollective_operator.observation import Cluster, Json, Pod
+from kubecollective_operator.settings import Settings
+from kubecollective_worker import network
+from kubecollective_worker.pod import loopback_ray
+
+_NO_IMAGES = Settings(namespace="", runtime_image="", worker_image="", gpu_worker_image="")
+#: The pods share one network, so every port that Ray would fix is left to the kernel.
+_RAY_OPTIONS = {
+    "node-ip-address": environment.HOST,
+    "node-manager-port": "0",
+    "min-worker-port": "0",
+    "max-worker-port": "0",
+    "dashboard-agent-listen-port": "0",
+}
+
+_pod_numbers = itertools.count()
+
+
+@dataclass(frozen=True)
+class _HostPod:
+    observed: Pod
+    #: Its entry in the RayCluster.
+    group: Json
+    gpus: Sequence[str]
+    containers: Sequence[HostContainer]
+
+
+class HostCluster:
+    def __init__(
+        self, group: CollectiveGroup, folder: Folder, secret: str, gpus: Sequence[str]
+    ) -> None:
+        manifest = ray_cluster(group, _NO_IMAGES, secret)
+        manifest["metadata"]["uid"] = str(uuid.uuid4())
+        self.observed = replace(Cluster.parse(manifest), created=time.time())
+        self._folder = folder
+        self._held = [network.bound_socket(environment.HOST) for _ in range(2)]
+        self._ports = environment.Ports(*(held.getsockname()[1] for held in self._held))
+        self._pods = [self._pod(None, manifest["spec"]["headGroupSpec"], ())]
+        free = iter(gpus)
+        for role, entry in zip(
+            group.spec.workers, manifest["spec"]["workerGroupSpecs"], strict=True
+        ):
+            for _ in range(role.replicas):
+                self._pods.append(
+                    self._pod(role.role, entry, list(itertools.islice(free, role.gpu_count)))
+                )
+
+    def observe_pods(self) -> tuple[Pod, ...]:
+        return tuple(
+            replace(pod.observed, containers=tuple(each.observe() for each in pod.containers))
+            for pod in self._pods
+        )
+
+    def tend(self) -> bool:
+        """Start the containers that are due, and note those that ended. True if any did either."""
+        head, *workers = self._pods
+        changes = [container.tend() for container in head.containers]
+        containers = [container for pod in workers for container in pod.containers]
+        if all(each.observe().running for each in containers) or self._head_listens():
+            changes += [container.tend() for container in containers]
+        return any(changes)
+
+    async def replace(self, uid: str) -> None:
+        for index, pod in enumerate(self._pods):
+            if pod.observed.uid == uid:
+                await _stop([pod])
+                self._pods[index] = self._pod(pod.observed.role, pod.group, pod.gpus)
+
+    async def stop(self) -> None:
+        await _stop(self._pods)
+        for held in self._held:
+            held.close()
+
+    def _head_listens(self) -> bool:
+        """Ray retries only slowly if a worker comes first."""
+        with socket.socket() as probe:
+            return probe.connect_ex((environment.HOST, self._ports.gcs)) == 0
+
+    def _pod(self, role: str | None, group: Json, gpus: Sequence[str]) -> _HostPod:
+        number = next(_pod_numbers)
+        pod = Pod(
+            name=f"{self.observed.name}-{role or 'head'}-{number}",
+            uid=str(uuid.uuid4()),
+            role=role,
+            cluster_uid=self.observed.uid,
+            created=time.time(),
+            node=socket.gethostname(),
+            ip=environment.HOST,
+            port=self._ports.coordinator,
+        )
+        home = self._folder.path / str(number)
+        place = environment.Place(pod.uid, home, self._ports, gpus, self._folder.token.read_text())
+        start = self._ray_start(group["rayStartParams"], home, is_head=role is None)
+        containers = [
+            HostContainer(
+                container["name"],
+                kind=container["command"][-1],
+                variables=environment.variables(container, place)
+                | {"KUBERAY_GEN_RAY_START_CMD": start},
+                log=self._folder.logs / f"{role or 'head'}.{pod.name}.{container['name']}",
+            )
+            for container in group["template"]["spec"]["containers"]
+        ]
+        environment.make_home(home)
+        return _HostPod(pod, group, gpus, containers)
+
+    def _ray_start(self, parameters: Mapping[str, str], home: Path, is_head: bool) -> str:
+        port = self._ports.gcs
+        place = (
+            {"head": "true", "port": port} if is_head else {"address": f"{environment.HOST}:{port}"}
+        )
+        options = {**parameters, **_RAY_OPTIONS, **place, "temp-dir": home / "ray", "block": "true"}
+        words = [
+            f"--{name}" if value == "true" else f"--{name}={value}"
+            for name, value in options.items()
+        ]
+        return shlex.join([sys.executable, loopback_ray.__file__, "start", *words])
+
+
+async def _stop(pods: Sequence[_HostPod]) -> None:
+    await asyncio.gather(*(container.stop() for pod in pods for container in pod.containers))

@@ -1,0 +1,52 @@
+"""One container of a local pod, as a process tree. This does what a kubelet does on a cluster."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from kubecollective_operator.observation import Container, Crash
+from kubecollective_worker.pod import entry
+from kubecollective_worker.pod.logs import Log
+from kubecollective_worker.process import Process
+
+#: A container that ends is started again, but no more often than this.
+_RESTART_SECONDS = 5.0
+
+
+class HostContainer:
+    def __init__(self, name: str, kind: str, variables: Mapping[str, str], log: Path) -> None:
+        """`kind` is the argument of the pod's first process."""
+        self._name, self._kind, self._variables, self._log = name, kind, variables, log
+        self._process: Process | None = None
+        self._crash: Crash | None = None
+        self._not_before = 0.0
+
+    def observe(self) -> Container:
+        return Container(self._name, running=self._process is not None, crash=self._crash)
+
+    def tend(self) -> bool:
+        """Note its end, or start it if it is due. True if it did either."""
+        if self._process:
+            if (code := self._process.wait(0)) is None:
+                return False
+            with contextlib.closing(Log(self._log, mark="")) as log:
+                self._process, self._crash = None, Crash("Error", code, log.tail(), time.time())
+            return True
+        if time.monotonic() < self._not_before:
+            return False
+        self._not_before = time.monotonic() + _RESTART_SECONDS
+        with self._log.open("ab") as output:
+            command = [sys.executable, entry.__file__, self._kind]
+            self._process = Process(command, self._variables, output=output)
+        return True
+
+    async def stop(self) -> None:
+        """At once: the coordinator has given the ranks their time already."""
+        process, self._process = self._process, None
+        if process:
+            await asyncio.to_thread(process.stop, 0)

@@ -1,0 +1,90 @@
+"""The environment of a local container: the caller's, then the pod spec's, then this host's own."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kubecollective.local_group import folder
+from kubecollective_operator.manifests import names
+from kubecollective_operator.observation import Json
+from kubecollective_worker import backends
+from kubecollective_worker.pod import rundir
+
+HOST = "127.0.0.1"
+
+#: In the caller's environment, these would lead to another group, or away from loopback.
+_NOT_INHERITED = {
+    folder.VARIABLE,
+    "RAY_ADDRESS",
+    *(backend.interface_variable[0] for backend in backends.ALL if backend.interface_variable),
+}
+_REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
+
+
+@dataclass(frozen=True)
+class Ports:
+    gcs: int
+    coordinator: int
+
+
+@dataclass(frozen=True)
+class Place:
+    """What one pod has on this host."""
+
+    uid: str
+    #: Holds its temporary files, Ray's among them.
+    home: Path
+    ports: Ports
+    gpus: Sequence[str]
+    token: str
+
+
+def make_home(home: Path) -> None:
+    (home / "tmp").mkdir(parents=True)
+    # A Ray head that finds this file in its home asks no cloud's metadata address.
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+
+
+def variables(container: Json, place: Place) -> dict[str, str]:
+    inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+    defaults = {
+        # So `python` in a job's command, and `ray`, are those of the caller.
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
+        "TMPDIR": str(place.home / "tmp"),
+        "TORCH_FR_DUMP_TEMP_FILE": str(place.home / "tmp" / "flight-recorder-"),
+    }
+    own = {
+        rundir.VARIABLE: str(place.home / "run"),
+        "CUDA_VISIBLE_DEVICES": ",".join(place.gpus),
+        "KUBECOLLECTIVE_COORDINATOR": f"{HOST}:{place.ports.coordinator}",
+        "KUBECOLLECTIVE_POD_UID": place.uid,
+        "RAY_AUTH_TOKEN": place.token,
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite the name: use loopback, on Linux too
+        "RAY_TMPDIR": str(place.home),
+    }
+    address = {"RAY_ADDRESS": f"{HOST}:{place.ports.gcs}"}
+    own |= {
+        names.HEAD_CONTAINER: {"HOME": str(place.home), "DASHBOARD_METRIC_PORT": "0"},
+        names.COORDINATOR_CONTAINER: address
+        | {"KUBECOLLECTIVE_HOST": HOST, "KUBECOLLECTIVE_PORT": str(place.ports.coordinator)},
+        names.WORKER_CONTAINER: address,
+    }[container["name"]]
+    return inherited | defaults | _declared(container["env"]) | own
+
+
+def _declared(entries: Sequence[Json]) -> dict[str, str]:
+    values: dict[str, str] = {}
+    for entry in entries:
+        if "valueFrom" not in entry:
+            values[entry["name"]] = _expand(entry.get("value", ""), values)
+    return values
+
+
+def _expand(text: str, earlier: Mapping[str, str]) -> str:
+    """As a kubelet does: `$(NAME)` is an earlier variable if there is one, and `$$` is `$`."""
+    return _REFERENCE.sub(lambda m: "$" if m[1] is None else earlier.get(m[1], m[0]), text)

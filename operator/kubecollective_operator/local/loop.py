@@ -1,0 +1,137 @@
+"""Observes, plans, reports and acts for one local group, until the group is deleted."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from kubecollective.api import WAKE_ANNOTATION, CollectiveGroup
+from kubecollective.local_group.folder import Folder
+from kubecollective_operator.coordinators import Coordinators
+from kubecollective_operator.local.cluster import HostCluster
+from kubecollective_operator.manifests import names
+from kubecollective_operator.observation import Contact, Observation, coordinator_address, live_head
+from kubecollective_operator.plan import actions, plan
+from kubecollective_operator.timestamps import timestamp
+from kubecollective_operator.workqueue import Key
+
+#: How often the caller, the folder and the containers are looked at.
+_POLL_SECONDS = 0.1
+
+
+class LocalOperator:
+    def __init__(self, folder: Folder, caller: int, gpus: Sequence[str]) -> None:
+        self._folder, self._caller, self._gpus = folder, caller, gpus
+        self._group = CollectiveGroup.model_validate_json(folder.document.read_bytes())
+        self._key = Key(self._group.metadata.namespace, self._group.metadata.name)
+        self._token = folder.token.read_text()
+        self._secret = names.secret_name(self._key.name, self._token)
+        self._changed = asyncio.Event()
+        self._coordinators = Coordinators(lambda _: self._changed.set(), fence=lambda: None)
+        self._cluster: HostCluster | None = None
+        self._gone = False
+
+    async def run(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(number, self._delete)
+        self._edit(finalizers=[names.FINALIZER])
+        try:
+            while not self._gone:
+                self._changed.clear()
+                planned = plan(self._observe())
+                self._store(self._group.model_copy(update={"status": planned.status}))
+                for action in planned.actions:
+                    await self._act(action)
+                await self._wait(planned.again)
+        finally:
+            await self._coordinators.close()
+            if self._cluster:
+                await self._cluster.stop()
+
+    def _observe(self) -> Observation:
+        pods = self._cluster.observe_pods() if self._cluster else ()
+        if head := live_head(pods):
+            contact = self._coordinators.contact(self._key, coordinator_address(head), self._token)
+        else:
+            self._coordinators.hang_up(self._key)
+            contact = Contact()
+        return Observation(
+            now=time.time(),
+            group=self._group,
+            secret=self._secret,
+            cluster=self._cluster.observed if self._cluster else None,
+            pods=pods,
+            contact=contact,
+        )
+
+    async def _act(self, action: actions.Action) -> None:
+        """A host has no drain to shield a job from, and its spec never changes."""
+        match action:
+            case actions.Instruct(desired):
+                self._coordinators.instruct(self._key, desired)
+                return
+            case actions.CreateCluster():
+                self._cluster = HostCluster(self._group, self._folder, self._secret, self._gpus)
+            case actions.DeleteCluster() if self._cluster:
+                await self._cluster.stop()
+                self._cluster = None
+            case actions.RemovePod(pod) if self._cluster:
+                await self._cluster.replace(pod.uid)
+            case actions.RemoveFinalizer():
+                self._gone = True
+            case _:
+                return
+        self._changed.set()
+
+    async def _wait(self, seconds: float | None) -> None:
+        start = time.monotonic()
+        while not self._changed.is_set() and (
+            seconds is None or time.monotonic() - start < seconds
+        ):
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), _POLL_SECONDS)
+            self._poll()
+
+    def _poll(self) -> None:
+        # A pipe would not tell of the caller's end while a process that it forked lives on.
+        if os.getppid() != self._caller or self._folder.deletion.exists():
+            self._delete()
+        if self._folder.wake.exists():
+            self._edit(annotations={WAKE_ANNOTATION: self._folder.wake.read_text()})
+        if self._cluster and self._cluster.tend():
+            self._changed.set()
+
+    def _delete(self) -> None:
+        if not self._group.metadata.deletion_timestamp:
+            self._edit(deletion_timestamp=timestamp(time.time()))
+
+    def _edit(self, **fields: Any) -> None:
+        metadata = self._group.metadata.model_copy(update=fields)
+        self._store(self._group.model_copy(update={"metadata": metadata}))
+
+    def _store(self, group: CollectiveGroup) -> None:
+        if group != self._group:
+            self._group = group
+            self._folder.store(group)
+            self._changed.set()
+
+
+def main() -> None:
+    """The arguments are the group's folder, its caller's process id, and its GPUs."""
+    path, caller, *gpus = sys.argv[1:]
+    folder = Folder(Path(path))
+
+    async def run() -> None:
+        await LocalOperator(folder, int(caller), gpus).run()
+
+    try:
+        asyncio.run(run())
+    finally:
+        folder.remove()

@@ -1,0 +1,53 @@
+"""Follows the ranks' lines in the logs of a local group's pods."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from kubecollective.client.output import MARKED_LINE
+from kubecollective_worker.pod.logs import Log
+
+#: Gets a role, a rank, a pod, and one line without its ending.
+OnLine = Callable[[str, int, str, str], None]
+
+_POLL_SECONDS = 0.1
+
+
+class LogFollower:
+    """Reading a log also gives its space back to the file system, so every log is read."""
+
+    def __init__(self, folder: Path, on_line: OnLine) -> None:
+        self._folder, self._on_line = folder, on_line
+        self._logs: dict[str, Log] = {}
+        self._lock = threading.RLock()
+        self._closed = threading.Event()
+        threading.Thread(target=self._follow, name="kubecollective-logs", daemon=True).start()
+
+    def catch_up(self) -> None:
+        with self._lock:
+            if self._closed.is_set():
+                return
+            with contextlib.suppress(FileNotFoundError):  # The open logs outlive their folder.
+                for path in sorted(self._folder.iterdir()):
+                    if path.name not in self._logs:
+                        self._logs[path.name] = Log(path, mark="")
+            for name, log in self._logs.items():
+                role, pod, _ = name.split(".")
+                while lines := log.new_lines().splitlines():
+                    for line in lines:
+                        if marked := MARKED_LINE.fullmatch(line.decode(errors="replace")):
+                            self._on_line(role, int(marked[1]), pod, marked[2])
+
+    def close(self) -> None:
+        with self._lock:
+            self.catch_up()
+            self._closed.set()
+            while self._logs:
+                self._logs.popitem()[1].close()
+
+    def _follow(self) -> None:
+        while not self._closed.wait(_POLL_SECONDS):
+            self.catch_up()

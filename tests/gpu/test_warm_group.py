@@ -1,0 +1,195 @@
+"""Two trainer ranks and an inference rank with a link between them, all on NCCL."""
+
+import re
+
+import pytest
+
+import kubecollective as kc
+from hack.waiting import wait_for
+from tests.local_groups import PATIENT, Subject, gpu_users, processes, send, start_on_nccl
+
+
+@pytest.fixture(scope="module")
+def group(rehearsal):
+    spec = {
+        "workers": [
+            {"role": "trainer", "replicas": 2, "gpu": {"count": 1}},
+            {"role": "rollout", "gpu": {"count": 1}, "defaultProcessGroup": False},
+        ],
+        "links": [{"name": "weights", "members": [{"role": "trainer"}, {"role": "rollout"}]}],
+        "recovery": PATIENT,
+        # This is also a link's timeout, which one test waits for.
+        "timeouts": {"rendezvousSeconds": 6 if rehearsal else 20},
+    }
+    with start_on_nccl(spec, rehearsal, host_per_rank=True) as group:
+        yield group
+
+
+@pytest.fixture
+def trainer(group):
+    return Subject(group, "trainer")
+
+
+def broadcaster():
+    def share(ctx, value):
+        import torch
+
+        link = ctx.link("weights")
+        weights = torch.full((100_000,), value if link.rank() == 0 else -1, device=ctx.device)
+        torch.distributed.broadcast(weights, group_src=0, group=link)
+        return weights.unique().tolist()
+
+    return share
+
+
+def link_delivers(group, value):
+    found = group.together(dict.fromkeys(("trainer", "rollout"), broadcaster()), value, timeout=120)
+    return found == {"trainer": [[value]] * 2, "rollout": [[value]]}
+
+
+def test_the_ranks_are_verified_on_their_gpus_and_only_they_use_one(group, trainer, rehearsal):
+    def describe(ctx):
+        import os
+
+        backend = ctx.group._get_backend(ctx.device).name()
+        return os.getpid(), ctx.device.type, backend[:4], os.environ["NCCL_SOCKET_IFNAME"]
+
+    def rank_processes():
+        return [pid for pid, title in processes(group.folder).items() if "ray::Rank" in title]
+
+    ranks = group.role("trainer").run(describe) + group.role("rollout").run(describe)
+    assert {rank[1:] for rank in ranks} == {("cpu" if rehearsal else "cuda", "nccl", "=lo")}
+    status = group.status()
+    assert (status.backend, status.verification.transport) == ("nccl", "Socket")
+    assert [role.hang_detection for role in status.workers] == [True, True]
+    assert [(link.backend, link.ready) for link in status.links] == [("nccl", True)]
+    trainer.unharmed()
+
+    wait_for(lambda: len(list(group.folder.glob("*/run/*.sock"))) == 6, "the standbys' imports")
+    standbys = set(rank_processes()) - {rank[0] for rank in ranks}
+    assert len(standbys) == 3
+    assert gpu_users(group.folder) == {rank[0] for rank in ranks}
+
+
+def test_a_link_carries_weights(group):
+    assert link_delivers(group, 7)
+
+
+def test_a_link_that_times_out_raises_and_costs_no_state(group, trainer):
+    def receive(ctx):
+        import torch
+
+        weights = torch.zeros(100_000, device=ctx.device)
+        torch.distributed.broadcast(weights, group_src=0, group=ctx.link("weights"))
+        return weights
+
+    rollout = Subject(group, "rollout")
+    with pytest.raises(kc.RankError, match="the link 'weights' failed .* timed out"):
+        rollout.role.run(receive, timeout=120)
+    assert link_delivers(group, 8)
+    rollout.unharmed()
+    trainer.unharmed()
+
+
+@pytest.mark.parametrize("mistake", ["a tensor on the CPU", "a tensor with gaps", "a typo"])
+def test_a_harmless_error_costs_no_state(trainer, mistake):
+    def err(ctx, mistake):
+        import torch
+
+        tensor = torch.ones(4, 4, device=ctx.device)
+        torch.distributed.all_reduce(tensor)
+        if mistake == "a tensor on the CPU":
+            tensor = torch.ones(4)
+            tensor.left_on_the_host = True  # In a rehearsal, all tensors are on the CPU.
+        torch.distributed.all_reduce(tensor[:, :2] if "gaps" in mistake else tensor)
+        return tensor.summ()
+
+    with pytest.raises(kc.RankError, match=r"device type cpu|contiguous|dense|summ"):
+        trainer.role.run(err, mistake, timeout=60)
+    trainer.unharmed()
+
+
+def test_a_killed_rank_is_named_and_standbys_take_over(group, trainer):
+    def die_midway(ctx):
+        import os
+
+        import torch
+
+        for step in range(1000):
+            if (ctx.rank, step) == (1, 20):
+                os.kill(os.getpid(), 9)
+            total = torch.ones(1000, device=ctx.device)
+            torch.distributed.all_reduce(total)
+            total.sum().item()
+
+    rollout, waiting = Subject(group, "rollout"), set(processes(group.folder))
+    with pytest.raises(kc.GroupReformed, match="rank 1"):
+        trainer.role.run(die_midway, timeout=60)
+    trainer.healed("RankDied", rank=1, told=True)
+    assert set(Subject(group, "trainer").pids) <= waiting
+    assert link_delivers(group, 9)
+    rollout.unharmed()
+
+
+def test_a_rank_that_skips_a_collective_is_named_with_its_line(trainer):
+    def skip(ctx):
+        import time
+
+        import torch
+
+        if ctx.rank == 1:
+            time.sleep(600)
+        torch.distributed.all_reduce(torch.ones(1, device=ctx.device))
+
+    with pytest.raises(kc.GroupReformed, match="rank 1"):
+        trainer.role.run(skip, timeout=60)
+    failure = trainer.healed("Hang", rank=1, told=True)
+    assert re.search(r"enter it: rank 1 at \S*test_warm_group.py:\d+ in skip$", failure.message)
+
+
+def test_a_device_side_assert_replaces_the_processes(trainer):
+    def index_out_of_bounds(ctx):
+        import sys
+
+        import torch
+
+        if ctx.rank == 1 and ctx.device.type == "cuda":
+            torch.ones(1, device=ctx.device)[torch.tensor([5], device=ctx.device)]
+        elif ctx.rank == 1:
+            sys.modules["rehearsal_gpu"].device_side_assert()
+        return "all is well"
+
+    with pytest.raises(kc.GroupReformed, match="rank 1 .*device-side assert triggered"):
+        trainer.role.run(index_out_of_bounds, timeout=60)
+    assert "index out of bounds" in trainer.healed("DeviceFailed", rank=1, told=True).log_tail
+
+
+def test_a_link_forms_again_only_while_its_ranks_leave_their_gpus_alone(group, trainer):
+    def train_then_share(ctx, share, flag):
+        import os
+
+        import torch
+
+        done = torch.zeros(1)
+        while not done.item():
+            done = torch.tensor([float(os.path.exists(flag))], device=ctx.device)
+            torch.distributed.all_reduce(done)
+        return share(ctx, 10)
+
+    def rollout_is_back():
+        status = group.status()
+        return status.ready_ranks == 3 and status.epoch > rollout.before.epoch + 1
+
+    rollout, flag = Subject(group, "rollout"), group.folder / "stop-training"
+    training = trainer.role.submit(train_then_share, broadcaster(), str(flag), timeout=240)
+    send("KILL", *rollout.pids)
+    wait_for(rollout_is_back, "the link's next epoch", 120)
+    with pytest.raises(kc.GroupReformed):
+        rollout.role.run(lambda ctx: None)
+    assert rollout.role.run(lambda ctx: "it takes calls", timeout=60) == ["it takes calls"]
+    assert not group.status().links[0].ready
+
+    flag.touch()
+    assert rollout.role.run(broadcaster(), 10, timeout=120) == [[10]]
+    assert training.result() == [[10]] * 2
+    trainer.unharmed()

@@ -1,0 +1,134 @@
+"""Groups from `kc.local`, the faults that tests deal them, and what must hold afterwards."""
+
+import contextlib
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+import kubecollective as kc
+from hack import nccl
+from hack.waiting import wait_for
+from kubecollective_worker import shepherd
+from kubecollective_worker.pod import kernel
+
+PATIENT = {"maxRestarts": 100, "hangTimeoutSeconds": 4, "healthyAfterSeconds": 3600}
+
+
+def start_on_nccl(spec, rehearsal=True, host_per_rank=False, **options):
+    gpus = sum(role.get("replicas", 1) * role["gpu"]["count"] for role in spec["workers"])
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in nccl.variables(gpus, rehearsal, host_per_rank).items():
+            patch.setenv(name, value)
+        return kc.local(spec, timeout=240, **options)
+
+
+def operator_pid(folder):
+    return int(Path(folder, "pid").read_text())
+
+
+def processes(folder):
+    """By pid, the command line of each process of the group."""
+    found = {}
+    for pid in shepherd.descendants(operator_pid(folder)):
+        with contextlib.suppress(OSError):
+            if not kernel.gone(pid):
+                found[pid] = Path(f"/proc/{pid}/cmdline").read_text().replace("\0", " ").strip()
+    return found
+
+
+def open_files(pid):
+    found = []
+    for descriptor in Path(f"/proc/{pid}/fd").glob("*"):
+        with contextlib.suppress(OSError):
+            found.append(os.readlink(descriptor))
+    return found
+
+
+def gpu_users(folder):
+    """The group's processes that have started CUDA, without which none holds GPU memory."""
+    return {pid for pid in processes(folder) if "nvidia-uvm" in " ".join(open_files(pid))}
+
+
+def send(name, *pids):
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.Signals[f"SIG{name}"])
+
+
+class Subject:
+    """One role on NCCL, and how things stood before the fault."""
+
+    def __init__(self, group, role="worker"):
+        def leave_mark(ctx):
+            import os
+
+            ctx.state["mark"] = ctx.rank
+            return os.getpid()
+
+        self.group, self.role = group, group.role(role)
+        self.pids = self.role.run(leave_mark, timeout=240)
+        self.before = group.wait(timeout=240)
+        (self._placed,) = (found for found in self.before.workers if found.role == role)
+
+    def blamed(self, *reasons):
+        """The first failure since, once it has one of these reasons."""
+
+        def new_failure():
+            failure = self.group.status().last_failure
+            earlier = self.before.last_failure and self.before.last_failure.time
+            return failure if failure and failure.time != earlier else None
+
+        with contextlib.suppress(TimeoutError):
+            wait_for(lambda: getattr(new_failure(), "reason", "") in reasons, "blame", 60, 0.05)
+        failure = new_failure()
+        assert failure, self.group.status()
+        assert failure.reason in reasons, failure
+        return failure
+
+    def healed(self, *reasons, rank, charged=(1,), told=False):
+        failure = self.blamed(*reasons)
+        if rank is not None:
+            pod = [pod for pod in self._placed.pods if pod.first_rank <= rank][-1]
+            assert (failure.role, failure.rank, failure.pod) == (self.role.name, rank, pod.name)
+        self.replaced(charged, told)
+        return failure
+
+    def replaced(self, charged=(0,), told=False):
+        """Every rank has a new process, the sum is right, and no old process is on a GPU."""
+        wait_for(lambda: self._ready_after(self.before.epoch), "the next epoch", 240, 0.05)
+        if not told:
+            with pytest.raises(kc.GroupReformed):
+                self._sum()
+        pids, totals, marks = zip(*self._sum(), strict=True)
+        assert totals == (self._total,) * len(self.pids)
+        assert marks == (None,) * len(self.pids)
+        assert gpu_users(self.group.folder) >= set(pids)
+        wait_for(lambda: all(map(kernel.gone, self.pids)), "the old processes to end")
+        assert self.group.status().restarts - self.before.restarts in charged
+
+    def unharmed(self):
+        """Every rank has its process, its state and its communicator."""
+        assert self._sum() == [(pid, self._total, rank) for rank, pid in enumerate(self.pids)]
+        assert self._placed in self.group.status().workers
+
+    @property
+    def _total(self):
+        return sum(range(1, len(self.pids) + 1))
+
+    def _ready_after(self, epoch):
+        status = self.group.status()
+        return status.phase == "Ready" and status.epoch > epoch
+
+    def _sum(self):
+        def add(ctx):
+            import os
+
+            import torch
+
+            total = torch.tensor([ctx.rank + 1], device=ctx.device)
+            torch.distributed.all_reduce(total, group=ctx.group)
+            return os.getpid(), total.item(), ctx.state.get("mark")
+
+        return self.role.run(add, timeout=120)

@@ -1,0 +1,214 @@
+"""The faults of tests/e2e/test_recovery.py, dealt to an NCCL role of two pods with two ranks each.
+
+A pod is deleted by SIGTERM, and cut off by stopping all its processes. The tests in tests/gpu have
+the kill in a collective and the skipped collective.
+"""
+
+import json
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import kubecollective as kc
+from hack.waiting import wait_for
+from kubecollective_worker import shepherd
+from kubecollective_worker.fabric.check import check
+from tests.local_groups import PATIENT, Subject, operator_pid, processes, send, start_on_nccl
+
+
+@pytest.fixture(scope="module")
+def group():
+    role = {"replicas": 2, "ranksPerPod": 2, "gpu": {"count": 4}}
+    with start_on_nccl({"workers": [role], "recovery": PATIENT}, name="phoenix") as group:
+        yield group
+
+
+@pytest.fixture
+def subject(group):
+    return Subject(group)
+
+
+def first_process(group, rank):
+    """The pid of the first process of the rank's pod."""
+    log = group.rank(rank).run(lambda ctx: __import__("os").environ["KUBECOLLECTIVE_POD_LOG"])
+    return int(log.split("/")[2])
+
+
+def plugin(group, *arguments):
+    environment = os.environ | {"KUBECOLLECTIVE_LOCAL": str(group.folder)}
+    command = ["kubectl-collective", arguments[0], group.name, *arguments[1:]]
+    return subprocess.check_output(command, env=environment, text=True)
+
+
+def test_local_rank_selects_the_first_of_a_ranks_own_gpus(group, tmp_path):
+    def binding(ctx):
+        import os
+
+        indexes = [device.index for device in ctx.devices]
+        return os.environ["CUDA_VISIBLE_DEVICES"], os.environ["LOCAL_RANK"], indexes
+
+    assert group.run(binding) == [
+        (visible, *own)
+        for visible in ("0,1,2,3", "4,5,6,7")
+        for own in (("0", [0, 1]), ("2", [2, 3]))
+    ]
+    show = 'echo "$LOCAL_RANK $KUBECOLLECTIVE_LOCAL_RANK $KUBECOLLECTIVE_DEVICES"'
+    printed = plugin(group, "run", f"--folder={tmp_path}", "--", "sh", "-c", show)
+    assert sorted(printed.splitlines()) == [
+        f"[rank {rank}] {own}" for rank, own in enumerate(["0 0 0,1", "2 1 2,3"] * 2)
+    ]
+
+
+def test_on_one_host_there_is_no_transport_to_report(group):
+    assert group.status().verification.transport is None
+
+
+def test_the_fabric_check_and_collectives_on_values_leave_the_group_as_it_was(group, subject):
+    report = json.loads(plugin(group, "check", "--max-bytes=4096", "-o=json"))
+    assert (report["backend"], report["sweep"][-1]["bytes"]) == ("nccl", 4096)
+    assert [rank["device"] for rank in report["ranks"]] == ["rehearsal"] * 4
+    _, survey = group.run(check, ["near", "far"], 4, timeout=60)[0][1]
+    assert [pair.nodes for pair in survey.pairs] == [("near", "far")]
+    assert group.run(lambda ctx: kc.all_gather(ctx.rank)) == [[0, 1, 2, 3]] * 4
+    subject.unharmed()
+
+
+def test_a_call_returns_only_when_its_collectives_have_ended(subject):
+    def add_late(ctx):
+        import time
+
+        import torch
+
+        if ctx.rank == 3:
+            time.sleep(0.5)  # Longer than the others wait before they report what they began.
+        total = torch.tensor([ctx.rank + 1], device=ctx.device)
+        torch.distributed.all_reduce(total, async_op=True)
+        return total
+
+    assert [int(total) for total in subject.role.run(add_late, timeout=60)] == [10] * 4
+
+
+def test_a_refused_collective_is_no_hang_and_a_busy_rank_is_not_dead(group, subject):
+    def be_refused(ctx):
+        import torch
+
+        torch.distributed.all_reduce(torch.ones(2, 2, device=ctx.device)[:, 0])
+
+    def hold_the_gil(ctx):
+        import ctypes
+
+        seconds = 7  # Longer than a collective may hang. Asking for the stack cuts a sleep short.
+        while seconds:
+            seconds = ctypes.PyDLL(None).sleep(seconds)
+
+    with pytest.raises(kc.RankError, match="contiguous"):
+        group.run(be_refused, timeout=60)
+    send("STOP", subject.pids[0])
+    send("CONT", subject.pids[0])
+    busy = group.rank(2).submit(hold_the_gil, timeout=60)
+    wait_for(lambda: "hold_the_gil" in plugin(group, "stacks"), "the busy rank's stack")
+    busy.result()
+    subject.unharmed()
+
+
+@pytest.mark.parametrize("collective", ["all_reduce", "broadcast"])
+def test_a_collective_that_only_one_rank_began_pairs_with_no_later_call(subject, collective):
+    def stray(ctx, collective):
+        import torch
+
+        tensor = torch.tensor([100], device=ctx.device)
+        if ctx.rank == 0 and collective == "all_reduce":
+            torch.distributed.all_reduce(tensor)
+        elif ctx.rank == 0:  # This one even ends, with its data in a buffer.
+            torch.distributed.broadcast(tensor, src=0)
+
+    with pytest.raises(kc.RankError, match="ranks 1-3 returned without a collective"):
+        subject.role.run(stray, collective, timeout=60)
+    subject.replaced()
+
+
+def test_an_idle_rank_is_killed(group, subject):
+    group.rank(3).run(lambda ctx: print("my last words"))
+    send("KILL", subject.pids[3])
+    assert subject.healed("RankDied", rank=3).log_tail.endswith("my last words\n")
+    assert "RankDied" in plugin(group, "status")
+
+
+def test_a_rank_is_killed_in_the_rendezvous(group, subject):
+    folder = group.rank(1).run(lambda ctx: __import__("os").environ["KUBECOLLECTIVE_RUN_DIR"])
+    Path(folder, "die-as-rank-1").touch()
+    group.reset()
+    failure = subject.healed("RankDied", rank=1, told=True)
+    assert failure.log_tail.endswith("dying as NCCL connects\n")
+
+
+def test_a_stopped_rank_is_replaced(subject):
+    send("STOP", subject.pids[1])
+    subject.healed("RankStopped", rank=1)
+
+
+def test_tensors_of_unequal_sizes_hang_and_nobody_is_accused(subject):
+    def mismatch(ctx):
+        import torch
+
+        torch.distributed.all_reduce(torch.ones(10 if ctx.rank == 3 else 1000, device=ctx.device))
+
+    with pytest.raises(kc.GroupReformed):
+        subject.role.run(mismatch, timeout=60)
+    failure = subject.healed("Hang", rank=None, told=True)
+    assert failure.rank is None
+    assert "that the ranks agree on it" in failure.message
+
+
+def test_two_ranks_die_at_once_while_the_operator_is_stopped(group, subject):
+    def die(ctx):
+        import os
+
+        if ctx.rank in (1, 2):
+            os.abort()
+
+    send("STOP", operator_pid(group.folder))
+    try:
+        with pytest.raises(kc.GroupReformed):
+            group.run(die, timeout=60)
+        assert group.run(lambda ctx: ctx.state, timeout=120) == [{}] * 4
+        assert group.status() == subject.before
+    finally:
+        send("CONT", operator_pid(group.folder))
+    assert subject.healed("RankCrashed", rank=None, told=True).rank in (1, 2)
+
+
+def test_a_pod_is_told_to_stop(group, subject):
+    send("TERM", first_process(group, 0))
+    subject.healed("PodDeleted", rank=0, charged=(0,))
+
+
+def test_a_pod_is_cut_off_and_comes_back(group, subject):
+    cut_off = shepherd.descendants(first_process(group, 2))
+    send("STOP", *cut_off)
+    try:
+        subject.blamed("PodUnreachable")
+        assert group.status().phase == "Recovering"
+    finally:
+        send("CONT", *cut_off)
+    subject.healed("PodUnreachable", rank=2)
+
+
+def test_a_pod_is_killed(group, subject):
+    pod = first_process(group, 2)
+    send("KILL", pod, *shepherd.descendants(pod))
+    assert subject.healed("ContainerCrashed", rank=2).exit_code == 137
+
+
+@pytest.mark.parametrize(
+    ("victim", "reason"),
+    [(r"\S+ \S+entry.py coordinator$", "CoordinatorRestarted"), (r"\S+gcs_server ", "HeadCrashed")],
+    ids=["coordinator", "head"],
+)
+def test_a_part_of_the_head_is_killed(group, subject, victim, reason):
+    (pid,) = (pid for pid, title in processes(group.folder).items() if re.match(victim, title))
+    send("KILL", pid)
+    assert subject.healed(reason, rank=None).pod == subject.before.coordinator.pod

@@ -1,0 +1,59 @@
+"""Gloo: collectives over TCP, which block their caller."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from kubecollective_worker.backends import sockets
+from kubecollective_worker.backends.base import Backend, GroupOptions, fill_in, register_with
+from kubecollective_worker.backends.recorder import FlightRecorder
+
+
+class Gloo(Backend):
+    """Nothing in torch frees a thread that waits in Gloo, so to abort is to shut its sockets."""
+
+    name = "gloo"
+    # Left alone, Gloo advertises whatever the hostname resolves to, which is often loopback.
+    interface_variable = ("GLOO_SOCKET_IFNAME", "{}")
+    recorder = FlightRecorder("gloo")
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        #: The event loops of the groups from `create_group`.
+        self._standalone_loops: set[str] = set()
+
+    def create_group(
+        self, options: GroupOptions, on_abort: Callable[[Callable[[], None]], None]
+    ) -> Any:
+        import torch.distributed as dist
+
+        gloo = dist.ProcessGroupGloo
+        own = fill_in(gloo._Options(), options)
+        interfaces = filter(None, os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
+        # A device starts its loop at once, so the loop is known before it has any connection.
+        with self._lock:
+            before = sockets.gloo_loops().keys()
+            devices = [gloo.create_device(interface=interface) for interface in interfaces]
+            own._devices = devices or [gloo.create_default_device()]
+            loops = sockets.gloo_loops().keys() - before
+            self._standalone_loops = (self._standalone_loops & before) | loops
+        on_abort(lambda: _shut(loops.__contains__))
+        own._threads = 2 * len(own._devices)
+        group = dist.ProcessGroup(options.store, options.rank, options.size)
+        implementation = gloo(options.store, options.rank, options.size, own)
+        register_with(group, self.name, implementation, "cpu", "cuda")
+        return group
+
+    def abort_named_groups(self) -> None:
+        """This reaches a group that is still being made, too."""
+        with self._lock:
+            _shut(lambda loop: loop not in self._standalone_loops)
+
+
+def _shut(chosen: Callable[[str], bool]) -> None:
+    for loop, connections in sockets.gloo_loops().items():
+        if chosen(loop):
+            sockets.shut(connections)

@@ -1,0 +1,116 @@
+"""NCCL: collectives that are queued on the GPU.
+
+torch has two implementations under this name: the first up to 2.14, and `nccl2` from 2.15. In both,
+a watchdog thread notices a timeout or a lost peer, and by default ends the process. If it is told
+to abort only the communicator, the stuck kernel ends without its data, and whoever waited for the
+GPU goes on without an error. Only `get_error` then tells.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+from kubecollective_worker import environment
+from kubecollective_worker.backends import messages
+from kubecollective_worker.backends.base import (
+    Backend,
+    GroupOptions,
+    fill_in,
+    named_groups,
+    register_with,
+)
+from kubecollective_worker.backends.recorder import FlightRecorder
+
+#: NCCL logs each connection. Those inside a host go "via SHM", or "via P2P" of other kinds.
+_BETWEEN_HOSTS = re.compile(r" via (?:NET/([^/\n]+)/|P2P/(MNNVL))")
+
+
+class Nccl(Backend):
+    name = "nccl"
+    needs_gpu = True
+    returns_early = True
+    # torch calls its abort experimental, and destroying a communicator can hang.
+    survives_abort = False
+    # Without the "=", NCCL takes every interface whose name begins so.
+    interface_variable = ("NCCL_SOCKET_IFNAME", "={}")
+    keep_process_variables: ClassVar[Mapping[str, str]] = {
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",  # abort the communicator, and nothing else
+        "TORCH_NCCL_ENABLE_MONITORING": "0",  # a second watchdog, which ends the process anyway
+    }
+    recorder = FlightRecorder("nccl", "nccl2")
+
+    def __init__(self) -> None:
+        self._trace: Path | None = None
+        self._tracing = contextlib.ExitStack()
+
+    def create_group(
+        self, options: GroupOptions, on_abort: Callable[[Callable[[], None]], None]
+    ) -> Any:
+        import torch.distributed as dist
+
+        own = fill_in(dist.ProcessGroupNCCL.Options(), options)
+        implementation = dist.ProcessGroupNCCL(options.store, options.rank, options.size, own)
+        group = dist.ProcessGroup(options.store, options.rank, options.size)
+        group.bound_device_id = options.device
+        register_with(group, self.name, implementation, options.device.type)
+        implementation.eager_connect_single_device(options.device)
+        on_abort(implementation.abort)
+        return group
+
+    def abort_named_groups(self) -> None:
+        # Newest first, as torch does it: some versions of NCCL need one order on all ranks.
+        for group in reversed(named_groups().values()):
+            for implementation in self._implementations(group):
+                implementation.abort()
+
+    def error(self, group: Any) -> str:
+        errors = (each.get_error().name for each in self._implementations(group))
+        error = next((name for name in errors if name != "SUCCESS"), "")
+        if error == "TIMEOUT":
+            return "an NCCL operation timed out"
+        return error and f"its NCCL communicator was aborted, with {error}"
+
+    def refused(self, error: BaseException) -> bool:
+        """What goes wrong in transit comes later, so an error at the call is about its arguments.
+
+        The exceptions are a communicator that has failed already, and a subgroup on Gloo.
+        """
+        import torch.distributed as dist
+
+        text = str(error)
+        failed = messages.is_echo(text) or messages.is_timeout(text)
+        return not (failed or isinstance(error, dist.DistError))
+
+    def trace_connections(self, file: Path) -> None:
+        """NCCL reads these variables once, so the rank's own children need not inherit them."""
+        if os.environ.get("NCCL_DEBUG", "").upper() in ("INFO", "TRACE"):
+            self._trace = _users_debug_file()
+        elif "NCCL_DEBUG_FILE" not in os.environ:
+            self._trace = file
+            debug = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT"}
+            self._tracing.enter_context(environment.changed(debug | {"NCCL_DEBUG_FILE": str(file)}))
+
+    def transports(self) -> set[str]:
+        self._tracing.close()
+        if not (self._trace and self._trace.is_file()):
+            return set()
+        found = _BETWEEN_HOSTS.findall(self._trace.read_text(errors="replace"))
+        return {network or nvlink for network, nvlink in found}
+
+    def _implementations(self, group: Any) -> Iterator[Any]:
+        """NCCL's part of a group, which may mix libraries, as "cpu:gloo,cuda:nccl" does."""
+        for device in group._device_types:
+            if (implementation := group._get_backend(device)).name().startswith(self.name):
+                yield implementation
+
+
+def _users_debug_file() -> Path:
+    """Where NCCL writes the log that the user asked for. A rank's standard output is a file."""
+    pattern = os.environ.get("NCCL_DEBUG_FILE", "/proc/self/fd/1")
+    host = os.uname().nodename.partition(".")[0]
+    return Path(pattern.replace("%h", host).replace("%p", str(os.getpid())))

@@ -1,0 +1,66 @@
+"""Follows the collectives that one call starts on one rank, until they have ended."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch.distributed as dist
+
+from kubecollective_worker import backends
+from kubecollective_worker.rank import gpus, progress
+from kubecollective_worker.seat import Seat
+
+#: The record of a collective's end may lag by a moment.
+_LAG_POLLS = 25
+
+
+class CallCollectives:
+    def __init__(
+        self,
+        groups: Callable[[], Mapping[str, Any]] = progress.groups,
+        check_links: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`groups` gives the role's process groups by name. `check_links` raises if one failed."""
+        self.groups, self._check_links = groups, check_links
+        #: Whether the call may have left work on the rank's GPUs.
+        self.gpu_busy = False
+        self._before: Mapping[str, int] = {}
+
+    def begin(self, seat: Seat) -> None:
+        self._before = progress.entered(self.groups())
+        self.gpu_busy = bool(seat.gpus)
+
+    def wait(self, seat: Seat, seconds: float) -> None:
+        """Wait so long for the GPUs. Raises if a collective has failed there, or a GPU has."""
+        if not (self.gpu_busy and gpus.wait(seat, seconds)):
+            return
+        self.gpu_busy = False
+        for backend in (each for each in backends.ALL if each.returns_early):
+            backend.recorder.ignore_unfinished()  # Only operations that it refused are left.
+            for name, group in self.groups().items():
+                if error := backend.error(group):
+                    raise dist.DistBackendError(f"the process group {name!r} failed: {error}")
+        self._check_links()
+
+    def entered(self) -> dict[str, int]:
+        """How many operations the call has begun, in each group that it has used."""
+        return {
+            name: count - self._before.get(name, 0)
+            for name, count in progress.entered(self.groups()).items()
+            if count != self._before.get(name, 0)
+        }
+
+    def unfinished(self, seat: Seat, entered: Mapping[str, int]) -> frozenset[str]:
+        """The groups of `entered` in which an operation may not have met its peers yet.
+
+        On NCCL that is all of them: even a broadcast that has ended may wait in a buffer.
+        """
+        names = frozenset(entered)
+        if names and not backends.named(seat.backend).returns_early:
+            for _ in range(_LAG_POLLS):
+                if not (names := names.intersection(progress.pending(self.groups()))):
+                    break
+                time.sleep(0.002)
+        return names
