@@ -5,6 +5,17 @@ BIN := .local/venv/bin
 CLUSTER_TOOL := $(BIN)/python -m hack.cluster
 ON_CLUSTER := $(CLUSTER_TOOL) run $(BIN)/python -m
 ISOLATED := $(BIN)/python -m hack.isolated python -m
+WITHOUT_CLUSTER := unit runtime local rehearsal gpu
+
+# A GPU host may be offline, so there the Python that has torch and Ray is used as it is.
+OWN_PYTHON := $(shell $(PYTHON) -c 'from importlib.util import find_spec as has; \
+  print("yes" * all(map(has, ("torch", "ray", "pytest", "pydantic", "cloudpickle"))))')
+ifeq ($(OWN_PYTHON),yes)
+ON_THIS_HOST := PYTHONPATH="$(CURDIR)/sdk:$(CURDIR)/worker_image:$(CURDIR)/operator$${PYTHONPATH:+:$$PYTHONPATH}" \
+  $(PYTHON) -m hack.isolated $(PYTHON) -m
+else
+ON_THIS_HOST := $(PYTHON) -m hack.bootstrap && $(ISOLATED)
+endif
 
 # Which cluster (docs/local-cluster.md), as in `make up NODES=3` or `make demo CLUSTER=kind`.
 ifeq ($(origin NODES),command line)
@@ -14,8 +25,8 @@ ifeq ($(origin CLUSTER),command line)
 export KUBECOLLECTIVE_TEST_CLUSTER := $(CLUSTER)
 endif
 
-.PHONY: help setup lock generate lint test demo up redeploy down bench soak
-.PHONY: test-kueue test-torch-suite test-kuberay-1.5 test-images push-images
+.PHONY: help setup lock generate lint test demo demo-local up redeploy down bench soak
+.PHONY: test-gpu test-kueue test-torch-suite test-kuberay-1.5 test-images push-images
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z][^ ]*:.*## / {printf "%-18s%s\n", $$1, $$2}' Makefile
@@ -40,13 +51,16 @@ lint: setup ## Check style, types, import borders, generated files and the chart
 	$(BIN)/python -m hack.tools helm lint --strict charts/kubecollective
 
 test: lint ## Lint, then run all tests but those of the targets test-*
-	$(ISOLATED) pytest tests/unit tests/runtime
+	$(ISOLATED) pytest $(addprefix tests/,$(WITHOUT_CLUSTER))
 	$(BIN)/python -m hack.simulation pytest tests/operations
-	$(ON_CLUSTER) pytest $(addprefix --ignore=tests/,unit runtime operations kueue fabric)
+	$(ON_CLUSTER) pytest $(addprefix --ignore=tests/,$(WITHOUT_CLUSTER) operations kueue fabric images)
 	$(BIN)/python -m pytest tests/fabric
 
 demo: setup ## Form a group on two nodes, verify it and tear it down
 	@$(ON_CLUSTER) hack.demo
+
+demo-local: setup ## Form a group on this host, train on it and kill a rank. Needs only Python
+	@$(BIN)/python -m hack.isolated --if-possible python -m hack.demo_local
 
 up: setup ## Start a cluster with KubeRay and the chart; then run: . .local/env
 	@$(CLUSTER_TOOL) up
@@ -56,11 +70,19 @@ redeploy: up ## Upgrade the chart and restart the operator from today's source
 down: setup ## Stop the cluster
 	@$(CLUSTER_TOOL) down
 
-bench: setup ## Run the benchmarks, each beside its baseline
+bench: ## Run the benchmarks, each beside its baseline
+ifeq ($(ARGS),gpu)
+	$(ON_THIS_HOST) bench.gpu
+else
+	@$(MAKE) --no-print-directory setup
 	$(ON_CLUSTER) bench $(ARGS)
+endif
 
 soak: setup ## Deal random faults to a group that does checked all-reduces
 	$(ON_CLUSTER) bench.soak $(ARGS)
+
+test-gpu: ## Run NCCL on this host's GPUs, with no Kubernetes. With no GPU, rehearse it
+	$(ON_THIS_HOST) pytest tests/gpu $(ARGS)
 
 test-torch-suite: setup ## Run all the backend tests in torch's wheel against the ray backend
 	$(ISOLATED) tests.runtime.ray_backend.torch_suite $(ARGS)
@@ -72,7 +94,7 @@ test-kuberay-1.5: setup ## Run the main job on the oldest KubeRay that we suppor
 	KUBECOLLECTIVE_TEST_KUBERAY=1.5.0 $(ON_CLUSTER) pytest tests/e2e/test_main_job.py
 
 test-images: setup ## Build the Dockerfiles with buildah, and run the main job from those images
-	KUBECOLLECTIVE_TEST_IMAGES=built $(ON_CLUSTER) pytest tests/e2e/test_main_job.py
+	KUBECOLLECTIVE_TEST_IMAGES=built $(ON_CLUSTER) pytest tests/e2e/test_main_job.py tests/images
 
 push-images: setup ## Build the test images with Docker, and push them to KUBECOLLECTIVE_TEST_REGISTRY
 	@$(CLUSTER_TOOL) push-images

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-NAMES = ["startup", "jobs", "calls", "recovery", "ray_backend", "aggregate", "scale"]
+NAMES = ["startup", "jobs", "calls", "recovery", "gpu", "ray_backend", "aggregate", "scale"]
 
 
 def main(names: list[str]) -> None:

@@ -9,8 +9,6 @@ import argparse
 import collections
 import functools
 import operator
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -22,7 +20,7 @@ from ray.cluster_utils import Cluster
 
 import kubecollective as kc
 from bench import report
-from hack.isolated import routed_interfaces
+from hack import isolated
 
 # The count, the bytes of each, the most that ours may take of the actor's time, and the rounds.
 CASES = {"small": (100_000, 64, 1.0, 1), "large": (2_000, 4 << 20, 0.5, 3)}
@@ -86,9 +84,7 @@ def _loopback_bytes() -> int:
 
 
 def main() -> None:
-    if routed_interfaces():
-        again = [sys.executable, "-m", "bench.aggregate", *sys.argv[1:]]
-        sys.exit(subprocess.call([sys.executable, "-m", "hack.isolated", *again]))
+    isolated.ensure("bench.aggregate")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=CASES)
     only = parser.parse_args().only

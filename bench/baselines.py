@@ -1,26 +1,13 @@
 """KubeRay and Ray Train as their users would run them: a head and two workers, with defaults."""
 
 import json
-import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
+from bench.output import PROGRAMS, moments
 from hack.cluster import Cluster
-
-PROGRAMS = Path(__file__).with_name("programs")
-
-
-def moments(label: str, output: str) -> list[float]:
-    """The times that a program printed. All nodes share this machine's clock."""
-    return sorted(float(found) for found in re.findall(rf"{label} at ([\d.]+)", output))
-
-
-def gaps_after_kills(output: str) -> list[float]:
-    sums = moments("reduced", output)
-    return [min(t for t in sums if t > kill) - kill for kill in moments("killed", output)]
 
 
 def _cluster_spec(cluster: Cluster) -> dict[str, Any]:

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import kubecollective as kc
 from bench import report
-from bench.baselines import PROGRAMS, moments, ray_train_output
+from bench.baselines import ray_train_output
+from bench.output import PROGRAMS, moments
 from hack.cluster import running_cluster
 from hack.groups import AppliedGroup, applied, on_each_node
 

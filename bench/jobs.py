@@ -4,8 +4,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import kubecollective as kc
-from bench import report
-from bench.baselines import PROGRAMS, moments
+from bench import report, warm
+from bench.output import PROGRAMS, moments
 from hack.cluster import running_cluster
 from hack.groups import AppliedGroup, applied, on_each_node
 
@@ -30,12 +30,6 @@ def beside_torchrun(measure: str, group: AppliedGroup, ours: Callable[[], str]) 
 
 
 def main() -> None:
-    def execute(ctx: kc.Context, program: str) -> None:
-        import sys
-
-        sys.argv[1:] = ["0"]
-        exec(program, {})
-
     def as_command() -> str:
         status = job.wait(lambda status: status.completion_time, "the job's end")
         return job.kubectl("logs", status.workers[0].pods[0].name, "-c=worker")
@@ -43,7 +37,7 @@ def main() -> None:
     def through_run() -> str:
         lines: list[str] = []
         with kc.connect("warm", namespace, output=lambda _, line: lines.append(line)) as client:
-            client.run(execute, PROGRAM)
+            warm.run_program(client, PROGRAM, "0")
         return "\n".join(lines)
 
     role = on_each_node({"replicas": 2})
@@ -51,8 +45,8 @@ def main() -> None:
     with running_cluster() as cluster, cluster.namespace("bench") as namespace:
         with applied(cluster, namespace, "job", SPEC | {"workers": [role | command]}) as job:
             beside_torchrun("DDP step, as command", job, as_command)
-        with applied(cluster, namespace, "warm", SPEC | {"workers": [role]}) as warm:
-            beside_torchrun("DDP step, through run", warm, through_run)
+        with applied(cluster, namespace, "warm", SPEC | {"workers": [role]}) as group:
+            beside_torchrun("DDP step, through run", group, through_run)
 
 
 if __name__ == "__main__":

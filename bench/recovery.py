@@ -1,10 +1,10 @@
 """From SIGKILL to the next right all-reduce, beside torchrun and Ray Train; and time to blame."""
 
-import contextlib
 import time
 
 import kubecollective as kc
-from bench import baselines, report
+from bench import baselines, report, warm
+from bench.output import PROGRAMS, gaps_after_kills
 from hack.cluster import Cluster, LocalCluster, running_cluster
 from hack.groups import AppliedGroup, applied
 from kubecollective_worker.coordinator.machine import STEADY_JOB_SECONDS
@@ -12,28 +12,14 @@ from kubecollective_worker.coordinator.machine import STEADY_JOB_SECONDS
 KILLS = 5
 #: Long enough for the next standby to import torch.
 _STANDBY_SECONDS = 5
-_PROGRAM = ["python", "-c", (baselines.PROGRAMS / "killed.py").read_text(), str(KILLS)]
+_PROGRAM = ["python", "-c", (PROGRAMS / "killed.py").read_text(), str(KILLS)]
 _RECOVERY = {"recovery": {"maxRestarts": KILLS + 1}, "releaseAfterFinishedSeconds": 600}
 
 
 def kill_warm_rank(group: AppliedGroup, client: kc.Group) -> tuple[float, float]:
     """Seconds to the next all-reduce and to the blame, both as a client sees them."""
-
-    def reduce(ctx: kc.Context) -> float:
-        import torch
-
-        total = torch.ones(1)
-        torch.distributed.all_reduce(total)
-        return float(total)
-
-    client.run(reduce)
-    time.sleep(_STANDBY_SECONDS)
-    restarts, since, start = group.status.restarts, len(group.history), time.time()
-    with contextlib.suppress(kc.GroupReformed):
-        client.rank(1).run(lambda _: __import__("signal").raise_signal(9))
-    if client.run(reduce) != [2, 2]:
-        raise RuntimeError("the all-reduce after the kill was wrong")
-    healed = time.time()
+    restarts, since = group.status.restarts, len(group.history)
+    start, healed = warm.kill_rank(client, _STANDBY_SECONDS)
     blamed = group.sighting(lambda s: s.group.status.restarts > restarts, "the blame", 60, since)
     return healed - start, blamed.moment - start
 
@@ -50,7 +36,7 @@ def job_and_torchrun(cluster: Cluster, namespace: str) -> tuple[list[float], lis
         ours = group.kubectl("logs", pod, "-c=worker")
         options = ["--standalone", "--nproc-per-node=2", f"--max-restarts={KILLS}", "--no-python"]
         theirs = group.exec(pod, "torchrun", *options, *_PROGRAM, "1")
-    return baselines.gaps_after_kills(ours), baselines.gaps_after_kills(theirs)
+    return gaps_after_kills(ours), gaps_after_kills(theirs)
 
 
 def power_off(cluster: LocalCluster, group: AppliedGroup) -> float:
@@ -65,7 +51,7 @@ def power_off(cluster: LocalCluster, group: AppliedGroup) -> float:
 
 def main() -> None:
     with running_cluster() as cluster, cluster.namespace("bench") as namespace:
-        ray_train = baselines.gaps_after_kills(baselines.ray_train_output(cluster, kills=3))
+        ray_train = gaps_after_kills(baselines.ray_train_output(cluster, kills=3))
         job, torchrun = job_and_torchrun(cluster, namespace)
         report.compare("SIGKILL to all-reduce, job", job, "torchrun", torchrun, 1)
         spec = _RECOVERY | {
@@ -78,9 +64,9 @@ def main() -> None:
             group.wait_ready()
             with kc.connect("warm", namespace) as client:
                 kills = [kill_warm_rank(group, client) for _ in range(KILLS)]
-            warm, blame = zip(*kills, strict=True)
-            report.compare("SIGKILL to all-reduce, warm", warm, "torchrun", torchrun, 1 / 5)
-            report.compare("SIGKILL to all-reduce, warm", warm, "Ray Train", ray_train, 1 / 30)
+            healing, blame = zip(*kills, strict=True)
+            report.compare("SIGKILL to all-reduce, warm", healing, "torchrun", torchrun, 1 / 5)
+            report.compare("SIGKILL to all-reduce, warm", healing, "Ray Train", ray_train, 1 / 30)
             report.bound("SIGKILL to the blame in status", blame, 2)
             if isinstance(cluster, LocalCluster):
                 report.bound("Node powered off, to Ready false", [power_off(cluster, group)], 15)

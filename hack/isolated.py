@@ -4,6 +4,9 @@
 
 Ray listens on every interface, finds its own address by routing toward a public DNS server, and
 asks the cloud metadata addresses even with usage statistics off. In here it does none of that.
+
+With `--if-possible` first, a user who may not make a namespace gets the command run without one.
+That is for `kc.local`, which by itself keeps Ray on loopback and away from those addresses.
 """
 
 import fcntl
@@ -28,12 +31,21 @@ def routed_interfaces() -> set[str]:
     return names - {"lo"}
 
 
+def ensure(module: str) -> None:
+    """If this process has a route out, replace it with `python -m MODULE` in a namespace."""
+    if routed_interfaces():
+        main([sys.executable, "-m", module, *sys.argv[1:]])
+
+
 def main(command: list[str]) -> None:
+    if optional := command[:1] == ["--if-possible"]:
+        command = command[1:]
     if not command:
-        sys.exit("usage: python -m hack.isolated COMMAND [ARGUMENT...]")
+        sys.exit("usage: python -m hack.isolated [--if-possible] COMMAND [ARGUMENT...]")
     environment = {**os.environ, **_ray_environment()}
     try:
-        _leave_the_network()
+        if not optional or _can_leave_the_network():
+            _leave_the_network()
     except OSError as error:
         sys.exit(f"Cannot make a network namespace ({error}). Run this as root.")
     try:
@@ -55,6 +67,17 @@ def _ray_environment() -> dict[str, str]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite the name: use loopback, on Linux too
         "RAY_USAGE_STATS_ENABLED": "0",
     }
+
+
+def _can_leave_the_network() -> bool:
+    """A child tries it, because an attempt that fails halfway cannot be undone."""
+    if not (child := os.fork()):
+        try:
+            _leave_the_network()
+        except OSError:
+            os._exit(1)
+        os._exit(0)
+    return os.waitpid(child, 0)[1] == 0
 
 
 def _leave_the_network() -> None:

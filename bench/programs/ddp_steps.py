@@ -1,5 +1,9 @@
-"""Times DDP steps in every other second, so that two copies can take turns in the same pods."""
+"""Times DDP steps in every other second, so that two copies can take turns in the same pods.
 
+The arguments are the copy's number, 0 or 1, and perhaps the folder in which the two meet.
+"""
+
+import os
 import sys
 import time
 from pathlib import Path
@@ -10,21 +14,28 @@ import torch.distributed as dist
 TURNS = 40
 STEPS = 10
 
+backend = os.environ.get("BENCH_BACKEND", "gloo")
+device = torch.device("cpu")
+if backend == "nccl" and torch.cuda.is_available():
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    torch.cuda.set_device(device)
 if not dist.is_initialized():
-    dist.init_process_group("gloo")
+    dist.init_process_group(backend, device_id=device if device.type == "cuda" else None)
 torch.manual_seed(0)
 model = torch.nn.parallel.DistributedDataParallel(
-    torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(3)))
+    torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(3))).to(device)
 )
-optimizer, inputs = torch.optim.SGD(model.parameters(), lr=0.0), torch.randn(128, 1024)
+optimizer, inputs = torch.optim.SGD(model.parameters(), lr=0.0), torch.randn(128, 1024).to(device)
 # The copy that is up first would otherwise be timed while the other one imports torch.
-Path(f"/dev/shm/copy-{sys.argv[1]}").touch()
-while len(list(Path("/dev/shm").glob("copy-*"))) < 2:
+folder = Path(*sys.argv[2:] or ["/dev/shm"])
+(folder / f"copy-{sys.argv[1]}").touch()
+while len(list(folder.glob("copy-*"))) < 2:
     time.sleep(0.1)
 steps = []
 for _ in range(TURNS):
     start = torch.tensor([(time.time() // 2 + 1) * 2 + int(sys.argv[1])], dtype=torch.float64)
     start -= 2 * (start - time.time() > 2)
+    start = start.to(device)
     dist.broadcast(start, src=0)
     time.sleep(max(0.0, start.item() - time.time()))
     for _ in range(STEPS):
@@ -32,6 +43,8 @@ for _ in range(TURNS):
         optimizer.zero_grad()
         model(inputs).sum().backward()
         optimizer.step()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
         steps.append(time.perf_counter() - before)
 # Printed only now: `run` streams each line at once, whereas torchrun's wait in a buffer.
 if dist.get_rank() == 0:

@@ -21,6 +21,7 @@ from hack.commands import run
 from hack.once import cached, digest
 
 _BASE = "localhost/base"
+_BASE_PACKAGES = "ca-certificates,python3,python3-dev,python3-venv"
 _TRUST = "/etc/ssl/certs/ca-certificates.crt"
 _PRIVATE_MOUNTS = ("unshare", "--mount", "--propagation=private")
 _WORKER = paths.ROOT / "worker_image"
@@ -29,7 +30,9 @@ _WORKER = paths.ROOT / "worker_image"
 def archives() -> dict[str, Path]:
     """The operator is built afresh each time; the worker whenever its Dockerfile has changed."""
     tools.require(buildah="buildah", debootstrap="debootstrap")
-    base = cached("debian-base", "Making a base image", _make_base) / "root"
+    base = (
+        cached(f"debian-base-{digest(_BASE_PACKAGES)}", "Making a base image", _make_base) / "root"
+    )
     names = LOCAL_IMAGES
 
     def build_workers(folder: Path) -> None:
@@ -85,7 +88,7 @@ def _builder(base: Path) -> Iterator[_Builder]:
 
 
 def _make_base(folder: Path) -> None:
-    packages = "--include=ca-certificates,python3,python3-venv"
+    packages = f"--include={_BASE_PACKAGES}"
     run(*_PRIVATE_MOUNTS, "debootstrap", "--variant=minbase", packages, "bookworm", folder / "root")
     for download in (folder / "root/var/cache/apt/archives").glob("*.deb"):
         download.unlink()

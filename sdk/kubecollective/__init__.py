@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from kubecollective.errors import GroupReformed as GroupReformed
     from kubecollective.errors import GroupUnavailable as GroupUnavailable
     from kubecollective.errors import RankError as RankError
+    from kubecollective.local_group.starting import LocalGroup as LocalGroup
     from kubecollective.local_group.starting import local as local
     from kubecollective_worker.actor_groups.api import (
         create_collective_group as create_collective_group,
@@ -54,6 +55,7 @@ _EXPORTS = {
     "Group": "kubecollective.client.group",
     "GroupReformed": "kubecollective.errors",
     "GroupUnavailable": "kubecollective.errors",
+    "LocalGroup": "kubecollective.local_group.starting",
     "RankError": "kubecollective.errors",
     "aggregate": "kubecollective_worker.aggregate",
     "all_gather": "kubecollective_worker.values",

@@ -35,6 +35,12 @@ def send_signal(group, pod, name, *targets, container="worker"):
     return group.exec(pod, *command, container=container, check=False)
 
 
+def evict(group, pod, check=True):
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
+    path = f"/api/v1/namespaces/{group.namespace}/pods/{pod}/eviction"
+    return group.kubectl("create", "--raw", path, "-f=-", input=json.dumps(eviction), check=check)
+
+
 def pod_of(group, rank, role=0):
     return [pod for pod in group.status.workers[role].pods if pod.first_rank <= rank][-1]
 

@@ -1,10 +1,10 @@
-"""GPU groups. The first test has GPUs only in the scheduler's books; the others need real ones."""
+"""GPU groups in pods. Only the last test needs real GPUs. The others only advertise some."""
 
 import pytest
 
 import kubecollective as kc
-from hack import paths
-from tests.e2e.inspection import reason
+from hack import nccl, paths
+from tests.e2e.inspection import evict, pod_of, reason
 
 TAINT = "nvidia.com/gpu=present:NoSchedule"
 
@@ -28,7 +28,7 @@ def test_gpu_pods_find_their_product_and_a_missing_cuda_is_named(local_cluster, 
         try:
             gloo = apply("gloo", {"backend": "gloo", "workers": [role]})
             spec = {"workers": [role | {"ranksPerPod": 1}], "timeouts": {"provisioningSeconds": 5}}
-            nccl = apply("nccl", spec)
+            without_cuda = apply("nccl", spec)
             assert gloo.wait_ready().workers[0].pods[0].node == wanted
             (head,) = gloo.pods("head")
             assert head["spec"]["nodeName"] != wanted
@@ -36,11 +36,64 @@ def test_gpu_pods_find_their_product_and_a_missing_cuda_is_named(local_cluster, 
             with kc.connect(gloo.name, gloo.namespace) as client:
                 assert client.run(binding, timeout=60) == [("0,1,2,3", 0), ("0,1,2,3", 2)]
 
-            status = nccl.wait(lambda s: reason(s, "Stalled") == "NoCUDA", "NoCUDA")
+            status = without_cuda.wait(lambda s: reason(s, "Stalled") == "NoCUDA", "NoCUDA")
             assert "NCCL needs CUDA" in status.condition("Ready").message
             assert (status.backend, status.restarts) == ("nccl", 0)
         finally:
             cluster.kubectl("taint", "node", wanted, f"{TAINT}-")
+
+
+def test_a_rehearsal_of_nccl_in_pods_reports_its_transport_and_heals(
+    local_cluster, namespace, apply
+):
+    """These are the faults that only a kubelet can deal. tests/rehearsal has the others."""
+
+    def add(ctx):
+        import os
+
+        import torch
+
+        total = torch.tensor([ctx.rank + 1], device=ctx.device)
+        torch.distributed.all_reduce(total)
+        return (
+            total.item(),
+            os.environ["NCCL_SOCKET_IFNAME"],
+            ctx.state.setdefault("born", ctx.epoch),
+        )
+
+    def healed(why, rank):
+        status = group.wait(lambda s: s.last_failure and s.last_failure.reason == why, why)
+        assert status.last_failure.rank == rank
+        epoch = group.wait_ready().epoch
+        with kc.connect(group.name, namespace) as client:
+            assert client.run(add, timeout=60) == [(3, "=eth0", epoch)] * 2
+
+    files = (f"--from-file={path}" for path in nccl.SITE.glob("*.py"))
+    local_cluster.kubectl("-n", namespace, "create", "configmap", "rehearsal", *files)
+    variables = {"PYTHONPATH": "/site", "TEST_NCCL_REHEARSAL": "1", "TEST_NCCL_HOST_PER_RANK": "1"}
+    mount = {"name": "worker", "volumeMounts": [{"name": "site", "mountPath": "/site"}]}
+    volume = {"name": "site", "configMap": {"name": "rehearsal"}}
+    role = {
+        "replicas": 2,
+        "gpu": {"count": 1},
+        "env": [{"name": name, "value": value} for name, value in variables.items()],
+        "resources": {"limits": {"memory": "2Gi"}},
+        "template": {"spec": {"containers": [mount], "volumes": [volume]}},
+    }
+    with local_cluster.advertise_gpus(local_cluster.nodes[0], 8, "Any"):
+        group = apply("rehearsal", {"workers": [role]})
+        status = group.wait_ready()
+        assert (status.verification.transport, status.workers[0].hang_detection) == ("Socket", True)
+        with kc.connect(group.name, namespace) as client:
+            client.run(add, timeout=60)
+            with pytest.raises(kc.GroupReformed):
+                client.rank(1).run(
+                    lambda _: [bytearray(b"x") * 2**27 for _ in range(64)], timeout=120
+                )
+        healed("OOMKilled", 1)
+
+        evict(group, pod_of(group, 0).name)
+        healed("Evicted", 0)
 
 
 @pytest.fixture

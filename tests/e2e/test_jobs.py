@@ -11,7 +11,7 @@ import yaml
 from hack import paths
 from hack.groups import on_each_node
 from hack.waiting import wait_for
-from tests.e2e.inspection import logs, pids, pod_of, reason
+from tests.e2e.inspection import evict, logs, pids, pod_of, reason
 
 EXAMPLE = paths.ROOT / "examples/ddp"
 SPEC = yaml.safe_load((EXAMPLE / "group.yaml").read_text())["spec"]
@@ -122,15 +122,7 @@ def test_a_job_restarts_in_place_names_its_culprit_and_stops_gently(job):
     group = job("faulty", SPEC | {"workers": [worker], "recovery": recovery})
     pods = [pod.name for pod in group.wait_ready().workers[0].pods]
     restarted(0)
-    refusal = group.kubectl(
-        *("create", "--raw", f"/api/v1/namespaces/{group.namespace}/pods/{pods[0]}/eviction"),
-        "-f=-",
-        input=json.dumps(
-            {"kind": "Eviction", "metadata": {"name": pods[0]}, "apiVersion": "policy/v1"}
-        ),
-        check=False,
-    )
-    assert "disruption budget" in refusal
+    assert "disruption budget" in evict(group, pods[0], check=False)
 
     order(1, "7")
     failure = restarted(1)

@@ -3,7 +3,6 @@
 After each fault, `healed` checks the blame, the values, who kept their state, and the leftovers.
 """
 
-import json
 import re
 import subprocess
 
@@ -13,6 +12,7 @@ import kubecollective as kc
 from hack.waiting import wait_for
 from tests.e2e import operator_control
 from tests.e2e.inspection import (
+    evict,
     pids,
     pod_of,
     reason,
@@ -281,10 +281,7 @@ def test_a_pod_is_deleted(subject):
 
 
 def test_a_pod_is_evicted(subject):
-    group, name = subject.group, subject.pods[2].name
-    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
-    path = f"/api/v1/namespaces/{group.namespace}/pods/{name}/eviction"
-    group.kubectl("create", "--raw", path, "-f=-", input=json.dumps(eviction))
+    evict(subject.group, subject.pods[2].name)
     subject.healed("Evicted", 2, lost={2, 3}, charged=(0,))
 
 

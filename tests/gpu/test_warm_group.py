@@ -84,7 +84,7 @@ def test_a_link_that_times_out_raises_and_costs_no_state(group, trainer):
         return weights
 
     rollout = Subject(group, "rollout")
-    with pytest.raises(kc.RankError, match="the link 'weights' failed .* timed out"):
+    with pytest.raises(kc.RankError, match=r"the link 'weights' failed .* timed out"):
         rollout.role.run(receive, timeout=120)
     assert link_delivers(group, 8)
     rollout.unharmed()
@@ -159,7 +159,7 @@ def test_a_device_side_assert_replaces_the_processes(trainer):
             sys.modules["rehearsal_gpu"].device_side_assert()
         return "all is well"
 
-    with pytest.raises(kc.GroupReformed, match="rank 1 .*device-side assert triggered"):
+    with pytest.raises(kc.GroupReformed, match=r"rank 1 .*device-side assert triggered"):
         trainer.role.run(index_out_of_bounds, timeout=60)
     assert "index out of bounds" in trainer.healed("DeviceFailed", rank=1, told=True).log_tail
 

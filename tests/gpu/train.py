@@ -1,4 +1,4 @@
-"""Trains with DDP and with FSDP on NCCL. Its first starts fail, in the ways that its arguments name."""
+"""Trains with DDP and with FSDP on NCCL. Its arguments name how its first starts fail."""
 
 import datetime
 import os

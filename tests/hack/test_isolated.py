@@ -38,8 +38,9 @@ def test_a_missing_program_is_named():
 
 
 def test_the_runtime_tests_refuse_to_run_with_a_route(tmp_path):
-    (tmp_path / "conftest.py").symlink_to(paths.ROOT / "tests/conftest.py")
-    (tmp_path / "test_any.py").write_text("def test_any(): pass\n")
+    (tmp_path / "conftest.py").write_text((paths.ROOT / "tests/conftest.py").read_text())
+    (tmp_path / "runtime").mkdir()
+    (tmp_path / "runtime/test_any.py").write_text("def test_any(): pass\n")
     # A link whose two ends are both inside the fresh namespace.
     with_route = """
         ip link add near type veth peer name far && ip link set far up && ip link set near up &&

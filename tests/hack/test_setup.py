@@ -74,7 +74,7 @@ def test_what_cannot_be_installed_is_named_in_one_line(monkeypatch, tmp_path):
         ("e2e", "def test(): pytest.skip()", "true", False),
         ("apiserver", "pytest.skip(allow_module_level=True)", "true", False),
         ("e2e", "def test(): pytest.skip()", "", True),
-        ("runtime", "def test(): pytest.skip()", "true", True),
+        ("unit", "def test(): pytest.skip()", "true", True),
     ],
 )
 def test_in_ci_a_test_on_the_cluster_cannot_be_skipped(tmp_path, folder, skip, ci, passes):

@@ -1,6 +1,7 @@
 """The sequencer, over ranks whose every move the test makes."""
 
 import asyncio
+import dataclasses
 import functools
 import random
 
@@ -322,3 +323,56 @@ def test_a_call_crosses_the_wire_without_the_code_that_the_other_end_holds():
     assert wire.decode_call(wire.decode(data), {"old": b"OLD ZIP", "stale": b""}) == call
     with pytest.raises(ValueError, match="describes"):
         wire.decode(data[:-1])
+
+
+def queued(outcome):
+    """The function has ended, and its collectives are still on the GPU."""
+    return dataclasses.replace(outcome, gpu_busy=True, unfinished=frozenset(outcome.entered))
+
+
+@in_event_loop
+async def test_a_result_is_given_only_after_the_gpu_work_of_every_rank_has_ended():
+    stage = Stage()
+    answer = stage.submit(b"work")
+    await stage.finish(queued(returned(b"", world=1)), returned(b"second", world=1))
+    await until(lambda: len(stage.sent) == 3)
+    rank, request = stage.sent[-1]
+    assert (rank, request.resume, request.payload, answer.done()) == (0, True, b"", False)
+    await stage.finish(returned(b"first", world=1))
+    assert (await answer).values == (b"first", b"second")
+
+
+@in_event_loop
+async def test_a_collective_that_fails_after_its_function_has_returned_fails_the_call():
+    stage = Stage()
+    answer = stage.submit()
+    await stage.finish(queued(returned(b"", world=1)), returned(world=1))
+    await stage.finish(raised(Raised("DistBackendError: timed out", "", distributed=True), world=1))
+    assert (await answer).kind is Kind.RAISED
+    await stage.next_call_works()
+    assert stage.abandoned == [1]
+
+
+@in_event_loop
+async def test_nobody_waits_for_gpu_work_that_has_no_peer():
+    stage = Stage()
+    answer = stage.submit()
+    await stage.finish(queued(returned(b"", world=1)), returned())
+    assert "rank 1 returned without a collective" in (await answer).message
+    await until(lambda: stage.abandoned)
+    assert len(stage.sent) == 2
+
+
+@pytest.mark.parametrize(("ends", "abandoned"), [(True, []), (False, [1])])
+@in_event_loop
+async def test_after_an_error_the_communicator_is_kept_only_if_the_gpu_work_ends(ends, abandoned):
+    stage = Stage()
+    stage.sequencer = Sequencer(stage, dataclasses.replace(QUICK, drain=5 if ends else 0.01))
+    answer = stage.submit()
+    await stage.finish(queued(raised(world=1)), raised(world=1))
+    assert (await answer).kind is Kind.RAISED
+    await until(lambda: len(stage.sent) == 3)
+    if ends:
+        await stage.finish(raised(world=1))
+    await stage.next_call_works()
+    assert stage.abandoned == abandoned

@@ -34,6 +34,8 @@ def validate_spec(data: Mapping[str, Any]) -> GroupSpec:
         document = json.dumps(_without_nulls(data))
     except TypeError as error:
         raise InvalidSpec(f"spec: must hold only JSON values: {error}") from None
+    except RecursionError:
+        raise InvalidSpec("spec: is nested too deeply, or holds itself") from None
     try:
         spec = GroupSpec.model_validate_json(document, strict=True, extra="forbid")
     except ValidationError as error:

@@ -56,7 +56,7 @@ class Unwritten(torch.Tensor):
 
 
 def defer(tensors, kernel):
-    """Make each use of the tensors wait for the kernel. False if another tensor shares one's data."""
+    """Make each use of the tensors wait for the kernel. False if one shares its data."""
 
     def alone(tensor):
         users = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)

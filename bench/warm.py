@@ -1,0 +1,41 @@
+"""What the benchmarks do on a warm group, be it on a cluster or on this host."""
+
+import contextlib
+import time
+
+import kubecollective as kc
+
+
+def run_program(client: kc.Group, program: str, *arguments: str) -> None:
+    """Run a script's text inside the ranks, whose process group is made already."""
+
+    def execute(ctx: kc.Context) -> None:
+        import sys
+
+        sys.argv[1:] = arguments
+        exec(program, {})
+
+    client.run(execute)
+
+
+def kill_rank(client: kc.Group, standby_seconds: float) -> tuple[float, float]:
+    """Kill rank 1 of two, once the standbys have had time to import torch.
+
+    Returns the moments of the kill and of the next right all-reduce, as a client sees them.
+    """
+
+    def reduce(ctx: kc.Context) -> float:
+        import torch
+
+        total = torch.ones(1, device=ctx.device)
+        torch.distributed.all_reduce(total)
+        return float(total)
+
+    client.run(reduce)
+    time.sleep(standby_seconds)
+    start = time.time()
+    with contextlib.suppress(kc.GroupReformed):
+        client.rank(1).run(lambda _: __import__("signal").raise_signal(9))
+    if client.run(reduce) != [2, 2]:
+        raise RuntimeError("the all-reduce after the kill was wrong")
+    return start, time.time()

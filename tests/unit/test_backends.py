@@ -1,0 +1,175 @@
+"""What the backends read from NCCL's log and torch's words, and the reservation of a GPU."""
+
+import ast
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from hack import paths
+from kubecollective_worker import network
+from kubecollective_worker.backends import messages, recorder
+from kubecollective_worker.backends.nccl import Nccl
+from kubecollective_worker.backends.recorder import Counts
+from kubecollective_worker.pod import rundir
+from kubecollective_worker.pod.logs import Log
+from kubecollective_worker.pod.watched import Watched
+from kubecollective_worker.rank import reservation, verification
+
+DEBUG = ("NCCL_DEBUG", "NCCL_DEBUG_SUBSYS", "NCCL_DEBUG_FILE")
+CHANNEL = "pod:7:9 [0] NCCL INFO Channel 00/0 : 0[0] -> 8[0] "
+
+
+@pytest.fixture
+def quiet_nccl(monkeypatch):
+    for name in DEBUG:
+        monkeypatch.delenv(name, raising=False)
+    return Nccl()
+
+
+def test_the_runtime_names_nccl_only_among_the_backends():
+    runtime = paths.ROOT / "worker_image/kubecollective_worker"
+
+    def compares(source):
+        comparisons = (
+            node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Compare)
+        )
+        return any("'nccl'" in ast.unparse(node) for node in comparisons)
+
+    assert compares('fresh = backend == "nccl"')
+    found = {path.parent.name for path in runtime.rglob("*.py") if compares(path.read_text())}
+    assert found <= {"backends"}
+
+
+def test_the_coordinator_needs_no_torch():
+    load = (
+        "import sys; sys.modules['torch'] = None; import kubecollective_worker.coordinator.server"
+    )
+    subprocess.run([sys.executable, "-c", load], check=True)
+
+
+@pytest.mark.parametrize(
+    ("connections", "transports"),
+    [
+        (["[send] via NET/IB/3/GDRDMA", "via P2P/CUMEM/read"], {"IB"}),
+        (["[receive] via NET/Socket/0", "[send] via NET/IB/0(1)/GDRDMA"], {"IB", "Socket"}),
+        (["[send] via NET/AWS Libfabric/0/GDRDMA"], {"AWS Libfabric"}),
+        (["via P2P/MNNVL"], {"MNNVL"}),
+        (["via SHM/direct/direct", "via P2P/IPC"], set()),
+    ],
+)
+def test_the_transport_is_what_nccl_connected_with(quiet_nccl, tmp_path, connections, transports):
+    quiet_nccl.trace_connections(tmp_path / "trace")
+    lines = ["pod:7:9 [0] NCCL INFO Using network Unused", *(CHANNEL + c for c in connections)]
+    with open(os.environ["NCCL_DEBUG_FILE"], "w") as trace:
+        trace.write("\n".join(lines))
+    assert quiet_nccl.transports() == transports
+    assert not any(name in os.environ for name in DEBUG)
+
+
+def test_a_log_that_the_user_asked_for_stays_as_it_is_and_is_read(
+    quiet_nccl, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("NCCL_DEBUG", "info")
+    monkeypatch.setenv("NCCL_DEBUG_FILE", str(tmp_path / "own.%p"))
+    quiet_nccl.trace_connections(tmp_path / "trace")
+    assert [os.environ.get(name) for name in DEBUG] == ["info", None, str(tmp_path / "own.%p")]
+    (tmp_path / f"own.{os.getpid()}").write_text(CHANNEL + "[send] via NET/IB/0")
+    assert quiet_nccl.transports() == {"IB"}
+
+
+def test_nccls_warnings_reach_the_pods_log_without_the_rest_of_its_trace(tmp_path, monkeypatch):
+    monkeypatch.setenv(rundir.VARIABLE, str(tmp_path))
+    watched = Watched(3, os.getpid(), Log(tmp_path / "log", "[rank 3] "))
+    warning = "pod:7:9 [0] ib.cc:99 NCCL WARN NET/IB : Got completion with error 12"
+    rundir.process_file(os.getpid(), "trace").write_text(f"{CHANNEL}\n\n{warning}\n")
+    assert watched.new_lines(final=False).decode() == f"[rank 3] {warning}\n"
+    watched.remove_logs()
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("words", "line"),
+    [
+        ("Operation timed out after ", "[TC] Operation timed out after 600031 ms"),
+        (
+            "Aborting process on rank ",
+            "Aborting process on rank 12 due to timeout - timeout watchdog",
+        ),
+        (
+            "NCCL operation timed out",
+            "torch.distributed.DistBackendError: NCCL operation timed out",
+        ),
+    ],
+)
+def test_the_timeouts_of_nccl2_are_known_by_the_words_in_torchs_library(words, line):
+    import torch
+
+    library = os.path.join(torch.__path__[0], "lib", "libtorch_cuda.so")
+    assert words in line
+    assert subprocess.run(["grep", "-qF", words, library]).returncode == 0
+    assert messages.is_timeout(line)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "curl: (28) Operation timed out after 30001 milliseconds",
+        "Aborting process on rank 0 due to error - timeout watchdog detected operation error",
+    ],
+)
+def test_a_ranks_own_trouble_is_neither_a_timeout_nor_an_echo(line):
+    assert not messages.is_timeout(line)
+    assert not messages.is_echo(line)
+
+
+def test_the_recorder_is_turned_on_unless_the_user_has_sized_it():
+    assert recorder.variables({}) == {"TORCH_FR_BUFFER_SIZE": "2000"}
+    assert recorder.variables({"TORCH_FR_BUFFER_SIZE": "0"}) == {}
+    assert recorder.variables({"TORCH_NCCL_TRACE_BUFFER_SIZE": "9000"}) == {}
+
+
+@pytest.mark.parametrize(
+    ("after", "counted"),
+    [(Counts(1, 1), True), (None, False), (Counts(1, -1), False)],
+    ids=["it counts", "it is off", "it sees no end"],
+)
+def test_a_recorder_must_count_both_the_start_and_the_end(monkeypatch, after, counted):
+    backend, before = Nccl(), {"an earlier group": Counts(7, 7)}
+    monkeypatch.setattr(verification, "_RECORD_SECONDS", 0.01)
+    monkeypatch.setattr(backend, "counts", lambda: before | ({"new": after} if after else {}))
+    assert verification.was_counted(backend, before) is counted
+
+
+def test_each_backend_is_given_exactly_the_interface_of_the_ranks_address():
+    assert network.interface_variables("127.0.0.1") == {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "=lo",
+    }
+
+
+def test_a_link_gets_the_gpu_only_between_calls_or_while_one_waits_for_it(monkeypatch):
+    monkeypatch.setattr(reservation, "PATIENCE_SECONDS", 0.01)
+    drained, gpu = threading.Event(), reservation.Reservation(lambda: drained.set())
+    gpu.begin_work()
+    assert not gpu.reserve("weights", 1)
+    gpu.release("weights", 1)
+    with gpu.paused():
+        assert drained.is_set()
+        assert gpu.reserve("weights", 2)
+        assert not gpu.reserve("rewards", 3)
+        gpu.release("weights", 2)
+    gpu.end_work()
+
+    assert gpu.reserve("weights", 4)
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(gpu.begin_work)
+        gpu.release("weights", 2)  # late, and about an epoch that is over
+        assert gpu.reserve("weights", 4)
+        assert not call.done()
+        gpu.release("weights", 4)
+        call.result(10)
+    assert not gpu.reserve("weights", 5)

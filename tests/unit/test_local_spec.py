@@ -1,0 +1,125 @@
+"""What a local group makes of a manifest and of this host, before any process starts."""
+
+import asyncio
+import io
+
+import pytest
+
+import kubecollective as kc
+from hack import paths
+from kubecollective.api import CollectiveGroup, InvalidSpec, Metadata, validate_spec
+from kubecollective.local_group import host
+from kubecollective.local_group.folder import Folder
+from kubecollective.plugin import manifest
+from kubecollective_operator.local.cluster import HostCluster
+
+CLEAN = (paths.ROOT / "examples/smallest.yaml").read_text()
+
+
+def read(text, encoding="utf-8"):
+    return manifest.read(io.BytesIO(text.encode(encoding)))
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (CLEAN.replace("\n", "\r\n"), "utf-8-sig"),
+        (CLEAN, "utf-16"),
+        (f"---\nkind: ConfigMap\n---\n{CLEAN}---\n", "utf-8"),
+        (f"{CLEAN}status: {{phase: Ready}}\n", "utf-8"),
+    ],
+)
+def test_a_manifest_reads_the_same_however_it_was_saved(text, encoding):
+    assert read(text, encoding) == (
+        "demo",
+        validate_spec({"workers": [{"replicas": 2, "ranksPerPod": 2}]}),
+    )
+
+
+def test_a_date_in_a_command_stays_text():
+    _, spec = read(CLEAN.replace("ranksPerPod: 2", "command: [echo, 2026-01-31]"))
+    assert spec.workers[0].command == ["echo", "2026-01-31"]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("", "holds 0"),
+        (f"{CLEAN}---\n{CLEAN}", "holds 2"),
+        (CLEAN.replace("  workers", "\tworkers"), "not valid YAML"),
+        (CLEAN.replace("ranksPerPod", "replicas"), "'replicas' stands twice"),
+        (CLEAN.replace("v1alpha1", "v2"), "apiVersion must be"),
+        (CLEAN.replace("spec:", "specs:"), "unknown field 'specs'"),
+        (CLEAN.replace("ranksPerPod", "ranksperpod"), "ranksperpod: unknown field"),
+        (f"{CLEAN}  env: &loop [*loop]\n", "nested too deeply"),
+        ("#" * (manifest.MAX_BYTES + 1), "larger than 3 MiB"),
+    ],
+    ids=lambda value: value[-20:],
+)
+def test_a_bad_manifest_is_refused_with_its_cause(text, words):
+    with pytest.raises((kc.Error, InvalidSpec), match=words):
+        read(text)
+
+
+@pytest.mark.parametrize(
+    ("variable", "words"),
+    [
+        ({"name": "RATE", "value": 0.1}, r"env\[0\].value: must be text"),
+        ({"value": "x"}, r"env\[0\].name"),
+        ({"name": "A", "valeu": "x"}, r"env\[0\].valeu: unknown field"),
+    ],
+)
+def test_a_variable_that_the_api_server_would_refuse_is_refused(variable, words):
+    with pytest.raises(InvalidSpec, match=words):
+        kc.local({"workers": [{"env": [variable]}]})
+
+
+@pytest.mark.parametrize("name", ["", "../up", "Capital", "a" * 64])
+def test_a_name_that_the_api_server_would_refuse_is_refused(name):
+    with pytest.raises(InvalidSpec, match=r"metadata\.name"):
+        kc.local({"workers": [{}]}, name=name)
+
+
+def test_the_fields_that_choose_nodes_are_named_and_the_rest_is_kept():
+    _, spec = read((paths.ROOT / "examples/gpu.yaml").read_text())
+    kept, ignored = host.without_cluster_fields(spec)
+    assert kept == validate_spec({"workers": [{"replicas": 2, "gpu": {"count": 8}}]})
+    assert ignored == [
+        "spec.topologyKeys",
+        "spec.workers[0].resources",
+        "spec.workers[0].gpu.product",
+    ]
+
+
+@pytest.mark.parametrize(("visible", "shown"), [("", 0), ("-1", 0), ("3", 1)])
+def test_too_few_gpus_are_refused_at_once(monkeypatch, visible, shown):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    with pytest.raises(kc.Error, match=f"needs 2 GPUs, and this host shows {shown}"):
+        kc.local({"workers": [{"replicas": 2, "gpu": {}}]})
+
+
+def test_without_a_choice_the_gpus_are_those_that_the_driver_lists(monkeypatch, tmp_path):
+    listing = "GPU 0: H100 (UUID: GPU-a)\\n  MIG 1g.10gb Device 0\\nGPU 1: H100\\nGPU 2: H100\\n"
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nprintf '{listing}'")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert host.gpus_for(validate_spec({"workers": [{"gpu": {"count": 2}}]})) == ["0", "1"]
+    with pytest.raises(kc.Error, match="shows 3"):
+        host.gpus_for(validate_spec({"workers": [{"gpu": {"count": 4}}]}))
+
+
+def test_a_pod_that_is_removed_is_made_again_with_the_same_gpus():
+    spec = validate_spec({"workers": [{"replicas": 2, "gpu": {"count": 2}}]})
+    group = CollectiveGroup(metadata=Metadata(name="demo", uid="uid"), spec=spec)
+    folder = Folder.create(group)
+    try:
+        cluster = HostCluster(group, folder, "secret", ["4", "5", "6", "7"])
+        head, first, second = cluster.observe_pods()
+        asyncio.run(cluster.replace(first.uid))
+        assert cluster.observe_pods()[::2] == (head, second)
+        assert cluster.observe_pods()[1].uid != first.uid
+        assert [pod.gpus for pod in cluster._pods] == [(), ["4", "5"], ["6", "7"]]
+        asyncio.run(cluster.stop())
+    finally:
+        folder.remove()
