@@ -8,14 +8,12 @@ ISOLATED := $(BIN)/python -m hack.isolated python -m
 WITHOUT_CLUSTER := unit runtime local rehearsal gpu
 
 # A GPU host may be offline, so there the Python that has torch and Ray is used as it is.
-OWN_PYTHON := $(shell $(PYTHON) -c 'from importlib.util import find_spec as has; \
-  print("yes" * all(map(has, ("torch", "ray", "pytest", "pydantic", "cloudpickle"))))')
-ifeq ($(OWN_PYTHON),yes)
-ON_THIS_HOST := PYTHONPATH="$(CURDIR)/sdk:$(CURDIR)/worker_image:$(CURDIR)/operator$${PYTHONPATH:+:$$PYTHONPATH}" \
-  $(PYTHON) -m hack.isolated $(PYTHON) -m
-else
-ON_THIS_HOST := $(PYTHON) -m hack.bootstrap && $(ISOLATED)
-endif
+OWN_PYTHON = $(shell $(PYTHON) -c 'from importlib.util import find_spec as has; \
+  print("yes" * all(map(has, ("torch", "ray", "pytest", "kubernetes", "cloudpickle", "pydantic"))))')
+SOURCES = $(CURDIR)/sdk:$(CURDIR)/worker_image:$(CURDIR)/operator
+ON_THIS_HOST = $(if $(OWN_PYTHON), \
+  PYTHONPATH="$(SOURCES)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m hack.isolated $(PYTHON) -m, \
+  $(PYTHON) -m hack.bootstrap && $(ISOLATED))
 
 # Which cluster (docs/local-cluster.md), as in `make up NODES=3` or `make demo CLUSTER=kind`.
 ifeq ($(origin NODES),command line)

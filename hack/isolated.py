@@ -5,12 +5,14 @@
 Ray listens on every interface, finds its own address by routing toward a public DNS server, and
 asks the cloud metadata addresses even with usage statistics off. In here it does none of that.
 
-With `--if-possible` first, a user who may not make a namespace gets the command run without one.
-That is for `kc.local`, which by itself keeps Ray on loopback and away from those addresses.
+A user who may not make a namespace gets the command run without one if there is no route out
+anyway, or with `--if-possible` first. That is for `kc.local`, which by itself keeps Ray on loopback
+and away from those addresses.
 """
 
 import fcntl
 import os
+import site
 import socket
 import struct
 import sys
@@ -44,7 +46,7 @@ def main(command: list[str]) -> None:
         sys.exit("usage: python -m hack.isolated [--if-possible] COMMAND [ARGUMENT...]")
     environment = {**os.environ, **_ray_environment()}
     try:
-        if not optional or _can_leave_the_network():
+        if (routed_interfaces() and not optional) or _can_leave_the_network():
             _leave_the_network()
     except OSError as error:
         sys.exit(f"Cannot make a network namespace ({error}). Run this as root.")
@@ -63,6 +65,7 @@ def _ray_environment() -> dict[str, str]:
     return {
         "HOME": str(home),
         "KUBECOLLECTIVE_CACHE": str(paths.cache()),  # which would otherwise move with HOME
+        "PYTHONUSERBASE": site.getuserbase(),  # and so would this
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite the name: use loopback, on Linux too
         "RAY_USAGE_STATS_ENABLED": "0",

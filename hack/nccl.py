@@ -1,24 +1,18 @@
 """Runs NCCL groups on this host for tests and benchmarks: on its GPUs, or as a rehearsal.
 
-This imports only the standard library, because a GPU host may have none of the other tools.
+This imports nothing of the cluster's tools, which a bare GPU host lacks.
 """
 
 import functools
 import os
-import shutil
-import subprocess
 
 from hack import paths
+from kubecollective.local_group import host
 
 SITE = paths.ROOT / "tests" / "rehearsal" / "site"
 
 
-@functools.cache
-def gpu_count() -> int:
-    if not shutil.which("nvidia-smi"):
-        return 0
-    listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, check=False).stdout
-    return sum(line.startswith(b"GPU ") for line in listed.splitlines())
+gpu_count = functools.cache(host.installed_gpus)
 
 
 def variables(gpus: int, rehearsal: bool, host_per_rank: bool) -> dict[str, str]:
@@ -32,6 +26,8 @@ def variables(gpus: int, rehearsal: bool, host_per_rank: bool) -> dict[str, str]
         "PYTHONPATH": os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")])),
         "TEST_NCCL_HOST_PER_RANK": "1" if host_per_rank else "",
         "TEST_NCCL_REHEARSAL": "1" if rehearsal else "",
+        # Up to torch 2.14, a job's watchdog sleeps four times this long before it ends the process.
+        "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "250",
     }
 
 

@@ -38,17 +38,14 @@ def processes(folder):
     return found
 
 
-def open_files(pid):
-    found = []
-    for descriptor in Path(f"/proc/{pid}/fd").glob("*"):
-        with contextlib.suppress(OSError):
-            found.append(os.readlink(descriptor))
-    return found
-
-
 def gpu_users(folder):
-    """The group's processes that have started CUDA, without which none holds GPU memory."""
-    return {pid for pid in processes(folder) if "nvidia-uvm" in " ".join(open_files(pid))}
+    """The group's processes that have a CUDA context, without which none holds GPU memory."""
+    found = set()
+    for pid in processes(folder):
+        with contextlib.suppress(OSError):
+            if "nvidia-uvm" in Path(f"/proc/{pid}/maps").read_text():
+                found.add(pid)
+    return found
 
 
 def send(name, *pids):

@@ -91,6 +91,27 @@ def test_a_link_that_times_out_raises_and_costs_no_state(group, trainer):
     trainer.unharmed()
 
 
+def test_a_link_that_breaks_raises_even_if_its_group_was_kept_from_an_earlier_call(group):
+    def receive(ctx):
+        import torch
+
+        weights = torch.zeros(100_000, device=ctx.device)
+        torch.distributed.broadcast(weights, group_src=0, group=ctx.state["link"])
+        (group_folder / "receiving").touch()
+        return weights
+
+    rollout, group_folder = Subject(group, "rollout"), group.folder
+    rollout.role.run(lambda ctx: ctx.state.update(link=ctx.link("weights")))
+    receiving = rollout.role.submit(receive, timeout=120)
+    wait_for((group_folder / "receiving").exists, "the broadcast to begin")
+    group.role("trainer").reset()
+    with pytest.raises(kc.RankError, match="what it delivered cannot be trusted"):
+        receiving.result()
+    rollout.role.run(lambda ctx: ctx.state.pop("link") and None)
+    assert link_delivers(group, 6)
+    rollout.unharmed()
+
+
 @pytest.mark.parametrize("mistake", ["a tensor on the CPU", "a tensor with gaps", "a typo"])
 def test_a_harmless_error_costs_no_state(trainer, mistake):
     def err(ctx, mistake):

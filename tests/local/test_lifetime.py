@@ -27,10 +27,9 @@ WITH_OUTER_ADDRESS = (
 )
 UNPRIVILEGED = ("unshare", "--map-user=1000", "--map-group=1000")
 JOB = """
-import signal, subprocess, sys, time, torch
+import signal, subprocess, time, torch
 def save(*_):
     print("saved a checkpoint")
-    sys.exit(0)
 signal.signal(signal.SIGTERM, save)
 subprocess.Popen(["sleep", "600"], start_new_session=True)
 torch.distributed.init_process_group("gloo")
@@ -39,8 +38,11 @@ time.sleep(600)
 """
 CALLER = """
 import os, sys, time, kubecollective as kc
-group = kc.local({"workers": [{}]})
-group.run(lambda ctx: __import__("tempfile").mkstemp())
+def own_group(ctx):
+    import tempfile, torch
+    tempfile.mkstemp()
+    torch.distributed.init_process_group("gloo", "tcp://localhost:29500", rank=0, world_size=1)
+kc.local({"workers": [{"defaultProcessGroup": False}]}).run(own_group)
 if not (child := os.fork()):
     time.sleep(600)
 print(child, flush=True)
@@ -84,6 +86,14 @@ def listening_addresses(pid):
     return found
 
 
+def read_from_both_ranks(process, text):
+    waiting = {f"[rank {rank}] {text}\n" for rank in range(2)}
+    while waiting:
+        line = process.stdout.readline()
+        assert line, f"the output ended without {waiting}"
+        waiting.discard(line)
+
+
 def leftovers(scratch):
     """A function that lists what is left of the group that runs in `scratch` now."""
     (folder,) = scratch.iterdir()
@@ -103,30 +113,30 @@ def test_a_job_listens_only_on_loopback_and_ctrl_c_lets_it_save_and_leaves_nothi
     shared = set(os.listdir("/dev/shm"))
     plugin = start(*WITH_OUTER_ADDRESS, "kubectl-collective", "local", "-f", "-")
     role = {"replicas": 2, "command": ["python", "-c", JOB]}
+    spec = {"workers": [role], "timeouts": {"teardownSeconds": 600}}
     manifest = {"apiVersion": "kubecollective.io/v1alpha1", "kind": "CollectiveGroup"}
-    json.dump(manifest | {"metadata": {"name": "job"}, "spec": {"workers": [role]}}, plugin.stdin)
+    json.dump(manifest | {"metadata": {"name": "job"}, "spec": spec}, plugin.stdin)
     plugin.stdin.close()
-    waiting = {"[rank 0] training\n", "[rank 1] training\n"}
-    for line in plugin.stdout:
-        if not (waiting := waiting - {line}):
-            break
+    read_from_both_ranks(plugin, "training")
     assert listening_addresses(plugin.pid) == {"127.0.0.1"}
 
     left = leftovers(scratch)
     plugin.send_signal(signal.SIGINT)
-    assert plugin.stdout.read().count("saved a checkpoint") == 2
-    assert plugin.wait() == 130
+    read_from_both_ranks(plugin, "saved a checkpoint")
+    plugin.send_signal(signal.SIGINT)  # The ranks would take all of their five minutes.
+    assert plugin.wait(60) == 130
     assert left() == []
     assert set(os.listdir("/dev/shm")) <= shared
 
 
 @pytest.mark.parametrize("end", ["exit", "SIGKILL"])
 def test_an_unprivileged_callers_end_leaves_nothing_though_its_fork_lives_on(start, scratch, end):
-    caller = start(*UNPRIVILEGED, sys.executable, "-c", CALLER)
+    caller = start(*WITH_OUTER_ADDRESS, *UNPRIVILEGED, sys.executable, "-c", CALLER)
     fork = int(caller.stdout.readline())
     try:
         left = leftovers(scratch)
         assert left()
+        assert listening_addresses(caller.pid) == {"127.0.0.1"}
         if end == "exit":
             caller.stdin.close()
             assert (caller.wait(), left()) == (0, [])

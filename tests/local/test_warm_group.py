@@ -27,6 +27,7 @@ def group(tmp_path_factory):
         "env": [
             *({"name": name, "value": value} for name, value in variables.items()),
             {"name": "TOKEN", "valueFrom": {"secretKeyRef": {"name": "hub", "key": "token"}}},
+            {"name": "HEADER", "value": "Bearer $(TOKEN)"},
         ],
         "workers": [{"ranksPerPod": 2, "actor": "tally:Tally"}],
         "recovery": {"standby": False},
@@ -34,19 +35,26 @@ def group(tmp_path_factory):
     }
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(work)
-        patch.setenv("TOKEN", "the caller's")
+        patch.setenv("TOKEN", "$$ecret")
         with pytest.warns(UserWarning, match=r"ignored: spec.env\[3\].valueFrom$") as warned:
             group = kc.local(spec, name="bare")
         assert [warning.filename for warning in warned] == [__file__]
+        with pytest.warns(UserWarning, match="ignored"):
+            assert kc.local(spec, name="bare").folder == group.folder
         patch.setenv("KUBECOLLECTIVE_LOCAL", str(group.folder))
         with group:
             yield group
 
 
 def test_variables_are_expanded_as_in_a_pod_and_the_actor_comes_from_the_working_folder(group):
-    found = group.rank(0).run(lambda ctx: [os.environ[name] for name in ("GREETING", "TOKEN")])
-    assert found == ["bare $(HOME) $(UNKNOWN); `id`", "the caller's"]
+    found = group.rank(0).run(lambda ctx: [os.environ[name] for name in ("GREETING", "HEADER")])
+    assert found == ["bare $(HOME) $(UNKNOWN); `id`", "Bearer $$ecret"]
     assert group.call("name") == ["tally"] * 2
+
+
+def test_another_spec_under_the_same_name_is_refused(group):
+    with pytest.raises(kc.Error, match="runs with another spec"):
+        kc.local({"workers": [{}]}, name="bare")
 
 
 def test_calls_and_commands_need_no_numpy(group):
@@ -90,7 +98,7 @@ def test_if_its_operator_is_killed_nothing_is_left_and_clients_are_told(group):
     pids = list(processes(group.folder))
     send("KILL", operator_pid(group.folder))
     wait_for(lambda: all(map(kernel.gone, pids)), "the group's processes to end")
-    with pytest.raises(kc.GroupUnavailable, match="the local group bare has ended"):
+    with pytest.raises(kc.GroupUnavailable, match="bare has ended: its operator ended with -9"):
         group.run(lambda ctx: None)
     group.delete()
     assert not group.folder.exists()

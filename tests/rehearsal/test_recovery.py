@@ -76,6 +76,22 @@ def test_the_fabric_check_and_collectives_on_values_leave_the_group_as_it_was(gr
     subject.unharmed()
 
 
+def test_sends_on_a_gloo_subgroup_are_no_stray_collective(group, subject):
+    def fan_out(ctx):
+        import torch
+        import torch.distributed as dist
+
+        gloo, value = dist.new_group(backend="gloo"), torch.tensor([7 * (ctx.rank == 0)])
+        for peer in range(1, 4) if ctx.rank == 0 else ():
+            dist.send(value, peer, group=gloo)
+        if ctx.rank:
+            dist.recv(value, 0, group=gloo)
+        return value.item()
+
+    assert group.run(fan_out, timeout=60) == [7] * 4
+    subject.unharmed()
+
+
 def test_a_call_returns_only_when_its_collectives_have_ended(subject):
     def add_late(ctx):
         import time

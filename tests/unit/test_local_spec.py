@@ -2,14 +2,23 @@
 
 import asyncio
 import io
+from pathlib import Path
 
 import pytest
 
 import kubecollective as kc
 from hack import paths
-from kubecollective.api import CollectiveGroup, InvalidSpec, Metadata, validate_spec
+from kubecollective.api import (
+    CollectiveGroup,
+    GroupSpec,
+    InvalidSpec,
+    Metadata,
+    Role,
+    validate_spec,
+)
 from kubecollective.local_group import host
 from kubecollective.local_group.folder import Folder
+from kubecollective.local_group.logs import LogFollower
 from kubecollective.plugin import manifest
 from kubecollective_operator.local.cluster import HostCluster
 
@@ -52,6 +61,7 @@ def test_a_date_in_a_command_stays_text():
         (CLEAN.replace("spec:", "specs:"), "unknown field 'specs'"),
         (CLEAN.replace("ranksPerPod", "ranksperpod"), "ranksperpod: unknown field"),
         (f"{CLEAN}  env: &loop [*loop]\n", "nested too deeply"),
+        ("[" * 3000, "nested too deeply"),
         ("#" * (manifest.MAX_BYTES + 1), "larger than 3 MiB"),
     ],
     ids=lambda value: value[-20:],
@@ -82,13 +92,48 @@ def test_a_name_that_the_api_server_would_refuse_is_refused(name):
 
 def test_the_fields_that_choose_nodes_are_named_and_the_rest_is_kept():
     _, spec = read((paths.ROOT / "examples/gpu.yaml").read_text())
-    kept, ignored = host.without_cluster_fields(spec)
+    kept, warning = host.fit(spec)
     assert kept == validate_spec({"workers": [{"replicas": 2, "gpu": {"count": 8}}]})
-    assert ignored == [
-        "spec.topologyKeys",
-        "spec.workers[0].resources",
-        "spec.workers[0].gpu.product",
-    ]
+    assert warning.endswith(
+        ": spec.topologyKeys, spec.workers[0].resources, spec.workers[0].gpu.product"
+    )
+
+
+def test_a_variable_that_would_lead_away_from_loopback_is_named_and_dropped():
+    variables = [{"name": name, "value": "eth0"} for name in ("OWN", "NCCL_SOCKET_IFNAME")]
+    kept, warning = host.fit(validate_spec({"workers": [{"env": variables}]}))
+    assert kept.workers[0].env == variables[:1]
+    assert warning.endswith(": spec.workers[0].env[1] (NCCL_SOCKET_IFNAME)")
+
+
+def test_a_spec_object_is_held_to_the_rules_too():
+    with pytest.raises(InvalidSpec, match="two entries have the same role"):
+        kc.local(GroupSpec(workers=[Role(), Role()]))
+
+
+def test_an_operator_that_cannot_start_says_why_and_leaves_nothing(monkeypatch, tmp_path):
+    (tmp_path / "aiohttp.py").write_text("raise ImportError('it is too old')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    before = set(Path("/tmp").glob("kc-*"))
+    with pytest.raises(kc.GroupUnavailable, match=r"(?s)operator ended with 1.*it is too old"):
+        kc.local({"workers": [{}]})
+    assert set(Path("/tmp").glob("kc-*")) <= before
+
+
+def test_an_error_in_the_output_is_raised_once_and_the_logs_are_still_read(tmp_path):
+    def on_line(role, rank, pod, text):
+        lines.append((role, rank, pod, text))
+        if text == "first":
+            raise BrokenPipeError
+
+    (tmp_path / "trainer.pod.worker").write_text("Ray's own\n[rank 2] first\n[rank 3] second\n")
+    lines = []
+    follower = LogFollower(tmp_path, on_line)
+    with pytest.raises(BrokenPipeError):
+        follower.catch_up()
+    follower.catch_up()
+    follower.close()
+    assert lines == [("trainer", 2, "pod", "first"), ("trainer", 3, "pod", "second")]
 
 
 @pytest.mark.parametrize(("visible", "shown"), [("", 0), ("-1", 0), ("3", 1)])
@@ -105,6 +150,7 @@ def test_without_a_choice_the_gpus_are_those_that_the_driver_lists(monkeypatch, 
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     assert host.gpus_for(validate_spec({"workers": [{"gpu": {"count": 2}}]})) == ["0", "1"]
+    assert host.gpus_for(validate_spec({"workers": [{"gpu": {}}]}), taken=["0"]) == ["1"]
     with pytest.raises(kc.Error, match="shows 3"):
         host.gpus_for(validate_spec({"workers": [{"gpu": {"count": 4}}]}))
 

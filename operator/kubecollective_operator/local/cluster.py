@@ -33,6 +33,8 @@ _RAY_OPTIONS = {
     "dashboard-agent-listen-port": "0",
 }
 
+_ENTRY = "kubecollective_worker/pod/entry.py"
+
 _pod_numbers = itertools.count()
 
 
@@ -109,12 +111,13 @@ class HostCluster:
             port=self._ports.coordinator,
         )
         home = self._folder.path / str(number)
-        place = environment.Place(pod.uid, home, self._ports, gpus, self._folder.token.read_text())
+        runtime, token = self._folder.runtime, self._folder.token.read_text()
+        place = environment.Place(pod.uid, home, runtime, self._ports, gpus, token)
         start = self._ray_start(group["rayStartParams"], home, is_head=role is None)
         containers = [
             HostContainer(
                 container["name"],
-                kind=container["command"][-1],
+                command=[sys.executable, str(runtime / _ENTRY), container["command"][-1]],
                 variables=environment.variables(container, place)
                 | {"KUBERAY_GEN_RAY_START_CMD": start},
                 log=self._folder.logs / f"{role or 'head'}.{pod.name}.{container['name']}",

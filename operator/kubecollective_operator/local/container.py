@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from kubecollective_operator.observation import Container, Crash
-from kubecollective_worker.pod import entry
 from kubecollective_worker.pod.logs import Log
 from kubecollective_worker.process import Process
 
@@ -19,9 +17,10 @@ _RESTART_SECONDS = 5.0
 
 
 class HostContainer:
-    def __init__(self, name: str, kind: str, variables: Mapping[str, str], log: Path) -> None:
-        """`kind` is the argument of the pod's first process."""
-        self._name, self._kind, self._variables, self._log = name, kind, variables, log
+    def __init__(
+        self, name: str, command: Sequence[str], variables: Mapping[str, str], log: Path
+    ) -> None:
+        self._name, self._command, self._variables, self._log = name, command, variables, log
         self._process: Process | None = None
         self._crash: Crash | None = None
         self._not_before = 0.0
@@ -41,8 +40,7 @@ class HostContainer:
             return False
         self._not_before = time.monotonic() + _RESTART_SECONDS
         with self._log.open("ab") as output:
-            command = [sys.executable, entry.__file__, self._kind]
-            self._process = Process(command, self._variables, output=output)
+            self._process = Process(self._command, self._variables, output=output)
         return True
 
     async def stop(self) -> None:

@@ -4,25 +4,22 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
+import site
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kubecollective.local_group import folder
+import kubecollective
+import kubecollective_worker
+from kubecollective.local_group.host import RESERVED_VARIABLES
 from kubecollective_operator.manifests import names
 from kubecollective_operator.observation import Json
-from kubecollective_worker import backends
 from kubecollective_worker.pod import rundir
 
 HOST = "127.0.0.1"
 
-#: In the caller's environment, these would lead to another group, or away from loopback.
-_NOT_INHERITED = {
-    folder.VARIABLE,
-    "RAY_ADDRESS",
-    *(backend.interface_variable[0] for backend in backends.ALL if backend.interface_variable),
-}
 _REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
 
 
@@ -39,9 +36,22 @@ class Place:
     uid: str
     #: Holds its temporary files, Ray's among them.
     home: Path
+    runtime: Path
     ports: Ports
     gpus: Sequence[str]
     token: str
+
+
+def install_runtime(runtime: Path) -> None:
+    """Link our packages alone, because a pod puts their folder first on its PYTHONPATH."""
+    (runtime / "bin").mkdir(parents=True)
+    for package in (kubecollective, kubecollective_worker):
+        (runtime / package.__name__).symlink_to(package.__path__[0])
+    # A link would lead out of a virtualenv.
+    for name, arguments in {"python": "", "python3": "", "ray": "-m ray.scripts.scripts"}.items():
+        script = runtime / "bin" / name
+        script.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} {arguments} "$@"\n')
+        script.chmod(0o700)
 
 
 def make_home(home: Path) -> None:
@@ -51,10 +61,12 @@ def make_home(home: Path) -> None:
 
 
 def variables(container: Json, place: Place) -> dict[str, str]:
-    inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+    inherited = {
+        name: value for name, value in os.environ.items() if name not in RESERVED_VARIABLES
+    }
     defaults = {
-        # So `python` in a job's command, and `ray`, are those of the caller.
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
+        "PYTHONUSERBASE": site.getuserbase(),  # which would otherwise move with the head's HOME
         "TMPDIR": str(place.home / "tmp"),
         "TORCH_FR_DUMP_TEMP_FILE": str(place.home / "tmp" / "flight-recorder-"),
     }
@@ -65,6 +77,7 @@ def variables(container: Json, place: Place) -> dict[str, str]:
         "KUBECOLLECTIVE_POD_UID": place.uid,
         "RAY_AUTH_TOKEN": place.token,
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite the name: use loopback, on Linux too
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would copy the whole project.
         "RAY_TMPDIR": str(place.home),
     }
     address = {"RAY_ADDRESS": f"{HOST}:{place.ports.gcs}"}
@@ -74,7 +87,8 @@ def variables(container: Json, place: Place) -> dict[str, str]:
         | {"KUBECOLLECTIVE_HOST": HOST, "KUBECOLLECTIVE_PORT": str(place.ports.coordinator)},
         names.WORKER_CONTAINER: address,
     }[container["name"]]
-    return inherited | defaults | _declared(container["env"]) | own
+    found = inherited | defaults | _declared(container["env"]) | own
+    return found | {"PATH": os.pathsep.join([str(place.runtime / "bin"), found["PATH"]])}
 
 
 def _declared(entries: Sequence[Json]) -> dict[str, str]:

@@ -15,6 +15,7 @@ from typing import Any
 from kubecollective.api import WAKE_ANNOTATION, CollectiveGroup
 from kubecollective.local_group.folder import Folder
 from kubecollective_operator.coordinators import Coordinators
+from kubecollective_operator.local import environment
 from kubecollective_operator.local.cluster import HostCluster
 from kubecollective_operator.manifests import names
 from kubecollective_operator.observation import Contact, Observation, coordinator_address, live_head
@@ -40,7 +41,8 @@ class LocalOperator:
 
     async def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            asyncio.get_running_loop().add_signal_handler(number, self._delete)
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
+        environment.install_runtime(self._folder.runtime)
         self._edit(finalizers=[names.FINALIZER])
         try:
             while not self._gone:
@@ -107,6 +109,12 @@ class LocalOperator:
             self._edit(annotations={WAKE_ANNOTATION: self._folder.wake.read_text()})
         if self._cluster and self._cluster.tend():
             self._changed.set()
+
+    def _on_signal(self) -> None:
+        """The first asks for a teardown in order. One during a teardown cuts it short."""
+        self._gone = bool(self._group.metadata.deletion_timestamp or self._folder.deletion.exists())
+        self._delete()
+        self._changed.set()
 
     def _delete(self) -> None:
         if not self._group.metadata.deletion_timestamp:

@@ -39,7 +39,8 @@ def connect(
     elsewhere = context is not None or kubeconfig is not None
     if own and not elsewhere and name in (None, own.name) and namespace in (None, own.namespace):
         return attach(own, timeout, output)
-    if os.environ.get("KUBECOLLECTIVE_LOCAL") and namespace is None and not elsewhere:
+    # The variable is tested here too, because a pod may lack what that module imports.
+    if "KUBECOLLECTIVE_LOCAL" in os.environ and namespace is None and not elsewhere:
         from kubecollective.local_group.resource import LocalResource
 
         if found := LocalResource.from_environment(name):

@@ -57,6 +57,11 @@ class Folder:
         return self.path / "wake"
 
     @property
+    def runtime(self) -> Path:
+        """Stands for the image and for the runtime that is copied into each pod."""
+        return self.path / "runtime"
+
+    @property
     def logs(self) -> Path:
         """Holds the output of each container, as `ROLE.POD.CONTAINER`."""
         return self.path / "logs"

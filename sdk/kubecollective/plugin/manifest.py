@@ -40,6 +40,8 @@ def read(file: BinaryIO) -> tuple[str, GroupSpec]:
         documents = list(yaml.load_all(data, _Loader))
     except yaml.YAMLError as error:
         raise Error(f"{source} is not valid YAML: {error}") from None
+    except RecursionError:
+        raise Error(f"{source} is nested too deeply") from None
     groups = [each for each in documents if isinstance(each, dict) and each.get("kind") == KIND]
     if len(groups) != 1:
         raise Error(f"{source} must hold one object with `kind: {KIND}`, and holds {len(groups)}")

@@ -1,5 +1,6 @@
 """The rehearsal's GPUs. Tensors stay on the CPU; only a GPU's queue and its failure are played."""
 
+import mmap
 import os
 import threading
 
@@ -97,8 +98,10 @@ def current():
 
 
 def bind(index):
-    if index not in _contexts:  # CUDA opens a device of this name, which the tests look for.
-        _contexts[index] = os.memfd_create("nvidia-uvm")
+    if index not in _contexts:  # A CUDA context maps a file of this name. The tests look for it.
+        with open(os.memfd_create("nvidia-uvm"), "r+b") as file:
+            file.truncate(1)
+            _contexts[index] = mmap.mmap(file.fileno(), 1)
     return torch.device("cpu", index)
 
 

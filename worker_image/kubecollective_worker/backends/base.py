@@ -40,6 +40,8 @@ class Backend(abc.ABC):
     survives_abort: ClassVar[bool] = True
     #: The variable that chooses its network interface, and how that names exactly one.
     interface_variable: ClassVar[tuple[str, str] | None] = None
+    #: The environment for a warm rank, whose hangs and GPU errors the runtime itself handles.
+    rank_variables: ClassVar[Mapping[str, str]] = {}
     #: The environment under which a failed collective raises, and does not end the process.
     keep_process_variables: ClassVar[Mapping[str, str]] = {}
     recorder: ClassVar[FlightRecorder] = FlightRecorder()
@@ -62,6 +64,11 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def abort_named_groups(self) -> None:
         """Free all that waits in torch's default group, or in a group made from it."""
+
+    def implementations(self, group: Any) -> list[Any]:
+        """This library's part of a group, which may mix several, as "cpu:gloo,cuda:nccl" does."""
+        parts = map(group._get_backend, group._device_types)
+        return [part for part in parts if part.name().startswith(self.name)]
 
     def error(self, group: Any) -> str:
         """Why a collective of the group failed after it had returned. Empty if none has."""

@@ -11,7 +11,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -38,9 +38,18 @@ class Nccl(Backend):
     survives_abort = False
     # Without the "=", NCCL takes every interface whose name begins so.
     interface_variable = ("NCCL_SOCKET_IFNAME", "={}")
+    # All three are for torch's first implementation.
+    rank_variables: ClassVar[Mapping[str, str]] = {
+        # A second watchdog would end the process eight minutes after any of its groups failed.
+        "TORCH_NCCL_ENABLE_MONITORING": "0",
+        # The first would end it on a device-side assert, before that can be reported.
+        "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+        # It sleeps four times this long between noticing a failure and acting on it.
+        "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "250",
+    }
     keep_process_variables: ClassVar[Mapping[str, str]] = {
+        **rank_variables,
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",  # abort the communicator, and nothing else
-        "TORCH_NCCL_ENABLE_MONITORING": "0",  # a second watchdog, which ends the process anyway
     }
     recorder = FlightRecorder("nccl", "nccl2")
 
@@ -65,11 +74,11 @@ class Nccl(Backend):
     def abort_named_groups(self) -> None:
         # Newest first, as torch does it: some versions of NCCL need one order on all ranks.
         for group in reversed(named_groups().values()):
-            for implementation in self._implementations(group):
+            for implementation in self.implementations(group):
                 implementation.abort()
 
     def error(self, group: Any) -> str:
-        errors = (each.get_error().name for each in self._implementations(group))
+        errors = (each.get_error().name for each in self.implementations(group))
         error = next((name for name in errors if name != "SUCCESS"), "")
         if error == "TIMEOUT":
             return "an NCCL operation timed out"
@@ -101,12 +110,6 @@ class Nccl(Backend):
             return set()
         found = _BETWEEN_HOSTS.findall(self._trace.read_text(errors="replace"))
         return {network or nvlink for network, nvlink in found}
-
-    def _implementations(self, group: Any) -> Iterator[Any]:
-        """NCCL's part of a group, which may mix libraries, as "cpu:gloo,cuda:nccl" does."""
-        for device in group._device_types:
-            if (implementation := group._get_backend(device)).name().startswith(self.name):
-                yield implementation
 
 
 def _users_debug_file() -> Path:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from kubecollective_worker.seat import Seat
 
 #: The record of a collective's end may lag by a moment.
 _LAG_POLLS = 25
+_EARLY = [backend for backend in backends.ALL if backend.returns_early]
 
 
 class CallCollectives:
@@ -37,12 +39,14 @@ class CallCollectives:
         if not (self.gpu_busy and gpus.wait(seat, seconds)):
             return
         self.gpu_busy = False
-        for backend in (each for each in backends.ALL if each.returns_early):
-            backend.recorder.ignore_unfinished()  # Only operations that it refused are left.
-            for name, group in self.groups().items():
+        try:
+            self._check_links()
+            for backend, (name, group) in itertools.product(_EARLY, self.groups().items()):
                 if error := backend.error(group):
                     raise dist.DistBackendError(f"the process group {name!r} failed: {error}")
-        self._check_links()
+        finally:
+            for backend in _EARLY:  # What is left has failed, or was refused.
+                backend.recorder.ignore_unfinished()
 
     def entered(self) -> dict[str, int]:
         """How many operations the call has begun, in each group that it has used."""
@@ -52,15 +56,18 @@ class CallCollectives:
             if count != self._before.get(name, 0)
         }
 
-    def unfinished(self, seat: Seat, entered: Mapping[str, int]) -> frozenset[str]:
+    def unfinished(self, entered: Mapping[str, int]) -> frozenset[str]:
         """The groups of `entered` in which an operation may not have met its peers yet.
 
         On NCCL that is all of them: even a broadcast that has ended may wait in a buffer.
         """
-        names = frozenset(entered)
-        if names and not backends.named(seat.backend).returns_early:
-            for _ in range(_LAG_POLLS):
-                if not (names := names.intersection(progress.pending(self.groups()))):
-                    break
-                time.sleep(0.002)
-        return names
+        groups = {name: group for name, group in self.groups().items() if name in entered}
+        queued = {
+            name for name in groups for backend in _EARLY if backend.implementations(groups[name])
+        }
+        others = groups.keys() - queued
+        for _ in range(_LAG_POLLS):
+            if not (others and (others := others.intersection(progress.pending(groups)))):
+                break
+            time.sleep(0.002)
+        return frozenset(queued | others)

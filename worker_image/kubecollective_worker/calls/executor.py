@@ -107,7 +107,7 @@ class Executor:
             reply,
             printed,
             entered,
-            unfinished=self._collectives.unfinished(self._seat, entered),
+            unfinished=self._collectives.unfinished(entered),
             counted=counted,
             gpu_busy=self._collectives.gpu_busy,
         )

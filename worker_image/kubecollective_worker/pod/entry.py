@@ -19,7 +19,7 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
-ROOT = str(Path(__file__).resolve().parents[2])
+ROOT = str(Path(__file__).absolute().parents[2])
 
 _NEEDS = {"head": ["ray", "aiohttp"], "coordinator": ["ray", "aiohttp"], "worker": ["ray", "torch"]}
 _MISSING = {

@@ -15,10 +15,16 @@ def main() -> None:
     from ray._private import ray_constants, services
     from ray.scripts import scripts
 
-    ray_constants.ENABLE_RAY_CLUSTER = True
-    services.get_node_ip_address = lambda address=None: "127.0.0.1"
-    # Nothing here uses Ray Client, whose server would take the same port in every group.
-    scripts.get_ray_client_dependency_error = lambda: ImportError("Ray Client is turned off")
+    changes = (
+        (ray_constants, "ENABLE_RAY_CLUSTER", True),
+        (services, "get_node_ip_address", lambda address=None: "127.0.0.1"),
+        # Nothing here uses Ray Client, whose server would take the same port in every group.
+        (scripts, "get_ray_client_dependency_error", lambda: ImportError("it is turned off")),
+    )
+    for module, name, value in changes:
+        if not hasattr(module, name):
+            sys.exit("OldRay: a local group cannot keep this Ray on loopback. Install Ray 2.61.")
+        setattr(module, name, value)
     scripts.main()
 
 

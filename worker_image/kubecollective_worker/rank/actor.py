@@ -49,6 +49,8 @@ class Rank:
         self._leaving = threading.Lock()
         #: The number of the latest call, and where its output begins in the log.
         self._call = (0, 0)
+        #: The same for the latest call that ran a function, and did not only resume one.
+        self._function_output = 0
         self._started = False
 
     def start(self) -> int:
@@ -61,15 +63,18 @@ class Rank:
             if "OMP_NUM_THREADS" in inherited:
                 os.environ["OMP_NUM_THREADS"] = inherited["OMP_NUM_THREADS"]
             defaults = torchrun.defaults(self._role.ranks_per_pod) | recorder.variables()
+            for backend in backends.ALL:  # A link or a subgroup may have any.
+                defaults |= backend.rank_variables
             for name, value in defaults.items():
                 os.environ.setdefault(name, value)
             self._backend.trace_connections(rundir.process_file(os.getpid(), "trace"))
             with _failing_as("NoTorch"):
                 from kubecollective_worker.calls.collectives import CallCollectives
                 from kubecollective_worker.calls.executor import Executor
-                from kubecollective_worker.rank import communicator, links, probe, progress
+                from kubecollective_worker.rank import communicator, links, probe, progress, store
 
             self._new_communicator, self._progress = communicator.Communicator, progress
+            self._store = store
             self._links = links.Links(self._reservation)
             self._executor = Executor(
                 CallCollectives(check_links=self._links.check),
@@ -95,6 +100,7 @@ class Rank:
     def join(self, seat: Seat, master: Address, timeout: float) -> None:
         with self._forming(seat, "RendezvousFailed") as communicator:
             communicator.join(master, timeout)
+            self._store.use_for_rendezvous(seat.host)
             if self._role.default_process_group:
                 os.environ.update(torchrun.identity(seat, master))
             else:
@@ -127,6 +133,7 @@ class Rank:
             return Outcome(None)
         self._call = (call, os.fstat(self._log).st_size)
         if not request.resume:
+            self._function_output = self._call[1]
             self._links.begin_call(ended_links)
             self._executor.begin()
         try:
@@ -135,10 +142,14 @@ class Rank:
                     self._reservation.begin_work()
                 reply = self._executor.execute(request)
         except FormationError as error:  # Its GPU has failed. An assert prints its own cause.
-            printed = self._printed().data[-MAX_LOG_TAIL // 2 :].decode(errors="replace")
+            printed = (
+                self._printed(self._function_output)
+                .data[-MAX_LOG_TAIL // 2 :]
+                .decode(errors="replace")
+            )
             details = printed + error.details[-MAX_LOG_TAIL // 2 :]
             raise FormationError(error.reason, error.message, details) from None
-        outcome = self._executor.outcome(reply, self._printed(), communicator.counted)
+        outcome = self._executor.outcome(reply, self._printed(self._call[1]), communicator.counted)
         if not outcome.gpu_busy:
             self._reservation.end_work()
         return dataclasses.replace(outcome, linked=self._links.used)
@@ -165,11 +176,11 @@ class Rank:
                 )
             yield self._communicator
 
-    def _printed(self) -> Printed:
+    def _printed(self, origin: int) -> Printed:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(ValueError, OSError):
                 stream.flush()
-        return logs.read_from(self._log, self._call[1])
+        return logs.read_from(self._log, origin)
 
     def _pending(self) -> dict[str, int]:
         """A recorder that sees no collective end would make every rank look hung."""

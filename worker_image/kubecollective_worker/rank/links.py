@@ -23,6 +23,16 @@ class _Link:
     #: Set once the link is verified.
     rendezvous: Rendezvous | None = None
     reserved: socket.socket | None = None
+    #: Whether it was ended with an operation under way.
+    cut_short: bool = False
+
+    def error(self) -> str:
+        group = self.communicator.group
+        return "" if group is None else self.communicator.backend.error(group)
+
+    def has_unfinished(self) -> bool:
+        group = self.communicator.group
+        return group is not None and group.group_name in self.communicator.backend.pending()
 
 
 class Links:
@@ -30,7 +40,9 @@ class Links:
         self._reservation = reservation
         #: What the running call last got for each link that it asked for.
         self._taken: dict[str, _Link] = {}
-        #: Whether it has asked for any.
+        #: The links that it could use without asking, if it has kept their groups.
+        self._known: dict[str, _Link] = {}
+        #: Whether it has used any.
         self.used = False
         self._links: dict[str, _Link] = {}
         self._ended: dict[str, int] = {}
@@ -55,20 +67,24 @@ class Links:
         self._taken, self.used = {}, False
         for name, epoch in ended.items():
             self.end(name, epoch)
+        self._known = dict(self._links)
 
     def get(self, name: str) -> tuple[Any, Rendezvous]:
         """The link's process group and rendezvous. If it is forming again, wait for it."""
         if name not in self._own:
             known = ", ".join(sorted(self._own)) or "none"
             raise LookupError(f"this rank is not in a link named {name!r}. Its links: {known}")
-        self._check(name)
         while not (found := self._take(name)):
             with self._reservation.paused(), self._changed:
                 self._changed.wait_for(lambda: self._verified(name))
         return found
 
     def check(self) -> None:
-        """Raise if a link that the call took has failed without a word, as one on NCCL does."""
+        """Raise if a link that the call used has failed without a word, as one on NCCL does."""
+        while self._known:
+            name, link = self._known.popitem()
+            if link.cut_short or (link.error() and link.has_unfinished()):
+                self._taken[name], self.used = link, True
         for name in list(self._taken):
             self._check(name)
 
@@ -89,8 +105,10 @@ class Links:
 
     def _take(self, name: str) -> tuple[Any, Rendezvous] | None:
         with self._changed:
+            self._check(name)
             if (link := self._links.get(name)) is None or link.rendezvous is None:
                 return None
+            self._known.pop(name, None)
             self._taken[name], self.used = link, True
             return link.communicator.group, link.rendezvous
 
@@ -99,11 +117,10 @@ class Links:
         link = self._taken.get(name)
         if link is None or not link.communicator.backend.returns_early:
             return
-        group = link.communicator.group
-        if group is None or self._links.get(name) is not link:
+        if self._links.get(name) is not link:
             del self._taken[name]
             problem = f"a peer is gone: the link {name!r} broke during this call"
-        elif error := link.communicator.backend.error(group):
+        elif error := link.error():
             problem = f"the link {name!r} failed during this call: {error}"
         else:
             return
@@ -151,6 +168,8 @@ class Links:
 
 
 def _close(link: _Link) -> None:
+    if link.communicator.backend.returns_early and link.rendezvous:
+        link.cut_short = link.has_unfinished()
     link.communicator.sever()
     link.communicator.leave()
     if link.reserved:

@@ -36,6 +36,8 @@ class Standalone:
     def __init__(self) -> None:
         self.group: Any = None
         self._aborts: list[Callable[[], None]] = []
+        #: Two threads must not abort or free one NCCL communicator at once.
+        self._aborting = threading.Lock()
         self._recording: Any = None
 
     def connect(self, backend: Backend, options: GroupOptions) -> None:
@@ -53,13 +55,15 @@ class Standalone:
                 getattr(c10d, table)[group] = row
 
     def abort(self) -> None:
-        for abort in list(self._aborts):
-            abort()
+        with self._aborting:
+            for abort in self._aborts:
+                abort()
 
     def close(self) -> None:
-        group, self.group = self.group, None
-        recording, self._recording = self._recording, None
-        self._aborts.clear()
+        with self._aborting:
+            group, self.group = self.group, None
+            recording, self._recording = self._recording, None
+            self._aborts.clear()
         with _lock:
             if self in _live:
                 _live.remove(self)

@@ -22,6 +22,10 @@ def open_store(host_name: str, port: int, *args: Any, **options: Any) -> Any:
     return dist.TCPStore(host_name, port, *args, **options)
 
 
-def use_for_rendezvous() -> None:
-    """Have a script's own `init_process_group` open its store in the same way."""
-    vars(importlib.import_module("torch.distributed.rendezvous"))["TCPStore"] = open_store
+def use_for_rendezvous(group_host: str) -> None:
+    """In a group that is on loopback, have the user's `init_process_group` open its store so too.
+
+    Not elsewhere: there a rank 0 may call its store localhost, and expect other pods at it.
+    """
+    if network.is_loopback(group_host):
+        vars(importlib.import_module("torch.distributed.rendezvous"))["TCPStore"] = open_store

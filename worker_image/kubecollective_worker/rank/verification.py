@@ -22,7 +22,7 @@ _BANDWIDTH_BYTES = {"cpu": 1 << 20, "cuda": 64 << 20}
 
 
 def check_values(group: Any, device: Any, epoch: int) -> None:
-    """Check the values of an all-reduce and the order of an all-gather.
+    """Check the values of an all-reduce and a broadcast, and the order of an all-gather.
 
     Every value depends on the rank and on the epoch, so a missing, doubled, misplaced or stale
     rank changes the result.
@@ -32,6 +32,11 @@ def check_values(group: Any, device: Any, epoch: int) -> None:
     total = scale * (rank + 1) + epoch
     dist.all_reduce(total, group=group)
     expect("all-reduce", total, scale * (size * (size + 1) // 2) + epoch * size)
+
+    # NCCL connects its ring on first use, and a rank that waits there has no timeout or record.
+    sent = scale * (rank + 1) + epoch
+    dist.broadcast(sent, group_src=0, group=group)
+    expect("broadcast", sent, scale + epoch)
 
     own = torch.tensor([epoch * size + rank], device=device)
     gathered = torch.full((size, 1), -1, device=device)

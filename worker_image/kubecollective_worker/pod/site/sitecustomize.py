@@ -13,6 +13,9 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
+#: Read now, because the script may change it.
+_GIVEN_MASTER = os.environ.get("MASTER_ADDR", "")
+
 
 class _AfterTorch:
     """An import hook that acts once, when `import torch` has finished."""
@@ -42,7 +45,7 @@ def _equip() -> None:
         from kubecollective_worker.rank import probe, store
 
         probe.serve({})
-        store.use_for_rendezvous()
+        store.use_for_rendezvous(_GIVEN_MASTER)
         ray_backend.register()
     except Exception as error:  # The script may bring another Python or torch. It must still run.
         print(f"kubecollective: no hang detection or ray backend here: {error!r}", file=sys.stderr)
