@@ -23,7 +23,7 @@ def actors():
     with pytest.MonkeyPatch.context() as patch:
         for name, value in nccl.variables(3, rehearsal=True, host_per_rank=True).items():
             patch.setenv(name, value)
-        ray.init(num_cpus=1, num_gpus=3, include_dashboard=False, log_to_driver=False)
+        ray.init("local", num_cpus=1, num_gpus=3, include_dashboard=False, log_to_driver=False)
     try:
         yield [ray.remote(num_gpus=1, num_cpus=0)(Worker).remote() for _ in range(3)]
     finally:
