@@ -34,7 +34,7 @@ def test_the_locks_satisfy_pyproject():
 
 def test_the_images_have_the_versions_that_the_tests_run_on():
     dockerfile = (paths.ROOT / "worker_image" / "Dockerfile").read_text()
-    worker = re.findall(r"^ARG (\w+)_VERSION=(\S+)", dockerfile, re.MULTILINE)
+    worker = re.findall(r"^ARG (?!CUDA_)(\w+)_VERSION=(\S+)", dockerfile, re.MULTILINE)
     assert {name for name, _ in worker} == {"NUMPY", "RAY", "TORCH", "UV"}
     in_images = {(name.lower(), v) for name, v in worker} | pins(bootstrap.OPERATOR_LOCK).items()
     tested = set(re.findall(r"^([\w.-]+)==(\S+)", bootstrap.LOCK.read_text(), re.MULTILINE))
