@@ -54,6 +54,14 @@ def test_one_lucky_trial_of_the_others_accuses_nobody():
     assert search.slowest({(0, 1): [1, 1, 1], (0, 2): [1, 1, 1], (1, 2): [3, 1, 1]}) is None
 
 
+@pytest.mark.parametrize("unlucky", range(3))
+def test_one_unlucky_trial_of_the_others_hides_nobody(unlucky):
+    trials = {(0, 1): [180] * 3, (0, 2): [180] * 3, (1, 2): [1500] * 3}
+    trials[1, 2][unlucky] = 194
+    _, suspect = search.search(3, lambda pairs: {pair: trials[pair].pop(0) for pair in pairs})
+    assert suspect == search.Suspect(0, best=180, usual=1500)
+
+
 def test_two_nodes_cannot_accuse_each_other():
     assert simulate(2, 1, seed=0)[0] is None
 

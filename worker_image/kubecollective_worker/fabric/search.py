@@ -18,8 +18,8 @@ Speeds = Mapping[Pair, float]
 ALL_PAIRS_UP_TO = 8
 #: A node stands out if even its best pair is below this share of the others' median.
 SLOW_SHARE = 0.6
-#: Noise only ever slows a pair. So an accusation must survive so many more measurements.
-CONFIRMATIONS = 2
+#: Of each pair. Noise slows a trial now and then, which alone would accuse a node, or hide one.
+TRIALS = 3
 
 
 @dataclass(frozen=True)
@@ -63,10 +63,8 @@ def search(
 ) -> tuple[Speeds, Suspect | None]:
     """The best speed of each pair, and the slow node. `measure` runs one round."""
     trials: dict[Pair, list[float]] = {}
-    for _ in range(1 + CONFIRMATIONS):
+    for _ in range(TRIALS):
         for pairs in rounds(count):
             for pair, speed in measure(pairs).items():
                 trials.setdefault(pair, []).append(speed)
-        if slowest(trials) is None:
-            break
     return {pair: max(speeds) for pair, speeds in trials.items()}, slowest(trials)
