@@ -24,7 +24,7 @@ export KUBECOLLECTIVE_TEST_CLUSTER := $(CLUSTER)
 endif
 
 .PHONY: help setup lock generate lint test demo demo-local up redeploy down bench soak
-.PHONY: test-gpu test-kueue test-torch-suite test-kuberay-1.5 test-images push-images
+.PHONY: test-slow test-gpu test-kueue test-torch-suite test-kuberay-1.5 test-images push-images
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z][^ ]*:.*## / {printf "%-18s%s\n", $$1, $$2}' Makefile
@@ -51,8 +51,8 @@ lint: setup ## Check style, types, import borders, generated files and the chart
 test: lint ## Lint, then run all tests but those of the targets test-*
 	$(ISOLATED) pytest $(addprefix tests/,$(WITHOUT_CLUSTER))
 	$(BIN)/python -m hack.simulation pytest tests/operations
-	$(ON_CLUSTER) pytest $(addprefix --ignore=tests/,$(WITHOUT_CLUSTER) operations kueue fabric images)
-	$(BIN)/python -m pytest tests/fabric
+	$(ON_CLUSTER) pytest -m 'not slow' \
+	  $(addprefix --ignore=tests/,$(WITHOUT_CLUSTER) operations kueue fabric images)
 
 demo: setup ## Form a group on two nodes, verify it and tear it down
 	@$(ON_CLUSTER) hack.demo
@@ -78,6 +78,10 @@ endif
 
 soak: setup ## Deal random faults to a group that does checked all-reduces
 	$(ON_CLUSTER) bench.soak $(ARGS)
+
+test-slow: setup ## Run the longest tests on a cluster, and find a slow node among three
+	$(ON_CLUSTER) pytest -m slow tests/e2e
+	$(BIN)/python -m pytest tests/fabric
 
 test-gpu: ## Run NCCL on this host's GPUs, with no Kubernetes. With no GPU, rehearse it
 	$(ON_THIS_HOST) pytest tests/gpu $(ARGS)

@@ -163,6 +163,7 @@ def test_a_flood_of_output_is_cut_with_a_note_and_keeps_its_end(connect):
     assert len(lines) == 20_001 or any("left out" in line for line in lines)
 
 
+@pytest.mark.slow
 def test_eight_callers_making_ten_thousand_all_reduces_get_none_wrong(cluster, warm):
     script = """
         from concurrent.futures import ThreadPoolExecutor

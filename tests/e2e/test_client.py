@@ -151,6 +151,7 @@ def test_delete_returns_when_the_pods_are_gone(cluster, group):
         group.call("total")
 
 
+@pytest.mark.slow
 def test_the_notebook_example_learns_its_line_without_torch_or_ray(cluster, home, laptop):
     lines = laptop(EXAMPLES / "notebook.py")
     assert "[rank 1] ready on cpu" in lines

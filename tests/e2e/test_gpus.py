@@ -15,6 +15,7 @@ def test_the_gpu_example_is_accepted(cluster, namespace):
     assert "h100 created" in answer
 
 
+@pytest.mark.slow
 def test_gpu_pods_find_their_product_and_a_missing_cuda_is_named(local_cluster, apply):
     def binding(ctx):
         import os

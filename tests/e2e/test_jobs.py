@@ -88,6 +88,7 @@ def test_a_job_sees_what_torchrun_would_show_it_and_runs_once(job):
     assert group.kubectl("get", "pods,rayclusters", "-o=name") == ""
 
 
+@pytest.mark.slow
 def test_fsdp_accelerate_and_lightning_train_across_two_nodes(job):
     roles = [
         role("python", f"/code/with_{name}.py", role=name, ranksPerPod=1)

@@ -124,6 +124,7 @@ def test_a_call_that_is_blocked_on_a_link_raises_when_a_peer_dies(group):
     assert (failure.role, failure.rank) == ("rollout", 0)
 
 
+@pytest.mark.slow
 def test_the_example_outlives_a_rollout_pod_and_ends_with_equal_weights(group, client):
     def delete_halfway(step):
         if step == 5:

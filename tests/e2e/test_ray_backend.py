@@ -48,6 +48,7 @@ def test_a_warm_group_computes_and_forms_again_when_a_leader_dies(apply, namespa
         assert client.run(compute, timeout=60) == expected
 
 
+@pytest.mark.slow
 def test_a_job_names_the_backend_and_imports_nothing_for_it(apply):
     group = apply("job", {"backend": "ray", "workers": [ROLE | {"command": ["python", "-c", JOB]}]})
     status = group.wait(lambda status: status.completion_time, "the job's end", timeout=240)

@@ -293,6 +293,7 @@ def test_the_nodes_are_partitioned(local_cluster, subject):
     subject.healed("PodUnreachable", rank_on(subject, far), lost=set())
 
 
+@pytest.mark.slow
 def test_a_node_is_powered_off(local_cluster, subject):
     node = local_cluster.nodes[1]
     rank = rank_on(subject, node)
@@ -313,6 +314,7 @@ def test_the_coordinator_is_killed(subject):
     assert group.status.epoch > subject.before.coordinator.epoch_limit
 
 
+@pytest.mark.slow
 def test_the_head_pod_is_deleted(subject):
     subject.group.kubectl("delete", "pod", subject.before.coordinator.pod, "--wait=false")
     subject.healed("HeadLost", None, lost=ALL, charged=(0,))

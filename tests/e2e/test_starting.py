@@ -72,6 +72,7 @@ def test_a_ray_cluster_that_belongs_to_somebody_else_is_left_alone(cluster, name
 
 
 @pytest.mark.usefixtures("local_cluster")
+@pytest.mark.slow
 def test_a_missing_kuberay_is_named(cluster, apply):
     def serve(served):
         patch = [{"op": "replace", "path": "/spec/versions/0/served", "value": served}]
