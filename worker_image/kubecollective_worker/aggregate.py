@@ -14,6 +14,7 @@ from __future__ import annotations
 import collections
 import copy
 import functools
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -30,6 +31,8 @@ _CPUS_PER_FOLD = 4  # each fold at once takes a worker process, which is slow to
 _FIRST_WINDOW = 32  # until the size of a result is known
 _STORE_SHARE = 0.25  # of the cluster's object stores, for results that wait
 _WAIT_SECONDS = 0.02
+_SMALL_BYTES = 100 << 10  # up to which Ray, by default, sends a result to the driver
+_LOCATION_SECONDS = 1.0
 _EMPTY: Any = object()
 
 
@@ -65,6 +68,7 @@ class _Aggregation:
         self._total = initial if initial is _EMPTY else copy.deepcopy(initial)
         self._limit = limit
         self._largest = 0
+        self._awaits_locations = True
         self._in_round = 0
         self._held = 0  # inputs and partial results that are not yet part of another
         self._unfinished: collections.Counter[Any] = collections.Counter()  # a ref may repeat
@@ -105,7 +109,7 @@ class _Aggregation:
         ready, rest = ray.wait(refs, num_returns=wanted, timeout=_WAIT_SECONDS, fetch_local=False)
         if rest:
             ready += ray.wait(rest, num_returns=len(rest), timeout=0, fetch_local=False)[0]
-        locations, here = get_local_object_locations(ready), []
+        locations, here = self._locate(ready), []
         for ref in ready:
             copies = [ref] * self._unfinished.pop(ref)
             location = locations.get(ref, {})
@@ -119,6 +123,20 @@ class _Aggregation:
             else:
                 here += copies  # small, or an error, which this raises
         self._fold_here(here)
+
+    def _locate(self, refs: list[Any]) -> dict[Any, dict[str, Any]]:
+        """Where finished results are. Ray may learn a large one's node a moment after it ends.
+
+        It never does if the node has died, or if Ray is set to send larger results to the driver.
+        So only one wait may be in vain.
+        """
+        deadline = time.monotonic() + _LOCATION_SECONDS
+        locations: dict[Any, dict[str, Any]] = get_local_object_locations(refs)
+        while self._awaits_locations and (late := [r for r in locations if _is_late(locations[r])]):
+            time.sleep(0.001)
+            locations |= get_local_object_locations(late)
+            self._awaits_locations = time.monotonic() < deadline
+        return locations
 
     def _fold_on_nodes(self, at_least: int) -> bool:
         busy = collections.Counter(node for node, _ in self._folds.values())
@@ -174,3 +192,8 @@ class _Aggregation:
 
         # No CPU: the tasks that make the inputs may hold them all.
         return ray.remote(num_cpus=0, max_retries=10)(fold)
+
+
+def _is_late(location: dict[str, Any]) -> bool:
+    known = location["node_ids"] or location.get("did_spill")
+    return not known and (location["object_size"] or 0) > _SMALL_BYTES

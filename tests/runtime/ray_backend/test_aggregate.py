@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import math
 import operator
 import os
 import signal
@@ -39,7 +40,21 @@ def test_small_large_and_repeated_inputs_count_once_each_over_many_rounds(driver
     assert driver.call(run).tolist() == [113] * 150 + [112] * (LARGE - 150)
 
 
-def test_large_inputs_are_folded_on_their_own_node(driver):
+def hiding_nodes(looks):
+    """Ray's lookup of locations, which omits each result's node the first few times."""
+    real, seen = aggregate.get_local_object_locations, collections.Counter()
+
+    def lookup(refs):
+        seen.update(set(refs))
+        return {
+            ref: location | {"node_ids": []} if seen[ref] <= looks else location
+            for ref, location in real(refs).items()
+        }
+
+    return lookup
+
+
+def test_large_inputs_are_folded_on_their_own_node_even_if_ray_names_it_late(driver):
     def run():
         def node():
             return ray.get_runtime_context().get_node_id()
@@ -53,11 +68,22 @@ def test_large_inputs_are_folded_on_their_own_node(driver):
             return {**a, "home": node(), "moves": moves, "count": a["count"] + b["count"]}
 
         refs = (make.options(resources={"ab"[i % 2]: 100}).remote() for i in range(100))
-        return kc.aggregate(refs, combine)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(aggregate, "get_local_object_locations", hiding_nodes(looks=2))
+            return kc.aggregate(refs, combine)
 
     result = driver.call(run)
     assert result["count"] == 100
     assert result["moves"] <= 2  # one partial result from each node
+
+
+def test_large_inputs_whose_node_is_never_named_are_folded_in_the_driver(driver):
+    def run():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(aggregate, "get_local_object_locations", hiding_nodes(looks=math.inf))
+            return kc.aggregate(one_hots(40), operator.add)
+
+    assert driver.call(run).tolist() == [1] * 40 + [0] * (LARGE - 40)
 
 
 def test_a_worker_that_dies_in_the_middle_of_a_fold_changes_nothing(driver, tmp_path):
