@@ -3,6 +3,8 @@
 from collections import Counter
 from datetime import datetime
 
+import pytest
+
 import kubecollective as kc
 from hack.groups import manifest
 from tests.e2e import operator_control
@@ -11,6 +13,7 @@ from tests.e2e.inspection import pids, reason, send_signal, wait_until_nothing_i
 AWKWARD_NAME = "3.a-name-that-kuberay-would-refuse".ljust(63, "x")
 
 
+@pytest.mark.slow
 def test_an_operator_killed_at_each_step_carries_on_and_makes_nothing_twice(local_cluster, apply):
     group = apply("survivor", {"workers": [{}]})
     for phase in ("Pending", "Provisioning"):
@@ -33,6 +36,7 @@ def test_an_operator_killed_at_each_step_carries_on_and_makes_nothing_twice(loca
     assert [name for name, count in repeats.items() if count > 1] == []
 
 
+@pytest.mark.slow
 def test_a_new_spec_replaces_the_group_whole_and_a_new_policy_does_not(cluster, apply):
     def settings(ctx):
         import os

@@ -140,6 +140,7 @@ def test_the_example_outlives_a_rollout_pod_and_ends_with_equal_weights(group, c
     assert client.role("trainer").run(lambda ctx: ctx.state["steps"]) == [10, 10]
 
 
+@pytest.mark.slow
 def test_resizing_one_role_leaves_the_other_running(group, client):
     trainers, before = identify(client, "trainer"), group.status
     for replicas in (1, 2):

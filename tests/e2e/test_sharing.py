@@ -103,6 +103,7 @@ def test_only_the_labels_of_queues_and_schedulers_reach_the_ray_cluster(group):
     assert [key for key in LABELS if key in labels] == [key for key in LABELS if key != "team"]
 
 
+@pytest.mark.slow
 def test_an_idle_group_frees_its_pods_and_a_call_brings_it_back(group):
     with kc.connect(group.name, group.namespace) as client:
         busy = client.submit(lambda ctx: __import__("time").sleep(7), timeout=60)
