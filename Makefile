@@ -5,7 +5,8 @@ BIN := .local/venv/bin
 CLUSTER_TOOL := $(BIN)/python -m hack.cluster
 ON_CLUSTER := $(CLUSTER_TOOL) run $(BIN)/python -m
 ISOLATED := $(BIN)/python -m hack.isolated python -m
-WITHOUT_CLUSTER := unit runtime local rehearsal gpu
+# runtime is last because its Ray cluster stays up until pytest ends.
+WITHOUT_CLUSTER := unit local rehearsal gpu runtime
 
 # A GPU host may be offline, so there the Python that has torch and Ray is used as it is.
 OWN_PYTHON = $(shell $(PYTHON) -c 'from importlib.util import find_spec as has; \

@@ -253,8 +253,7 @@ def test_a_call_can_time_out_or_be_cancelled_behind_another_and_that_one_cancell
 
 def test_after_ctrl_c_the_same_client_goes_on(start_client):
     client = start_client("""
-        import signal, time
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        import time
         try:
             group.rank(0).run(lambda ctx: (print("asleep"), time.sleep(600)))
         except KeyboardInterrupt:

@@ -51,3 +51,15 @@ def test_the_runtime_tests_refuse_to_run_with_a_route(tmp_path):
     refused = isolated("sh", "-c", with_route, "-", *tests)
     assert refused.returncode == 1
     assert "python -m hack.isolated pytest tests/runtime" in refused.stdout
+
+
+def test_ctrl_c_reaches_a_tests_child_when_the_suite_runs_in_the_background(tmp_path):
+    (tmp_path / "test_any.py").write_text(
+        "import subprocess\n"
+        "def test_any(): assert subprocess.call(['sh', '-c', 'kill -INT $$']) == -2\n"
+    )
+    in_background = ("sh", "-c", '"$@" & wait', "-")
+    tests = ("python", "-m", "pytest", "-q", "-p", "no:pytest-kind", str(tmp_path))
+    assert "1 failed" in isolated(*in_background, *tests).stdout
+    (tmp_path / "conftest.py").write_text((paths.ROOT / "tests/conftest.py").read_text())
+    assert "1 passed" in isolated(*in_background, *tests).stdout
