@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import socket
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch.distributed as dist
@@ -25,6 +26,8 @@ class _Link:
     reserved: socket.socket | None = None
     #: Whether it was ended with an operation under way.
     cut_short: bool = False
+    #: Held while the thread that forms the link runs collectives on it.
+    verifying: threading.Lock = field(default_factory=threading.Lock)
 
     def error(self) -> str:
         group = self.communicator.group
@@ -46,6 +49,7 @@ class Links:
         self.used = False
         self._links: dict[str, _Link] = {}
         self._ended: dict[str, int] = {}
+        self._ending: dict[str, threading.Lock] = defaultdict(threading.Lock)
         self._own: set[str] = set()
         self._changed = threading.Condition()
 
@@ -89,16 +93,20 @@ class Links:
             self._check(name)
 
     def end(self, name: str, epoch: int) -> None:
+        """Close the link, and release the GPU only when nothing of the link can run on it."""
         with self._changed:
             self._ended[name] = max(epoch, self._ended.get(name, 0))
-            link = self._links.get(name)
-            if over := link is not None and link.communicator.seat.epoch <= epoch:
-                del self._links[name]
-        try:
-            if link and over:
-                _close(link)
-        finally:
-            self._reservation.release(name, epoch)
+            ending = self._ending[name]
+        with ending:  # Another thread may have removed the link, and still be closing it.
+            with self._changed:
+                link = self._links.get(name)
+                if over := link is not None and link.communicator.seat.epoch <= epoch:
+                    del self._links[name]
+            try:
+                if link and over:
+                    _close(link)
+            finally:
+                self._reservation.release(name, epoch)
 
     def _verified(self, name: str) -> bool:
         return name in self._links and self._links[name].rendezvous is not None
@@ -145,7 +153,10 @@ class Links:
         link = self._link(seat)
         try:
             link.communicator.join(Address(host, port), timeout)
-            link.communicator.verify(measure=False)
+            with link.verifying:
+                if self._links.get(seat.role) is not link:  # The GPU is no longer reserved.
+                    raise RuntimeError(f"epoch {seat.epoch} is over")
+                link.communicator.verify(measure=False)
         finally:
             if self._links.get(seat.role) is not link:  # It was ended before it had connected.
                 _close(link)
@@ -171,7 +182,8 @@ def _close(link: _Link) -> None:
     if link.communicator.backend.returns_early and link.rendezvous:
         link.cut_short = link.has_unfinished()
     link.communicator.sever()
-    link.communicator.leave()
+    with link.verifying:
+        link.communicator.leave()
     if link.reserved:
         link.reserved.close()
 
