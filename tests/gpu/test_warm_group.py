@@ -47,15 +47,25 @@ def link_delivers(group, value):
     return found == {"trainer": [[value]] * 2, "rollout": [[value]]}
 
 
+def wait_for_standbys(group, rank_pids):
+    """The standbys' pids, once each rank has one. They start a moment after the group is Ready."""
+
+    def standbys():
+        pids = {pid for pid, title in processes(group.folder).items() if "ray::Rank" in title}
+        # A process opens its probe's socket when it has imported torch.
+        loaded = {int(path.stem) for path in group.folder.glob("*/run/*.sock")}
+        return (pids & loaded) - set(rank_pids)
+
+    wait_for(lambda: len(standbys()) >= len(rank_pids), "the standbys' imports", 120)
+    return standbys()
+
+
 def test_the_ranks_are_verified_on_their_gpus_and_only_they_use_one(group, trainer, rehearsal):
     def describe(ctx):
         import os
 
         backend = ctx.group._get_backend(ctx.device).name()
         return os.getpid(), ctx.device.type, backend[:4], os.environ["NCCL_SOCKET_IFNAME"]
-
-    def rank_processes():
-        return [pid for pid, title in processes(group.folder).items() if "ray::Rank" in title]
 
     ranks = group.role("trainer").run(describe) + group.role("rollout").run(describe)
     assert {rank[1:] for rank in ranks} == {("cpu" if rehearsal else "cuda", "nccl", "=lo")}
@@ -65,9 +75,7 @@ def test_the_ranks_are_verified_on_their_gpus_and_only_they_use_one(group, train
     assert [(link.backend, link.ready) for link in status.links] == [("nccl", True)]
     trainer.unharmed()
 
-    wait_for(lambda: len(list(group.folder.glob("*/run/*.sock"))) == 6, "the standbys' imports")
-    standbys = set(rank_processes()) - {rank[0] for rank in ranks}
-    assert len(standbys) == 3
+    assert len(wait_for_standbys(group, [rank[0] for rank in ranks])) == 3
     assert gpu_users(group.folder) == {rank[0] for rank in ranks}
 
 
@@ -143,7 +151,8 @@ def test_a_killed_rank_is_named_and_standbys_take_over(group, trainer):
             torch.distributed.all_reduce(total)
             total.sum().item()
 
-    rollout, waiting = Subject(group, "rollout"), set(processes(group.folder))
+    rollout = Subject(group, "rollout")
+    waiting = wait_for_standbys(group, trainer.pids + rollout.pids)
     with pytest.raises(kc.GroupReformed, match="rank 1"):
         trainer.role.run(die_midway, timeout=60)
     trainer.healed("RankDied", rank=1, told=True)
