@@ -54,10 +54,10 @@ def wait_for_standbys(group, rank_pids):
         pids = {pid for pid, title in processes(group.folder).items() if "ray::Rank" in title}
         # A process opens its probe's socket when it has imported torch.
         loaded = {int(path.stem) for path in group.folder.glob("*/run/*.sock")}
-        return (pids & loaded) - set(rank_pids)
+        spare = pids - set(rank_pids)
+        return spare if len(spare & loaded) == len(rank_pids) else None
 
-    wait_for(lambda: len(standbys()) >= len(rank_pids), "the standbys' imports", 120)
-    return standbys()
+    return wait_for(standbys, "the standbys' imports")
 
 
 def test_the_ranks_are_verified_on_their_gpus_and_only_they_use_one(group, trainer, rehearsal):
