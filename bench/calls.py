@@ -68,8 +68,7 @@ def edit_and_run(group: AppliedGroup) -> tuple[list[float], list[float]]:
 
     def torchrun(ctx: kc.Context) -> float:
         # Timed inside the pod, so that the baseline pays nothing for getting there.
-        from kubecollective_worker import network
-        from kubecollective_worker.pod import rundir
+        from kubecollective_worker.host import network, rundir
 
         with tempfile.TemporaryDirectory() as folder, network.bound_socket(ctx.seat.host) as held:
             Path(folder, "script.py").write_text(SCRIPT)

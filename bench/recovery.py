@@ -7,7 +7,7 @@ from bench import baselines, report, warm
 from bench.output import PROGRAMS, gaps_after_kills
 from hack.cluster import Cluster, LocalCluster, running_cluster
 from hack.groups import AppliedGroup, applied
-from kubecollective_worker.coordinator.machine import STEADY_JOB_SECONDS
+from kubecollective_worker.coordinator.state_machine import STEADY_JOB_SECONDS
 
 KILLS = 5
 #: Long enough for the next standby to import torch.

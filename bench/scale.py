@@ -18,7 +18,7 @@ from hack.simulation import Simulation, simulation
 from hack.simulation.api import Refused
 from hack.simulation.replica import Replica
 from hack.waiting import wait_for
-from kubecollective_worker.protocol import REPORT_WAIT_SECONDS
+from kubecollective_worker.contracts.protocol import REPORT_WAIT_SECONDS
 
 _SMALL = {"workers": [{"replicas": 2, "ranksPerPod": 2}]}
 _BASELINE_GROUPS = 100

@@ -10,8 +10,7 @@ import pytest
 import kubecollective as kc
 from hack import nccl
 from hack.waiting import wait_for
-from kubecollective_worker import shepherd
-from kubecollective_worker.pod import kernel
+from kubecollective_worker.host import procfs, subreaper
 
 PATIENT = {"maxRestarts": 100, "hangTimeoutSeconds": 4, "healthyAfterSeconds": 3600}
 
@@ -31,9 +30,9 @@ def operator_pid(folder):
 def processes(folder):
     """By pid, the command line of each process of the group."""
     found = {}
-    for pid in shepherd.descendants(operator_pid(folder)):
+    for pid in subreaper.descendants(operator_pid(folder)):
         with contextlib.suppress(OSError):
-            if not kernel.gone(pid):
+            if not procfs.gone(pid):
                 found[pid] = Path(f"/proc/{pid}/cmdline").read_text().replace("\0", " ").strip()
     return found
 
@@ -102,7 +101,7 @@ class Subject:
         assert totals == (self._total,) * len(self.pids)
         assert marks == (None,) * len(self.pids)
         assert gpu_users(self.group.folder) >= set(pids)
-        wait_for(lambda: all(map(kernel.gone, self.pids)), "the old processes to end")
+        wait_for(lambda: all(map(procfs.gone, self.pids)), "the old processes to end")
         assert self.group.status().restarts - self.before.restarts in charged
 
     def unharmed(self):

@@ -10,8 +10,15 @@ from typing import Any, Literal
 
 from aiohttp import web
 
-from kubecollective_worker import protocol
-from kubecollective_worker.protocol import Desired, Failure, Report, RoleReport, Step, Verification
+from kubecollective_worker.contracts import protocol
+from kubecollective_worker.contracts.protocol import (
+    Desired,
+    FailureReport,
+    Report,
+    RoleReport,
+    Step,
+    VerificationReport,
+)
 
 _FORMATION = (Step.PREPARING, Step.RENDEZVOUS, Step.VERIFYING, Step.LAUNCHING, Step.READY)
 #: Long enough for the operator to hear of each step, as it does from a real coordinator.
@@ -46,7 +53,7 @@ class Coordinator:
         self._describe(step, **news)
 
     def break_down(self, reason: str, fatal: bool = False) -> None:
-        failure = Failure(reason, "Rank 0 ended", role="worker", rank=0, time=time.time())
+        failure = FailureReport(reason, "Rank 0 ended", role="worker", rank=0, time=time.time())
         step = Step.FAILED if fatal else Step.INQUEST
         self.enter(step, last_failure=failure, charged=self.report.charged + 1)
 
@@ -83,7 +90,7 @@ class Coordinator:
                 joined=len(role.pods) == role.replicas,
                 placement=protocol.placement_digest(role.pods),
                 master_address="127.0.0.1:29500" if met else "",
-                verification=Verification(0.01, 0.001, 10**9) if verified else None,
+                verification=VerificationReport(0.01, 0.001, 10**9) if verified else None,
                 trouble=news.get("last_failure"),
             )
             for role in self._desired.roles

@@ -10,10 +10,10 @@ import os
 import signal
 import sys
 
-from kubecollective_operator import logs
-from kubecollective_operator.login import Login
+from kubecollective_operator.kube.login import Login
+from kubecollective_operator.model.settings import Settings
 from kubecollective_operator.replica import Replica
-from kubecollective_operator.settings import Settings
+from kubecollective_operator.telemetry import logs
 
 
 async def run(settings: Settings) -> None:

@@ -7,21 +7,22 @@ import random
 from dataclasses import dataclass
 
 from kubecollective.api import CollectiveGroup, GroupStatus
-from kubecollective_operator import kube, metrics
-from kubecollective_operator.coordinators import Coordinators
-from kubecollective_operator.manifests import names
+from kubecollective_operator.controller.workqueue import Key
+from kubecollective_operator.kube import api_server
 from kubecollective_operator.manifests.disruption import budget_name, disruption_budget
 from kubecollective_operator.manifests.event import event
 from kubecollective_operator.manifests.network import network_policy
 from kubecollective_operator.manifests.raycluster import ray_cluster, resize_patch
 from kubecollective_operator.manifests.secret import token_secret
-from kubecollective_operator.milestones import Formed, Recovered, milestone
-from kubecollective_operator.observation import Cause, Observation
-from kubecollective_operator.observer import Observer
+from kubecollective_operator.model import names
+from kubecollective_operator.model.observation import Cause, Observation
+from kubecollective_operator.model.settings import Settings
+from kubecollective_operator.observe.coordinators import Coordinators
+from kubecollective_operator.observe.observer import Observer
 from kubecollective_operator.plan import actions, plan
 from kubecollective_operator.plan.announcements import announcements
-from kubecollective_operator.settings import Settings
-from kubecollective_operator.workqueue import Key
+from kubecollective_operator.plan.milestones import Formed, Recovered, milestone
+from kubecollective_operator.telemetry import metrics
 
 RESYNC_SECONDS = 900
 
@@ -34,7 +35,7 @@ _NO_KUBERAY = Cause(
 
 @dataclass(frozen=True)
 class Reconciler:
-    api: kube.Kube
+    api: api_server.ApiServer
     observer: Observer
     coordinators: Coordinators
     settings: Settings
@@ -49,8 +50,8 @@ class Reconciler:
             version = await self._report(key, seen, planned.status)
             for action in planned.actions:
                 await self._act(key, seen.group, version, action)
-        except kube.ApiError as error:
-            if error.status not in (kube.CONFLICT, kube.NOT_FOUND):
+        except api_server.ApiStatusError as error:
+            if error.status not in (api_server.CONFLICT, api_server.NOT_FOUND):
                 raise
             return 0.1  # The group changed after it was read.
         return planned.again or RESYNC_SECONDS * random.uniform(0.5, 1)
@@ -61,7 +62,7 @@ class Reconciler:
         if status == group.status:
             return version
         version = await self.api.replace_field(
-            kube.GROUPS, *key, version, "/status", status.to_dict()
+            api_server.GROUPS, *key, version, "/status", status.to_dict()
         )
         match milestone(group.status, status, seen.now):
             case Formed(seconds):
@@ -72,9 +73,12 @@ class Reconciler:
             _log.info("%s: %s", news.reason, news.message)
             try:
                 await self.api.create(
-                    kube.EVENTS, event(group, news.reason, news.message, news.warning, seen.now)
+                    api_server.EVENTS,
+                    event(group, news.reason, news.message, news.warning, seen.now),
                 )
-            except kube.ApiError as error:  # A namespace that is being deleted takes no Events.
+            except (
+                api_server.ApiStatusError
+            ) as error:  # A namespace that is being deleted takes no Events.
                 _log.debug("Cannot create an Event: %s", error)
         return version
 
@@ -86,22 +90,22 @@ class Reconciler:
         match action:
             case actions.AddFinalizer():
                 finalizers = [*others, names.FINALIZER]
-                await api.replace_field(kube.GROUPS, *key, version, _FINALIZERS, finalizers)
+                await api.replace_field(api_server.GROUPS, *key, version, _FINALIZERS, finalizers)
             case actions.RemoveFinalizer():
-                await api.replace_field(kube.GROUPS, *key, version, _FINALIZERS, others)
+                await api.replace_field(api_server.GROUPS, *key, version, _FINALIZERS, others)
             case actions.CreateCluster():
                 await self._create_cluster(key, group)
             case actions.DeleteCluster(cluster):
-                await api.delete(kube.RAY_CLUSTERS, namespace, cluster.name, cluster.uid)
+                await api.delete(api_server.RAY_CLUSTERS, namespace, cluster.name, cluster.uid)
             case actions.Resize(cluster, role, replicas, remove):
                 patch = resize_patch(list(cluster.replicas).index(role), role, replicas, remove)
-                await api.patch(kube.RAY_CLUSTERS, namespace, cluster.name, patch)
+                await api.patch(api_server.RAY_CLUSTERS, namespace, cluster.name, patch)
             case actions.RemovePod(pod):
-                await api.delete(kube.PODS, namespace, pod.name, pod.uid, at_once=True)
+                await api.delete(api_server.PODS, namespace, pod.name, pod.uid, at_once=True)
             case actions.Shield(cluster, wanted=True):
-                await api.create(kube.BUDGETS, disruption_budget(group, cluster))
+                await api.create(api_server.BUDGETS, disruption_budget(group, cluster))
             case actions.Shield(cluster, wanted=False):
-                await api.delete(kube.BUDGETS, namespace, budget_name(cluster))
+                await api.delete(api_server.BUDGETS, namespace, budget_name(cluster))
             case actions.Instruct(desired):
                 self.coordinators.instruct(key, desired)
 
@@ -110,12 +114,12 @@ class Reconciler:
         secret = token_secret(group, self.observer.token(group))
         cluster = ray_cluster(group, self.settings, secret["metadata"]["name"])
         try:
-            await self.api.create(kube.SECRETS, secret)
-            await self.api.create(kube.NETWORK_POLICIES, network_policy(group))
-            await self.api.create(kube.RAY_CLUSTERS, cluster)
-        except kube.ApiError as error:
+            await self.api.create(api_server.SECRETS, secret)
+            await self.api.create(api_server.NETWORK_POLICIES, network_policy(group))
+            await self.api.create(api_server.RAY_CLUSTERS, cluster)
+        except api_server.ApiStatusError as error:
             reason = "QuotaExceeded" if "quota" in error.message else "CreationRefused"
-            missing = error.status == kube.NOT_FOUND
+            missing = error.status == api_server.NOT_FOUND
             self.observer.refusals[key] = _NO_KUBERAY if missing else Cause(reason, error.message)
         else:
             self.observer.refusals.pop(key, None)

@@ -5,18 +5,20 @@ from __future__ import annotations
 import contextlib
 from dataclasses import dataclass
 
-from kubecollective_operator import health, metrics, tokens
-from kubecollective_operator.census import Census
-from kubecollective_operator.coordinators import Coordinators
-from kubecollective_operator.election import Election
-from kubecollective_operator.kube import Json, Kube
-from kubecollective_operator.login import Login
-from kubecollective_operator.observer import Observer
+from kubecollective_operator.controller import health
+from kubecollective_operator.controller.election import Election
+from kubecollective_operator.controller.group_index import GroupIndex
+from kubecollective_operator.controller.tasks import until_one_ends
+from kubecollective_operator.controller.watches import Watches
+from kubecollective_operator.controller.workqueue import Key, WorkQueue
+from kubecollective_operator.kube.api_server import ApiServer, Json
+from kubecollective_operator.kube.login import Login
+from kubecollective_operator.model.settings import Settings
+from kubecollective_operator.observe import tokens
+from kubecollective_operator.observe.coordinators import Coordinators
+from kubecollective_operator.observe.observer import Observer
 from kubecollective_operator.reconciler import Reconciler
-from kubecollective_operator.settings import Settings
-from kubecollective_operator.tasks import until_one_ends
-from kubecollective_operator.watches import Watches
-from kubecollective_operator.workqueue import Key, WorkQueue
+from kubecollective_operator.telemetry import metrics
 
 _WORKERS = 16
 
@@ -33,9 +35,9 @@ class Replica:
     def __init__(self, login: Login, settings: Settings) -> None:
         self._login, self._settings = login, settings
         # With connections of its own, a renewal never waits behind the groups' requests.
-        self._lease_api = Kube(login, timeout=settings.lease_seconds / 3)
+        self._lease_api = ApiServer(login, timeout=settings.lease_seconds / 3)
         self._election = Election(self._lease_api, settings)
-        self._census = Census()
+        self._census = GroupIndex()
         self._term: _Term | None = None
         metrics.QUEUE_DEPTH.set_function(lambda: len(self._term.queue) if self._term else 0)
 
@@ -50,7 +52,7 @@ class Replica:
 
     async def _lead(self) -> None:
         async with contextlib.AsyncExitStack() as stack:
-            queue, api = WorkQueue(), Kube(self._login, self._election.fence)
+            queue, api = WorkQueue(), ApiServer(self._login, self._election.fence)
             stack.push_async_callback(api.close)
             coordinators = Coordinators(queue.add, self._election.fence)
             stack.push_async_callback(coordinators.close)

@@ -10,6 +10,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from kubecollective.actor_groups.api import create_collective_group as create_collective_group
+    from kubecollective.actor_groups.api import (
+        destroy_all_collective_groups as destroy_all_collective_groups,
+    )
+    from kubecollective.actor_groups.api import destroy_collective_group as destroy_collective_group
+    from kubecollective.actor_groups.api import get_collective_groups as get_collective_groups
+    from kubecollective.actor_groups.handle import ActorGroup as ActorGroup
     from kubecollective.client.connecting import connect as connect
     from kubecollective.client.connecting import create as create
     from kubecollective.client.group import Group as Group
@@ -20,21 +27,8 @@ if TYPE_CHECKING:
     from kubecollective.errors import RankError as RankError
     from kubecollective.local_group.starting import LocalGroup as LocalGroup
     from kubecollective.local_group.starting import local as local
-    from kubecollective_worker.actor_groups.api import (
-        create_collective_group as create_collective_group,
-    )
-    from kubecollective_worker.actor_groups.api import (
-        destroy_all_collective_groups as destroy_all_collective_groups,
-    )
-    from kubecollective_worker.actor_groups.api import (
-        destroy_collective_group as destroy_collective_group,
-    )
-    from kubecollective_worker.actor_groups.api import (
-        get_collective_groups as get_collective_groups,
-    )
-    from kubecollective_worker.actor_groups.handle import ActorGroup as ActorGroup
     from kubecollective_worker.aggregate import aggregate as aggregate
-    from kubecollective_worker.calls.context import Context as Context
+    from kubecollective_worker.rank.context import Context as Context
     from kubecollective_worker.values import all_gather as all_gather
     from kubecollective_worker.values import all_reduce as all_reduce
     from kubecollective_worker.values import all_to_all as all_to_all
@@ -48,9 +42,9 @@ if TYPE_CHECKING:
     from kubecollective_worker.values import send as send
 
 _EXPORTS = {
-    "ActorGroup": "kubecollective_worker.actor_groups.handle",
+    "ActorGroup": "kubecollective.actor_groups.handle",
     "CallRefused": "kubecollective.errors",
-    "Context": "kubecollective_worker.calls.context",
+    "Context": "kubecollective_worker.rank.context",
     "Error": "kubecollective.errors",
     "Group": "kubecollective.client.group",
     "GroupReformed": "kubecollective.errors",
@@ -65,11 +59,11 @@ _EXPORTS = {
     "broadcast": "kubecollective_worker.values",
     "connect": "kubecollective.client.connecting",
     "create": "kubecollective.client.connecting",
-    "create_collective_group": "kubecollective_worker.actor_groups.api",
-    "destroy_all_collective_groups": "kubecollective_worker.actor_groups.api",
-    "destroy_collective_group": "kubecollective_worker.actor_groups.api",
+    "create_collective_group": "kubecollective.actor_groups.api",
+    "destroy_all_collective_groups": "kubecollective.actor_groups.api",
+    "destroy_collective_group": "kubecollective.actor_groups.api",
     "gather": "kubecollective_worker.values",
-    "get_collective_groups": "kubecollective_worker.actor_groups.api",
+    "get_collective_groups": "kubecollective.actor_groups.api",
     "local": "kubecollective.local_group.starting",
     "recv": "kubecollective_worker.values",
     "reduce": "kubecollective_worker.values",

@@ -20,7 +20,8 @@ import kubecollective as kc
 from hack import paths
 from kubecollective.client import packing
 from kubecollective.client.own_code import OwnCode
-from kubecollective_worker.calls import limits, pickling
+from kubecollective_worker.contracts import limits
+from kubecollective_worker.pickling import pickler
 
 RANKS = 3
 PYTHON = ("env", "PYTHONPATH=/kubecollective", "python")
@@ -42,9 +43,9 @@ def warm(cluster, module_namespace, apply_for_module):
 @pytest.fixture(scope="module", autouse=True)
 def functions_travel_by_value():
     """As from a notebook. Otherwise each rank would import this module, and pytest."""
-    pickling.cloudpickle.register_pickle_by_value(sys.modules[__name__])
+    pickler.cloudpickle.register_pickle_by_value(sys.modules[__name__])
     yield
-    pickling.cloudpickle.unregister_pickle_by_value(sys.modules[__name__])
+    pickler.cloudpickle.unregister_pickle_by_value(sys.modules[__name__])
 
 
 @pytest.fixture
@@ -286,7 +287,7 @@ def test_callers_run_their_own_modules_and_an_edit_takes_effect_at_once(start_cl
 def test_another_python_is_named_before_anything_is_unpickled(group):
     call = dataclasses.replace(packing.pack(print, (), {}, None, 60), payload=b"?", python="3.4")
     with pytest.raises(kc.CallRefused, match=r"client runs Python 3\.4 and the group runs"):
-        group._lane().run(call)
+        group._queue().run(call)
 
 
 def test_large_values_pass_and_larger_ones_are_refused(group):
@@ -313,7 +314,7 @@ def test_a_broken_connection_is_mended_between_calls_and_no_call_is_sent_twice(c
         sleep_loudly(ctx)
 
     def cut(*_):
-        group._lane()._transport._stream.abort()
+        group._queue()._transport._stream.abort()
 
     group = connect(cut)
     group.run(lambda ctx: ctx.state.update(runs=0))

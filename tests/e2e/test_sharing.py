@@ -9,7 +9,7 @@ import kubecollective as kc
 from hack.cluster import chart
 from hack.groups import manifest
 from hack.waiting import wait_for
-from kubecollective_worker.protocol import PORT
+from kubecollective_worker.contracts.protocol import PORT
 from tests.e2e.inspection import look_inside, reason
 
 SPEC = {"workers": [{}], "head": {"dashboard": True}}

@@ -10,7 +10,7 @@ import pytest
 
 from hack import nccl
 from hack.waiting import wait_for
-from kubecollective_worker import network
+from kubecollective_worker.host import network
 from tests.local_groups import gpu_users, start_on_nccl
 
 SCRIPT = str(Path(__file__).with_name("train.py"))

@@ -14,7 +14,7 @@ import pytest
 
 from hack import paths
 from hack.waiting import wait_for
-from kubecollective_worker.pod import kernel
+from kubecollective_worker.host import procfs
 from tests.local_groups import operator_pid, processes, send
 
 #: A namespace in which the host has an outer address, on a link whose both ends are inside.
@@ -99,7 +99,7 @@ def leftovers(scratch):
     (folder,) = scratch.iterdir()
     pids = [operator_pid(folder), *processes(folder)]
     assert len(pids) > 10
-    return lambda: [pid for pid in pids if not kernel.gone(pid)] + list(scratch.iterdir())
+    return lambda: [pid for pid in pids if not procfs.gone(pid)] + list(scratch.iterdir())
 
 
 def test_a_listener_on_every_interface_would_be_seen(start):

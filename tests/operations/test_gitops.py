@@ -10,7 +10,7 @@ from lupa import lua51
 from hack.paths import ROOT
 from hack.simulation.world import groups
 from hack.waiting import wait_for
-from kubecollective_worker.protocol import Step
+from kubecollective_worker.contracts.protocol import Step
 from tests.operations.scenes import SMALL, form
 
 EXAMPLES = ROOT / "examples" / "gitops"

@@ -4,7 +4,7 @@ import signal
 
 from hack.cluster import chart
 from hack.waiting import wait_for
-from kubecollective_operator.timestamps import seconds
+from kubecollective_operator.model.timestamps import seconds
 from tests.operations.scenes import SMALL, form, wait_for_ready_event, wait_for_takeover, writes
 
 LEASE = f"/apis/coordination.k8s.io/v1/namespaces/{chart.NAMESPACE}/leases/{chart.RELEASE}"

@@ -14,8 +14,8 @@ import pytest
 
 import kubecollective as kc
 from hack.waiting import wait_for
-from kubecollective_worker import shepherd
-from kubecollective_worker.fabric.check import check
+from kubecollective_worker.host import subreaper
+from kubecollective_worker.rank.builtin_calls.check_fabric import check_fabric
 from tests.local_groups import PATIENT, Subject, operator_pid, processes, send, start_on_nccl
 
 
@@ -70,7 +70,7 @@ def test_the_fabric_check_and_collectives_on_values_leave_the_group_as_it_was(gr
     report = json.loads(plugin(group, "check", "--max-bytes=4096", "-o=json"))
     assert (report["backend"], report["sweep"][-1]["bytes"]) == ("nccl", 4096)
     assert [rank["device"] for rank in report["ranks"]] == ["rehearsal"] * 4
-    _, survey = group.run(check, ["near", "far"], 4, timeout=60)[0][1]
+    _, survey = group.run(check_fabric, ["near", "far"], 4, timeout=60)[0][1]
     assert [pair.nodes for pair in survey.pairs] == [("near", "far")]
     assert group.run(lambda ctx: kc.all_gather(ctx.rank)) == [[0, 1, 2, 3]] * 4
     subject.unharmed()
@@ -203,7 +203,7 @@ def test_a_pod_is_told_to_stop(group, subject):
 
 
 def test_a_pod_is_cut_off_and_comes_back(group, subject):
-    cut_off = shepherd.descendants(first_process(group, 2))
+    cut_off = subreaper.descendants(first_process(group, 2))
     send("STOP", *cut_off)
     try:
         subject.blamed("PodUnreachable")
@@ -215,7 +215,7 @@ def test_a_pod_is_cut_off_and_comes_back(group, subject):
 
 def test_a_pod_is_killed(group, subject):
     pod = first_process(group, 2)
-    send("KILL", pod, *shepherd.descendants(pod))
+    send("KILL", pod, *subreaper.descendants(pod))
     assert subject.healed("ContainerCrashed", rank=2).exit_code == 137
 
 

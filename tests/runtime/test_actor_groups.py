@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 import kubecollective as kc
 from hack.waiting import wait_for
-from kubecollective_worker.actor_groups import entry, keeper
+from kubecollective_worker.plain_ray import dispatch, registry
 
 for pickler in (cloudpickle, ray.cloudpickle):
     pickler.register_pickle_by_value(sys.modules[__name__])
@@ -60,7 +60,7 @@ def inside(actors, function):
 
 def traces():
     tables = dist.distributed_c10d._world
-    return len(entry._members) + len(tables.pg_map) + dist.is_initialized()
+    return len(dispatch._members) + len(tables.pg_map) + dist.is_initialized()
 
 
 def total(ctx, value=1):
@@ -131,8 +131,8 @@ def test_ranks_follow_the_list_and_actors_can_be_used_again(actors):
     for order in (actors, actors[::-1]):
         group = kc.create_collective_group(order, "GLOO")
         names.add(group.name)
-        seats = group.run(lambda ctx: (ctx.rank, dist.get_rank(), ctx.local_rank, os.getpid()))
-        assert seats == [(n, n, n, pid) for n, pid in enumerate(inside(order, os.getpid))]
+        rank_infos = group.run(lambda ctx: (ctx.rank, dist.get_rank(), ctx.local_rank, os.getpid()))
+        assert rank_infos == [(n, n, n, pid) for n, pid in enumerate(inside(order, os.getpid))]
         assert (group.actors, group.backend) == (order, "gloo")
         assert [group.get_rank(actor) for actor in order] == [0, 1, 2]
         assert ray.get([actor.total.remote(2) for actor in order]) == [6, 6, 6]
@@ -367,7 +367,7 @@ print(group.name, group.run(lambda ctx: kc.all_reduce(ctx.rank)))
 
 
 def set_in_keeper(name, value):
-    ray.get(keeper.find().__ray_call__.remote(lambda _: setattr(keeper, name, value)))
+    ray.get(registry.find().__ray_call__.remote(lambda _: setattr(registry, name, value)))
 
 
 def test_the_call_of_a_killed_caller_is_withdrawn(actors, tmp_path):
@@ -379,7 +379,7 @@ def test_the_call_of_a_killed_caller_is_withdrawn(actors, tmp_path):
     try:
         ray.get(actors[0].thread.remote(), timeout=20)
     finally:
-        set_in_keeper("_SILENT_SECONDS", keeper._SILENT_SECONDS)
+        set_in_keeper("_SILENT_SECONDS", registry._SILENT_SECONDS)
     assert group.run(total, timeout=30) == [6, 6, 6]
 
 
@@ -387,12 +387,12 @@ def test_the_keeper_ends_after_its_last_group(actors):
     group = kc.create_collective_group(actors, "gloo")
     set_in_keeper("_IDLE_SECONDS", 1.5)
     kc.destroy_collective_group(group)
-    wait_for(lambda: keeper.find() is None, "the keeper to end", 20)
+    wait_for(lambda: registry.find() is None, "the keeper to end", 20)
 
 
 def test_actors_leave_their_groups_when_the_keeper_dies(actors):
     group = kc.create_collective_group(actors, "gloo")
-    ray.kill(keeper.find())
+    ray.kill(registry.find())
     wait_for(lambda: inside(actors, traces) == [0, 0, 0], "the actors to leave", 20)
     with pytest.raises(kc.GroupUnavailable):
         group.run(total)

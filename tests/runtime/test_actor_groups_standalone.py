@@ -9,8 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from kubecollective_worker.rank.communicator import Communicator
-from kubecollective_worker.seat import Address, Seat
+from kubecollective_worker.contracts.ranks import Address, RankInfo
+from kubecollective_worker.process_groups.communicator import Communicator
 
 BACKENDS = ("gloo", "ray")
 
@@ -31,8 +31,8 @@ def both_ranks(side, rank):
     def form(backend, standalone):
         # A standalone group has the ranks in reverse, so that a mix-up shows.
         own, epoch = 1 - rank if standalone else rank, next(epochs)
-        seat = Seat("role", backend, epoch, own, 2, own, 2, 0, 1, "127.0.0.1")
-        communicator = Communicator(seat, standalone=standalone)
+        info = RankInfo("role", backend, epoch, own, 2, own, 2, 0, 1, "127.0.0.1")
+        communicator = Communicator(info, standalone=standalone)
         if own == 0:
             side.set(f"port{epoch}", str(communicator.open_store().port))
         communicator.join(Address("127.0.0.1", int(side.get(f"port{epoch}"))), 30)
@@ -60,19 +60,19 @@ def both_ranks(side, rank):
             with ThreadPoolExecutor() as pool:
                 blocked = pool.submit(block)
                 assert entered.wait(10)
-                communicator.sever()
+                communicator.abort()
                 with pytest.raises(RuntimeError):
                     blocked.result(10)
             side.set(step, "")
         side.wait([step])
-        communicator.sever()
+        communicator.abort()
         communicator.leave()
 
     links = [form(backend, standalone=True) for backend in BACKENDS]
     for backend in BACKENDS:
         for link in links:
             works(link.group)
-            assert dist.get_backend(link.group) == link.seat.backend
+            assert dist.get_backend(link.group) == link.info.backend
         default = form(backend, standalone=False)
         subgroup = dist.new_group([0, 1])
         doomed = form(backend, standalone=True)

@@ -1,10 +1,10 @@
 """Small valid values for the tests of the pure core. Keywords change only what a test is about."""
 
 from kubecollective.api import CollectiveGroup, Metadata, validate_spec
-from kubecollective_operator.manifests import names
-from kubecollective_operator.observation import Cause, Container, Crash
-from kubecollective_operator.settings import Settings
-from kubecollective_worker import protocol
+from kubecollective_operator.model import names
+from kubecollective_operator.model.observation import Cause, Crash, ObservedContainer
+from kubecollective_operator.model.settings import Settings
+from kubecollective_worker.contracts import protocol
 
 START = 1_800_000_000.0
 SECRET = "demo-token"
@@ -30,17 +30,17 @@ def group(*roles, name="demo", **fields):
 
 def crashed(name, code=1, message="", reason="Error", time=START):
     waiting = Cause("CrashLoopBackOff", "back-off 10s")
-    return Container(name, waiting=waiting, crash=Crash(reason, code, message, time))
+    return ObservedContainer(name, waiting=waiting, crash=Crash(reason, code, message, time))
 
 
 def waiting(name, reason, message=""):
-    return Container(name, waiting=Cause(reason, message))
+    return ObservedContainer(name, waiting=Cause(reason, message))
 
 
 def placed(count=2, ranks_per_pod=2):
     """Pods as a coordinator is told of them."""
     return tuple(
-        protocol.Pod(f"pod-{index}", f"uid-{index}", f"node-{index}", index * ranks_per_pod)
+        protocol.DesiredPod(f"pod-{index}", f"uid-{index}", f"node-{index}", index * ranks_per_pod)
         for index in range(count)
     )
 
@@ -56,9 +56,9 @@ def desired(*roles, **fields):
 
 
 def desired_link(*roles):
-    return protocol.DesiredLink("-".join(roles), "gloo", tuple(map(protocol.Member, roles)))
+    return protocol.DesiredLink("-".join(roles), "gloo", tuple(map(protocol.DesiredMember, roles)))
 
 
 def failure(reason="RankDied", **fields):
     fields = {"message": "Rank 1 died", "role": "worker", "rank": 1, "time": START} | fields
-    return protocol.Failure(reason, **fields)
+    return protocol.FailureReport(reason, **fields)

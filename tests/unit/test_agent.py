@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
-from kubecollective_worker.pod import kernel, rundir
-from kubecollective_worker.pod.agent import Agent, Launch
-from kubecollective_worker.seat import Address, Seat
+from kubecollective_worker.agent.actor import Agent, Launch
+from kubecollective_worker.contracts.ranks import Address, RankInfo
+from kubecollective_worker.host import procfs, rundir
 
 
 @pytest.fixture
@@ -54,9 +54,9 @@ def test_a_late_order_for_an_epoch_that_is_over_is_ignored(ranks):
 def test_a_survivor_is_not_blamed_for_the_memory_that_killed_its_neighbour(ranks, monkeypatch):
     async def scenario():
         agent = Agent(grace_seconds=1)
-        monkeypatch.setattr(kernel, "oom_kills", lambda: 0)
+        monkeypatch.setattr(procfs, "oom_kills", lambda: 0)
         await agent.attend(1, {0: ranks[0].pid, 1: ranks[1].pid})
-        monkeypatch.setattr(kernel, "oom_kills", lambda: 1)
+        monkeypatch.setattr(procfs, "oom_kills", lambda: 1)
         assert (await exit_of(agent, ranks[0])).out_of_memory
         await agent.attend(2, {1: ranks[1].pid})
         assert not (await exit_of(agent, ranks[1])).out_of_memory
@@ -68,13 +68,13 @@ def test_a_survivor_is_not_blamed_for_the_memory_that_killed_its_neighbour(ranks
 def test_a_job_that_hears_no_coordinator_stops_and_its_clean_exit_is_no_success(monkeypatch):
     async def scenario():
         agent = Agent(grace_seconds=30)
-        seat = Seat("worker", "gloo", 1, 0, 1, 0, 1, 0, 1, "127.0.0.1")
+        info = RankInfo("worker", "gloo", 1, 0, 1, 0, 1, 0, 1, "127.0.0.1")
         script = "trap 'exit 0' TERM; echo trapped; sleep 60 & wait"
-        await agent.launch([seat], Launch(("sh", "-c", script), Address(seat.host, 1), "id", 0, 0))
+        await agent.launch([info], Launch(("sh", "-c", script), Address(info.host, 1), "id", 0, 0))
         news = await agent.heartbeat(-1)
         while "trapped" not in news.log_tail:
             news = await agent.heartbeat(news.serial)
-        monkeypatch.setattr("kubecollective_worker.pod.agent.ORPHANED_SECONDS", 0)
+        monkeypatch.setattr("kubecollective_worker.agent.actor.ORPHANED_SECONDS", 0)
         while not news.exits:
             news = await agent.heartbeat(news.serial)
         return [(exit.code, exit.halted) for exit in news.exits]

@@ -10,14 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from hack import paths
-from kubecollective_worker import network
-from kubecollective_worker.backends import messages, recorder
+from kubecollective_worker.agent.rank_monitor import RankMonitor
+from kubecollective_worker.backends import error_text, interfaces, recorder
 from kubecollective_worker.backends.nccl import Nccl
 from kubecollective_worker.backends.recorder import Counts
-from kubecollective_worker.pod import rundir
-from kubecollective_worker.pod.logs import Log
-from kubecollective_worker.pod.watched import Watched
-from kubecollective_worker.rank import reservation, verification
+from kubecollective_worker.host import rundir
+from kubecollective_worker.host.logs import Log
+from kubecollective_worker.process_groups import verification
+from kubecollective_worker.rank import reservation
 
 DEBUG = ("NCCL_DEBUG", "NCCL_DEBUG_SUBSYS", "NCCL_DEBUG_FILE")
 CHANNEL = "pod:7:9 [0] NCCL INFO Channel 00/0 : 0[0] -> 8[0] "
@@ -83,7 +83,7 @@ def test_a_log_that_the_user_asked_for_stays_as_it_is_and_is_read(
 
 def test_nccls_warnings_reach_the_pods_log_without_the_rest_of_its_trace(tmp_path, monkeypatch):
     monkeypatch.setenv(rundir.VARIABLE, str(tmp_path))
-    watched = Watched(3, os.getpid(), Log(tmp_path / "log", "[rank 3] "))
+    watched = RankMonitor(3, os.getpid(), Log(tmp_path / "log", "[rank 3] "))
     warning = "pod:7:9 [0] ib.cc:99 NCCL WARN NET/IB : Got completion with error 12"
     rundir.process_file(os.getpid(), "trace").write_text(f"{CHANNEL}\n\n{warning}\n")
     assert watched.new_lines(final=False).decode() == f"[rank 3] {warning}\n"
@@ -111,7 +111,7 @@ def test_the_timeouts_of_nccl2_are_known_by_the_words_in_torchs_library(words, l
     library = os.path.join(torch.__path__[0], "lib", "libtorch_cuda.so")
     assert words in line
     assert subprocess.run(["grep", "-qF", words, library]).returncode == 0
-    assert messages.is_timeout(line)
+    assert error_text.is_timeout(line)
 
 
 @pytest.mark.parametrize(
@@ -122,8 +122,8 @@ def test_the_timeouts_of_nccl2_are_known_by_the_words_in_torchs_library(words, l
     ],
 )
 def test_a_ranks_own_trouble_is_neither_a_timeout_nor_an_echo(line):
-    assert not messages.is_timeout(line)
-    assert not messages.is_echo(line)
+    assert not error_text.is_timeout(line)
+    assert not error_text.is_peer_error(line)
 
 
 def test_the_recorder_is_turned_on_unless_the_user_has_sized_it():
@@ -145,7 +145,7 @@ def test_a_recorder_must_count_both_the_start_and_the_end(monkeypatch, after, co
 
 
 def test_each_backend_is_given_exactly_the_interface_of_the_ranks_address():
-    assert network.interface_variables("127.0.0.1") == {
+    assert interfaces.interface_variables("127.0.0.1") == {
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "=lo",
     }

@@ -9,10 +9,14 @@ from dataclasses import asdict
 import pytest
 from aiohttp import web
 
-from kubecollective_operator.coordinators import MAX_REPORT_BYTES, Coordinators, parse_report
-from kubecollective_operator.workqueue import Key
-from kubecollective_worker.coordinator import blame
-from kubecollective_worker.protocol import Report
+from kubecollective_operator.controller.workqueue import Key
+from kubecollective_operator.observe.coordinators import (
+    MAX_REPORT_BYTES,
+    Coordinators,
+    parse_report,
+)
+from kubecollective_worker.contracts.protocol import Report
+from kubecollective_worker.coordinator import diagnosis
 from tests.unit.builders import desired, failure, placed
 
 KEY = Key("team", "demo")
@@ -58,8 +62,10 @@ def test_a_report_that_could_not_be_stored_is_refused(data):
 
 def test_an_honest_report_is_read_even_if_a_users_error_was_not_valid_unicode():
     name = b"caf\xe9".decode(errors="surrogateescape")
-    error = blame.StepError(0, "ActorFailed", f"cannot load {name}", f"Traceback: {name}")
-    verdict = blame.likeliest(blame.Evidence("a", [blame.PodEvidence(placed()[0])], error))
+    error = diagnosis.StepError(0, "ActorFailed", f"cannot load {name}", f"Traceback: {name}")
+    verdict = diagnosis.likeliest(
+        diagnosis.Evidence("a", [diagnosis.PodEvidence(placed()[0])], error)
+    )
     sent = json.dumps(asdict(Report("abc", last_failure=verdict.failure))).encode()
     assert "cannot load caf" in parse_report(sent).last_failure.message
 

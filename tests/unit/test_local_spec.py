@@ -16,8 +16,8 @@ from kubecollective.api import (
     Role,
     validate_spec,
 )
+from kubecollective.client.local_folder import Folder
 from kubecollective.local_group import host
-from kubecollective.local_group.folder import Folder
 from kubecollective.local_group.logs import LogFollower
 from kubecollective.plugin import manifest
 from kubecollective_operator.local.cluster import HostCluster

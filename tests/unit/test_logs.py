@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from kubecollective_worker.pod.logs import KEPT, Log
-from kubecollective_worker.protocol import MAX_LOG_TAIL
+from kubecollective_worker.contracts.protocol import MAX_LOG_TAIL
+from kubecollective_worker.host.logs import KEPT, Log
 
 
 @pytest.fixture

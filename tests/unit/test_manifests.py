@@ -5,11 +5,11 @@ import re
 
 import pytest
 
-from kubecollective_operator.manifests import names
 from kubecollective_operator.manifests.disruption import disruption_budget
 from kubecollective_operator.manifests.merge import merge
 from kubecollective_operator.manifests.raycluster import ray_cluster
-from kubecollective_operator.observation import Cluster
+from kubecollective_operator.model import names
+from kubecollective_operator.model.observation import ObservedCluster
 from tests.unit.builders import SECRET, SETTINGS, WARM, group, spec
 
 GPU_TAINT = {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}
@@ -179,7 +179,9 @@ def test_building_the_manifests_changes_neither_the_group_nor_the_next_manifest(
 
 
 def test_the_disruption_budget_covers_every_pod_and_spares_none():
-    budget = disruption_budget(group(WARM, {"role": "b"}), Cluster("demo", "uid", "group-uid"))
+    budget = disruption_budget(
+        group(WARM, {"role": "b"}), ObservedCluster("demo", "uid", "group-uid")
+    )
     assert budget["spec"]["minAvailable"] == 4
     for part in groups(WARM, {"role": "b"}):
         labels = part["template"]["metadata"]["labels"]

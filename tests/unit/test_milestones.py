@@ -1,8 +1,8 @@
 import pytest
 
 from kubecollective.api import Condition, Failure, GroupStatus
-from kubecollective_operator.milestones import Formed, Recovered, milestone
-from kubecollective_operator.timestamps import timestamp
+from kubecollective_operator.model.timestamps import timestamp
+from kubecollective_operator.plan.milestones import Formed, Recovered, milestone
 
 NOW = 1000.0
 

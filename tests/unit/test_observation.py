@@ -2,13 +2,13 @@
 
 import pytest
 
-from kubecollective_operator.observation import (
+from kubecollective_operator.model.observation import (
     Cause,
-    Cluster,
-    Container,
     Crash,
-    Node,
-    Pod,
+    ObservedCluster,
+    ObservedContainer,
+    ObservedNode,
+    ObservedPod,
     coordinator_address,
 )
 
@@ -20,11 +20,13 @@ def pod(status=None, **metadata):
     owners = [{"kind": "RayCluster", "uid": "cluster"}]
     labels = {"kubecollective.io/role": "trainer"}
     metadata = {"name": "p", "uid": "u", "labels": labels, "ownerReferences": owners} | metadata
-    return Pod.parse({"metadata": metadata, "spec": {}} | ({"status": status} if status else {}))
+    return ObservedPod.parse(
+        {"metadata": metadata, "spec": {}} | ({"status": status} if status else {})
+    )
 
 
 def test_a_pod_that_was_just_made_has_only_its_identity():
-    assert pod() == Pod("p", "u", "trainer", "cluster")
+    assert pod() == ObservedPod("p", "u", "trainer", "cluster")
 
 
 def test_a_pod_that_only_bears_our_labels_is_not_ours():
@@ -57,7 +59,9 @@ def test_the_schedulers_words_are_kept():
     ids=["ended", "restarted", "ended with 0", "an init container that has done its work"],
 )
 def test_a_container_remembers_how_it_last_ended(kind, status, expected):
-    assert pod({kind: [{"name": "c", **status}]}).containers == (Container("c", **expected),)
+    assert pod({kind: [{"name": "c", **status}]}).containers == (
+        ObservedContainer("c", **expected),
+    )
 
 
 @pytest.mark.parametrize(("ip", "host"), [("10.0.0.1", "10.0.0.1"), ("fd00::1", "[fd00::1]")])
@@ -68,10 +72,10 @@ def test_the_head_has_no_role_and_an_address_in_either_family(ip, host):
 
 def test_a_cluster_that_somebody_made_by_hand_has_no_owner():
     made = {"metadata": {"name": "c", "uid": "u"}, "status": {"conditions": None}}
-    assert Cluster.parse(made) == Cluster("c", "u", owner_uid="")
+    assert ObservedCluster.parse(made) == ObservedCluster("c", "u", owner_uid="")
 
 
 @pytest.mark.parametrize(("status", "ready"), [("True", True), ("Unknown", False)])
 def test_a_node_that_has_gone_quiet_is_not_ready(status, ready):
     node = {"metadata": {}, "status": {"conditions": [{"type": "Ready", "status": status}]}}
-    assert Node.parse(node).ready is ready
+    assert ObservedNode.parse(node).ready is ready

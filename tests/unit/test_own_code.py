@@ -12,8 +12,8 @@ import pytest
 from kubecollective import CallRefused
 from kubecollective.client import own_code, packing
 from kubecollective.client.own_code import OwnCode
-from kubecollective_worker.calls import pickling
-from kubecollective_worker.calls.caller_code import KEPT_SETS, CallerCode
+from kubecollective_worker.pickling import pickler
+from kubecollective_worker.rank.caller_code import KEPT_SETS, CallerCode
 
 
 @pytest.fixture
@@ -129,17 +129,17 @@ def test_too_much_code_is_refused_and_does_not_spoil_later_calls(project, tmp_pa
 
 def test_a_pickle_made_by_rays_copy_of_cloudpickle_loads_without_ray():
     data = b"cray.cloudpickle.cloudpickle\nsubimport\n(Vjson\ntR."
-    assert pickling.loads(data) is sys.modules["json"]
+    assert pickler.loads(data) is sys.modules["json"]
 
 
 def test_an_old_cloudpickle_in_the_image_is_passed_over_for_rays(tmp_path):
     (tmp_path / "cloudpickle.py").write_text("__version__ = '1.6.0'")
     script = (
-        "import sys; from kubecollective_worker.calls.pickling import loads; "
+        "import sys; from kubecollective_worker.pickling.pickler import loads; "
         "print(loads(sys.stdin.buffer.read())())"
     )
     command = [sys.executable, "-c", script]
-    assert subprocess.check_output(command, cwd=tmp_path, input=pickling.dumps(lambda: 7)) == b"7\n"
+    assert subprocess.check_output(command, cwd=tmp_path, input=pickler.dumps(lambda: 7)) == b"7\n"
 
 
 @pytest.fixture

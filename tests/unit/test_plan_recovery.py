@@ -4,11 +4,11 @@ import random
 
 import pytest
 
-from kubecollective_operator.observation import Cause, Contact, Node
+from kubecollective_operator.model.observation import Cause, Contact, ObservedNode
 from kubecollective_operator.plan.actions import CreateCluster, DeleteCluster, RemovePod
 from kubecollective_operator.plan.instruction import EPOCH_GRANT
 from kubecollective_operator.plan.recovery import SILENT_HEAD_SECONDS
-from kubecollective_worker.coordinator import machine
+from kubecollective_worker.coordinator import state_machine
 from tests.unit.builders import JOB, ROLLOUT, WARM, WEIGHTS, crashed
 from tests.unit.world import World
 
@@ -47,7 +47,7 @@ def everything_vanishes_unseen(world):
 
 
 def group_is_reset(world):
-    world.coordinator.send(machine.Reset("worker"))
+    world.coordinator.send(state_machine.Reset("worker"))
 
 
 #: For each fault: what it spends, whether it takes a new cluster, and the reason in lastFailure.
@@ -105,7 +105,7 @@ def test_failures_while_the_operator_is_down_are_healed_and_counted_once(failure
     world = World.ready()
     for _ in range(failures):
         world.fail_rank()
-        for _ in machine.FORMING:
+        for _ in state_machine.FORMING:
             world.tick()
     assert (world.settle().status.phase, world.status.restarts) == (phase, 3)
 
@@ -115,7 +115,7 @@ def test_the_next_coordinator_knows_how_many_restarts_came_before_it():
     for fault in (rank_dies, head_crashes):
         fault(world)
         world.settle()
-    assert machine.restarts(world.coordinator.state) == 2
+    assert state_machine.restarts(world.coordinator.state) == 2
 
 
 @pytest.mark.parametrize(("role", "left"), [(WARM, 0), (JOB, 1)], ids=["warm", "job"])
@@ -133,7 +133,7 @@ def test_a_failure_that_was_healed_unseen_still_restarts_the_healthy_time():
     world = World.ready(recovery={"healthyAfterSeconds": 100})
     world.now += 500
     world.fail_rank()
-    for _ in machine.FORMING:
+    for _ in state_machine.FORMING:
         world.tick()
     assert world.wait(99).status.restarts == 1
 
@@ -180,7 +180,7 @@ def test_a_pod_on_a_dead_node_is_replaced_and_the_survivors_keep_their_ranks():
     for node in "abc":
         world.add_pod("worker", node=node)
     first, _, last = world.settle().status.workers[0].pods
-    world.seen["nodes"] = {"b": Node(ready=False)}
+    world.seen["nodes"] = {"b": ObservedNode(ready=False)}
     assert world.settle().holds("Ready")
     assert [action.pod.node for action in world.did(RemovePod)] == ["b"]
     assert world.status.workers[0].pods[::2] == [first, last]
@@ -264,7 +264,7 @@ def test_in_any_history_epochs_only_grow_and_the_group_ends_ready_or_finished(se
             spec = world.group.spec
             world.edit(*roles, image=spec.image, suspend=not spec.suspend, **policy)
     world.edit(*roles, image=world.group.spec.image, **policy)
-    world.settle().wait(machine.LONGEST_BACKOFF)
+    world.settle().wait(state_machine.LONGEST_BACKOFF)
     assert world.status.phase in ("Ready", "Succeeded", "Failed")
     assert world.epochs == sorted(set(world.epochs))
     assert all(status.restarts <= policy["recovery"]["maxRestarts"] for status in world.statuses)

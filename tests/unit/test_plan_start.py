@@ -5,10 +5,17 @@ from dataclasses import replace
 
 import pytest
 
-from kubecollective_operator.observation import Cause, Cluster, Contact, Container, Crash, Node
+from kubecollective_operator.model.observation import (
+    Cause,
+    Contact,
+    Crash,
+    ObservedCluster,
+    ObservedContainer,
+    ObservedNode,
+)
 from kubecollective_operator.plan import plan
 from kubecollective_operator.plan.actions import AddFinalizer, CreateCluster, Instruct, Plan
-from kubecollective_worker.protocol import MAX_MESSAGE, Step
+from kubecollective_worker.contracts.protocol import MAX_MESSAGE, Step
 from tests.status_invariants import STEPS
 from tests.unit.builders import JOB, WARM, crashed, waiting
 from tests.unit.world import World
@@ -80,7 +87,7 @@ def test_a_report_about_pods_that_are_gone_does_not_keep_the_group_ready():
 def test_pods_in_one_zone_get_adjacent_ranks():
     world = World({"replicas": 4}, topologyKeys=["zone"])
     zones = {"a": "west", "b": "east", "c": "west", "d": "east"}
-    world.seen["nodes"] = {node: Node({"zone": zone}) for node, zone in zones.items()}
+    world.seen["nodes"] = {node: ObservedNode({"zone": zone}) for node, zone in zones.items()}
     world.reconcile()
     for node in zones:
         world.add_pod("worker", node=node)
@@ -162,7 +169,7 @@ POD_TROUBLES = {
         "executable file not found",
     ),
     "a sidecar crashes": (
-        containers(Container("worker", running=True), crashed("proxy", 3, "bad config")),
+        containers(ObservedContainer("worker", running=True), crashed("proxy", 3, "bad config")),
         "ContainerCrashed",
         "container proxy: it ended with 3 (Error). bad config",
     ),
@@ -186,7 +193,7 @@ def test_a_pod_that_cannot_start_is_named_with_the_cause_in_its_own_words(fields
     [
         waiting("worker", "ContainerCreating"),
         waiting("worker", "PodInitializing"),
-        Container("worker", running=True, crash=Crash("Error", 1)),
+        ObservedContainer("worker", running=True, crash=Crash("Error", 1)),
     ],
     ids=["being created", "initializing", "running again after a crash"],
 )
@@ -246,7 +253,7 @@ def test_a_cluster_that_is_refused_is_tried_again():
 
 def test_somebody_elses_cluster_of_the_same_name_is_never_touched():
     world = World()
-    world.cluster = Cluster("demo", "their-cluster", owner_uid="somebody-else")
+    world.cluster = ObservedCluster("demo", "their-cluster", owner_uid="somebody-else")
     assert (world.reconcile().actions, world.reason()) == ((), "NameTaken")
     world.delete()
     world.reconcile()

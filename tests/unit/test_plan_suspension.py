@@ -3,7 +3,7 @@
 import pytest
 
 from kubecollective_operator.plan.actions import CreateCluster, Plan
-from kubecollective_worker.protocol import Step
+from kubecollective_worker.contracts.protocol import Step
 from tests.unit.builders import JOB, ROLLOUT, WARM
 from tests.unit.world import World
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kubecollective_operator.observation import Contact, Node
+from kubecollective_operator.model.observation import Contact, ObservedNode
 from kubecollective_operator.plan.actions import (
     CreateCluster,
     DeleteCluster,
@@ -10,7 +10,7 @@ from kubecollective_operator.plan.actions import (
     RemoveFinalizer,
     RemovePod,
 )
-from kubecollective_worker.protocol import Step
+from kubecollective_worker.contracts.protocol import Step
 from tests.unit.builders import JOB, WARM
 from tests.unit.world import World
 
@@ -68,7 +68,7 @@ def test_deletion_does_not_wait_for_pods_on_a_dead_node():
     world = World.ready()
     world.pods_stop = False
     dead = world.workers[0].node
-    world.seen["nodes"] = {dead: Node(ready=False)}
+    world.seen["nodes"] = {dead: ObservedNode(ready=False)}
     world.delete()
     world.settle()
     assert {action.pod.node for action in world.did(RemovePod)} == {dead}

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from hack.waiting import wait_for
-from kubecollective_worker.pod import kernel
-from kubecollective_worker.process import Process
+from kubecollective_worker.host import procfs
+from kubecollective_worker.host.process import Process
 
 #: Leaves a daemon in a session of its own, which ignores SIGTERM and prints its pid.
 DAEMON = """(setsid sh -c 'trap "" TERM; echo $$; exec sleep 60' &); """
@@ -64,7 +64,7 @@ def test_a_daemon_that_left_its_session_ends_with_the_command(start, tmp_path):
     assert process.wait(0) is None
     (tmp_path / "end").write_text("")
     assert process.wait(10) == 0
-    assert kernel.gone(daemon)
+    assert procfs.gone(daemon)
 
 
 @pytest.mark.parametrize("frozen", [False, True], ids=["running", "stopped by a signal"])
@@ -74,7 +74,7 @@ def test_stopping_lets_the_command_clean_up(start, frozen):
     pid = int(output.readline())
     if frozen:
         os.kill(pid, signal.SIGSTOP)
-        wait_for(lambda: kernel.state(pid) == "stopped", "the command to be stopped", 10, 0.01)
+        wait_for(lambda: procfs.state(pid) == "stopped", "the command to be stopped", 10, 0.01)
     process.stop(grace=60)
     assert process.wait(0) == 3
     assert "saved\n" in output.read()
@@ -85,16 +85,16 @@ def test_what_ignores_sigterm_is_killed_after_the_grace(start):
     daemon = int(output.readline())
     process.stop(grace=0.05)
     assert process.wait(0) == 137
-    assert kernel.gone(daemon)
+    assert procfs.gone(daemon)
 
 
 def test_the_tree_ends_when_its_owners_whole_process_group_is_killed():
     script = (
-        "import os, sys; from kubecollective_worker.process import Process; "
+        "import os, sys; from kubecollective_worker.host.process import Process; "
         "Process(sys.argv[1:], os.environ).wait()"
     )
     argv = [sys.executable, "-c", script, "sh", "-c", DAEMON + "exec sleep 60"]
     with subprocess.Popen(argv, stdout=subprocess.PIPE, start_new_session=True) as owner:
         daemon = int(owner.stdout.readline())
         os.killpg(owner.pid, signal.SIGKILL)
-    wait_for(lambda: kernel.gone(daemon), "the daemon to end", 10, 0.01)
+    wait_for(lambda: procfs.gone(daemon), "the daemon to end", 10, 0.01)

@@ -3,14 +3,14 @@
 import json
 from dataclasses import asdict, replace
 
-from kubecollective_operator.coordinators import parse_report
-from kubecollective_worker.protocol import (
+from kubecollective_operator.observe.coordinators import parse_report
+from kubecollective_worker.contracts.protocol import (
     Desired,
     DesiredRole,
     Report,
     RoleReport,
     Step,
-    Verification,
+    VerificationReport,
     placement_digest,
 )
 from tests.unit.builders import desired, desired_link, desired_role, failure, placed
@@ -30,7 +30,7 @@ def test_a_coordinator_ignores_what_a_newer_operator_adds():
 
 
 def test_an_operator_ignores_what_a_newer_coordinator_adds():
-    role = RoleReport("a", Step.READY, verification=Verification(1, 1, 1), trouble=failure())
+    role = RoleReport("a", Step.READY, verification=VerificationReport(1, 1, 1), trouble=failure())
     report = Report("abc", last_failure=failure(), roles=(role,))
     assert parse_report(from_a_newer_release(report).encode()) == report
 

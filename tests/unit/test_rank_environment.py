@@ -5,12 +5,12 @@ from collections import Counter
 
 import pytest
 
-from kubecollective_worker import network, torchrun
-from kubecollective_worker.pod import rundir
-from kubecollective_worker.pod.devices import first_gpu, visible_devices
-from kubecollective_worker.seat import Address, Seat
+from kubecollective_worker.contracts.ranks import Address, RankInfo
+from kubecollective_worker.host import network, rundir
+from kubecollective_worker.host.devices import first_gpu, visible_devices
+from kubecollective_worker.rank import torchrun
 
-SEAT = Seat("trainer", "gloo", 7, 5, 6, 1, 2, pod_index=2, pod_count=3, host="10.0.0.3")
+SEAT = RankInfo("trainer", "gloo", 7, 5, 6, 1, 2, pod_index=2, pod_count=3, host="10.0.0.3")
 
 
 @pytest.mark.parametrize(

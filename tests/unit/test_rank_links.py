@@ -7,17 +7,17 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
+from kubecollective_worker.contracts.ranks import RankInfo
 from kubecollective_worker.rank import links, reservation
-from kubecollective_worker.seat import Seat
 
-SEAT = Seat("weights", "nccl", 1, 0, 2, 0, 1, 0, 1, "127.0.0.1")
+SEAT = RankInfo("weights", "nccl", 1, 0, 2, 0, 1, 0, 1, "127.0.0.1")
 
 
 class Scripted:
     """A communicator that stops in one of its methods until the test lets it go on."""
 
     backend = types.SimpleNamespace(returns_early=True)
-    seat, group = SEAT, None
+    info, group = SEAT, None
 
     def __init__(self, stops_in):
         self.calls, self.stops_in = [], stops_in
@@ -62,7 +62,7 @@ def test_a_link_that_ends_while_it_connects_runs_no_collective(forming):
     link.communicator.go_on.set()
     assert link.join.result(30) == {"error": "RuntimeError: epoch 1 is over"}
     assert "verify" not in link.communicator.calls
-    assert link.communicator.calls[-2:] == ["sever", "leave"]
+    assert link.communicator.calls[-2:] == ["abort", "leave"]
 
 
 @pytest.mark.parametrize("ends", [1, 2])

@@ -7,30 +7,44 @@ import random
 
 import pytest
 
-from kubecollective_worker.calls import judgement, limits, wire
-from kubecollective_worker.calls.contract import Ending, Formation, Outcome, Printed, Unavailable
-from kubecollective_worker.calls.flight import Timing
-from kubecollective_worker.calls.messages import Call, Kind, Raised, Reply, Verdict
-from kubecollective_worker.calls.sequencer import Sequencer
-from kubecollective_worker.calls.transcript import OMISSION, Transcript
-from kubecollective_worker.protocol import Failure
+from kubecollective_worker.contracts import limits, websocket
+from kubecollective_worker.contracts.calls import (
+    Call,
+    CallResult,
+    OutputChunk,
+    RankException,
+    RankOutcome,
+    Reply,
+    ResultKind,
+)
+from kubecollective_worker.contracts.errors import RoleUnavailable
+from kubecollective_worker.contracts.protocol import FailureReport
+from kubecollective_worker.sequencing import policy
+from kubecollective_worker.sequencing.execution import CallTimeouts
+from kubecollective_worker.sequencing.interface import EpochEnd, Formation
+from kubecollective_worker.sequencing.output import OMISSION, OutputMerger
+from kubecollective_worker.sequencing.sequencer import Sequencer
 
-QUICK = Timing(grace=0.01, echo=5, death=5, output_interval=0.001, silent_interval=0.004)
-CAUSE = Raised("ValueError: no", "the traceback")
-ECHO = Raised("RuntimeError: Connection closed by peer", "", echo=True, distributed=True)
-KILLED = Failure("RankKilled", "signal 9", rank=1, pod="pod-b", log_tail="last words")
+QUICK = CallTimeouts(
+    grace=0.01, peer_error=5, death=5, output_interval=0.001, silent_interval=0.004
+)
+CAUSE = RankException("ValueError: no", "the traceback")
+ECHO = RankException(
+    "RuntimeError: Connection closed by peer", "", peer_error=True, distributed=True
+)
+KILLED = FailureReport("RankKilled", "signal 9", rank=1, pod="pod-b", log_tail="last words")
 
 
 def returned(value=b"ok", **entered):
-    return Outcome(Reply(value, groups=("world",)), entered=entered)
+    return RankOutcome(Reply(value, groups=("world",)), entered=entered)
 
 
 def raised(error=CAUSE, **entered):
-    return Outcome(Reply(raised=error, groups=("world",)), entered=entered)
+    return RankOutcome(Reply(raised=error, groups=("world",)), entered=entered)
 
 
 def interrupted(**entered):
-    return Outcome(Reply(groups=("world",)), entered=entered)
+    return RankOutcome(Reply(groups=("world",)), entered=entered)
 
 
 class Stage:
@@ -67,19 +81,19 @@ class Stage:
         self.formation = Formation(new, old.world_size, new if state_lost else old.state_epoch)
         self.endings[new] = asyncio.Future()
         self.running.clear()
-        self.endings[old.epoch].set_result(Ending(failure, state_lost))
+        self.endings[old.epoch].set_result(EpochEnd(failure, state_lost))
 
     async def next_call_works(self):
         count = len(self.sent)
         answer = self.submit(b"next")
         await until(lambda: len(self.sent) > count)
         await self.finish(*[returned()] * self.formation.world_size)
-        assert (await answer).kind is Kind.DONE
+        assert (await answer).kind is ResultKind.DONE
 
     async def formed(self):
         await self.ready.wait()
         if self.unavailable:
-            raise Unavailable(self.unavailable)
+            raise RoleUnavailable(self.unavailable)
         return self.formation
 
     def execute(self, epoch, rank, request):
@@ -89,7 +103,7 @@ class Stage:
         return self.running[rank]
 
     async def printed(self, epoch, offsets):
-        return {rank: Printed(0, self.live_output.get(rank, b"")) for rank in offsets}
+        return {rank: OutputChunk(0, self.live_output.get(rank, b"")) for rank in offsets}
 
     def ended(self, epoch):
         return asyncio.shield(self.endings[epoch])
@@ -133,7 +147,11 @@ async def test_the_caller_hears_of_an_error_while_another_rank_is_still_blocked(
     answer = stage.submit(unwind_seconds=10)
     await stage.finish(None, raised())
     verdict = await answer
-    assert (verdict.kind, verdict.rank, verdict.traceback) == (Kind.RAISED, 1, "the traceback")
+    assert (verdict.kind, verdict.rank, verdict.traceback) == (
+        ResultKind.RAISED,
+        1,
+        "the traceback",
+    )
     assert stage.abandoned == []
 
 
@@ -159,7 +177,7 @@ async def test_an_interrupted_rank_keeps_the_communicator_only_if_in_step(entere
 
 
 def member(groups, made=3, **entered):
-    return Outcome(Reply(b"", groups=groups, groups_made=made), entered=entered)
+    return RankOutcome(Reply(b"", groups=groups, groups_made=made), entered=entered)
 
 
 @pytest.mark.parametrize(
@@ -173,13 +191,13 @@ def member(groups, made=3, **entered):
         pytest.param([raised(world=1)], 1, False, id="one rank alone entered"),
         pytest.param([member(("a",), a=2), member(("b",), b=5)], 2, True, id="own subgroups"),
         pytest.param([member(("a",), a=2), member(("a",))], 2, False, id="a shared subgroup"),
-        pytest.param([member(("a",), a=2), Outcome(None)], 2, False, id="membership unknown"),
+        pytest.param([member(("a",), a=2), RankOutcome(None)], 2, False, id="membership unknown"),
         pytest.param([member((), a=2), member(())], 2, False, id="a destroyed subgroup"),
         pytest.param([member((), made=3), member((), made=4)], 2, False, id="new_group on one"),
     ],
 )
 def test_ranks_are_in_step_only_when_that_is_certain(outcomes, called, expected):
-    assert judgement.in_step(dict(enumerate(outcomes)), called, 2) is expected
+    assert policy.in_step(dict(enumerate(outcomes)), called, 2) is expected
 
 
 @in_event_loop
@@ -192,7 +210,11 @@ async def test_the_cause_is_blamed_though_its_echo_came_first():
 
 @pytest.mark.parametrize(
     ("failure", "state_lost", "kind"),
-    [(KILLED, True, Kind.REFORMED), (KILLED, False, Kind.RAISED), (None, False, Kind.UNAVAILABLE)],
+    [
+        (KILLED, True, ResultKind.REFORMED),
+        (KILLED, False, ResultKind.RAISED),
+        (None, False, ResultKind.UNAVAILABLE),
+    ],
 )
 @in_event_loop
 async def test_a_dead_rank_is_explained_by_the_role_and_nothing_is_run_twice(
@@ -215,7 +237,7 @@ async def test_a_dead_rank_is_explained_by_the_role_and_nothing_is_run_twice(
 async def test_a_call_that_expects_lost_state_is_not_run():
     stage = Stage()
     stage.end(KILLED, state_lost=True)
-    assert (await stage.submit(seen_epoch=1)).kind is Kind.REFORMED
+    assert (await stage.submit(seen_epoch=1)).kind is ResultKind.REFORMED
     assert stage.sent == []
 
 
@@ -224,7 +246,7 @@ async def test_a_timeout_names_the_late_ranks_and_interrupts_them():
     stage = Stage(world_size=4)
     answer = stage.submit(timeout=0.3)
     await stage.finish(returned())
-    assert await answer == Verdict(Kind.TIMED_OUT, "ranks 1-3 had not finished")
+    assert await answer == CallResult(ResultKind.TIMED_OUT, "ranks 1-3 had not finished")
     await until(lambda: stage.interrupts)
 
 
@@ -247,7 +269,9 @@ async def test_a_full_queue_refuses_at_once_and_an_unavailable_role_empties_it()
     assert "the queue is full" in stage.submit().result().message
     stage.unavailable = "the group has failed"
     stage.ready.set()
-    assert set(await asyncio.gather(*answers)) == {Verdict(Kind.UNAVAILABLE, stage.unavailable)}
+    assert set(await asyncio.gather(*answers)) == {
+        CallResult(ResultKind.UNAVAILABLE, stage.unavailable)
+    }
 
 
 @in_event_loop
@@ -270,7 +294,7 @@ async def test_the_queue_is_bounded_in_bytes_too():
 async def test_a_call_that_cannot_work_reaches_no_rank(options, words):
     stage = Stage()
     verdict = await stage.submit(**options)
-    assert (verdict.kind, stage.sent) == (Kind.REFUSED, [])
+    assert (verdict.kind, stage.sent) == (ResultKind.REFUSED, [])
     assert words in verdict.message
 
 
@@ -303,26 +327,31 @@ async def test_output_arrives_while_the_call_runs_and_is_not_repeated():
     answer = stage.submit()
     stage.live_output[0] = b"one\n"
     await until(lambda: stage.output)
-    await stage.finish(Outcome(Reply(b""), Printed(0, b"one\ntwo\n")))
+    await stage.finish(RankOutcome(Reply(b""), OutputChunk(0, b"one\ntwo\n")))
     await answer
     assert stage.output == [(0, b"one\n"), (0, b"two\n")]
 
 
 def test_a_gap_in_the_output_is_marked():
     pieces = []
-    transcript = Transcript(lambda rank, data: pieces.append(data))
-    for piece in (Printed(), Printed(0, b"abc"), Printed(1, b"b"), Printed(20, b"z")):
+    transcript = OutputMerger(lambda rank, data: pieces.append(data))
+    for piece in (
+        OutputChunk(),
+        OutputChunk(0, b"abc"),
+        OutputChunk(1, b"b"),
+        OutputChunk(20, b"z"),
+    ):
         transcript.add(0, piece)
     assert pieces == [b"abc", OMISSION, b"z"]
 
 
 def test_a_call_crosses_the_wire_without_the_code_that_the_other_end_holds():
     call = Call(b"\0payload", {"old": b"OLD ZIP", "new": b"zip"}, rank=0, timeout=2.5, seen_epoch=3)
-    data = wire.encode_call(call, held={"old"})
+    data = websocket.encode_call(call, held={"old"})
     assert b"OLD ZIP" not in data
-    assert wire.decode_call(wire.decode(data), {"old": b"OLD ZIP", "stale": b""}) == call
+    assert websocket.decode_call(websocket.decode(data), {"old": b"OLD ZIP", "stale": b""}) == call
     with pytest.raises(ValueError, match="describes"):
-        wire.decode(data[:-1])
+        websocket.decode(data[:-1])
 
 
 def queued(outcome):
@@ -347,8 +376,10 @@ async def test_a_collective_that_fails_after_its_function_has_returned_fails_the
     stage = Stage()
     answer = stage.submit()
     await stage.finish(queued(returned(b"", world=1)), returned(world=1))
-    await stage.finish(raised(Raised("DistBackendError: timed out", "", distributed=True), world=1))
-    assert (await answer).kind is Kind.RAISED
+    await stage.finish(
+        raised(RankException("DistBackendError: timed out", "", distributed=True), world=1)
+    )
+    assert (await answer).kind is ResultKind.RAISED
     await stage.next_call_works()
     assert stage.abandoned == [1]
 
@@ -370,7 +401,7 @@ async def test_after_an_error_the_communicator_is_kept_only_if_the_gpu_work_ends
     stage.sequencer = Sequencer(stage, dataclasses.replace(QUICK, drain=5 if ends else 0.01))
     answer = stage.submit()
     await stage.finish(queued(raised(world=1)), raised(world=1))
-    assert (await answer).kind is Kind.RAISED
+    assert (await answer).kind is ResultKind.RAISED
     await until(lambda: len(stage.sent) == 3)
     if ends:
         await stage.finish(raised(world=1))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kubecollective_operator.observation import Cause
+from kubecollective_operator.model.observation import Cause
 from kubecollective_operator.plan.conditions import put, stamp, update, without
 from tests.status_invariants import check
 from tests.unit.builders import START

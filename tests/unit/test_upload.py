@@ -9,7 +9,7 @@ import pytest
 
 from kubecollective import CallRefused
 from kubecollective.plugin.upload import gather
-from kubecollective_worker.calls.folder import File, synchronize
+from kubecollective_worker.rank.builtin_calls.folder_sync import File, synchronize
 
 
 def write(folder, files):

@@ -1,7 +1,7 @@
 import asyncio
 
-from kubecollective_operator.kube import Unavailable
-from kubecollective_operator.workqueue import Key, WorkQueue
+from kubecollective_operator.controller.workqueue import Key, WorkQueue
+from kubecollective_operator.kube.api_server import ApiUnavailable
 
 A, B = Key("team", "a"), Key("team", "b")
 
@@ -100,7 +100,7 @@ def test_the_workers_end_even_if_a_failing_request_swallows_their_cancellation()
             try:
                 await asyncio.Event().wait()
             except asyncio.CancelledError:
-                raise Unavailable("it timed out") from None
+                raise ApiUnavailable("it timed out") from None
 
         queue.add(A)
         running = asyncio.create_task(queue.run(reconcile, 1))

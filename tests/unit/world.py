@@ -8,24 +8,32 @@ import itertools
 from dataclasses import replace
 
 from kubecollective.api import WAKE_ANNOTATION, GroupStatus
-from kubecollective_operator.manifests import names
-from kubecollective_operator.observation import Cluster, Contact, Observation, Pod, live_head
+from kubecollective_operator.model import names
+from kubecollective_operator.model.observation import (
+    Contact,
+    Observation,
+    ObservedCluster,
+    ObservedPod,
+    live_head,
+)
+from kubecollective_operator.model.timestamps import timestamp
 from kubecollective_operator.plan import actions, plan
 from kubecollective_operator.plan.announcements import announcements
-from kubecollective_operator.timestamps import timestamp
-from kubecollective_worker.coordinator import machine
-from kubecollective_worker.protocol import (
+from kubecollective_worker.contracts.protocol import (
     LinkReport,
     Report,
     RoleReport,
     Step,
-    Verification,
+    VerificationReport,
     placement_digest,
 )
+from kubecollective_worker.coordinator import state_machine
 from tests import status_invariants
 from tests.unit import builders
 
-MEASURED = Verification(first_collective_seconds=0.25, latency_seconds=0.001, bus_bandwidth=10**9)
+MEASURED = VerificationReport(
+    first_collective_seconds=0.25, latency_seconds=0.001, bus_bandwidth=10**9
+)
 
 
 class Coordinator:
@@ -33,12 +41,12 @@ class Coordinator:
 
     def __init__(self, world, instance):
         self.world, self.instance = world, instance
-        self.state = machine.State()
+        self.state = state_machine.State()
         self.abandoned, self.idle = (), False
 
     def send(self, event):
         before = self.state.epoch
-        self.state = machine.advance(self.state, event, self.world.now)
+        self.state = state_machine.advance(self.state, event, self.world.now)
         formations = (*self.state.roles.values(), *self.state.links.values())
         self.world.epochs += sorted(each.epoch for each in formations if each.epoch > before)
 
@@ -46,7 +54,7 @@ class Coordinator:
         assert desired.instance == self.instance
         if (before := self.state.desired) and (before.stop or desired.stop):
             desired = replace(before, stop=True, digest=desired.digest)
-        self.send(machine.Configured(desired))
+        self.send(state_machine.Configured(desired))
         self._look_at_pods()
 
     def _look_at_pods(self):
@@ -54,7 +62,7 @@ class Coordinator:
         for wanted in self.state.desired.roles if self.state.desired else ():
             joined = sum(pod.uid in alive for pod in wanted.pods) == wanted.replicas
             roster = placement_digest(wanted.pods) if joined else ""
-            self.send(machine.RosterChanged(wanted.name, roster))
+            self.send(state_machine.RosterChanged(wanted.name, roster))
         return alive
 
     def work(self):
@@ -65,12 +73,14 @@ class Coordinator:
             if role.step is Step.INQUEST:
                 self.blame(wanted.name, self._lost_pod(wanted, alive), charge=False)
             elif role.step not in (Step.READY, self.world.stuck_at):
-                self.send(machine.Done(wanted.name, role.epoch, role.step, "10.0.0.2:5", MEASURED))
+                self.send(
+                    state_machine.Done(wanted.name, role.epoch, role.step, "10.0.0.2:5", MEASURED)
+                )
         for name, link in self.state.links.items():
             if link.step is Step.RENDEZVOUS and (trouble := self.world.link_trouble):
-                self.send(machine.LinkBroken(name, link.epoch, trouble))
+                self.send(state_machine.LinkBroken(name, link.epoch, trouble))
             elif link.step is Step.RENDEZVOUS:
-                self.send(machine.LinkFormed(name, link.epoch, "10.0.0.2:6"))
+                self.send(state_machine.LinkFormed(name, link.epoch, "10.0.0.2:6"))
 
     def go_idle(self):
         self.idle = True
@@ -78,8 +88,8 @@ class Coordinator:
 
     def blame(self, role, failure, charge=True):
         epoch = self.state.roles[role].epoch
-        self.send(machine.Alarm(role, epoch))
-        self.send(machine.Blamed(role, epoch, replace(failure, time=self.world.now), charge))
+        self.send(state_machine.Alarm(role, epoch))
+        self.send(state_machine.Blamed(role, epoch, replace(failure, time=self.world.now), charge))
 
     def report(self):
         state = self.state
@@ -89,7 +99,7 @@ class Coordinator:
                 step=role.step,
                 epoch=role.epoch,
                 joined=bool(role.roster),
-                placement=placement_digest(machine.desired_role(state, name).pods),
+                placement=placement_digest(state_machine.desired_role(state, name).pods),
                 master_address=role.master,
                 verification=role.verification,
                 trouble=role.trouble,
@@ -202,7 +212,7 @@ class World:
 
     def finish_job(self, role="worker"):
         epoch = self.coordinator.state.roles[role].epoch
-        self.coordinator.send(machine.Done(role, epoch, Step.READY))
+        self.coordinator.send(state_machine.Done(role, epoch, Step.READY))
 
     def restart_coordinator(self):
         self.coordinator = Coordinator(self, f"instance{next(self._serial)}")
@@ -239,7 +249,7 @@ class World:
                 self._change_metadata(finalizers=[])
             case actions.CreateCluster() if not self.seen.get("refusal"):
                 metadata = self.group.metadata
-                self.cluster = Cluster(
+                self.cluster = ObservedCluster(
                     name=names.cluster_name(metadata.name),
                     uid=f"cluster-{next(self._serial)}",
                     owner_uid=metadata.uid,
@@ -271,7 +281,7 @@ class World:
         number = next(self._serial)
         fields = {"node": f"node{number % 2}", "ip": "10.0.0.1", "created": self.now} | fields
         name = f"{self.cluster.name}-{role or 'head'}-{number:05}"
-        self.pods.append(Pod(name, f"uid-{number}", role, self.cluster.uid, **fields))
+        self.pods.append(ObservedPod(name, f"uid-{number}", role, self.cluster.uid, **fields))
         if role is None:
             self.restart_coordinator()
 

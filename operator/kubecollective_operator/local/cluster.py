@@ -14,13 +14,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kubecollective.api import CollectiveGroup
-from kubecollective.local_group.folder import Folder
+from kubecollective.client.local_folder import Folder
 from kubecollective_operator.local import environment
 from kubecollective_operator.local.container import HostContainer
 from kubecollective_operator.manifests.raycluster import ray_cluster
-from kubecollective_operator.observation import Cluster, Json, Pod
-from kubecollective_operator.settings import Settings
-from kubecollective_worker import network
+from kubecollective_operator.model.observation import Json, ObservedCluster, ObservedPod
+from kubecollective_operator.model.settings import Settings
+from kubecollective_worker.host import network
 from kubecollective_worker.pod import loopback_ray
 
 _NO_IMAGES = Settings(namespace="", runtime_image="", worker_image="", gpu_worker_image="")
@@ -40,7 +40,7 @@ _pod_numbers = itertools.count()
 
 @dataclass(frozen=True)
 class _HostPod:
-    observed: Pod
+    observed: ObservedPod
     #: Its entry in the RayCluster.
     group: Json
     gpus: Sequence[str]
@@ -53,7 +53,7 @@ class HostCluster:
     ) -> None:
         manifest = ray_cluster(group, _NO_IMAGES, secret)
         manifest["metadata"]["uid"] = str(uuid.uuid4())
-        self.observed = replace(Cluster.parse(manifest), created=time.time())
+        self.observed = replace(ObservedCluster.parse(manifest), created=time.time())
         self._folder = folder
         self._held = [network.bound_socket(environment.HOST) for _ in range(2)]
         self._ports = environment.Ports(*(held.getsockname()[1] for held in self._held))
@@ -67,7 +67,7 @@ class HostCluster:
                     self._pod(role.role, entry, list(itertools.islice(free, role.gpu_count)))
                 )
 
-    def observe_pods(self) -> tuple[Pod, ...]:
+    def observe_pods(self) -> tuple[ObservedPod, ...]:
         return tuple(
             replace(pod.observed, containers=tuple(each.observe() for each in pod.containers))
             for pod in self._pods
@@ -100,7 +100,7 @@ class HostCluster:
 
     def _pod(self, role: str | None, group: Json, gpus: Sequence[str]) -> _HostPod:
         number = next(_pod_numbers)
-        pod = Pod(
+        pod = ObservedPod(
             name=f"{self.observed.name}-{role or 'head'}-{number}",
             uid=str(uuid.uuid4()),
             role=role,

@@ -8,9 +8,9 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from kubecollective_operator.observation import Container, Crash
-from kubecollective_worker.pod.logs import Log
-from kubecollective_worker.process import Process
+from kubecollective_operator.model.observation import Crash, ObservedContainer
+from kubecollective_worker.host.logs import Log
+from kubecollective_worker.host.process import Process
 
 #: A container that ends is started again, but no more often than this.
 _RESTART_SECONDS = 5.0
@@ -25,8 +25,8 @@ class HostContainer:
         self._crash: Crash | None = None
         self._not_before = 0.0
 
-    def observe(self) -> Container:
-        return Container(self._name, running=self._process is not None, crash=self._crash)
+    def observe(self) -> ObservedContainer:
+        return ObservedContainer(self._name, running=self._process is not None, crash=self._crash)
 
     def tend(self) -> bool:
         """Note its end, or start it if it is due. True if it did either."""

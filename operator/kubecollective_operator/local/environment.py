@@ -14,9 +14,9 @@ from pathlib import Path
 import kubecollective
 import kubecollective_worker
 from kubecollective.local_group.host import RESERVED_VARIABLES
-from kubecollective_operator.manifests import names
-from kubecollective_operator.observation import Json
-from kubecollective_worker.pod import rundir
+from kubecollective_operator.model import names
+from kubecollective_operator.model.observation import Json
+from kubecollective_worker.host import rundir
 
 HOST = "127.0.0.1"
 

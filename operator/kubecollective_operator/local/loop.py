@@ -13,15 +13,20 @@ from pathlib import Path
 from typing import Any
 
 from kubecollective.api import WAKE_ANNOTATION, CollectiveGroup
-from kubecollective.local_group.folder import Folder
-from kubecollective_operator.coordinators import Coordinators
+from kubecollective.client.local_folder import Folder
+from kubecollective_operator.controller.workqueue import Key
 from kubecollective_operator.local import environment
 from kubecollective_operator.local.cluster import HostCluster
-from kubecollective_operator.manifests import names
-from kubecollective_operator.observation import Contact, Observation, coordinator_address, live_head
+from kubecollective_operator.model import names
+from kubecollective_operator.model.observation import (
+    Contact,
+    Observation,
+    coordinator_address,
+    live_head,
+)
+from kubecollective_operator.model.timestamps import timestamp
+from kubecollective_operator.observe.coordinators import Coordinators
 from kubecollective_operator.plan import actions, plan
-from kubecollective_operator.timestamps import timestamp
-from kubecollective_operator.workqueue import Key
 
 #: How often the caller, the folder and the containers are looked at.
 _POLL_SECONDS = 0.1

@@ -5,15 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 from kubecollective.api import CollectiveGroup
-from kubecollective_operator.manifests import names
-from kubecollective_operator.observation import Cluster
+from kubecollective_operator.model import names
+from kubecollective_operator.model.observation import ObservedCluster
 
 
-def budget_name(cluster: Cluster) -> str:
+def budget_name(cluster: ObservedCluster) -> str:
     return f"{cluster.name}-{cluster.uid[:8]}"
 
 
-def disruption_budget(group: CollectiveGroup, cluster: Cluster) -> dict[str, Any]:
+def disruption_budget(group: CollectiveGroup, cluster: ObservedCluster) -> dict[str, Any]:
     """It belongs to the RayCluster, so it goes whenever the pods do."""
     owner = {"apiVersion": "ray.io/v1", "kind": "RayCluster", "name": cluster.name}
     return {

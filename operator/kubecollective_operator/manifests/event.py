@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from kubecollective.api import API_VERSION, KIND, CollectiveGroup
-from kubecollective_operator.timestamps import timestamp
+from kubecollective_operator.model.timestamps import timestamp
 
 _LONGEST_MESSAGE = 1024
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 from typing import Any
 
 from kubecollective.api import CollectiveGroup
-from kubecollective_operator.manifests import names
-from kubecollective_worker.protocol import PORT
+from kubecollective_operator.model import names
+from kubecollective_worker.contracts.protocol import PORT
 
 _DASHBOARD_PORT = 8265
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from kubecollective.api import ROLE_LABEL, CollectiveGroup, Role
-from kubecollective_operator.manifests import names
 from kubecollective_operator.manifests.merge import merge
-from kubecollective_operator.settings import Settings
-from kubecollective_worker.protocol import PORT
+from kubecollective_operator.model import names
+from kubecollective_operator.model.settings import Settings
+from kubecollective_worker.contracts.protocol import PORT
 
 GCS_PORT = 6379
 RAYLET_PORT = 6380

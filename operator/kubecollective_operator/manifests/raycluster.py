@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from kubecollective.api import CollectiveGroup, Role
-from kubecollective_operator.manifests import names, pods
-from kubecollective_operator.settings import Settings
+from kubecollective_operator.manifests import pods
+from kubecollective_operator.model import names
+from kubecollective_operator.model.settings import Settings
 
 #: Queues and gang schedulers read their labels on the RayCluster.
 _SCHEDULING_LABELS = (

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from kubecollective.api import CollectiveGroup
-from kubecollective_operator.manifests import names
+from kubecollective_operator.model import names
 
 
 def token_secret(group: CollectiveGroup, token: str) -> dict[str, Any]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from kubecollective_operator.manifests import names
-from kubecollective_operator.observation import Observation
+from kubecollective_operator.model import names
+from kubecollective_operator.model.observation import Observation
 from kubecollective_operator.plan import conditions, lifecycle, recovery, suspension, teardown
 from kubecollective_operator.plan.actions import AddFinalizer, Plan
 from kubecollective_operator.plan.running import keep_running

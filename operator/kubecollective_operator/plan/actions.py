@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from kubecollective.api import GroupStatus
-from kubecollective_operator.observation import Cluster, Pod
-from kubecollective_worker.protocol import Desired
+from kubecollective_operator.model.observation import ObservedCluster, ObservedPod
+from kubecollective_worker.contracts.protocol import Desired
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,12 @@ class CreateCluster:
 
 @dataclass(frozen=True)
 class DeleteCluster:
-    cluster: Cluster
+    cluster: ObservedCluster
 
 
 @dataclass(frozen=True)
 class Resize:
-    cluster: Cluster
+    cluster: ObservedCluster
     role: str
     replicas: int
     #: The names of the pods that hold the ranks that go.
@@ -40,14 +40,14 @@ class Resize:
 class RemovePod:
     """Delete a pod without waiting for its kubelet."""
 
-    pod: Pod
+    pod: ObservedPod
 
 
 @dataclass(frozen=True)
 class Shield:
     """Create or delete the disruption budget."""
 
-    cluster: Cluster
+    cluster: ObservedCluster
     wanted: bool
 
 

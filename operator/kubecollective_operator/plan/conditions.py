@@ -9,9 +9,9 @@ from __future__ import annotations
 from typing import Any
 
 from kubecollective.api import Condition, GroupStatus
-from kubecollective_operator.observation import Cause
-from kubecollective_operator.timestamps import seconds, timestamp
-from kubecollective_worker.protocol import MAX_MESSAGE
+from kubecollective_operator.model.observation import Cause
+from kubecollective_operator.model.timestamps import seconds, timestamp
+from kubecollective_worker.contracts.protocol import MAX_MESSAGE
 
 PROVISIONED = "Provisioned"
 RANKS_ASSIGNED = "RanksAssigned"

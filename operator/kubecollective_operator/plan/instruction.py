@@ -6,19 +6,25 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 
 from kubecollective.api import CoordinatorStatus, GroupStatus
-from kubecollective_operator.manifests import names
-from kubecollective_operator.observation import Observation, Pod, coordinator_address
+from kubecollective_operator.model import names
+from kubecollective_operator.model.observation import Observation, ObservedPod, coordinator_address
 from kubecollective_operator.plan import conditions
-from kubecollective_worker import protocol
-from kubecollective_worker.protocol import Desired, DesiredLink, DesiredRole, Member, Report
+from kubecollective_worker.contracts import protocol
+from kubecollective_worker.contracts.protocol import (
+    Desired,
+    DesiredLink,
+    DesiredMember,
+    DesiredRole,
+    Report,
+)
 
 #: How many formations a coordinator can make on its own, at the most, and half that at the least.
 EPOCH_GRANT = 1000
 
-Placements = Mapping[str, tuple[protocol.Pod, ...]]
+Placements = Mapping[str, tuple[protocol.DesiredPod, ...]]
 
 
-def grant(seen: Observation, status: GroupStatus, head: Pod, report: Report) -> GroupStatus:
+def grant(seen: Observation, status: GroupStatus, head: ObservedPod, report: Report) -> GroupStatus:
     known = status.coordinator or CoordinatorStatus()
     if known.instance != report.instance:
         last = max(known.epoch_limit, status.epoch)
@@ -56,7 +62,7 @@ def desired(seen: Observation, status: GroupStatus, placements: Placements) -> D
         DesiredLink(
             link.name,
             spec.backend_of_link(link),
-            tuple(Member(member.role, tuple(member.ranks or ())) for member in link.members),
+            tuple(DesiredMember(member.role, tuple(member.ranks or ())) for member in link.members),
         )
         for link in spec.links
     )

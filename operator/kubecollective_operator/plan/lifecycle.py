@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from kubecollective.api import CoordinatorStatus, GroupStatus, Role
-from kubecollective_operator.manifests import names
-from kubecollective_operator.observation import Cause, Observation
+from kubecollective_operator.model import names
+from kubecollective_operator.model.observation import Cause, Observation
 from kubecollective_operator.plan import conditions
 from kubecollective_operator.plan.actions import CreateCluster, Plan
-from kubecollective_worker.protocol import SLOW_FABRIC
+from kubecollective_worker.contracts.protocol import SLOW_FABRIC
 
 _SOON = 2.0
 _RARELY = 10.0

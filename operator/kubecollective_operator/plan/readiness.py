@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from kubecollective.api import GroupStatus, LinkStatus, PodStatus, Role, RoleStatus, Verification
-from kubecollective_operator.observation import Cause, Observation
-from kubecollective_operator.plan import conditions, diagnosis, lifecycle, recovery
+from kubecollective_operator.model.observation import Cause, Observation
+from kubecollective_operator.model.timestamps import timestamp
+from kubecollective_operator.plan import conditions, lifecycle, pod_problems, recovery
 from kubecollective_operator.plan.instruction import Placements
-from kubecollective_operator.timestamps import timestamp
-from kubecollective_worker.protocol import LinkReport, RoleReport, Step, placement_digest
+from kubecollective_worker.contracts.protocol import LinkReport, RoleReport, Step, placement_digest
 
 _UP = (Step.READY, Step.SUCCEEDED)
 _VERIFIED = (Step.LAUNCHING, *_UP)
@@ -60,7 +60,7 @@ def _current(report: RoleReport | None, role: Role, placements: Placements) -> R
 def _progress(roles: Sequence[RoleReport]) -> tuple[int, Cause | None]:
     """How many of the step conditions hold, and what is going on, if the group is not ready."""
     if not all(role.joined or role.step is Step.SUCCEEDED for role in roles):
-        return 0, diagnosis.WAITING_FOR_PODS
+        return 0, pod_problems.WAITING_FOR_PODS
     for reached, steps, activity in (
         (2, _JOINED, _STARTING),
         (3, _VERIFIED, _VERIFYING),
@@ -74,7 +74,7 @@ def _progress(roles: Sequence[RoleReport]) -> tuple[int, Cause | None]:
 def _trouble(
     seen: Observation, status: GroupStatus, roles: Sequence[RoleReport], provisioned: bool
 ) -> Cause | None:
-    if not provisioned and (cause := diagnosis.diagnose(seen)):
+    if not provisioned and (cause := pod_problems.diagnose(seen)):
         return cause
     if seen.contact.error and (status.phase in ("Ready", "Recovering") or _overdue(seen)):
         return Cause("CoordinatorUnreachable", f"No answer from the head: {seen.contact.error}")

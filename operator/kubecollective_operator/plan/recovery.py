@@ -8,12 +8,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from kubecollective.api import Failure, GroupStatus
-from kubecollective_operator.manifests import names
-from kubecollective_operator.observation import Cause, Observation, Pod
-from kubecollective_operator.plan import conditions, diagnosis, lifecycle
-from kubecollective_operator.timestamps import seconds, timestamp
-from kubecollective_worker import protocol
-from kubecollective_worker.protocol import MAX_LOG_TAIL, MAX_MESSAGE
+from kubecollective_operator.model import names
+from kubecollective_operator.model.observation import Cause, Observation, ObservedPod
+from kubecollective_operator.model.timestamps import seconds, timestamp
+from kubecollective_operator.plan import conditions, lifecycle, pod_problems
+from kubecollective_worker.contracts import protocol
+from kubecollective_worker.contracts.protocol import MAX_LOG_TAIL, MAX_MESSAGE
 
 #: How long a coordinator may be out of reach before the cluster is replaced.
 SILENT_HEAD_SECONDS = 90
@@ -55,8 +55,8 @@ def lost_head(seen: Observation, status: GroupStatus) -> Loss | None:
     if head is None:
         return None
     crash = head.container(names.HEAD_CONTAINER).crash
-    if crash and not diagnosis.cannot_start(crash):
-        what = f"Ray {diagnosis.describe(crash)}"
+    if crash and not pod_problems.cannot_start(crash):
+        what = f"Ray {pod_problems.describe(crash)}"
         return _loss(seen, head, "HeadCrashed", what, names.HEAD_CONTAINER)
     if seen.on_dead_node(head):
         return _loss(seen, head, "NodeLost", "its node is not ready")
@@ -110,11 +110,11 @@ def forgiven_at(seen: Observation, status: GroupStatus) -> float | None:
     return healthy_since + spec.recovery.healthy_after_seconds
 
 
-def _is_same(known: Failure | None, reported: protocol.Failure) -> bool:
+def _is_same(known: Failure | None, reported: protocol.FailureReport) -> bool:
     return known is not None and known.time == timestamp(reported.time, "milliseconds")
 
 
-def _failure(reported: protocol.Failure) -> Failure:
+def _failure(reported: protocol.FailureReport) -> Failure:
     return Failure(
         role=reported.role[:63] or None,
         rank=reported.rank,
@@ -149,7 +149,9 @@ def _explained(seen: Observation, failure: Failure) -> Failure:
     return failure
 
 
-def _loss(seen: Observation, head: Pod, reason: str, what: str, container: str = "") -> Loss:
+def _loss(
+    seen: Observation, head: ObservedPod, reason: str, what: str, container: str = ""
+) -> Loss:
     crash = head.container(container).crash
     failure = Failure(
         reason=reason,

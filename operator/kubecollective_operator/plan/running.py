@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from kubecollective.api import GroupStatus, Role
-from kubecollective_operator.observation import Node, Observation
+from kubecollective_operator.model.observation import Observation, ObservedNode
 from kubecollective_operator.plan import (
     conditions,
     instruction,
@@ -14,7 +14,7 @@ from kubecollective_operator.plan import (
     teardown,
 )
 from kubecollective_operator.plan.actions import Action, Instruct, Plan, RemovePod, Resize, Shield
-from kubecollective_worker import protocol
+from kubecollective_worker.contracts import protocol
 
 
 def keep_running(seen: Observation, status: GroupStatus) -> Plan:
@@ -56,7 +56,7 @@ def keep_running(seen: Observation, status: GroupStatus) -> Plan:
     return Plan(status, tuple(actions), again)
 
 
-def _place(seen: Observation, status: GroupStatus, role: Role) -> tuple[protocol.Pod, ...]:
+def _place(seen: Observation, status: GroupStatus, role: Role) -> tuple[protocol.DesiredPod, ...]:
     pods = {
         pod.name: pod
         for pod in sorted(seen.pods, key=lambda pod: (pod.created, pod.name))
@@ -65,7 +65,8 @@ def _place(seen: Observation, status: GroupStatus, role: Role) -> tuple[protocol
     keys = seen.group.spec.topology_keys
     candidates = [
         ranks.Candidate(
-            name, (*(seen.nodes.get(pod.node, Node()).labels.get(k, "") for k in keys), pod.node)
+            name,
+            (*(seen.nodes.get(pod.node, ObservedNode()).labels.get(k, "") for k in keys), pod.node),
         )
         for name, pod in pods.items()
     ]
@@ -76,12 +77,14 @@ def _place(seen: Observation, status: GroupStatus, role: Role) -> tuple[protocol
         for pod in known.pods
     }
     return tuple(
-        protocol.Pod(name, pods[name].uid, pods[name].node, place * role.ranks)
+        protocol.DesiredPod(name, pods[name].uid, pods[name].node, place * role.ranks)
         for name, place in ranks.assign(candidates, role.replicas, previous).items()
     )
 
 
-def _surplus(seen: Observation, role: Role, placed: tuple[protocol.Pod, ...]) -> tuple[str, ...]:
+def _surplus(
+    seen: Observation, role: Role, placed: tuple[protocol.DesiredPod, ...]
+) -> tuple[str, ...]:
     kept = {pod.name for pod in placed}
     pods = (pod.name for pod in seen.pods if pod.role == role.role and pod.name not in kept)
     return tuple(sorted(pods)) if len(kept) == role.replicas else ()

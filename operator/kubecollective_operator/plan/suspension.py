@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from kubecollective.api import WAKE_ANNOTATION, GroupStatus
-from kubecollective_operator.observation import Cause, Observation
+from kubecollective_operator.model.observation import Cause, Observation
 from kubecollective_operator.plan import conditions, lifecycle, teardown
 from kubecollective_operator.plan.actions import Plan, Shield
 

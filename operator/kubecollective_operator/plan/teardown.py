@@ -9,8 +9,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from kubecollective.api import GroupStatus
-from kubecollective_operator.manifests import names
-from kubecollective_operator.observation import Cause, Observation, Pod
+from kubecollective_operator.model import names
+from kubecollective_operator.model.observation import Cause, Observation, ObservedPod
+from kubecollective_operator.model.timestamps import seconds
 from kubecollective_operator.plan import conditions, instruction, lifecycle
 from kubecollective_operator.plan.actions import (
     Action,
@@ -21,8 +22,7 @@ from kubecollective_operator.plan.actions import (
     RemovePod,
     Shield,
 )
-from kubecollective_operator.timestamps import seconds
-from kubecollective_worker.protocol import Step
+from kubecollective_worker.contracts.protocol import Step
 
 _DESTROYING = Cause("DestroyingCommunicators", "Destroying the communicators and ending the ranks.")
 _REMOVING = Cause("RemovingCluster", "Removing the RayCluster.")
@@ -92,7 +92,7 @@ def tear_down(seen: Observation, status: GroupStatus) -> Plan:
     return Plan(status, tuple(actions), again)
 
 
-def _is_beyond_grace(seen: Observation, pod: Pod) -> bool:
+def _is_beyond_grace(seen: Observation, pod: ObservedPod) -> bool:
     """A dead node stops nothing, and KubeRay's init container ignores SIGTERM."""
     return seen.on_dead_node(pod) or pod.container("wait-gcs-ready").running
 

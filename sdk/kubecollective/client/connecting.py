@@ -41,7 +41,7 @@ def connect(
         return attach(own, timeout, output)
     # The variable is tested here too, because a pod may lack what that module imports.
     if "KUBECOLLECTIVE_LOCAL" in os.environ and namespace is None and not elsewhere:
-        from kubecollective.local_group.resource import LocalResource
+        from kubecollective.client.local_resource import LocalResource
 
         if found := LocalResource.from_environment(name):
             return attach(found, timeout, output)

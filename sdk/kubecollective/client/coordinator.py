@@ -13,13 +13,12 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 from urllib.parse import urlencode
 
-from kubecollective.client.lane import Turn
+from kubecollective.client.call_queue import PendingCall
 from kubecollective.client.locator import Endpoint, Locator
 from kubecollective.client.stream import Rejected, Stream
 from kubecollective.errors import GroupUnavailable
-from kubecollective_worker import protocol
-from kubecollective_worker.calls import wire
-from kubecollective_worker.calls.messages import Call, Kind, Verdict
+from kubecollective_worker.contracts import protocol, websocket
+from kubecollective_worker.contracts.calls import Call, CallResult, ResultKind
 
 #: How long to wait for a group that is on its way to Ready, unless the caller says.
 WAIT_SECONDS = 900.0
@@ -141,25 +140,25 @@ class CallTransport:
 
     def __init__(self, coordinator: Coordinator, role: str, uid: str) -> None:
         self._coordinator = coordinator
-        self._path = _for_role(wire.CALLS_PATH, role)
+        self._path = _for_role(websocket.CALLS_PATH, role)
         self._uid = uid
         self._stream: Stream | None = None
         self._used = 0.0
         #: The digests of the code that the other end holds.
         self._held: frozenset[str] = frozenset()
 
-    def exchange(self, call: Call, turn: Turn) -> Verdict:
+    def exchange(self, call: Call, pending: PendingCall) -> CallResult:
         try:
             try:
-                stream = self._tested_stream() or self._connect(turn)
+                stream = self._tested_stream() or self._connect(pending)
             except TimeoutError as error:
-                kind = Kind.UNAVAILABLE if call.timeout is None else Kind.TIMED_OUT
-                return Verdict(kind, f"it was not run, because {error}")
+                kind = ResultKind.UNAVAILABLE if call.timeout is None else ResultKind.TIMED_OUT
+                return CallResult(kind, f"it was not run, because {error}")
             if self._replaced():
                 message = "the group was deleted and made again, so all its state is lost"
-                return Verdict(Kind.REFORMED, f"{message}. This call was not run")
-            with turn.aborted_by(stream.abort):
-                return self._converse(stream, call, turn)
+                return CallResult(ResultKind.REFORMED, f"{message}. This call was not run")
+            with pending.aborted_by(stream.abort):
+                return self._converse(stream, call, pending)
         except BaseException:
             self.close()
             raise
@@ -173,21 +172,21 @@ class CallTransport:
         stream = self._stream
         if stream and (time.monotonic() - self._used > _TRUSTED_SECONDS or not stream.is_quiet()):
             try:
-                stream.send(wire.encode(wire.PING), _GREETING_SECONDS)
+                stream.send(websocket.encode(websocket.PING), _GREETING_SECONDS)
                 stream.receive(_GREETING_SECONDS)
             except OSError:
                 self.close()
         return self._stream
 
-    def _connect(self, turn: Turn) -> Stream:
+    def _connect(self, pending: PendingCall) -> Stream:
         def greet(stream: Stream) -> Stream:
             stream.upgrade(self._path, _GREETING_SECONDS)
             return stream
 
-        left = turn.seconds_left()
+        left = pending.seconds_left()
         self._held = frozenset()
         self._stream = self._coordinator.reach(
-            greet, WAIT_SECONDS if left is None else left, cancelled=lambda: turn.cancelled
+            greet, WAIT_SECONDS if left is None else left, cancelled=lambda: pending.cancelled
         )
         return self._stream
 
@@ -195,37 +194,39 @@ class CallTransport:
         before, self._uid = self._uid, self._coordinator.uid
         return before not in ("", self._uid)
 
-    def _converse(self, stream: Stream, call: Call, turn: Turn) -> Verdict:
-        left = turn.seconds_left()
+    def _converse(self, stream: Stream, call: Call, pending: PendingCall) -> CallResult:
+        left = pending.seconds_left()
         if left == 0:
-            return Verdict(Kind.TIMED_OUT, "it was not run")
+            return CallResult(ResultKind.TIMED_OUT, "it was not run")
         deadline = math.inf if left is None else time.monotonic() + left + _LEEWAY_SECONDS
-        outgoing = wire.encode_call(dataclasses.replace(call, timeout=left), self._held)
+        outgoing = websocket.encode_call(dataclasses.replace(call, timeout=left), self._held)
         self._held = frozenset(call.code)
         while (patience := min(_SILENCE_SECONDS, deadline - time.monotonic())) > 0:
             try:
                 if outgoing:
                     stream.send(outgoing, patience)
-                message = wire.decode(stream.receive(patience))
+                message = websocket.decode(stream.receive(patience))
             except OSError as error:
                 if time.monotonic() >= deadline:
                     break
                 self.close()
-                why = "the client was closed" if turn.cancelled else error
-                return Verdict(
-                    Kind.UNAVAILABLE,
+                why = "the client was closed" if pending.cancelled else error
+                return CallResult(
+                    ResultKind.UNAVAILABLE,
                     f"the coordinator was lost during this call, which may have run: {why}",
                 )
-            outgoing = wire.encode(wire.PONG) if message.type == wire.PING else b""
-            if message.type == wire.VERDICT:
+            outgoing = websocket.encode(websocket.PONG) if message.type == websocket.PING else b""
+            if message.type == websocket.RESULT:
                 self._used = time.monotonic()
-                return wire.decode_verdict(message)
-            if message.type == wire.OUTPUT:
-                turn.lines.add(message.fields["rank"], message.blobs[0])
-            elif message.type == wire.STARTED:
-                turn.epoch = message.fields["epoch"]
+                return websocket.decode_result(message)
+            if message.type == websocket.OUTPUT:
+                pending.lines.add(message.fields["rank"], message.blobs[0])
+            elif message.type == websocket.STARTED:
+                pending.epoch = message.fields["epoch"]
         self.close()
-        return Verdict(Kind.TIMED_OUT, "the coordinator did not answer in time. It may have run")
+        return CallResult(
+            ResultKind.TIMED_OUT, "the coordinator did not answer in time. It may have run"
+        )
 
 
 def _for_role(path: str, role: str) -> str:

@@ -7,13 +7,13 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
+from kubecollective.client.call_queue import CallQueue
 from kubecollective.client.calling import AllRanks
 from kubecollective.client.coordinator import WAIT_SECONDS, CallTransport, Coordinator
-from kubecollective.client.lane import Lane
+from kubecollective.client.multi_role import run_together
 from kubecollective.client.output import Output
 from kubecollective.client.packing import pack
-from kubecollective.client.together import run_together
-from kubecollective_worker.calls import wire
+from kubecollective_worker.contracts import websocket
 
 if TYPE_CHECKING:
     from kubecollective.api import GroupStatus
@@ -30,14 +30,14 @@ class Group(AllRanks):
         self.namespace = coordinator.locator.namespace
         self.roles = tuple(epochs)
         self._coordinator = coordinator
-        self._lanes = {
-            role: Lane(CallTransport(coordinator, role, coordinator.uid), epoch, output)
+        self._queues = {
+            role: CallQueue(CallTransport(coordinator, role, coordinator.uid), epoch, output)
             for role, epoch in epochs.items()
         }
         self._resetting = threading.Lock()
 
     def role(self, name: str) -> Role:
-        if name not in self._lanes:
+        if name not in self._queues:
             raise ValueError(f"group {self.name} has no role {name!r}, only {self._role_names()}")
         return Role(self, name)
 
@@ -54,9 +54,9 @@ class Group(AllRanks):
         All sides get the same arguments, and start together. Steps have one order in every role,
         so two clients' sides of a link cannot cross. If one side fails, the others are interrupted.
         """
-        lanes = {name: self.role(name)._lane() for name in sides}
+        queues = {name: self.role(name)._queue() for name in sides}
         calls = {name: pack(side, args, kwargs, None, timeout) for name, side in sides.items()}
-        return run_together(lanes, calls)
+        return run_together(queues, calls)
 
     def reset(self, *, timeout: float = WAIT_SECONDS) -> int:
         """Give every rank a fresh process, on the same pods. Returns the new epoch, once ready.
@@ -88,8 +88,8 @@ class Group(AllRanks):
 
     def close(self) -> None:
         """Cancel this client's unfinished calls and disconnect. A later call connects again."""
-        for lane in self._lanes.values():
-            lane.close()
+        for queue in self._queues.values():
+            queue.close()
 
     def __enter__(self) -> Group:
         return self
@@ -108,18 +108,20 @@ class Group(AllRanks):
 
     def _reset(self, role: str, timeout: float) -> int:
         with self._resetting:
-            epoch = int(self._coordinator.request("POST", wire.RESET_PATH, role, timeout)["epoch"])
+            epoch = int(
+                self._coordinator.request("POST", websocket.RESET_PATH, role, timeout)["epoch"]
+            )
             for name in [role] if role else self.roles:
-                self._lanes[name].accept_epoch(epoch)
+                self._queues[name].accept_epoch(epoch)
             return epoch
 
-    def _only_lane(self) -> Lane:
+    def _only_lane(self) -> CallQueue:
         if len(self.roles) > 1:
             raise ValueError(
                 f"group {self.name} has the roles {self._role_names()}: choose one, as in "
                 f"group.role({self.roles[0]!r})"
             )
-        return self._lanes[self.roles[0]]
+        return self._queues[self.roles[0]]
 
     def _role_names(self) -> str:
         return ", ".join(self.roles)
@@ -129,7 +131,7 @@ class Role(AllRanks):
     """One role of a group. Calls to different roles run side by side."""
 
     def __init__(self, group: Group, name: str) -> None:
-        super().__init__(lambda: group._lanes[name])
+        super().__init__(lambda: group._queues[name])
         self.name = name
         self._group = group
 

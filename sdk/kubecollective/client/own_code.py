@@ -27,7 +27,7 @@ from pathlib import Path
 from types import CodeType
 
 from kubecollective.errors import CallRefused
-from kubecollective_worker.calls.limits import MAX_CODE_BYTES, describe_size
+from kubecollective_worker.contracts.limits import MAX_CODE_BYTES, describe_size
 
 #: The ranks have their own, of the version that their coordinator speaks.
 _NEVER_SENT = frozenset({"__main__", "kubecollective", "kubecollective_worker", "ray", "torch"})

@@ -1,4 +1,4 @@
-"""From a function and its arguments to a `Call`, and from a `Verdict` to results or an error."""
+"""From a function and its arguments to a `Call`, and from a `CallResult` to results or an error."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from typing import Any
 
 from kubecollective.client.own_code import OwnCode, imports_in_bytecode
 from kubecollective.errors import CallRefused, Error, GroupReformed, GroupUnavailable, RankError
-from kubecollective_worker.calls import judgement, pickling
-from kubecollective_worker.calls.messages import Call, Kind, Verdict
+from kubecollective_worker.contracts.calls import Call, CallResult, ResultKind
+from kubecollective_worker.pickling import pickler
+from kubecollective_worker.sequencing import policy
 
 #: One for the process, as `sys.modules` is.
 _own_code = OwnCode()
@@ -39,19 +40,19 @@ def pack(
             package = value.__globals__.get("__package__")
             modules.update(imports_in_bytecode(value.__code__, package))
 
-    payload = pickling.dumps((target, args, kwargs), watch=watch)
+    payload = pickler.dumps((target, args, kwargs), watch=watch)
     call = Call(payload, _own_code.zips(modules), rank, timeout)
-    if reason := judgement.refusal(call):
+    if reason := policy.refusal(call):
         raise CallRefused(reason)
     return call
 
 
-def unpack(call: Call, verdict: Verdict) -> Any:
+def unpack(call: Call, verdict: CallResult) -> Any:
     """A list with each rank's result, or for a call to one rank, its result."""
-    if verdict.kind is not Kind.DONE:
-        raise _error(call, verdict)
+    if verdict.kind is not ResultKind.DONE:
+        raise error_for(verdict, call.timeout)
     try:
-        results = [pickling.loads(value) for value in verdict.values]
+        results = [pickler.loads(value) for value in verdict.values]
     except Exception as error:
         raise Error(
             f"the call ran, but its results cannot be unpickled here ({error!r}). Install what "
@@ -60,18 +61,19 @@ def unpack(call: Call, verdict: Verdict) -> Any:
     return results if call.rank is None else results[0]
 
 
-def _error(call: Call, verdict: Verdict) -> Exception:
+def error_for(verdict: CallResult, timeout: float | None = None) -> Exception:
+    """The exception that a caller gets for a result other than DONE."""
     match verdict.kind:
-        case Kind.RAISED:
+        case ResultKind.RAISED:
             error = RankError(verdict.message, verdict.rank, verdict.traceback)
             with contextlib.suppress(Exception):  # Its class may not be installed here.
-                error.__cause__ = pickling.loads(verdict.values[0])
+                error.__cause__ = pickler.loads(verdict.values[0])
             return error
-        case Kind.REFORMED:
+        case ResultKind.REFORMED:
             return GroupReformed(verdict.message)
-        case Kind.REFUSED:
+        case ResultKind.REFUSED:
             return CallRefused(verdict.message)
-        case Kind.TIMED_OUT:
-            return TimeoutError(f"the call timed out after {call.timeout:g} s: {verdict.message}")
+        case ResultKind.TIMED_OUT:
+            return TimeoutError(f"the call timed out after {timeout:g} s: {verdict.message}")
         case _:
             return GroupUnavailable(verdict.message)

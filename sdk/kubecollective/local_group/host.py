@@ -11,14 +11,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from kubecollective.api import GroupSpec, InvalidSpec, validate_spec
+from kubecollective.client import local_folder
 from kubecollective.errors import Error
-from kubecollective.local_group import folder
 from kubecollective_worker import backends
 
 #: Variables that would lead to another group or to other GPUs, or away from loopback.
 RESERVED_VARIABLES = frozenset(
     {
-        folder.VARIABLE,
+        local_folder.VARIABLE,
         "CUDA_VISIBLE_DEVICES",
         "RAY_ADDRESS",
         "RAY_REDIS_ADDRESS",

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from kubecollective.client.output import MARKED_LINE
-from kubecollective_worker.pod.logs import Log
+from kubecollective_worker.host.logs import Log
 
 #: Gets a role, a rank, a pod, and one line without its ending.
 OnLine = Callable[[str, int, str, str], None]

@@ -15,13 +15,13 @@ from typing import Any
 from kubecollective.api import CollectiveGroup, GroupSpec, Metadata
 from kubecollective.api.validation import check_name
 from kubecollective.client import readiness
+from kubecollective.client.local_folder import Folder
+from kubecollective.client.local_resource import LocalResource
 from kubecollective.client.stored import ticks
 from kubecollective.errors import Error, GroupUnavailable
 from kubecollective.local_group import host
-from kubecollective.local_group.folder import Folder
 from kubecollective.local_group.logs import LogFollower, OnLine
-from kubecollective.local_group.resource import LocalResource
-from kubecollective_worker.protocol import MAX_LOG_TAIL
+from kubecollective_worker.contracts.protocol import MAX_LOG_TAIL
 
 #: At its start, a group on a cluster waits for these to be mended. A host stays as it is.
 _HOST_FAULTS = ("ContainerCannotStart", "ContainerCrashed", "NoBash", "NoCUDA", "NoTorch", "OldRay")

@@ -11,14 +11,14 @@ from rich.table import Table
 from rich.text import Text
 
 from kubecollective.api import RoleStatus
+from kubecollective.client.call_queue import CallQueue
 from kubecollective.client.coordinator import WAIT_SECONDS, CallTransport, Coordinator
-from kubecollective.client.lane import Lane
 from kubecollective.client.stored import StoredGroup
-from kubecollective_worker.calls import pickling
-from kubecollective_worker.calls.messages import Call
-from kubecollective_worker.fabric.check import check
+from kubecollective_worker.contracts.calls import Call
 from kubecollective_worker.fabric.findings import Survey, Timing, rate
 from kubecollective_worker.fabric.search import ALL_PAIRS_UP_TO, SLOW_SHARE
+from kubecollective_worker.pickling import pickler
+from kubecollective_worker.rank.builtin_calls.check_fabric import check_fabric
 
 
 @dataclass(frozen=True)
@@ -61,12 +61,12 @@ def measure(
     placed = next(found for found in resource.read().status.workers if found.role == role)
     arguments = ([pod.node for pod in placed.pods], max_bytes)
     # The function travels by name, and its arguments are plain data, so any Python will do.
-    call = Call(pickling.dumps((check, arguments, {})), timeout=timeout, python="")
-    lane = Lane(CallTransport(coordinator, role, coordinator.uid), epoch, None)
+    call = Call(pickler.dumps((check_fabric, arguments, {})), timeout=timeout, python="")
+    queue = CallQueue(CallTransport(coordinator, role, coordinator.uid), epoch, None)
     try:
-        answers = lane.run(call)
+        answers = queue.run(call)
     finally:
-        lane.close()
+        queue.close()
     sweep, survey = answers[0][1]
     return Result(placed, sweep, survey, [equipment for equipment, _ in answers])
 

@@ -16,12 +16,12 @@ from kubecollective.api import CollectiveGroup
 from kubecollective.client import readiness
 from kubecollective.client.cluster import Cluster
 from kubecollective.client.coordinator import WAIT_SECONDS, Coordinator
+from kubecollective.client.local_resource import LocalResource
 from kubecollective.client.resource import Resource
 from kubecollective.client.stored import StoredGroup
 from kubecollective.errors import Error
-from kubecollective.local_group.resource import LocalResource
 from kubecollective.plugin import check, local, logs, run, stacks, status, waiting
-from kubecollective_worker.calls import wire
+from kubecollective_worker.contracts import websocket
 
 #: As timeout(1) has it.
 _TIMED_OUT = 124
@@ -208,7 +208,7 @@ def _stacks(
     """Show where each rank is now. Ranks at the same place are shown together."""
     resource, as_json = _Options(namespace, context, kubeconfig, output).open(cli, name)
     chosen = _known_role(resource.read(), role)
-    answer = Coordinator(resource).request("GET", wire.STACKS_PATH, chosen, timeout=30)
+    answer = Coordinator(resource).request("GET", websocket.STACKS_PATH, chosen, timeout=30)
     places = stacks.group_equal(answer["stacks"])
     if as_json:
         _print_json([vars(place) for place in places])
@@ -254,7 +254,9 @@ def _reset(
     """Give the ranks fresh processes on the same pods. Their state is lost."""
     resource, as_json = _Options(namespace, context, kubeconfig, output).open(cli, name)
     chosen = _known_role(resource.read(), role)
-    answer = Coordinator(resource).request("POST", wire.RESET_PATH, chosen, timeout or WAIT_SECONDS)
+    answer = Coordinator(resource).request(
+        "POST", websocket.RESET_PATH, chosen, timeout or WAIT_SECONDS
+    )
     if as_json:
         _print_json(answer)
     else:

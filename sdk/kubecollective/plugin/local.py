@@ -10,8 +10,8 @@ from typing import BinaryIO
 from rich.console import Console
 from rich.text import Text
 
+from kubecollective.client.local_folder import VARIABLE
 from kubecollective.local_group import host
-from kubecollective.local_group.folder import VARIABLE
 from kubecollective.local_group.owned import OwnedResource
 from kubecollective.plugin import logs, manifest
 from kubecollective.plugin.waiting import Steps

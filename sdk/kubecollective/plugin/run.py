@@ -11,15 +11,19 @@ import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
+from kubecollective.client.call_queue import CallQueue
 from kubecollective.client.coordinator import CallTransport, Coordinator
-from kubecollective.client.lane import Lane
 from kubecollective.client.output import print_line
 from kubecollective.client.stored import StoredGroup
 from kubecollective.errors import RankError
 from kubecollective.plugin import upload
-from kubecollective_worker.calls import pickling
-from kubecollective_worker.calls.command import GRACE_SECONDS, CommandFailed, run_command
-from kubecollective_worker.calls.messages import Call
+from kubecollective_worker.contracts.calls import Call
+from kubecollective_worker.pickling import pickler
+from kubecollective_worker.rank.builtin_calls.run_command import (
+    GRACE_SECONDS,
+    CommandFailed,
+    run_command,
+)
 
 
 def run(
@@ -33,14 +37,14 @@ def run(
     """Returns the exit code of the first rank to fail, or 0."""
     arguments = (list(command), _folder_id(folder), upload.gather(folder), uuid.uuid4().hex)
     call = Call(
-        pickling.dumps((run_command, arguments, {})),
+        pickler.dumps((run_command, arguments, {})),
         timeout=timeout,
         python="",  # The function travels by name, and its arguments are plain data.
         unwind_seconds=GRACE_SECONDS + 3,
     )
     transport = CallTransport(Coordinator(resource), role, uid="")
     try:
-        Lane(transport, None, _print_json_line if as_json else print_line).run(call)
+        CallQueue(transport, None, _print_json_line if as_json else print_line).run(call)
     except RankError as error:
         if not isinstance(error.__cause__, CommandFailed):
             raise

@@ -9,7 +9,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from kubecollective_worker.calls.judgement import name_ranks
+from kubecollective_worker.contracts.ranks import name_ranks
 
 _PODS_NAMED = 4
 

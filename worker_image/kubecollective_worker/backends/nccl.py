@@ -15,8 +15,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-from kubecollective_worker import environment
-from kubecollective_worker.backends import messages
+from kubecollective_worker.backends import error_text
 from kubecollective_worker.backends.base import (
     Backend,
     GroupOptions,
@@ -25,6 +24,7 @@ from kubecollective_worker.backends.base import (
     register_with,
 )
 from kubecollective_worker.backends.recorder import FlightRecorder
+from kubecollective_worker.host import environment
 
 #: NCCL logs each connection. Those inside a host go "via SHM", or "via P2P" of other kinds.
 _BETWEEN_HOSTS = re.compile(r" via (?:NET/([^/\n]+)/|P2P/(MNNVL))")
@@ -92,7 +92,7 @@ class Nccl(Backend):
         import torch.distributed as dist
 
         text = str(error)
-        failed = messages.is_echo(text) or messages.is_timeout(text)
+        failed = error_text.is_peer_error(text) or error_text.is_timeout(text)
         return not (failed or isinstance(error, dist.DistError))
 
     def trace_connections(self, file: Path) -> None:

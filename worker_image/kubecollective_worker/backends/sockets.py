@@ -13,7 +13,7 @@ import socket
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from kubecollective_worker.seat import Address
+from kubecollective_worker.contracts.ranks import Address
 
 _WATCHED = re.compile(r"^tfd:\s*(\d+) events:\s*\w+ data:\s*(\w+)", re.MULTILINE)
 

@@ -13,11 +13,11 @@ from pathlib import Path
 import ray
 from aiohttp import web
 
+from kubecollective_worker.contracts.protocol import PORT
 from kubecollective_worker.coordinator.group import Coordinator
 from kubecollective_worker.coordinator.nodes import Nodes
 from kubecollective_worker.coordinator.server import application
-from kubecollective_worker.pod import rundir
-from kubecollective_worker.protocol import PORT
+from kubecollective_worker.host import rundir
 
 
 def _connect() -> None:

@@ -11,18 +11,23 @@ from typing import Any, TypeVar
 
 from ray.exceptions import RayError, RayTaskError
 
-from kubecollective_worker.calls.contract import Ending
-from kubecollective_worker.calls.judgement import name_ranks
-from kubecollective_worker.coordinator import blame
-from kubecollective_worker.coordinator.blame import Presence, StepError
-from kubecollective_worker.coordinator.pod import Container
+from kubecollective_worker.agent.actor import Launch
+from kubecollective_worker.contracts.errors import FormationError
+from kubecollective_worker.contracts.heartbeat import RankExit, RankStack
+from kubecollective_worker.contracts.protocol import (
+    SLOW_FABRIC,
+    Desired,
+    DesiredPod,
+    DesiredRole,
+    VerificationReport,
+)
+from kubecollective_worker.contracts.ranks import Address, RankInfo, name_ranks
+from kubecollective_worker.coordinator import diagnosis
+from kubecollective_worker.coordinator.diagnosis import Presence, StepError
+from kubecollective_worker.coordinator.pod_monitor import Container
 from kubecollective_worker.fabric.findings import SlowNode, rate
-from kubecollective_worker.pod.agent import Launch
-from kubecollective_worker.pod.devices import first_gpu
-from kubecollective_worker.pod.news import Exit, Whereabouts
-from kubecollective_worker.protocol import SLOW_FABRIC, Desired, DesiredRole, Pod, Verification
-from kubecollective_worker.rank.errors import FormationError
-from kubecollective_worker.seat import Address, Seat
+from kubecollective_worker.host.devices import first_gpu
+from kubecollective_worker.sequencing.interface import EpochEnd
 
 T = TypeVar("T")
 
@@ -48,13 +53,13 @@ class Epoch:
         number: int,
         desired: Desired,
         role: DesiredRole,
-        members: Sequence[tuple[Pod, Container]],
+        members: Sequence[tuple[DesiredPod, Container]],
     ) -> None:
         self.number, self.desired, self.role = number, desired, role
         self.members = sorted(members, key=lambda member: member[0].first_rank)
         self.containers = [container for _, container in self.members]
-        self.seats = [
-            Seat(
+        self.rank_infos = [
+            RankInfo(
                 role=role.name,
                 backend=role.backend,
                 epoch=number,
@@ -71,7 +76,7 @@ class Epoch:
             for index, (pod, container) in enumerate(self.members)
             for local_rank in range(role.ranks_per_pod)
         ]
-        self.ending: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
+        self.ending: asyncio.Future[EpochEnd] = asyncio.get_running_loop().create_future()
         self.error: StepError | None = None
         #: Each rank's actor, and the first epoch of the newest one. Known after `prepare`.
         self.actors: list[Any] = []
@@ -83,38 +88,38 @@ class Epoch:
         """Put a process that is free and has torch imported in every seat."""
         await self._on_pods(lambda container, _: container.agent.end.remote(self.number - 1))
         pids = await self._on_ranks(
-            lambda seat: self.containers[seat.pod_index].fill(seat.local_rank, self.number, fresh)
+            lambda info: self.containers[info.pod_index].fill(info.local_rank, self.number, fresh)
         )
         await self._on_pods(
-            lambda container, seats: container.agent.attend.remote(
-                self.number, {seat.rank: pids[seat.rank] for seat in seats}
+            lambda container, rank_infos: container.agent.attend.remote(
+                self.number, {info.rank: pids[info.rank] for info in rank_infos}
             )
         )
-        processes = [self.containers[s.pod_index].seated[s.local_rank] for s in self.seats]
+        processes = [self.containers[s.pod_index].seated[s.local_rank] for s in self.rank_infos]
         self.actors = [process.actor for process in processes]
         self.state_epoch = max(process.since for process in processes)
 
     async def rendezvous(self) -> Address:
         seconds = self.desired.rendezvous_seconds
         timeout = max(seconds, self.desired.hang_seconds) + _TORCH_MARGIN_SECONDS
-        opened = await gather({0: self.actors[0].open_store.remote(self.seats[0])}, seconds)
+        opened = await gather({0: self.actors[0].open_store.remote(self.rank_infos[0])}, seconds)
         master: Address = opened[0]
         await self._on_ranks(
-            lambda seat: self.actors[seat.rank].join.remote(seat, master, timeout), seconds
+            lambda info: self.actors[info.rank].join.remote(info, master, timeout), seconds
         )
         return master
 
-    async def verify(self, measure: bool) -> Verification | None:
-        results: list[Verification] = await self._on_ranks(
-            lambda seat: self.actors[seat.rank].verify.remote(seat, measure),
+    async def verify(self, measure: bool) -> VerificationReport | None:
+        results: list[VerificationReport] = await self._on_ranks(
+            lambda info: self.actors[info.rank].verify.remote(info, measure),
             self.desired.rendezvous_seconds,
         )
         if not measure:
             return None
         bandwidth = min(result.bus_bandwidth for result in results)
-        if self.desired.min_bus_bandwidth and len(self.seats) > 1:
+        if self.desired.min_bus_bandwidth and len(self.rank_infos) > 1:
             bandwidth = await self._qualify(self.desired.min_bus_bandwidth)
-        return Verification(
+        return VerificationReport(
             first_collective_seconds=max(result.first_collective_seconds for result in results),
             latency_seconds=max(result.latency_seconds for result in results),
             bus_bandwidth=bandwidth,
@@ -126,7 +131,7 @@ class Epoch:
         nodes = [pod.node for pod, _ in self.members]
         try:
             answers: list[tuple[int, SlowNode | None]] = await self._on_ranks(
-                lambda seat: self.actors[seat.rank].qualify.remote(seat, nodes, least),
+                lambda info: self.actors[info.rank].qualify.remote(info, nodes, least),
                 self.desired.rendezvous_seconds * _SURVEY_PATIENCE,
             )
         except StepFailed as failed:
@@ -146,7 +151,7 @@ class Epoch:
 
     async def enter(self) -> None:
         await self._on_ranks(
-            lambda seat: self.actors[seat.rank].enter.remote(seat, self._links(seat))
+            lambda info: self.actors[info.rank].enter.remote(info, self._links(info))
         )
 
     async def launch(self, restarts: int) -> Address:
@@ -163,14 +168,14 @@ class Epoch:
             self.role.command, master, self.desired.group, restarts, self.desired.max_restarts
         )
 
-        async def start(container: Container, seats: list[Seat]) -> None:
+        async def start(container: Container, rank_infos: list[RankInfo]) -> None:
             # This news replaces that of the verifying processes' end, which has the same epoch.
-            container.learn(await container.agent.launch.remote(seats, launch))
+            container.learn(await container.agent.launch.remote(rank_infos, launch))
 
         await self._on_pods(start)
         return master
 
-    def exits(self, container: Container) -> tuple[Exit, ...]:
+    def exits(self, container: Container) -> tuple[RankExit, ...]:
         return container.news.exits if container.news.epoch == self.number else ()
 
     def hung(self, container: Container) -> bool:
@@ -181,62 +186,64 @@ class Epoch:
         finished = sum(
             exit.code == 0 and not exit.halted for c in self.containers for exit in self.exits(c)
         )
-        return finished == len(self.seats)
+        return finished == len(self.rank_infos)
 
-    async def whereabouts(self) -> list[Whereabouts]:
-        async def ask(container: Container) -> list[Whereabouts]:
+    async def whereabouts(self) -> list[RankStack]:
+        async def ask(container: Container) -> list[RankStack]:
             with contextlib.suppress(RayError, asyncio.TimeoutError):
                 return list(await asyncio.wait_for(container.agent.whereabouts.remote(), 5))
             return []
 
         return [rank for pod in await asyncio.gather(*map(ask, self.containers)) for rank in pod]
 
-    async def inquest(self) -> blame.Verdict | None:
+    async def inquest(self) -> diagnosis.Diagnosis | None:
         """Gather evidence until the cause is certain, or every pod has been heard."""
         start = time.monotonic()
         hung = await self.whereabouts() if any(map(self.hung, self.containers)) else []
         hearing = asyncio.gather(*map(_hear, self.containers))
         try:
-            while not blame.certain(evidence := self._evidence(hung)):
+            while not diagnosis.certain(evidence := self._evidence(hung)):
                 patient = time.monotonic() - start < PATIENCE_SECONDS
-                if hearing.done() and not (patient and blame.only_victims(evidence)):
+                if hearing.done() and not (patient and diagnosis.only_victims(evidence)):
                     break
                 await asyncio.sleep(_INQUEST_POLL_SECONDS * max(1, len(self.containers) // 8))
         finally:
             hearing.cancel()
             hearing.add_done_callback(lambda done: done.cancelled() or done.exception())
-        if not hung and blame.timed_out(evidence):
+        if not hung and diagnosis.timed_out(evidence):
             evidence = self._evidence(await self.whereabouts())
-        verdict = blame.likeliest(evidence)
+        verdict = diagnosis.likeliest(evidence)
         return verdict and replace(verdict, failure=replace(verdict.failure, time=time.time()))
 
-    def _links(self, seat: Seat) -> list[str]:
+    def _links(self, info: RankInfo) -> list[str]:
         return [
             link.name
             for link in self.desired.links
             for member in link.members
-            if member.role == seat.role and (not member.ranks or seat.rank in member.ranks)
+            if member.role == info.role and (not member.ranks or info.rank in member.ranks)
         ]
 
-    def _evidence(self, hung: Sequence[Whereabouts]) -> blame.Evidence:
+    def _evidence(self, hung: Sequence[RankStack]) -> diagnosis.Evidence:
         pods = [
-            blame.PodEvidence(
+            diagnosis.PodEvidence(
                 pod, self.absences.get(pod.uid, Presence.PRESENT), self.exits(c), c.news.log_tail
             )
             for pod, c in self.members
         ]
-        return blame.Evidence(self.role.name, pods, self.error, hung, self.desired.hang_seconds)
+        return diagnosis.Evidence(self.role.name, pods, self.error, hung, self.desired.hang_seconds)
 
     async def _on_ranks(
-        self, work: Callable[[Seat], Awaitable[T]], seconds: float | None = None
+        self, work: Callable[[RankInfo], Awaitable[T]], seconds: float | None = None
     ) -> list[T]:
-        return await gather({seat.rank: work(seat) for seat in self.seats}, seconds)
+        return await gather({info.rank: work(info) for info in self.rank_infos}, seconds)
 
-    async def _on_pods(self, work: Callable[[Container, list[Seat]], Awaitable[T]]) -> list[T]:
+    async def _on_pods(self, work: Callable[[Container, list[RankInfo]], Awaitable[T]]) -> list[T]:
         size = self.role.ranks_per_pod
         return await gather(
             {
-                pod.first_rank: work(container, self.seats[pod.first_rank : pod.first_rank + size])
+                pod.first_rank: work(
+                    container, self.rank_infos[pod.first_rank : pod.first_rank + size]
+                )
                 for pod, container in self.members
             }
         )

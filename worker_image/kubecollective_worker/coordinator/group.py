@@ -10,12 +10,8 @@ import secrets
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
-from kubecollective_worker.calls.contract import Unavailable
-from kubecollective_worker.coordinator import machine
-from kubecollective_worker.coordinator.link import Link
-from kubecollective_worker.coordinator.nodes import Nodes
-from kubecollective_worker.coordinator.role import Role
-from kubecollective_worker.protocol import (
+from kubecollective_worker.contracts.errors import RoleUnavailable
+from kubecollective_worker.contracts.protocol import (
     Desired,
     LinkReport,
     Report,
@@ -23,6 +19,10 @@ from kubecollective_worker.protocol import (
     Step,
     placement_digest,
 )
+from kubecollective_worker.coordinator import state_machine
+from kubecollective_worker.coordinator.link import Link
+from kubecollective_worker.coordinator.nodes import Nodes
+from kubecollective_worker.coordinator.role import Role
 
 _log = logging.getLogger(__name__)
 
@@ -34,9 +34,9 @@ class Coordinator:
         self._links: dict[str, Link] = {}
         self._idle = False
         self._nodes = nodes
-        self._state = machine.State()
+        self._state = state_machine.State()
         self._placements: dict[str, str] = {}
-        self._events: collections.deque[machine.Event] = collections.deque()
+        self._events: collections.deque[state_machine.Event] = collections.deque()
         self._sending = False
         self._reported = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
@@ -55,23 +55,23 @@ class Coordinator:
                     member.ended_links[link.name] = 0
                     member.link_breakers.append(link.abandon)
         # The rosters change in the same batch, so no report pairs new pods with an old Ready.
-        self._events.append(machine.Configured(desired))
+        self._events.append(state_machine.Configured(desired))
         self._sending = True
         try:
             for role in desired.roles:
                 self.roles[role.name].configure(desired, role)
         finally:
             self._sending = False
-        self.send(machine.Tick())
+        self.send(state_machine.Tick())
 
-    def send(self, event: machine.Event) -> None:
+    def send(self, event: state_machine.Event) -> None:
         self._events.append(event)
         if self._sending:
             return
         loop = asyncio.get_running_loop()
         now = loop.time()
         while self._events:
-            self._state = machine.advance(self._state, self._events.popleft(), now)
+            self._state = state_machine.advance(self._state, self._events.popleft(), now)
         for name in self._state.roles:
             self.roles[name].follow(self._state)
         for name in self._state.links:
@@ -84,13 +84,13 @@ class Coordinator:
             return next(iter(self.roles.values()))
         if name not in self.roles:
             asked = f"has no role {name!r}" if name else "has several roles"
-            raise Unavailable(f"the group {asked}: choose one of {', '.join(self.roles)}")
+            raise RoleUnavailable(f"the group {asked}: choose one of {', '.join(self.roles)}")
         return self.roles[name]
 
     def callable_role(self, name: str) -> Role:
         role = self.role(name)
         if role.spec.command:
-            raise Unavailable(f"role {role.name} runs a command, so it takes no calls")
+            raise RoleUnavailable(f"role {role.name} runs a command, so it takes no calls")
         return role
 
     async def next_report(self, after: int, seconds: float) -> Report:
@@ -140,7 +140,7 @@ class Coordinator:
         waits += [link.not_before for link in self._state.links.values()]
         due = [moment for moment in waits if moment > now]
         if due:
-            self._timer = loop.call_at(min(due) + 0.001, self.send, machine.Tick())
+            self._timer = loop.call_at(min(due) + 0.001, self.send, state_machine.Tick())
 
     def _publish(self) -> None:
         state, before = self._state, self.report
@@ -169,7 +169,7 @@ class Coordinator:
         self._reported.set()
         self._reported = asyncio.Event()
 
-    def _role_report(self, name: str, role: machine.RoleState) -> RoleReport:
+    def _role_report(self, name: str, role: state_machine.RoleState) -> RoleReport:
         lines = self.roles[name].lines
         return RoleReport(
             name=name,

@@ -14,14 +14,14 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from kubecollective_worker import backends
-from kubecollective_worker.coordinator import machine
+from kubecollective_worker.contracts.protocol import MAX_MESSAGE, Desired, DesiredLink, Step
+from kubecollective_worker.contracts.ranks import Address, RankInfo
+from kubecollective_worker.coordinator import state_machine
 from kubecollective_worker.coordinator.epoch import StepFailed, gather
-from kubecollective_worker.coordinator.machine import LinkBroken, LinkFormed
 from kubecollective_worker.coordinator.role import Role
-from kubecollective_worker.protocol import MAX_MESSAGE, Desired, DesiredLink, Step
+from kubecollective_worker.coordinator.state_machine import LinkBroken, LinkFormed
+from kubecollective_worker.host.critical_task import critical_task
 from kubecollective_worker.rank.reservation import PATIENCE_SECONDS
-from kubecollective_worker.seat import Address, Seat
-from kubecollective_worker.vital import vital_task
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class _Member:
     #: Its rank in its role.
     rank: int
     #: Its seat in the link.
-    seat: Seat
+    info: RankInfo
     rank_offset: int
 
     def ask(self, *question: object, seconds: float) -> Any:
@@ -39,16 +39,19 @@ class _Member:
 
 class Link:
     def __init__(
-        self, link: DesiredLink, roles: Mapping[str, Role], send: Callable[[machine.Event], None]
+        self,
+        link: DesiredLink,
+        roles: Mapping[str, Role],
+        send: Callable[[state_machine.Event], None],
     ) -> None:
         self.name = link.name
         self.roles = {member.role: roles[member.role] for member in link.members}
-        self.state = machine.LinkState()
+        self.state = state_machine.LinkState()
         self._link, self._send = link, send
         self._members: list[_Member] = []
         self._work: asyncio.Task[None] | None = None
 
-    def follow(self, state: machine.State) -> None:
+    def follow(self, state: state_machine.State) -> None:
         before, link = self.state, state.links[self.name]
         self.state = link
         if before.step is not Step.WAITING and (
@@ -58,7 +61,7 @@ class Link:
         if link.epoch != before.epoch and link.step is Step.RENDEZVOUS:
             assert state.desired
             self._members = self._seat(link.epoch)
-            self._work = vital_task(self._form(link.epoch, state.desired))
+            self._work = critical_task(self._form(link.epoch, state.desired))
 
     def abandon(self) -> None:
         self._send(LinkBroken(self.name, self.state.epoch))
@@ -76,12 +79,12 @@ class Link:
         for wanted in self._link.members:
             epoch, offset = self.roles[wanted.role].epoch, len(members)
             assert epoch
-            for rank in wanted.ranks or range(len(epoch.seats)):
-                seat = epoch.seats[rank]
-                members.append(_Member(epoch.containers[seat.pod_index].agent, rank, seat, offset))
+            for rank in wanted.ranks or range(len(epoch.rank_infos)):
+                info = epoch.rank_infos[rank]
+                members.append(_Member(epoch.containers[info.pod_index].agent, rank, info, offset))
         shared = {"role": self.name, "backend": self._link.backend, "world_size": len(members)}
         return [
-            replace(member, seat=replace(member.seat, rank=rank, epoch=number, **shared))  # type: ignore[arg-type]
+            replace(member, info=replace(member.info, rank=rank, epoch=number, **shared))  # type: ignore[arg-type]
             for rank, member in enumerate(members)
         ]
 
@@ -92,14 +95,14 @@ class Link:
             if backends.named(self._link.backend).returns_early:
                 await self._reserve_gpus(epoch)
             (ports,) = await gather(
-                {0: first.ask("open_link", asdict(first.seat), seconds=seconds)}
+                {0: first.ask("open_link", asdict(first.info), seconds=seconds)}
             )
             await gather(
                 {
-                    member.seat.rank: member.ask(
+                    member.info.rank: member.ask(
                         "join_link",
-                        asdict(member.seat),
-                        [first.seat.host, *ports],
+                        asdict(member.info),
+                        [first.info.host, *ports],
                         member.rank_offset,
                         timeout,
                         seconds=seconds,
@@ -111,13 +114,13 @@ class Link:
             trouble = ascii(f"its rank {failed.error.rank}: {failed}")[1:-1]
             self._send(LinkBroken(self.name, epoch, trouble[:MAX_MESSAGE]))
         else:
-            self._send(LinkFormed(self.name, epoch, str(Address(first.seat.host, ports[0]))))
+            self._send(LinkFormed(self.name, epoch, str(Address(first.info.host, ports[0]))))
 
     async def _reserve_gpus(self, epoch: int) -> None:
         async def ask_all(step: str) -> list[bool]:
             question, seconds = (step, self.name, epoch), 5 * PATIENCE_SECONDS
             return await gather(
-                {m.seat.rank: m.ask(*question, seconds=seconds) for m in self._members}
+                {m.info.rank: m.ask(*question, seconds=seconds) for m in self._members}
             )
 
         while not all(await ask_all("reserve_gpu")):

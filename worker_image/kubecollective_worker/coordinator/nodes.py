@@ -11,7 +11,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from kubecollective_worker.protocol import POD_STARTED_LABEL, POD_UID_LABEL
+from kubecollective_worker.contracts.protocol import POD_STARTED_LABEL, POD_UID_LABEL
 
 POLL_SECONDS = 0.1
 

@@ -9,14 +9,19 @@ from typing import Any
 
 from aiohttp import web
 
-from kubecollective_worker.calls.contract import Unavailable
-from kubecollective_worker.calls.meetings import Meetings
-from kubecollective_worker.calls.routes import add_routes
+from kubecollective_worker.contracts.errors import RoleUnavailable
+from kubecollective_worker.contracts.protocol import (
+    DESIRED_PATH,
+    REPORT_PATH,
+    REPORT_WAIT_SECONDS,
+    Desired,
+)
+from kubecollective_worker.coordinator.call_routes import add_routes
 from kubecollective_worker.coordinator.group import Coordinator
-from kubecollective_worker.coordinator.machine import Reset
 from kubecollective_worker.coordinator.role import Role
-from kubecollective_worker.protocol import DESIRED_PATH, REPORT_PATH, REPORT_WAIT_SECONDS, Desired
-from kubecollective_worker.vital import vital_task
+from kubecollective_worker.coordinator.state_machine import Reset
+from kubecollective_worker.host.critical_task import critical_task
+from kubecollective_worker.sequencing.multi_role import MultiRoleCalls
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
@@ -31,7 +36,7 @@ def application(coordinator: Coordinator, token: str) -> web.Application:
             return _error(401, "this needs the group's token")
         try:
             return await handler(request)
-        except Unavailable as error:
+        except RoleUnavailable as error:
             return _error(409, str(error))
 
     async def put_desired(request: web.Request) -> web.Response:
@@ -57,7 +62,7 @@ def application(coordinator: Coordinator, token: str) -> web.Application:
     async def reset(request: web.Request) -> web.Response:
         roles = chosen(request)
         if not roles:
-            raise Unavailable("the group has not started yet")
+            raise RoleUnavailable("the group has not started yet")
         for role in roles:
             coordinator.send(Reset(role.name))
         return web.json_response({"epoch": max([(await role.ready()).number for role in roles])})
@@ -67,7 +72,7 @@ def application(coordinator: Coordinator, token: str) -> web.Application:
         for role in chosen(request):
             if epoch := role.epoch:
                 for rank in await epoch.whereabouts():
-                    pod = epoch.members[epoch.seats[rank.rank].pod_index][0].name
+                    pod = epoch.members[epoch.rank_infos[rank.rank].pod_index][0].name
                     found.append(
                         {"role": role.name, "rank": rank.rank, "pod": pod, "stack": rank.stack}
                     )
@@ -82,10 +87,10 @@ def application(coordinator: Coordinator, token: str) -> web.Application:
             web.get("/v1/stacks", stacks),
         ]
     )
-    last_call = add_routes(app, coordinator.callable_role, Meetings(coordinator))
+    last_call = add_routes(app, coordinator.callable_role, MultiRoleCalls(coordinator))
 
     async def watch_for_idleness(_: web.Application) -> AsyncIterator[None]:
-        task = vital_task(coordinator.stop_when_idle(last_call))
+        task = critical_task(coordinator.stop_when_idle(last_call))
         yield
         task.cancel()
 

@@ -13,10 +13,10 @@ import torch.distributed as dist
 
 from kubecollective_worker import backends
 from kubecollective_worker.backends import cuda
+from kubecollective_worker.contracts.ranks import RankInfo
 from kubecollective_worker.fabric import search
 from kubecollective_worker.fabric.findings import PairSpeed, SlowNode, Survey, Timing
-from kubecollective_worker.rank import verification
-from kubecollective_worker.seat import Seat
+from kubecollective_worker.process_groups import verification
 
 #: Large enough that latency no longer counts.
 LARGE_BYTES = {"cpu": 8 << 20, "cuda": 256 << 20}
@@ -25,9 +25,9 @@ _PAIR_SECONDS = 0.1
 
 
 class Fabric:
-    def __init__(self, seat: Seat, group: Any, device: Any) -> None:
-        self._seat, self._group = seat, group
-        self._device = backends.named(seat.backend).collective_device(device)
+    def __init__(self, info: RankInfo, group: Any, device: Any) -> None:
+        self._seat, self._group = info, group
+        self._device = backends.named(info.backend).collective_device(device)
         self.large_bytes = LARGE_BYTES[self._device.type]
 
     def time_all_reduce(self, size: int) -> Timing:

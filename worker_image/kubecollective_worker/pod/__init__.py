@@ -1,1 +1,1 @@
-"""What runs once in each pod: its first process, and the agent that watches its ranks."""
+"""The first process of each container, which starts Ray or the coordinator."""

@@ -52,8 +52,8 @@ def check_image(kind: str) -> None:
 
 
 def run_ray() -> NoReturn:
-    from kubecollective_worker.pod import devices, rundir
-    from kubecollective_worker.protocol import POD_STARTED_LABEL, POD_UID_LABEL
+    from kubecollective_worker.contracts.protocol import POD_STARTED_LABEL, POD_UID_LABEL
+    from kubecollective_worker.host import devices, rundir
 
     if gpus := int(os.environ.get("KUBECOLLECTIVE_GPUS", "0")):
         inherited = os.environ.get("CUDA_VISIBLE_DEVICES")

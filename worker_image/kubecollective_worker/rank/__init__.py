@@ -1,1 +1,1 @@
-"""What runs in the process of each rank."""
+"""The life of one rank: joins a communicator, runs calls, and leaves it."""

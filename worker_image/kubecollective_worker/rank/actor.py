@@ -18,23 +18,24 @@ import traceback
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from kubecollective_worker import backends, torchrun
+from kubecollective_worker import backends
 from kubecollective_worker.backends import recorder
-from kubecollective_worker.calls.contract import Interrupted, Outcome, Printed
-from kubecollective_worker.fabric import check
+from kubecollective_worker.contracts.calls import OutputChunk, RankOutcome
+from kubecollective_worker.contracts.errors import FormationError, Interrupted
+from kubecollective_worker.contracts.protocol import MAX_LOG_TAIL, DesiredRole, VerificationReport
+from kubecollective_worker.contracts.ranks import Address, RankInfo
+from kubecollective_worker.fabric import qualification
 from kubecollective_worker.fabric.findings import SlowNode
-from kubecollective_worker.pod import logs, rundir
-from kubecollective_worker.protocol import MAX_LOG_TAIL, DesiredRole, Verification
-from kubecollective_worker.rank import gpus
-from kubecollective_worker.rank.errors import FormationError
+from kubecollective_worker.host import logs, rundir
+from kubecollective_worker.process_groups import gpus
+from kubecollective_worker.rank import torchrun
 from kubecollective_worker.rank.interrupts import Interrupts
 from kubecollective_worker.rank.reservation import Reservation
-from kubecollective_worker.seat import Address, Seat
 
 if TYPE_CHECKING:
-    from kubecollective_worker.rank.communicator import Communicator
+    from kubecollective_worker.process_groups.communicator import Communicator
 
-_SEVER_INTERVAL = 0.05
+_ABORT_INTERVAL = 0.05
 #: A GPU that has failed says so at once.
 _GPU_PROBE_SECONDS = 0.1
 
@@ -69,9 +70,10 @@ class Rank:
                 os.environ.setdefault(name, value)
             self._backend.trace_connections(rundir.process_file(os.getpid(), "trace"))
             with _failing_as("NoTorch"):
-                from kubecollective_worker.calls.collectives import CallCollectives
-                from kubecollective_worker.calls.executor import Executor
-                from kubecollective_worker.rank import communicator, links, probe, progress, store
+                from kubecollective_worker.process_groups import communicator, progress, store
+                from kubecollective_worker.rank import links, probe
+                from kubecollective_worker.rank.collectives import CallCollectives
+                from kubecollective_worker.rank.executor import Executor
 
             self._new_communicator, self._progress = communicator.Communicator, progress
             self._store = store
@@ -93,44 +95,46 @@ class Rank:
             self._started = True
         return os.getpid()
 
-    def open_store(self, seat: Seat) -> Address:
-        with self._forming(seat, "RendezvousFailed") as communicator:
+    def open_store(self, info: RankInfo) -> Address:
+        with self._forming(info, "RendezvousFailed") as communicator:
             return communicator.open_store()
 
-    def join(self, seat: Seat, master: Address, timeout: float) -> None:
-        with self._forming(seat, "RendezvousFailed") as communicator:
+    def join(self, info: RankInfo, master: Address, timeout: float) -> None:
+        with self._forming(info, "RendezvousFailed") as communicator:
             communicator.join(master, timeout)
-            self._store.use_for_rendezvous(seat.host)
+            self._store.use_for_rendezvous(info.host)
             if self._role.default_process_group:
-                os.environ.update(torchrun.identity(seat, master))
+                os.environ.update(torchrun.identity(info, master))
             else:
                 self._progress.follow(communicator.group)
 
-    def verify(self, seat: Seat, measure: bool) -> Verification | None:
-        with self._forming(seat, "VerificationFailed") as communicator:
+    def verify(self, info: RankInfo, measure: bool) -> VerificationReport | None:
+        with self._forming(info, "VerificationFailed") as communicator:
             measured = communicator.verify(measure)
             transports = tuple(sorted(self._backend.transports()))
             return measured and dataclasses.replace(measured, transports=transports)
 
-    def qualify(self, seat: Seat, nodes: list[str], least: int) -> tuple[int, SlowNode | None]:
-        with self._forming(seat, "VerificationFailed") as communicator:
-            return check.qualify(seat, communicator.group, communicator.device, nodes, least)
+    def qualify(self, info: RankInfo, nodes: list[str], least: int) -> tuple[int, SlowNode | None]:
+        with self._forming(info, "VerificationFailed") as communicator:
+            return qualification.qualify(
+                info, communicator.group, communicator.device, nodes, least
+            )
 
-    def enter(self, seat: Seat, links: list[str]) -> None:
+    def enter(self, info: RankInfo, links: list[str]) -> None:
         """Build the user's actor, or tell it of the new formation."""
-        with self._forming(seat, "ActorFailed") as communicator:
+        with self._forming(info, "ActorFailed") as communicator:
             self._links.belong_to(links)
             self._links.begin_call({})
             self._reservation.begin_work()
-            self._executor.formed(seat, communicator.device, communicator.group)
+            self._executor.formed(info, communicator.device, communicator.group)
             self._reservation.end_work()
 
     def execute(
         self, epoch: int, call: int, request: Any, ended_links: Mapping[str, int]
-    ) -> Outcome:
+    ) -> RankOutcome:
         communicator, reply = self._communicator, None
-        if not communicator or communicator.seat.epoch != epoch:
-            return Outcome(None)
+        if not communicator or communicator.info.epoch != epoch:
+            return RankOutcome(None)
         self._call = (call, os.fstat(self._log).st_size)
         if not request.resume:
             self._function_output = self._call[1]
@@ -159,24 +163,24 @@ class Rank:
         self._interrupts.end(epoch)
         with self._leaving:
             communicator = self._communicator
-            if communicator is None or communicator.seat.epoch > epoch:
+            if communicator is None or communicator.info.epoch > epoch:
                 return
             self._communicator = None
         self._progress.follow(None)
-        communicator.sever()
+        communicator.abort()
         communicator.leave()
-        gpus.wait(communicator.seat, _GPU_PROBE_SECONDS)
+        gpus.wait(communicator.info, _GPU_PROBE_SECONDS)
 
     @contextlib.contextmanager
-    def _forming(self, seat: Seat, reason: str) -> Iterator[Communicator]:
-        with _failing_as(reason), self._interrupts.allowed(seat.epoch):
-            if not self._communicator or self._communicator.seat != seat:
+    def _forming(self, info: RankInfo, reason: str) -> Iterator[Communicator]:
+        with _failing_as(reason), self._interrupts.allowed(info.epoch):
+            if not self._communicator or self._communicator.info != info:
                 self._communicator = self._new_communicator(
-                    seat, standalone=not self._role.default_process_group
+                    info, standalone=not self._role.default_process_group
                 )
             yield self._communicator
 
-    def _printed(self, origin: int) -> Printed:
+    def _printed(self, origin: int) -> OutputChunk:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(ValueError, OSError):
                 stream.flush()
@@ -189,20 +193,20 @@ class Rank:
 
     def _wait_for_gpus(self) -> None:
         if communicator := self._communicator:
-            gpus.wait(communicator.seat)
+            gpus.wait(communicator.info)
 
     def _end(self, epoch: int) -> None:
         self._interrupts.end(epoch)
-        threading.Thread(target=self._sever_until_left, args=(epoch,), daemon=True).start()
+        threading.Thread(target=self._abort_until_left, args=(epoch,), daemon=True).start()
 
-    def _sever_until_left(self, epoch: int) -> None:
+    def _abort_until_left(self, epoch: int) -> None:
         """Once is not enough: a rendezvous that is under way goes on opening connections."""
         for attempt in range(20):
             with self._leaving:
-                if not self._communicator or self._communicator.seat.epoch > epoch:
+                if not self._communicator or self._communicator.info.epoch > epoch:
                     return
-                self._communicator.sever()
-            time.sleep(_SEVER_INTERVAL * (attempt + 1))
+                self._communicator.abort()
+            time.sleep(_ABORT_INTERVAL * (attempt + 1))
 
 
 @contextlib.contextmanager

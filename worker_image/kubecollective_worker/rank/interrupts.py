@@ -11,7 +11,7 @@ import signal
 import threading
 from collections.abc import Iterator
 
-from kubecollective_worker.calls.contract import Interrupted
+from kubecollective_worker.contracts.errors import Interrupted
 
 _SIGNAL = signal.SIGRTMIN + 10
 

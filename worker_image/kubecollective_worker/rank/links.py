@@ -12,10 +12,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from kubecollective_worker import network
-from kubecollective_worker.rank.communicator import Communicator
+from kubecollective_worker.contracts.ranks import Address, RankInfo, Rendezvous
+from kubecollective_worker.host import network
+from kubecollective_worker.process_groups.communicator import Communicator
 from kubecollective_worker.rank.reservation import Reservation
-from kubecollective_worker.seat import Address, Rendezvous, Seat
 
 
 @dataclass
@@ -100,7 +100,7 @@ class Links:
         with ending:  # Another thread may have removed the link, and still be closing it.
             with self._changed:
                 link = self._links.get(name)
-                if over := link is not None and link.communicator.seat.epoch <= epoch:
+                if over := link is not None and link.communicator.info.epoch <= epoch:
                     del self._links[name]
             try:
                 if link and over:
@@ -140,48 +140,48 @@ class Links:
             self._reservation.release(name, epoch)
         return reserved
 
-    def _open(self, seat: dict[str, Any]) -> tuple[int, int]:
+    def _open(self, info: dict[str, Any]) -> tuple[int, int]:
         """The port of the link's store, and another one, reserved for the user's own."""
-        link = self._link(Seat(**seat))
-        link.reserved = network.bound_socket(seat["host"])
+        link = self._link(RankInfo(**info))
+        link.reserved = network.bound_socket(info["host"])
         return link.communicator.open_store().port, link.reserved.getsockname()[1]
 
     def _join(
         self, fields: dict[str, Any], master: tuple[str, int, int], offset: int, timeout: float
     ) -> None:
-        seat, (host, port, own_port) = Seat(**fields), master
-        link = self._link(seat)
+        info, (host, port, own_port) = RankInfo(**fields), master
+        link = self._link(info)
         try:
             link.communicator.join(Address(host, port), timeout)
             with link.verifying:
-                if self._links.get(seat.role) is not link:  # The GPU is no longer reserved.
-                    raise RuntimeError(f"epoch {seat.epoch} is over")
+                if self._links.get(info.role) is not link:  # The GPU is no longer reserved.
+                    raise RuntimeError(f"epoch {info.epoch} is over")
                 link.communicator.verify(measure=False)
         finally:
-            if self._links.get(seat.role) is not link:  # It was ended before it had connected.
+            if self._links.get(info.role) is not link:  # It was ended before it had connected.
                 _close(link)
         with self._changed:
             link.rendezvous = Rendezvous(
-                host, own_port, seat.rank, offset, seat.world_size, seat.epoch
+                host, own_port, info.rank, offset, info.world_size, info.epoch
             )
             self._changed.notify_all()
-        self._reservation.release(seat.role, seat.epoch)
+        self._reservation.release(info.role, info.epoch)
 
-    def _link(self, seat: Seat) -> _Link:
-        self.end(seat.role, seat.epoch - 1)
+    def _link(self, info: RankInfo) -> _Link:
+        self.end(info.role, info.epoch - 1)
         with self._changed:
-            if seat.epoch <= self._ended[seat.role]:
-                raise RuntimeError(f"epoch {seat.epoch} is over")
-            if seat.role not in self._links:
-                communicator = Communicator(seat, standalone=True, keep_process=True)
-                self._links[seat.role] = _Link(communicator)
-            return self._links[seat.role]
+            if info.epoch <= self._ended[info.role]:
+                raise RuntimeError(f"epoch {info.epoch} is over")
+            if info.role not in self._links:
+                communicator = Communicator(info, standalone=True, keep_process=True)
+                self._links[info.role] = _Link(communicator)
+            return self._links[info.role]
 
 
 def _close(link: _Link) -> None:
     if link.communicator.backend.returns_early and link.rendezvous:
         link.cut_short = link.has_unfinished()
-    link.communicator.sever()
+    link.communicator.abort()
     with link.verifying:
         link.communicator.leave()
     if link.reserved:

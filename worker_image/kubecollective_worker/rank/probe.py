@@ -10,8 +10,9 @@ import socket
 import threading
 from collections.abc import Callable, Mapping
 
-from kubecollective_worker.pod import rundir
-from kubecollective_worker.rank import progress, stack
+from kubecollective_worker.host import rundir
+from kubecollective_worker.process_groups import progress
+from kubecollective_worker.rank import stack
 
 Answers = Mapping[str, Callable[..., object]]
 

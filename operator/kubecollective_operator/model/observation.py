@@ -1,0 +1,215 @@
+"""All that a plan may know about one group, as plain values."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from kubecollective.api import ROLE_LABEL, CollectiveGroup
+from kubecollective_operator.model import names
+from kubecollective_operator.model.timestamps import seconds
+from kubecollective_worker.contracts.protocol import PORT, Report
+from kubecollective_worker.contracts.ranks import Address
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Why something is as it is: one CamelCase word, and a sentence."""
+
+    reason: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Crash:
+    """How a container last ended."""
+
+    reason: str
+    exit_code: int
+    #: The end of its log, or the container runtime's error.
+    message: str = ""
+    time: float = 0.0
+
+
+@dataclass(frozen=True)
+class ObservedContainer:
+    name: str
+    running: bool = False
+    waiting: Cause | None = None
+    crash: Crash | None = None
+
+    @classmethod
+    def parse(cls, status: Json, init: bool) -> ObservedContainer:
+        state = status.get("state", {})
+        ended = state.get("terminated") or status.get("lastState", {}).get("terminated")
+        if init and state.get("terminated", {}).get("exitCode") == 0:
+            ended = None
+        waiting = state.get("waiting")
+        return cls(
+            name=status["name"],
+            running="running" in state,
+            waiting=waiting and Cause(waiting.get("reason", ""), waiting.get("message", "")),
+            crash=ended
+            and Crash(
+                ended.get("reason", "Error"),
+                ended["exitCode"],
+                ended.get("message", ""),
+                seconds(ended.get("finishedAt")),
+            ),
+        )
+
+
+@dataclass(frozen=True)
+class ObservedPod:
+    name: str
+    uid: str
+    #: None for the head.
+    role: str | None
+    cluster_uid: str
+    created: float = 0.0
+    node: str = ""
+    ip: str = ""
+    #: It is being deleted, or has ended for good.
+    leaving: bool = False
+    unschedulable: Cause | None = None
+    containers: tuple[ObservedContainer, ...] = ()
+    #: Where its coordinator listens, if it is the head.
+    port: int = PORT
+
+    def container(self, name: str) -> ObservedContainer:
+        return next(
+            (found for found in self.containers if found.name == name), ObservedContainer(name)
+        )
+
+    @classmethod
+    def parse(cls, pod: Json) -> ObservedPod | None:
+        """None for a pod that only bears our labels, and belongs to no RayCluster."""
+        metadata, status = pod["metadata"], pod.get("status", {})
+        owners = [o for o in metadata.get("ownerReferences", []) if o["kind"] == "RayCluster"]
+        if not owners:
+            return None
+        is_head = metadata["labels"].get("ray.io/node-type") == "head"
+        return cls(
+            name=metadata["name"],
+            uid=metadata["uid"],
+            role=None if is_head else metadata["labels"].get(ROLE_LABEL, ""),
+            cluster_uid=owners[0]["uid"],
+            created=seconds(metadata.get("creationTimestamp")),
+            node=pod["spec"].get("nodeName", ""),
+            ip=status.get("podIP", ""),
+            leaving="deletionTimestamp" in metadata or status.get("phase") == "Failed",
+            unschedulable=condition(pod, "PodScheduled", "False"),
+            containers=tuple(
+                ObservedContainer.parse(container, init=kind == "initContainerStatuses")
+                for kind in ("initContainerStatuses", "containerStatuses")
+                for container in status.get(kind, [])
+            ),
+        )
+
+
+@dataclass(frozen=True)
+class ObservedCluster:
+    name: str
+    uid: str
+    owner_uid: str
+    spec_hash: str = ""
+    secret: str = ""
+    created: float = 0.0
+    deleting: bool = False
+    #: Why KubeRay cannot create its pods.
+    refusal: Cause | None = None
+    #: By role, in the cluster's own order.
+    replicas: Mapping[str, int] = field(default_factory=dict)
+    #: The Kueue queue that it is in, if any.
+    queue: str = ""
+    #: The operator never suspends a cluster, so a queue has: it waits, or was preempted.
+    suspended: bool = False
+
+    @classmethod
+    def parse(cls, cluster: Json) -> ObservedCluster:
+        metadata, spec = cluster["metadata"], cluster.get("spec", {})
+        annotations = metadata.get("annotations", {})
+        owners = [owner for owner in metadata.get("ownerReferences", []) if owner.get("controller")]
+        return cls(
+            name=metadata["name"],
+            uid=metadata["uid"],
+            owner_uid=owners[0]["uid"] if owners else "",
+            spec_hash=annotations.get(names.SPEC_HASH_ANNOTATION, ""),
+            secret=annotations.get(names.SECRET_ANNOTATION, ""),
+            created=seconds(metadata.get("creationTimestamp")),
+            deleting="deletionTimestamp" in metadata,
+            refusal=condition(cluster, "ReplicaFailure", "True"),
+            replicas={
+                g["groupName"]: g.get("replicas", 0) for g in spec.get("workerGroupSpecs", [])
+            },
+            queue=metadata.get("labels", {}).get(names.QUEUE_LABEL, ""),
+            suspended=bool(spec.get("suspend")),
+        )
+
+
+@dataclass(frozen=True)
+class ObservedNode:
+    labels: Mapping[str, str] = field(default_factory=dict)
+    ready: bool = True
+
+    @classmethod
+    def parse(cls, node: Json) -> ObservedNode:
+        ready = condition(node, "Ready", "True") is not None
+        return cls(node["metadata"].get("labels", {}), ready)
+
+
+@dataclass(frozen=True)
+class Contact:
+    """The state of the line to a coordinator. With neither a report nor an error, it is new."""
+
+    report: Report | None = None
+    error: str = ""
+    #: When the errors began.
+    since: float = 0.0
+
+
+@dataclass(frozen=True)
+class Observation:
+    now: float
+    group: CollectiveGroup
+    #: The name that the group's token Secret must have.
+    secret: str
+    #: The RayCluster that has the group's name, whoever owns it.
+    cluster: ObservedCluster | None = None
+    pods: tuple[ObservedPod, ...] = ()
+    #: Read only while the group is not ready.
+    nodes: Mapping[str, ObservedNode] = field(default_factory=dict)
+    contact: Contact = Contact()
+    has_budget: bool = False
+    #: Why the API server refused to create one of the group's objects.
+    refusal: Cause | None = None
+    #: Why the queue has not admitted the cluster, in its own words.
+    queue_message: str = ""
+    #: Why Kubernetes removed pods, by their names. It may be known after they are gone.
+    disruptions: Mapping[str, Cause] = field(default_factory=dict)
+
+    @property
+    def head(self) -> ObservedPod | None:
+        return live_head(self.pods)
+
+    def on_dead_node(self, pod: ObservedPod) -> bool:
+        return not self.nodes.get(pod.node, ObservedNode()).ready
+
+
+def live_head(pods: tuple[ObservedPod, ...]) -> ObservedPod | None:
+    return next((pod for pod in pods if pod.role is None and not pod.leaving), None)
+
+
+def coordinator_address(head: ObservedPod) -> str:
+    return str(Address(head.ip, head.port))
+
+
+def condition(resource: Json, kind: str, status: str) -> Cause | None:
+    """The reason and message of a resource's condition, if it has that status."""
+    for found in resource.get("status", {}).get("conditions") or []:
+        if (found["type"], found["status"]) == (kind, status):
+            return Cause(found.get("reason", kind), found.get("message", ""))
+    return None

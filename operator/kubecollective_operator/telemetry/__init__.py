@@ -1,0 +1,1 @@
+"""The operator's log and its Prometheus metrics."""

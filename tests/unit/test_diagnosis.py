@@ -1,0 +1,176 @@
+import pytest
+
+from kubecollective_worker.backends.error_text import is_peer_error
+from kubecollective_worker.contracts.heartbeat import RankExit, RankStack
+from kubecollective_worker.contracts.protocol import MAX_LOG_TAIL, MAX_MESSAGE
+from kubecollective_worker.coordinator import diagnosis
+from kubecollective_worker.coordinator.diagnosis import Evidence, PodEvidence, Presence, StepError
+from tests.unit.builders import placed
+
+ECHO = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [10.0.0.2]:4711"
+MISMATCH = "op.preamble.length <= op.nbytes. 32 vs 16\nFatal Python error: Aborted"
+
+
+def ended(rank, code=None, log="", time=1.0, **how):
+    return RankExit(rank, 100 + rank, time, code, log_tail=log, **how)
+
+
+def victim(rank, time=0.0):
+    return ended(rank, 1, ECHO, time)
+
+
+def evidence(*exits, second_pod=Presence.PRESENT, **more):
+    """Of four ranks in two pods."""
+    pods = [
+        PodEvidence(pod, presence, tuple(e for e in exits if e.rank // 2 == pod.first_rank // 2))
+        for pod, presence in zip(placed(), (Presence.PRESENT, second_pod), strict=True)
+    ]
+    return Evidence("trainer", pods, **more)
+
+
+CERTAIN = {
+    "an exit, after its victims'": (evidence(victim(0), ended(3, 7)), 3, "NonZeroExit", "with 7"),
+    "the earlier of two": (evidence(ended(0, 1, time=2), ended(2, 1)), 2, "NonZeroExit", "with 1"),
+    "a killed actor": (evidence(ended(1)), 1, "RankDied", "killed"),
+    "a signal, whatever the log says": (evidence(ended(1, 137, ECHO)), 1, "RankDied", "SIGKILL"),
+    "a killed actor that outlived an earlier peer": (
+        evidence(ended(1, log=ECHO)),
+        1,
+        "RankDied",
+        "",
+    ),
+    "a crash": (
+        evidence(ended(2, log="Fatal Python error: Segmentation fault\n")),
+        2,
+        "RankCrashed",
+        "Segmentation fault",
+    ),
+    "no memory": (evidence(victim(0), ended(1, out_of_memory=True)), 1, "OOMKilled", "memory"),
+    "a stopped process": (evidence(ended(3, frozen=True)), 3, "RankStopped", "stopped"),
+    "unequal tensors": (evidence(ended(2, log=ECHO + MISMATCH)), 2, "SizeMismatch", "32 vs 16"),
+    "an eviction, not the exits that it causes": (
+        evidence(ended(3, 143), second_pod=Presence.LEAVING),
+        2,
+        "PodDeleted",
+        "told to stop",
+    ),
+    "a lost pod": (evidence(victim(0), second_pod=Presence.LOST), 2, "PodLost", "ended"),
+    "a silent pod": (evidence(victim(0), second_pod=Presence.SILENT), 2, "PodUnreachable", ""),
+    "a real exit, before a pod that is only silent": (
+        evidence(ended(0, 3), second_pod=Presence.SILENT),
+        0,
+        "NonZeroExit",
+        "with 3",
+    ),
+}
+
+
+@pytest.mark.parametrize(("found", "rank", "reason", "words"), CERTAIN.values(), ids=CERTAIN)
+def test_the_first_cause_is_named_at_once_with_its_pod_and_node(found, rank, reason, words):
+    verdict = diagnosis.certain(found)
+    failure, index = verdict.failure, rank // 2
+    assert (failure.role, failure.rank, failure.reason) == ("trainer", rank, reason)
+    assert (failure.pod, failure.node) == (f"pod-{index}", f"node-{index}")
+    assert words in failure.message
+    assert verdict.charge == (reason != "PodDeleted")
+    assert verdict.process_lost == (reason != "PodUnreachable")
+    assert diagnosis.likeliest(found) == verdict
+
+
+UNCERTAIN = {
+    "only victims": (evidence(victim(1, time=2), victim(2)), 2, "NonZeroExit"),
+    "a victim that aborted": (evidence(ended(1, 134, ECHO)), 1, "RankDied"),
+    "a rank that left too soon": (evidence(victim(0), ended(3, 0)), 3, "ExitedEarly"),
+    "a step that lost a peer": (
+        evidence(error=StepError(1, "RendezvousFailed", ECHO)),
+        1,
+        "RendezvousFailed",
+    ),
+}
+
+
+@pytest.mark.parametrize(("found", "rank", "reason"), UNCERTAIN.values(), ids=UNCERTAIN)
+def test_victims_are_blamed_only_when_no_cause_has_shown_itself(found, rank, reason):
+    assert diagnosis.certain(found) is None
+    assert diagnosis.only_victims(found)
+    failure = diagnosis.likeliest(found).failure
+    assert (failure.rank, failure.reason) == (rank, reason)
+
+
+def test_nobody_is_blamed_when_nothing_went_wrong():
+    assert diagnosis.likeliest(evidence(ended(0, 0))) is None
+
+
+@pytest.mark.parametrize(("reason", "charge"), [("NoCUDA", False), ("ActorFailed", True)])
+def test_an_error_of_the_place_is_free_and_one_of_the_users_code_is_not(reason, charge):
+    assert diagnosis.likeliest(evidence(error=StepError(3, reason, "no"))).charge is charge
+
+
+def test_a_long_error_keeps_its_start_and_a_long_log_its_end():
+    error = StepError(0, "ActorFailed", "start" + "x" * 10**5, "x" * 10**5 + "end")
+    failure = diagnosis.likeliest(evidence(error=error)).failure
+    assert (len(failure.message), len(failure.log_tail)) == (MAX_MESSAGE, MAX_LOG_TAIL)
+    assert "start" in failure.message
+    assert failure.log_tail.endswith("end")
+
+
+def hang(*waiting_in):
+    """The failure, given the process groups in which each rank waits."""
+    ranks = [RankStack(n, line=f"a.py:{n}", waiting_in=w) for n, w in enumerate(waiting_in)]
+    pods = [PodEvidence(pod) for pod in placed(len(ranks) // 2)]
+    return diagnosis.likeliest(Evidence("trainer", pods, hung=ranks, hang_seconds=60)).failure
+
+
+ALL, LEFT, RIGHT = {"all": (0, 1, 2, 3)}, {"left": (0, 1)}, {"right": (2, 3)}
+HANGS = {
+    "one rank skipped the collective": ((ALL, ALL, {}, ALL), [2]),
+    "two did": (({}, ALL, ALL, {}), [0, 3]),
+    "a late rank that itself waits is a victim": ((ALL, ALL, RIGHT, {}), [3]),
+    "a rank that nobody waits for is innocent": (({}, {}, RIGHT, {}), [3]),
+    "ranks wait for each other in two groups": ((LEFT, ALL, ALL, ALL), [0, 1]),
+    "every rank entered": ((ALL, ALL, ALL, ALL), []),
+}
+
+
+@pytest.mark.parametrize(("waiting_in", "absent"), HANGS.values(), ids=HANGS)
+def test_a_hang_names_the_ranks_that_did_not_enter_and_where_they_are(waiting_in, absent):
+    failure = hang(*waiting_in)
+    assert (failure.reason, failure.rank) == ("Hang", absent[0] if absent else None)
+    assert [n for n in range(4) if f"rank {n} at a.py:{n}" in failure.message] == absent
+
+
+def test_a_hang_among_4096_ranks_names_a_few_and_counts_the_rest():
+    world = {"all": tuple(range(4096))}
+    failure = hang(*({} if rank >= 4000 else world for rank in range(4096)))
+    assert (failure.rank, failure.pod) == (4000, "pod-2000")
+    assert failure.message.endswith("rank 4007 at a.py:4007; and 88 more")
+
+
+@pytest.mark.parametrize(
+    ("text", "peer_error"),
+    [
+        (ECHO, True),
+        ("[gloo/transport/tcp/pair.cc:537] Read error [10.0.0.2]:1: Connection reset", True),
+        ("DistNetworkError: Failed to recv, got 0 bytes.", True),
+        ("ncclRemoteError: A call failed possibly due to a network error", True),
+        ("torch.OutOfMemoryError: CUDA out of memory", False),
+        ("ConnectionRefusedError: [Errno 111] Connection refused", False),
+        (MISMATCH, False),
+    ],
+)
+def test_only_an_error_that_says_a_peer_went_away_is_a_peer_error(text, peer_error):
+    assert is_peer_error(text) is peer_error
+
+
+def test_a_job_that_its_agents_stopped_is_nobodys_fault():
+    assert diagnosis.likeliest(evidence(ended(0, 143, halted=True), victim(2))) is None
+
+
+def test_torchs_own_timeout_blames_the_rank_that_the_others_waited_for():
+    log = "Watchdog caught collective operation timeout: WorkNCCL(SeqNum=7)"
+    waiters = [ended(rank, 134, log) for rank in (0, 1, 3)]
+    places = [RankStack(rank, line=f"train.py:{rank}") for rank in range(4)]
+    assert diagnosis.certain(evidence(*waiters)) is None
+    failure = diagnosis.likeliest(evidence(*waiters, hung=places)).failure
+    assert (failure.reason, failure.rank) == ("Hang", 2)
+    assert failure.message.endswith("timed out. These did not enter it: rank 2 at train.py:2")

@@ -1,0 +1,149 @@
+"""One rank's process, as its pod's agent sees it from outside."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import os
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from kubecollective_worker.contracts.heartbeat import RankExit, RankStack
+from kubecollective_worker.host import procfs, rundir, subreaper
+from kubecollective_worker.host.logs import Log
+from kubecollective_worker.host.process import Process
+from kubecollective_worker.rank import stack
+
+#: How long a process may be stopped by a signal before it counts as failed.
+FROZEN_SECONDS = 5.0
+_PROBE_SECONDS = 0.5
+_KILLED = 137
+
+
+class RankMonitor:
+    """A rank actor, or with `job`, the process tree of a rank's command."""
+
+    def __init__(self, rank: int, pid: int, log: Log, job: Process | None = None) -> None:
+        self.rank, self.pid, self.log, self.job = rank, pid, log, job
+        self.exit: RankExit | None = None
+        self.halted = False
+        self._frozen_since: float | None = None
+        self._call = (0, 0)
+        #: What NCCL logs in an actor, where it is asked to tell how it connects.
+        self.trace = None if job else Log(rundir.process_file(pid, "trace"), f"[rank {rank}] ")
+        self._tree = [] if job else [pid]
+        self.begin_epoch()
+
+    def begin_epoch(self) -> None:
+        """What befell the pod in an earlier epoch explains nothing in this one."""
+        self._oom_kills = procfs.oom_kills()
+        self._stall: tuple[object, float] | None = None
+
+    def check(self) -> None:
+        """Set `exit` if the process has ended, or has been frozen for too long."""
+        if self.exit:
+            return
+        states = [procfs.state(pid) for pid in self._tree]
+        code = self.job.wait(0) if self.job else None
+        if code is not None or (not self.job and states == ["dead"]):
+            starved = code in (None, _KILLED) and procfs.oom_kills() > self._oom_kills
+            self.exit = self._exit(code=code, out_of_memory=starved)
+        elif "stopped" not in states:
+            self._frozen_since = None
+        elif self._frozen_since is None:
+            self._frozen_since = time.monotonic()
+        elif time.monotonic() - self._frozen_since > FROZEN_SECONDS:
+            self.exit = self._exit(frozen=True)
+
+    def new_lines(self, final: bool) -> bytes:
+        """What the pod's log has yet to get: the rank's output, and NCCL's warnings."""
+        traced = self.trace.new_lines(final).splitlines(keepends=True) if self.trace else []
+        warnings = (line for line in traced if b" NCCL WARN " in line)
+        return b"".join([self.log.new_lines(final), *warnings])
+
+    def remove_logs(self) -> None:
+        for log in filter(None, (self.log, self.trace)):
+            log.remove()
+
+    async def stalled_seconds(self) -> float:
+        """How long the rank has been waiting in the same collective."""
+        if self.exit:
+            return 0.0
+        pending = await _ask(self._working_pid(), ["pending"])
+        if pending is None:  # No answer this time is no sign of progress.
+            return 0.0
+        if not pending:
+            self._stall = None
+            return 0.0
+        if self._stall is None or self._stall[0] != pending:
+            self._stall = (pending, time.monotonic())
+        return time.monotonic() - self._stall[1]
+
+    async def call_origin(self, call: int) -> int | None:
+        """Where in the log the output of a call begins, once the rank has started that call."""
+        if self._call[0] != call:
+            self._call = await self.ask("call") or self._call
+        return self._call[1] if self._call[0] == call else None
+
+    async def whereabouts(self) -> RankStack:
+        pid = self._working_pid()
+        answer = await _ask(pid, ["whereabouts"]) or {"frames": await _dumped_frames(pid)}
+        frames = [stack.Frame(*frame) for frame in answer["frames"]]
+        return RankStack(
+            rank=self.rank,
+            stack=stack.render(frames) or self._why_no_stack(),
+            line=stack.own_line(frames) or self._why_no_stack(),
+            waiting_in={name: tuple(ranks) for name, ranks in answer.get("waiting_in", {}).items()},
+            log_tail=self.log.tail(),
+        )
+
+    async def ask(self, *question: object, seconds: float = _PROBE_SECONDS) -> Any:
+        """Ask the actor's probe. None if its threads cannot run just now."""
+        return await _ask(self.pid, question, seconds)
+
+    def _exit(self, **how: Any) -> RankExit:
+        tail = self.log.tail()
+        return RankExit(self.rank, self.pid, time.time(), halted=self.halted, log_tail=tail, **how)
+
+    def _working_pid(self) -> int:
+        """The process that uses torch: one below a job's script or below an actor, or the actor."""
+        below = subreaper.descendants(self.pid) if procfs.has_children(self.pid) else []
+        if self.job:
+            self._tree = below
+        return next((pid for pid in below if rundir.process_file(pid, "sock").exists()), self.pid)
+
+    def _why_no_stack(self) -> str:
+        if self.exit and not self.exit.frozen:
+            return "(the process has ended)"
+        if self._frozen_since is not None:
+            return "(the process is stopped by a signal)"
+        return "(no stack: the process has not imported torch)"
+
+
+async def _ask(pid: int, question: Sequence[object], seconds: float = _PROBE_SECONDS) -> Any:
+    async def exchange() -> Any:
+        path = rundir.process_file(pid, "sock")
+        reader, writer = await asyncio.open_unix_connection(path, limit=1 << 22)
+        with contextlib.closing(writer):
+            writer.write(json.dumps(question).encode() + b"\n")
+            return json.loads(await reader.readline())
+
+    try:
+        return await asyncio.wait_for(exchange(), seconds)
+    except (OSError, ValueError, asyncio.TimeoutError):
+        return None
+
+
+async def _dumped_frames(pid: int) -> list[stack.Frame]:
+    """Have the stack written from a signal handler, which works while the GIL is held."""
+    dump = rundir.process_file(pid, "stack")
+    # Without the socket there may be no handler yet, and the signal would end the process.
+    if rundir.process_file(pid, "sock").exists() and procfs.state(pid) == "alive":
+        with contextlib.suppress(OSError):
+            os.truncate(dump, 0)
+            os.kill(pid, stack.DUMP_SIGNAL)
+            await asyncio.sleep(_PROBE_SECONDS)
+            return stack.parse_dump(dump.read_text(errors="replace"))
+    return []

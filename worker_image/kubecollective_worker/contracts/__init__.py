@@ -1,0 +1,1 @@
+"""Messages, errors and limits that cross between processes. Imports only the standard library."""

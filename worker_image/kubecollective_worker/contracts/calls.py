@@ -1,0 +1,131 @@
+"""The life of one call: a client's `Call`, each rank's `Request` and `Reply`, and the `CallResult`.
+
+Whatever a user made travels as bytes. Only clients and ranks unpickle it, never the coordinator.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+#: Pickled functions hold bytecode, which only the same minor version of Python can run.
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+@dataclass(frozen=True)
+class Call:
+    #: Pickled `(function or method name, args, kwargs)`.
+    payload: bytes
+    #: The caller's own code: by digest, a zip of each top-level module or package.
+    code: Mapping[str, bytes] = field(default_factory=dict)
+    #: None for all ranks.
+    rank: int | None = None
+    #: Seconds from now, so time in the queue counts.
+    timeout: float | None = None
+    #: The call is refused if ranks lost their state after this epoch. None accepts any state.
+    seen_epoch: int | None = None
+    #: The version of Python that the payload needs. Empty if any will do.
+    python: str = PYTHON
+    #: How long an interrupted rank may take to come back before it counts as blocked.
+    unwind_seconds: float = 2.0
+    #: For one side of a step that several roles take together: its id, and all of those roles.
+    step: str = ""
+    step_roles: tuple[str, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return len(self.payload) + sum(map(len, self.code.values()))
+
+
+@dataclass(frozen=True)
+class Request:
+    payload: bytes
+    digests: frozenset[str]
+    #: Empty when the ranks are known to hold all of `digests`.
+    code: Mapping[str, bytes]
+    max_result_bytes: int
+    #: Run nothing, but go on waiting for the GPU work of the call before, and give its result.
+    resume: bool = False
+
+    @property
+    def size(self) -> int:
+        return len(self.payload) + sum(map(len, self.code.values()))
+
+
+@dataclass(frozen=True)
+class RankException:
+    """An exception on one rank."""
+
+    #: Its type and message.
+    summary: str
+    traceback: str
+    #: Empty if it cannot be pickled.
+    pickled: bytes = b""
+    #: It only reflects trouble on another rank, as a closed connection does.
+    peer_error: bool = False
+    #: It came out of torch.distributed, and leaves the communicator's state unknown.
+    distributed: bool = False
+
+
+@dataclass(frozen=True)
+class Reply:
+    """With neither `result` nor `raised`, the call was interrupted."""
+
+    #: Empty while the outcome says `gpu_busy`: the result is not to be trusted yet.
+    result: bytes | None = None
+    raised: RankException | None = None
+    #: The names of the process groups that the rank belongs to.
+    groups: tuple[str, ...] = ()
+    #: How many process groups the rank has seen made. torch names the next one by this count.
+    groups_made: int = 0
+
+
+class ResultKind(str, Enum):
+    DONE = "done"
+    RAISED = "raised"
+    REFORMED = "reformed"
+    UNAVAILABLE = "unavailable"
+    TIMED_OUT = "timed-out"
+    REFUSED = "refused"
+
+
+@dataclass(frozen=True)
+class CallResult:
+    kind: ResultKind
+    message: str = ""
+    #: The rank to blame.
+    rank: int | None = None
+    traceback: str = ""
+    #: Pickles. For DONE, the results in rank order. For RAISED, the exception, if there is one.
+    values: tuple[bytes, ...] = ()
+
+
+@dataclass(frozen=True)
+class OutputChunk:
+    """A piece of one rank's output. Pieces may overlap: `offset` counts from the call's start."""
+
+    offset: int = 0
+    data: bytes = b""
+
+
+@dataclass(frozen=True)
+class RankOutcome:
+    """How a call ended on one rank."""
+
+    #: What the rank's executor returned. None if the call was refused or interrupted around it.
+    reply: Any
+    #: The end of what the call printed.
+    printed: OutputChunk = OutputChunk()
+    #: The operations that the call entered, by process group. Groups that it left alone are absent.
+    entered: Mapping[str, int] = field(default_factory=dict)
+    #: Whether the call took a link to another role.
+    linked: bool = False
+    #: The groups of `entered` in which an operation may still be under way.
+    unfinished: frozenset[str] = frozenset()
+    #: False if the rank cannot tell which those are, because nothing counts its collectives.
+    counted: bool = True
+    #: The function has ended, but not the work that it queued on the GPU. See `Request.resume`.
+    gpu_busy: bool = False

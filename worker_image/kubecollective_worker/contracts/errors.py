@@ -1,0 +1,22 @@
+"""The error with which a rank refuses a step of a formation."""
+
+from __future__ import annotations
+
+
+class FormationError(Exception):
+    """`reason` is the one that the group's status shows."""
+
+    def __init__(self, reason: str, message: str, details: str = "") -> None:
+        super().__init__(reason, message, details)
+        self.reason, self.message, self.details = reason, message, details
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class RoleUnavailable(Exception):
+    """The role takes no calls, and waiting will not change that. The message says why."""
+
+
+class Interrupted(BaseException):
+    """Raised in a rank's work thread to end a call. `except Exception` does not swallow it."""

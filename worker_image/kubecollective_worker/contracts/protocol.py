@@ -1,0 +1,223 @@
+"""The messages between the operator and a coordinator.
+
+The operator PUTs `Desired` and GETs `Report`, as JSON. The protocol only grows: a new field has a
+default, and both ends ignore fields that they do not know, so an operator upgrade restarts no
+group. This module imports only the standard library, because both ends share it.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+PORT = 8470
+DESIRED_PATH = "/v1/desired"
+REPORT_PATH = "/v1/report"
+#: The longest that a request for the next report waits.
+REPORT_WAIT_SECONDS = 120
+
+#: The uid of a worker pod, which it puts on its Ray node.
+POD_UID_LABEL = "kubecollective.io/pod-uid"
+#: When that container started. It tells a restarted container from the one before it.
+POD_STARTED_LABEL = "kubecollective.io/started"
+
+#: The reason of the one failure after which the same pods are not tried again.
+SLOW_FABRIC = "SlowFabric"
+#: The reason of the one failure after which a process that still runs is of no more use.
+DEVICE_FAILED = "DeviceFailed"
+
+MAX_MESSAGE = 2000
+MAX_LOG_TAIL = 4000
+
+
+@dataclass(frozen=True)
+class DesiredPod:
+    """A worker pod, and the first of the contiguous ranks that it holds."""
+
+    name: str
+    uid: str
+    node: str
+    first_rank: int
+
+
+@dataclass(frozen=True)
+class DesiredRole:
+    name: str
+    backend: str
+    replicas: int
+    ranks_per_pod: int
+    gpus_per_pod: int = 0
+    #: Fewer than `replicas` while some are missing.
+    pods: tuple[DesiredPod, ...] = ()
+    command: tuple[str, ...] = ()
+    actor: str = ""
+    default_process_group: bool = True
+
+
+@dataclass(frozen=True)
+class DesiredMember:
+    role: str
+    #: Empty for all of the role's ranks.
+    ranks: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class DesiredLink:
+    name: str
+    backend: str
+    members: tuple[DesiredMember, ...]
+
+
+@dataclass(frozen=True)
+class Desired:
+    #: The coordinator process that this is meant for. Another one refuses it.
+    instance: str
+    group: str
+    roles: tuple[DesiredRole, ...]
+    #: The epochs that this coordinator may use. The operator stores a grant before it sends it, so
+    #: no epoch repeats, even one that a lost coordinator used and never reported.
+    first_epoch: int
+    epoch_limit: int
+    #: The budget is spent when `Report.charged` reaches this. The next failure is the last.
+    charge_limit: int = 3
+    max_restarts: int = 3
+    fail_on_exit_codes: tuple[int, ...] = ()
+    rendezvous_seconds: float = 120
+    hang_seconds: float = 600
+    #: How long a job's processes get between SIGTERM and SIGKILL.
+    grace_seconds: float = 15
+    standby: bool = True
+    #: In bytes per second. 0 for any.
+    min_bus_bandwidth: int = 0
+    links: tuple[DesiredLink, ...] = ()
+    #: Stop, and report `idle`, after so long without a call. 0 for never.
+    idle_seconds: float = 0
+    #: Tear the group down. The other fields then change nothing.
+    stop: bool = False
+    #: Stands for all the other fields, so that the operator sends a change only once.
+    digest: str = ""
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Desired:
+        roles = [
+            _known(DesiredRole, {**role, "pods": [_known(DesiredPod, pod) for pod in role["pods"]]})
+            for role in data["roles"]
+        ]
+        links = [
+            _known(
+                DesiredLink,
+                {**link, "members": [_known(DesiredMember, m) for m in link["members"]]},
+            )
+            for link in data.get("links", ())
+        ]
+        return _known(cls, {**data, "roles": roles, "links": links})
+
+
+class Step(str, Enum):
+    """What a role is doing. A formation goes from WAITING to READY, in this order."""
+
+    WAITING = "Waiting"
+    PREPARING = "Preparing"
+    RENDEZVOUS = "Rendezvous"
+    VERIFYING = "Verifying"
+    #: Starting the job, or building the user's actors.
+    LAUNCHING = "Launching"
+    READY = "Ready"
+    #: Something broke, and the evidence is being gathered.
+    INQUEST = "Inquest"
+    SUCCEEDED = "Succeeded"
+    FAILED = "Failed"
+    STOPPING = "Stopping"
+    STOPPED = "Stopped"
+
+
+@dataclass(frozen=True)
+class FailureReport:
+    """The first cause of a broken formation."""
+
+    reason: str
+    message: str
+    role: str = ""
+    rank: int | None = None
+    pod: str = ""
+    node: str = ""
+    log_tail: str = ""
+    exit_code: int | None = None
+    #: Seconds since 1970.
+    time: float = 0.0
+
+
+@dataclass(frozen=True)
+class VerificationReport:
+    first_collective_seconds: float
+    latency_seconds: float
+    #: Bytes per second, as nccl-tests defines it.
+    bus_bandwidth: int
+    #: Whether every rank's collectives were seen to be counted. None from an older runtime.
+    hang_detection: bool | None = None
+    #: The networks that NCCL uses between hosts, in its own words.
+    transports: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class RoleReport:
+    name: str
+    step: Step
+    epoch: int = 0
+    #: Whether the agents of all the role's pods answer.
+    joined: bool = False
+    #: Stands for the uids of the pods that the report is about. See `placement_digest`.
+    placement: str = ""
+    master_address: str = ""
+    verification: VerificationReport | None = None
+    #: Why the role is not ready, until it is ready again.
+    trouble: FailureReport | None = None
+    #: The uids of pods that have been silent for so long that they should be replaced.
+    abandoned: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class LinkReport:
+    name: str
+    #: WAITING, RENDEZVOUS or READY.
+    step: Step
+    epoch: int = 0
+    master_address: str = ""
+    #: Why its last formation failed.
+    trouble: str = ""
+
+
+@dataclass(frozen=True)
+class Report:
+    instance: str
+    #: Grows with each change. `GET /v1/report?after=N` waits until it is no longer N.
+    serial: int = 0
+    #: The `digest` that came with the `Desired` in force.
+    applied: str = ""
+    epoch: int = 0
+    #: The restarts that spent the budget, since this coordinator started.
+    charged: int = 0
+    last_failure: FailureReport | None = None
+    roles: tuple[RoleReport, ...] = ()
+    links: tuple[LinkReport, ...] = ()
+    idle: bool = False
+
+
+def _known(message: Callable[..., T], data: Mapping[str, Any]) -> T:
+    """Build a message from the fields that this version has."""
+    fields = inspect.signature(message).parameters
+    return message(
+        **{k: tuple(v) if isinstance(v, list) else v for k, v in data.items() if k in fields}
+    )
+
+
+def placement_digest(pods: Iterable[DesiredPod]) -> str:
+    """Stand for which pod holds which ranks, so that a report does not grow with the pods."""
+    text = ",".join(sorted(f"{pod.first_rank}={pod.uid}" for pod in pods))
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,0 +1,73 @@
+"""Where one rank sits in one formation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class RankInfo:
+    """All that a rank must know to join, apart from the master's address."""
+
+    role: str
+    backend: str
+    epoch: int
+    rank: int
+    world_size: int
+    local_rank: int
+    local_world_size: int
+    pod_index: int
+    pod_count: int
+    #: The IP address at which the other ranks reach this one.
+    host: str
+    #: The index of the rank's first GPU among those that its process sees, if it has any.
+    gpu: int | None = None
+    #: How many GPUs are the rank's own, from `gpu` on.
+    gpu_count: int = 1
+
+    @property
+    def gpus(self) -> range:
+        """The indexes of the rank's own GPUs."""
+        return range(0) if self.gpu is None else range(self.gpu, self.gpu + self.gpu_count)
+
+
+@dataclass(frozen=True)
+class Address:
+    """Where the store of one epoch listens."""
+
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """Where the members of a link can build a communicator of their own, in one epoch.
+
+    The link's rank 0 has the port reserved, and must be the one to listen on it.
+    """
+
+    master_address: str
+    master_port: int
+    #: This rank's number in the link.
+    rank: int
+    #: The number in the link of the first member from this rank's role.
+    rank_offset: int
+    world_size: int
+    epoch: int
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """For example "rank 3", or "ranks 0-2, 5"."""
+    ordered = sorted(ranks)
+    runs: list[list[int]] = []
+    for rank in ordered:
+        if runs and runs[-1][1] == rank - 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    text = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+    return f"rank {text}" if len(ordered) == 1 else f"ranks {text}"

@@ -1,0 +1,118 @@
+"""How calls travel between a client and a coordinator: as messages on one WebSocket.
+
+A connection carries one call at a time. Closing it cancels that call, so Ctrl-C, a killed client
+and a cancelled future are all the same event. A message is a JSON header and any number of blobs.
+
+    client                              coordinator
+    CALL                          ->
+                                  <-    STARTED, OUTPUT...
+                                  <-    PING, every few seconds; the client answers PONG
+                                  <-    VERDICT
+    PING, before a call after a pause   ->    PONG
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kubecollective_worker.contracts.calls import Call, CallResult, ResultKind
+from kubecollective_worker.contracts.limits import MAX_ARGUMENT_BYTES, MAX_CODE_BYTES, MIB
+
+CALLS_PATH = "/v1/calls"
+RESET_PATH = "/v1/reset"
+STACKS_PATH = "/v1/stacks"
+
+MAX_CALL_BYTES = MAX_ARGUMENT_BYTES + MAX_CODE_BYTES + MIB
+PING_SECONDS = 2.0
+
+CALL = "call"
+STARTED = "started"
+OUTPUT = "output"
+RESULT = "verdict"
+PING = "ping"
+PONG = "pong"
+
+
+@dataclass(frozen=True)
+class WebSocketMessage:
+    type: str
+    fields: Mapping[str, Any]
+    blobs: tuple[bytes, ...]
+
+
+def encode(type: str, blobs: Sequence[bytes] = (), **fields: Any) -> bytes:
+    header = json.dumps([type, fields, [len(blob) for blob in blobs]]).encode()
+    return b"".join([len(header).to_bytes(4, "big"), header, *blobs])
+
+
+def decode(data: bytes) -> WebSocketMessage:
+    """Raises ValueError or TypeError for bytes that `encode` did not make."""
+    position = 4 + int.from_bytes(data[:4], "big")
+    type, fields, sizes = json.loads(data[4:position])
+    blobs = []
+    for size in sizes:
+        blobs.append(data[position : position + size])
+        position += size
+    if position != len(data):
+        raise ValueError(f"a message of {len(data)} bytes describes {position}")
+    return WebSocketMessage(type, dict(fields), tuple(blobs))
+
+
+def encode_call(call: Call, held: Collection[str]) -> bytes:
+    """`held` is the code of the connection's previous call, which is not sent again."""
+    sent = [digest for digest in call.code if digest not in held]
+    return encode(
+        CALL,
+        [call.payload, *(call.code[digest] for digest in sent)],
+        sent=sent,
+        reused=[digest for digest in call.code if digest in held],
+        rank=call.rank,
+        timeout=call.timeout,
+        seen_epoch=call.seen_epoch,
+        python=call.python,
+        unwind_seconds=call.unwind_seconds,
+        step=call.step,
+        step_roles=call.step_roles,
+    )
+
+
+def decode_call(message: WebSocketMessage, held: Mapping[str, bytes]) -> Call:
+    fields = message.fields
+    payload, *zips = message.blobs
+    return Call(
+        payload=payload,
+        code={digest: held[digest] for digest in fields["reused"]}
+        | dict(zip(fields["sent"], zips, strict=True)),
+        rank=None if fields["rank"] is None else int(fields["rank"]),
+        timeout=None if fields["timeout"] is None else float(fields["timeout"]),
+        seen_epoch=None if fields["seen_epoch"] is None else int(fields["seen_epoch"]),
+        python=str(fields["python"]),
+        unwind_seconds=float(fields["unwind_seconds"]),
+        step=str(fields.get("step", "")),
+        step_roles=tuple(map(str, fields.get("step_roles", ()))),
+    )
+
+
+def encode_result(verdict: CallResult) -> bytes:
+    return encode(
+        RESULT,
+        verdict.values,
+        kind=verdict.kind.value,
+        message=verdict.message,
+        rank=verdict.rank,
+        traceback=verdict.traceback,
+    )
+
+
+def decode_result(message: WebSocketMessage) -> CallResult:
+    fields = message.fields
+    return CallResult(
+        ResultKind(fields["kind"]),
+        fields["message"],
+        fields["rank"],
+        fields["traceback"],
+        message.blobs,
+    )

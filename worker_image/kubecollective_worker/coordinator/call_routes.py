@@ -1,0 +1,162 @@
+"""The coordinator's end of a client's connection. `wire` describes the messages."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from aiohttp import WSCloseCode, WSMsgType, web
+
+from kubecollective_worker.contracts import websocket
+from kubecollective_worker.contracts.calls import Call, CallResult, ResultKind
+from kubecollective_worker.contracts.errors import RoleUnavailable
+from kubecollective_worker.contracts.limits import MAX_UNSENT_OUTPUT_BYTES
+from kubecollective_worker.sequencing.interface import Ranks
+from kubecollective_worker.sequencing.multi_role import MultiRoleCalls
+from kubecollective_worker.sequencing.output import OMISSION
+from kubecollective_worker.sequencing.sequencer import Listener, Sequencer
+
+#: A client that answers no ping for this long is gone, though its connection never closed.
+SILENCE_SECONDS = 60.0
+
+
+def add_routes(
+    app: web.Application, lookup: Callable[[str], Ranks], meetings: MultiRoleCalls | None = None
+) -> Callable[[], float]:
+    """Returns a function that tells when any role last had a call.
+
+    `lookup` must give the same object for as long as a role lasts, under any of its names.
+    """
+    sequencers: dict[int, Sequencer] = {}
+    sockets: set[web.WebSocketResponse] = set()
+
+    def sequencer_for(role: str) -> Sequencer:
+        ranks = lookup(role)
+        if id(ranks) not in sequencers:
+            sequencers[id(ranks)] = Sequencer(ranks)
+        return sequencers[id(ranks)]
+
+    def submit(role: str, call: Call, listener: Listener) -> asyncio.Future[CallResult]:
+        if call.step and meetings:
+            return meetings.submit(call, sequencer_for(role), listener)
+        return sequencer_for(role).submit(call, listener)
+
+    async def serve(request: web.Request) -> web.WebSocketResponse:
+        socket = web.WebSocketResponse(
+            compress=False, max_msg_size=websocket.MAX_CALL_BYTES, timeout=1
+        )
+        await socket.prepare(request)
+        sockets.add(socket)
+        try:
+            await _Session(socket, partial(submit, request.query.get("role", ""))).serve()
+        finally:
+            sockets.discard(socket)
+        return socket
+
+    async def hang_up(_: web.Application) -> None:
+        await asyncio.gather(*(socket.close(code=WSCloseCode.GOING_AWAY) for socket in sockets))
+
+    app.router.add_get(websocket.CALLS_PATH, serve)
+    app.on_shutdown.append(hang_up)
+    return lambda: max((each.last_call() for each in sequencers.values()), default=0.0)
+
+
+class _Session:
+    """One connection. Sending goes through a queue, so a slow client never holds up the ranks."""
+
+    def __init__(
+        self,
+        socket: web.WebSocketResponse,
+        submit: Callable[[Call, Listener], asyncio.Future[CallResult]],
+    ) -> None:
+        self._socket = socket
+        self._submit = submit
+        self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
+        self._unsent = 0
+        #: The ranks whose output was dropped because the client reads too slowly.
+        self._dropped: set[int] = set()
+        self._code: Mapping[str, bytes] = {}
+        self._answer: asyncio.Future[CallResult] | None = None
+        self._wants_epoch = False
+        self._heard = time.monotonic()
+
+    async def serve(self) -> None:
+        tasks = [asyncio.create_task(work) for work in (self._read(), self._write(), self._watch())]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
+        finally:
+            if self._answer:
+                self._answer.cancel()
+            for task in tasks:
+                task.cancel()
+
+    def started(self, epoch: int) -> None:
+        if self._wants_epoch:
+            self._send(websocket.encode(websocket.STARTED, epoch=epoch))
+
+    def printed(self, rank: int, data: bytes) -> None:
+        if self._unsent > MAX_UNSENT_OUTPUT_BYTES:
+            self._dropped.add(rank)
+        else:
+            self._admit_drops()
+            self._send(websocket.encode(websocket.OUTPUT, [data], rank=rank))
+
+    def _admit_drops(self) -> None:
+        while self._dropped:
+            self._send(websocket.encode(websocket.OUTPUT, [OMISSION], rank=self._dropped.pop()))
+
+    async def _read(self) -> None:
+        async for frame in self._socket:
+            if frame.type is not WSMsgType.BINARY:
+                return
+            self._heard = time.monotonic()
+            try:
+                self._receive(websocket.decode(frame.data))
+            except RoleUnavailable as error:
+                self._send(websocket.encode_result(CallResult(ResultKind.UNAVAILABLE, str(error))))
+            except (KeyError, TypeError, ValueError) as error:
+                reason = f"the coordinator cannot read this call ({error!r}): upgrade the client"
+                self._send(websocket.encode_result(CallResult(ResultKind.REFUSED, reason)))
+            del frame  # An idle connection should not hold on to its last arguments.
+
+    def _receive(self, message: websocket.WebSocketMessage) -> None:
+        if message.type == websocket.PING:
+            self._send(websocket.encode(websocket.PONG))
+        elif message.type == websocket.CALL:
+            if self._answer:
+                raise ValueError("a connection carries one call at a time")
+            call = websocket.decode_call(message, self._code)
+            self._code = call.code
+            self._wants_epoch = call.seen_epoch is None
+            self._answer = self._submit(call, self)
+            self._answer.add_done_callback(self._conclude)
+
+    def _conclude(self, answer: asyncio.Future[CallResult]) -> None:
+        self._answer = None
+        if not answer.cancelled():
+            self._admit_drops()
+            self._send(websocket.encode_result(answer.result()))
+
+    def _send(self, data: bytes) -> None:
+        self._unsent += len(data)
+        self._outbox.put_nowait(data)
+
+    async def _write(self) -> None:
+        with contextlib.suppress(ConnectionError):
+            while True:
+                data = await self._outbox.get()
+                await self._socket.send_bytes(data)
+                self._unsent -= len(data)
+                del data
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(websocket.PING_SECONDS)
+            if self._answer:
+                if time.monotonic() - self._heard > SILENCE_SECONDS:
+                    return
+                self._send(websocket.encode(websocket.PING))

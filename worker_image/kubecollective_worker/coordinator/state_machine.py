@@ -1,0 +1,323 @@
+"""The coordinator's decisions: a pure function from a state and an event to the next state.
+
+Each role is at one step of one epoch. The shell does the work of that step, and sends an event
+when it is done or when something breaks. Events name their epoch, so a late one changes nothing.
+
+    WAITING -> PREPARING -> RENDEZVOUS -> VERIFYING -> LAUNCHING -> READY -> SUCCEEDED
+       ^                         any alarm                            |
+       +------------------------- INQUEST <---------------------------+-> FAILED
+
+A link goes from WAITING through RENDEZVOUS to READY once its roles are verified, and back to
+WAITING as soon as one of them is not. It never holds a role up.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from kubecollective_worker.contracts.protocol import (
+    SLOW_FABRIC,
+    Desired,
+    DesiredLink,
+    DesiredRole,
+    FailureReport,
+    Step,
+    VerificationReport,
+)
+
+FORMING = (Step.PREPARING, Step.RENDEZVOUS, Step.VERIFYING, Step.LAUNCHING)
+LIVE = (*FORMING, Step.READY)
+FINAL = (Step.SUCCEEDED, Step.FAILED, Step.STOPPING, Step.STOPPED)
+
+LONGEST_BACKOFF = 30.0
+#: After being ready for so long, a role's next failure is again a first one, healed at once. A job
+#: needs longer, because it is ready before its script has even imported torch.
+STEADY_SECONDS = 1.0
+STEADY_JOB_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class RoleState:
+    step: Step = Step.WAITING
+    epoch: int = 0
+    #: Stands for the containers of the role's pods, if all have joined. Empty otherwise.
+    roster: str = ""
+    #: The roster on which a verification last passed.
+    verified_on: str = ""
+    #: The roster that was too slow. Trying it until it passes would only hide the slow node.
+    rejected: str = ""
+    #: The next formation replaces every process.
+    fresh: bool = False
+    failures_in_a_row: int = 0
+    not_before: float = 0.0
+    ready_since: float | None = None
+    master: str = ""
+    verification: VerificationReport | None = None
+    trouble: FailureReport | None = None
+
+
+@dataclass(frozen=True)
+class LinkState:
+    step: Step = Step.WAITING
+    epoch: int = 0
+    #: The epochs of its roles when it began to form.
+    basis: tuple[int, ...] = ()
+    failures_in_a_row: int = 0
+    not_before: float = 0.0
+    master: str = ""
+    trouble: str = ""
+
+
+@dataclass(frozen=True)
+class State:
+    desired: Desired | None = None
+    roles: Mapping[str, RoleState] = field(default_factory=dict)
+    #: The last epoch that was given to any role.
+    epoch: int = 0
+    charged: int = 0
+    last_failure: FailureReport | None = None
+    links: Mapping[str, LinkState] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Configured:
+    desired: Desired
+
+
+@dataclass(frozen=True)
+class RosterChanged:
+    role: str
+    roster: str
+
+
+@dataclass(frozen=True)
+class Done:
+    """The work of a step is done. For READY, that is a job's end with 0 on every rank."""
+
+    role: str
+    epoch: int
+    step: Step
+    master: str = ""
+    verification: VerificationReport | None = None
+
+
+@dataclass(frozen=True)
+class Alarm:
+    """The epoch cannot go on. The inquest finds out whether anything is to blame."""
+
+    role: str
+    epoch: int
+
+
+@dataclass(frozen=True)
+class Blamed:
+    role: str
+    epoch: int
+    failure: FailureReport | None
+    charge: bool = False
+
+
+@dataclass(frozen=True)
+class Reset:
+    role: str
+
+
+@dataclass(frozen=True)
+class LinkFormed:
+    link: str
+    epoch: int
+    master: str
+
+
+@dataclass(frozen=True)
+class LinkBroken:
+    """Its formation failed with `trouble`, or a call may have left its ranks out of step."""
+
+    link: str
+    epoch: int
+    trouble: str = ""
+
+
+@dataclass(frozen=True)
+class Tick:
+    """Time has passed."""
+
+
+Event = Configured | RosterChanged | Done | Alarm | Blamed | Reset | LinkFormed | LinkBroken | Tick
+
+
+def advance(state: State, event: Event, now: float) -> State:
+    if isinstance(event, Configured):
+        state = _configure(state, event.desired)
+    elif isinstance(event, LinkFormed | LinkBroken):
+        state = _apply_to_link(state, event, now)
+    elif not isinstance(event, Tick):
+        state = _apply(state, event, now)
+    for name in state.roles:
+        state = _start_if_possible(state, name, now)
+    for link in state.desired.links if state.desired else ():
+        state = _follow_roles(state, link, now)
+    return state
+
+
+def restarts(state: State) -> int:
+    """How much of the budget is spent, counting what earlier coordinators spent."""
+    assert state.desired
+    return state.desired.max_restarts - (state.desired.charge_limit - state.charged)
+
+
+def desired_role(state: State, name: str) -> DesiredRole:
+    assert state.desired
+    return next(role for role in state.desired.roles if role.name == name)
+
+
+def _configure(state: State, desired: Desired) -> State:
+    roles = {role.name: state.roles.get(role.name, RoleState()) for role in desired.roles}
+    for role in desired.roles if state.desired else ():
+        # What the ranks knew was about another world size, so they all start afresh.
+        if role.replicas != desired_role(state, role.name).replicas:
+            roles[role.name] = replace(_reset(roles[role.name]), roster="")
+    if desired.stop:
+        roles = {
+            name: role if role.step is Step.STOPPED else replace(role, step=Step.STOPPING)
+            for name, role in roles.items()
+        }
+    links = {link.name: state.links.get(link.name, LinkState()) for link in desired.links}
+    return replace(state, desired=desired, roles=roles, links=links)
+
+
+def _reset(role: RoleState) -> RoleState:
+    if role.step in FINAL:
+        return role
+    step = Step.INQUEST if role.step is Step.INQUEST else Step.WAITING
+    return replace(role, step=step, fresh=True, not_before=0.0, rejected="")
+
+
+def _apply(state: State, event: RosterChanged | Done | Alarm | Blamed | Reset, now: float) -> State:
+    role = state.roles.get(event.role)
+    if role is None:
+        return state
+    if isinstance(event, RosterChanged):
+        broken = role.step in LIVE and event.roster != role.roster
+        role = replace(role, roster=event.roster, step=Step.INQUEST if broken else role.step)
+    elif isinstance(event, Reset):
+        role = _reset(role)
+    elif event.epoch != role.epoch:
+        return state
+    elif isinstance(event, Alarm) and role.step in LIVE:
+        role = replace(role, step=Step.INQUEST)
+    elif isinstance(event, Blamed) and role.step is Step.INQUEST:
+        return _judge(state, event, now)
+    elif isinstance(event, Done) and event.step is role.step:
+        role = _finish_step(role, event, now)
+    return _with_role(state, event.role, role)
+
+
+def _finish_step(role: RoleState, done: Done, now: float) -> RoleState:
+    match role.step:
+        case Step.PREPARING:
+            return replace(role, step=Step.RENDEZVOUS, fresh=False)
+        case Step.RENDEZVOUS:
+            return replace(role, step=Step.VERIFYING, master=done.master)
+        case Step.VERIFYING:
+            verification = done.verification or role.verification
+            return replace(
+                role, step=Step.LAUNCHING, verified_on=role.roster, verification=verification
+            )
+        case Step.LAUNCHING:
+            master = done.master or role.master
+            return replace(role, step=Step.READY, master=master, ready_since=now, trouble=None)
+        case Step.READY:
+            return replace(role, step=Step.SUCCEEDED)
+        case Step.STOPPING:
+            return replace(role, step=Step.STOPPED)
+    return role
+
+
+def _judge(state: State, blamed: Blamed, now: float) -> State:
+    assert state.desired
+    role, failure = replace(state.roles[blamed.role], step=Step.WAITING), blamed.failure
+    if failure is None:
+        return _with_role(state, blamed.role, role)
+
+    steady = STEADY_JOB_SECONDS if desired_role(state, blamed.role).command else STEADY_SECONDS
+    was_steady = role.ready_since is not None and now - role.ready_since >= steady
+    earlier = 0 if was_steady else role.failures_in_a_row
+    role = replace(
+        role, trouble=failure, failures_in_a_row=earlier + 1, not_before=now + _backoff(earlier)
+    )
+    if failure.reason == SLOW_FABRIC:
+        role = replace(role, rejected=role.roster)
+    fatal = blamed.charge and (
+        state.charged >= state.desired.charge_limit
+        or failure.exit_code in state.desired.fail_on_exit_codes
+    )
+    state = replace(_with_role(state, blamed.role, role), last_failure=failure)
+    if not fatal:
+        return replace(state, charged=state.charged + blamed.charge)
+    roles = {
+        name: other if other.step in FINAL else replace(other, step=Step.FAILED)
+        for name, other in state.roles.items()
+    }
+    return replace(state, roles=roles)
+
+
+def _start_if_possible(state: State, name: str, now: float) -> State:
+    role, epoch = state.roles[name], _next_epoch(state)
+    if role.step is not Step.WAITING or role.roster in ("", role.rejected):
+        return state
+    if now < role.not_before or not epoch:
+        return state
+    # A job makes its own communicator, so on the same pods there is nothing new to verify.
+    verified_job = desired_role(state, name).command and role.verified_on == role.roster
+    step = Step.LAUNCHING if verified_job else Step.PREPARING
+    role = replace(role, step=step, epoch=epoch, master="", ready_since=None)
+    return replace(_with_role(state, name, role), epoch=epoch)
+
+
+def _apply_to_link(state: State, event: LinkFormed | LinkBroken, now: float) -> State:
+    link = state.links.get(event.link)
+    if link is None or link.epoch != event.epoch or link.step is Step.WAITING:
+        return state
+    if isinstance(event, LinkFormed):
+        link = LinkState(Step.READY, link.epoch, link.basis, master=event.master)
+    elif event.trouble:
+        link = LinkState(
+            epoch=link.epoch,
+            failures_in_a_row=link.failures_in_a_row + 1,
+            not_before=now + _backoff(link.failures_in_a_row),
+            trouble=event.trouble,
+        )
+    else:
+        link = replace(link, step=Step.WAITING, master="")
+    return replace(state, links={**state.links, event.link: link})
+
+
+def _follow_roles(state: State, desired: DesiredLink, now: float) -> State:
+    roles = [state.roles[member.role] for member in desired.members]
+    verified = all(role.step in (Step.LAUNCHING, Step.READY) for role in roles)
+    basis = tuple(role.epoch for role in roles) if verified else ()
+    link = state.links[desired.name]
+    if link.step is not Step.WAITING and link.basis != basis:
+        link = replace(link, step=Step.WAITING, master="")
+    epoch = _next_epoch(state)
+    if link.step is Step.WAITING and verified and epoch and now >= link.not_before:
+        link = replace(link, step=Step.RENDEZVOUS, epoch=epoch, basis=basis)
+    links = {**state.links, desired.name: link}
+    return replace(state, links=links, epoch=max(state.epoch, link.epoch))
+
+
+def _next_epoch(state: State) -> int | None:
+    """None if the operator's grant is used up."""
+    assert state.desired
+    epoch = max(state.epoch + 1, state.desired.first_epoch)
+    return epoch if epoch <= state.desired.epoch_limit else None
+
+
+def _backoff(earlier_failures: int) -> float:
+    return min(2.0 ** min(earlier_failures - 1, 10), LONGEST_BACKOFF) if earlier_failures else 0.0
+
+
+def _with_role(state: State, name: str, role: RoleState) -> State:
+    return replace(state, roles={**state.roles, name: role})

@@ -1,0 +1,20 @@
+"""Checks a role against `verification.minBusBandwidth`. Imports torch only when it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from kubecollective_worker.contracts.ranks import RankInfo
+from kubecollective_worker.fabric.findings import SlowNode
+
+
+def qualify(
+    info: RankInfo, group: Any, device: Any, pod_nodes: Sequence[str], least: int
+) -> tuple[int, SlowNode | None]:
+    """The bus bandwidth, and if that is below `least`, the node that stands out."""
+    from kubecollective_worker.fabric.measuring import Fabric
+
+    fabric = Fabric(info, group, device)
+    bandwidth = fabric.time_all_reduce(fabric.large_bytes).bus_bandwidth
+    return bandwidth, fabric.survey(pod_nodes).slow if bandwidth < least else None

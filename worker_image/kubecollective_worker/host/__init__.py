@@ -1,0 +1,1 @@
+"""Operating system services: processes, logs, sockets, GPU numbers and the run directory."""

@@ -1,0 +1,1 @@
+"""Pickles users' functions and values, for both the client and the ranks."""

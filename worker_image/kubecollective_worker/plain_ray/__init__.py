@@ -1,0 +1,1 @@
+"""Collective groups over the user's own actors, on any Ray cluster."""

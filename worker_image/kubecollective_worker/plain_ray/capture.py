@@ -1,0 +1,64 @@
+"""Collects what a call prints, and leaves the output of the actor's other threads to Ray."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from kubecollective_worker.contracts.calls import OutputChunk
+
+_KEPT_BYTES = 1 << 20
+
+
+class Capture:
+    """The end of one call's output. Any thread may read it."""
+
+    def __init__(self) -> None:
+        self.thread: int | None = None
+        self._kept = bytearray()
+        self._dropped = 0
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def of_this_thread(self) -> Iterator[None]:
+        self.thread = threading.get_ident()
+        forks = {name: _Fork(getattr(sys, name), self) for name in ("stdout", "stderr")}
+        for name, fork in forks.items():
+            setattr(sys, name, fork)
+        try:
+            yield
+        finally:
+            self.thread = None  # A log handler that was made meanwhile keeps its fork.
+            for name, fork in forks.items():
+                if getattr(sys, name) is fork:
+                    setattr(sys, name, fork.original)
+
+    def add(self, data: bytes) -> None:
+        with self._lock:
+            self._kept += data
+            if (excess := len(self._kept) - _KEPT_BYTES) > 0:
+                del self._kept[:excess]
+                self._dropped += excess
+
+    def read(self, offset: int = 0) -> OutputChunk:
+        with self._lock:
+            offset = max(offset, self._dropped)
+            return OutputChunk(offset, bytes(self._kept[offset - self._dropped :]))
+
+
+class _Fork:
+    def __init__(self, original: Any, capture: Capture) -> None:
+        self.original = original
+        self._capture = capture
+
+    def write(self, text: str) -> int:
+        if threading.get_ident() != self._capture.thread:
+            return int(self.original.write(text))
+        self._capture.add(str.encode(text, errors="backslashreplace"))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.original, name)

@@ -1,0 +1,1 @@
+"""Creates, verifies, monitors and aborts torch process groups, on any backend."""

@@ -1,0 +1,142 @@
+"""One rank's part in forming, verifying and leaving a process group."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from kubecollective_worker import backends, ray_backend
+from kubecollective_worker.backends import cuda, recorder, sockets
+from kubecollective_worker.backends.base import GroupOptions
+from kubecollective_worker.backends.interfaces import interface_variables
+from kubecollective_worker.contracts.errors import FormationError
+from kubecollective_worker.contracts.protocol import VerificationReport
+from kubecollective_worker.contracts.ranks import Address, RankInfo
+from kubecollective_worker.host import environment
+from kubecollective_worker.process_groups import store, verification
+from kubecollective_worker.process_groups.standalone import Standalone
+
+#: The store listens before its address is published, so a longer wait cannot help.
+_CONNECT = timedelta(seconds=5)
+
+
+def bind_device(info: RankInfo) -> Any:
+    """Make the rank's GPU current on this thread, and return it, or the CPU."""
+    if info.gpu is not None and (count := cuda.count()):
+        if info.gpu >= count:
+            raise FormationError("NoCUDA", f"it needs GPU {info.gpu}, but sees only {count}")
+        return cuda.bind(info.gpu)
+    if backends.named(info.backend).needs_gpu:
+        why = cuda.why_unavailable() or "the rank was given no GPU"
+        raise FormationError("NoCUDA", f"{info.backend.upper()} needs CUDA: {why}")
+    return torch.device("cpu")
+
+
+class Communicator:
+    """Serves one epoch. Rank 0 calls `open_store`; then all call `join` and `verify`.
+
+    It makes torch's default process group, or with `standalone`, one that lives beside it. Ask a
+    standalone group itself for its `rank()`: `dist.get_rank(group)` goes by the default group.
+
+    With `keep_process`, nobody would replace this process, so it must outlive the group's failure
+    even on a backend whose abort is not safe.
+    """
+
+    def __init__(
+        self, info: RankInfo, *, standalone: bool = False, keep_process: bool = False
+    ) -> None:
+        self.info = info
+        self.backend = backends.named(info.backend)
+        #: The process group, from `join` until `leave`.
+        self.group: Any = None
+        #: Whether `verify` saw the group's collectives being counted, as hang detection needs.
+        self.counted = False
+        self.device = bind_device(info)
+        self._standalone = Standalone() if standalone else None
+        self._keep_process = keep_process
+        self._variables = contextlib.ExitStack()
+        self._store: Any = None
+        self._master: Address | None = None
+        self._join_seconds = 0.0
+        for name, value in (interface_variables(info.host) | recorder.variables()).items():
+            os.environ.setdefault(name, value)
+
+    def open_store(self) -> Address:
+        """Listen on a free port. It is held from here on, so nobody can take it in between."""
+        self._store = store.open_store(self.info.host, 0, is_master=True, wait_for_workers=False)
+        return Address(self.info.host, self._store.port)
+
+    def join(self, master: Address, timeout: float) -> None:
+        """`timeout` is torch's own, for this and for each later collective."""
+        info, start, limit = self.info, time.perf_counter(), timedelta(seconds=timeout)
+        bind_device(info)  # Each thread has its own current device.
+        self._master = master
+        if self._store is None:
+            self._store = dist.TCPStore(master.host, master.port, timeout=_CONNECT)
+        self._store.set_timeout(limit)
+        ray_backend.register()
+        name = f"{info.role}/{info.epoch}"
+        own_store = dist.PrefixStore(name, self._store)
+        variables = environment.changed(
+            self.backend.keep_process_variables if self._keep_process else {}
+        )
+        if self._standalone:
+            options = GroupOptions(name, own_store, info.rank, info.world_size, self.device, limit)
+            with variables:
+                self._standalone.connect(self.backend, options)
+            self.group = self._standalone.group
+        else:
+            self._variables.enter_context(variables)  # The user's subgroups need them too.
+            dist.init_process_group(
+                info.backend,
+                store=own_store,
+                rank=info.rank,
+                world_size=info.world_size,
+                timeout=limit,
+                # With a device, NCCL connects now, and not in the user's first collective.
+                device_id=self.device if self.backend.needs_gpu else None,
+            )
+            self.group = dist.group.WORLD
+        self._join_seconds = time.perf_counter() - start
+
+    def verify(self, measure: bool) -> VerificationReport | None:
+        device = self.backend.collective_device(self.device)
+        before, start = self.backend.counts(), time.perf_counter()
+        verification.check_values(self.group, device, self.info.epoch)
+        first = self._join_seconds + time.perf_counter() - start
+        self.counted = verification.was_counted(self.backend, before)
+        measured = verification.measure(self.group, device, first) if measure else None
+        if measure and self.backend.needs_gpu:
+            cuda.release_memory()
+        return measured and replace(measured, hang_detection=self.counted)
+
+    def abort(self) -> None:
+        """Make all that waits on a peer raise, where that is safe. Any thread may call this."""
+        abortable = [each for each in backends.ALL if each.survives_abort or self._keep_process]
+        if not self._standalone:
+            for backend in reversed(abortable):  # A subgroup may have any backend.
+                backend.abort_named_groups()
+        elif self.backend in abortable:
+            self._standalone.abort()
+        if self._master:
+            sockets.shut_connections_to(self._master)
+
+    def leave(self) -> None:
+        self.group = self._store = None
+        if self._standalone:
+            self._standalone.close()
+            return
+        self._variables.close()
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        # A failed init leaves this at 1, and the next one would then wait under the wrong name.
+        dist.distributed_c10d._world.group_count = 0
+        for backend in backends.ALL:  # The next epoch's groups will have the same names.
+            backend.recorder.ignore_unfinished()

@@ -1,0 +1,31 @@
+"""Opens torch's TCPStore, which left alone listens on every interface, whatever its address."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from typing import Any
+
+import torch.distributed as dist
+
+from kubecollective_worker.host import network
+
+
+def open_store(host_name: str, port: int, *args: Any, **options: Any) -> Any:
+    """As `dist.TCPStore`, but a server whose address is loopback listens only there."""
+    if options.get("is_master") and network.is_loopback(host_name):
+        # If the port is taken, torch shares this process's own server there, or says what is wrong.
+        with contextlib.suppress(OSError):
+            listener = network.bound_socket(host_name, port)
+            port = listener.getsockname()[1]
+            options["master_listen_fd"] = listener.detach()
+    return dist.TCPStore(host_name, port, *args, **options)
+
+
+def use_for_rendezvous(group_host: str) -> None:
+    """In a group that is on loopback, have the user's `init_process_group` open its store so too.
+
+    Not elsewhere: there a rank 0 may call its store localhost, and expect other pods at it.
+    """
+    if network.is_loopback(group_host):
+        vars(importlib.import_module("torch.distributed.rendezvous"))["TCPStore"] = open_store

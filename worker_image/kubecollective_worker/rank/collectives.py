@@ -1,0 +1,73 @@
+"""Follows the collectives that one call starts on one rank, until they have ended."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch.distributed as dist
+
+from kubecollective_worker import backends
+from kubecollective_worker.contracts.ranks import RankInfo
+from kubecollective_worker.process_groups import gpus, progress
+
+#: The record of a collective's end may lag by a moment.
+_LAG_POLLS = 25
+_EARLY = [backend for backend in backends.ALL if backend.returns_early]
+
+
+class CallCollectives:
+    def __init__(
+        self,
+        groups: Callable[[], Mapping[str, Any]] = progress.groups,
+        check_links: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`groups` gives the role's process groups by name. `check_links` raises if one failed."""
+        self.groups, self._check_links = groups, check_links
+        #: Whether the call may have left work on the rank's GPUs.
+        self.gpu_busy = False
+        self._before: Mapping[str, int] = {}
+
+    def begin(self, info: RankInfo) -> None:
+        self._before = progress.entered(self.groups())
+        self.gpu_busy = bool(info.gpus)
+
+    def wait(self, info: RankInfo, seconds: float) -> None:
+        """Wait so long for the GPUs. Raises if a collective has failed there, or a GPU has."""
+        if not (self.gpu_busy and gpus.wait(info, seconds)):
+            return
+        self.gpu_busy = False
+        try:
+            self._check_links()
+            for backend, (name, group) in itertools.product(_EARLY, self.groups().items()):
+                if error := backend.error(group):
+                    raise dist.DistBackendError(f"the process group {name!r} failed: {error}")
+        finally:
+            for backend in _EARLY:  # What is left has failed, or was refused.
+                backend.recorder.ignore_unfinished()
+
+    def entered(self) -> dict[str, int]:
+        """How many operations the call has begun, in each group that it has used."""
+        return {
+            name: count - self._before.get(name, 0)
+            for name, count in progress.entered(self.groups()).items()
+            if count != self._before.get(name, 0)
+        }
+
+    def unfinished(self, entered: Mapping[str, int]) -> frozenset[str]:
+        """The groups of `entered` in which an operation may not have met its peers yet.
+
+        On NCCL that is all of them: even a broadcast that has ended may wait in a buffer.
+        """
+        groups = {name: group for name, group in self.groups().items() if name in entered}
+        queued = {
+            name for name in groups for backend in _EARLY if backend.implementations(groups[name])
+        }
+        others = groups.keys() - queued
+        for _ in range(_LAG_POLLS):
+            if not (others and (others := others.intersection(progress.pending(groups)))):
+                break
+            time.sleep(0.002)
+        return frozenset(queued | others)

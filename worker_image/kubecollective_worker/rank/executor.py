@@ -1,0 +1,215 @@
+"""Runs calls on one rank, and holds what outlives them: `ctx.state` and the actor instance."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import inspect
+import math
+import pkgutil
+import sys
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from kubecollective_worker import backends
+from kubecollective_worker.backends.error_text import is_peer_error
+from kubecollective_worker.contracts.calls import (
+    OutputChunk,
+    RankException,
+    RankOutcome,
+    Reply,
+    Request,
+)
+from kubecollective_worker.contracts.errors import FormationError, Interrupted
+from kubecollective_worker.contracts.limits import MAX_RESULT_BYTES, MIB, describe_size
+from kubecollective_worker.contracts.protocol import DEVICE_FAILED, MAX_MESSAGE
+from kubecollective_worker.contracts.ranks import RankInfo
+from kubecollective_worker.pickling import pickler
+from kubecollective_worker.rank.builtin_calls.run_command import CommandFailed
+from kubecollective_worker.rank.caller_code import CallerCode
+from kubecollective_worker.rank.collectives import CallCollectives
+from kubecollective_worker.rank.context import Context, LinkFinder, no_links
+
+_MAX_TRACEBACK = 64 * 1024
+_MAX_PICKLED_EXCEPTION = MIB
+#: How long a rank waits for its GPU before it reports which collectives it has begun. If the
+#: others have not begun the same, waiting longer would only wait for the hang timeout.
+_FIRST_WAIT_SECONDS = 0.1
+_NO_VALUE: Any = object()
+
+
+class ResultTooLarge(ValueError):
+    pass
+
+
+class Executor:
+    """Only the rank's work thread uses this."""
+
+    def __init__(
+        self,
+        collectives: CallCollectives,
+        actor: str = "",
+        *,
+        instance: Any = None,
+        links: LinkFinder = no_links,
+    ) -> None:
+        """`actor` names a class to build, as "package.module:Class". `instance` is one built."""
+        self._collectives = collectives
+        self._actor = actor
+        self._instance = instance
+        self._links = links
+        #: How the function ended, until its work on the GPU has ended too.
+        self._value = _NO_VALUE
+        self._raised: RankException | None = None
+        self._code = CallerCode()
+        self.context: Context | None = None
+
+    def formed(self, info: RankInfo, device: torch.device, group: Any = None) -> None:
+        """Take a seat in a verified communicator. The actor's own exceptions pass through."""
+        if self.context is None:
+            self.context = Context(info, device, actor=self._instance, _find_link=self._links)
+        context = self.context
+        context.seat, context.device, context._group = info, device, group
+        self._code.activate(frozenset(), {})
+        self._collectives.begin(info)
+        if self._actor and context.actor is None:
+            factory = pkgutil.resolve_name(self._actor)
+            wants_context = "ctx" in inspect.signature(factory).parameters
+            context.actor = factory(ctx=context) if wants_context else factory()
+        if hook := getattr(context.actor, "on_formed", None):
+            _finish(hook(context))
+        self._collectives.wait(info, math.inf)
+
+    def begin(self) -> None:
+        """Forget the call before. This and `outcome` stand where no interrupt can land."""
+        self._value, self._raised = _NO_VALUE, None
+        self._collectives.begin(self._seat)
+
+    def execute(self, request: Request) -> Reply:
+        """Run a call, and wait for its work on the GPU. Raises `FormationError` if a GPU fails."""
+        if not request.resume:
+            with self._recording_errors():
+                self._value = self._run(request)
+        result = None
+        with self._recording_errors():
+            self._collectives.wait(self._seat, math.inf if request.resume else _FIRST_WAIT_SECONDS)
+            if self._value is not _NO_VALUE:
+                result = b"" if self._collectives.gpu_busy else self._take_result(request)
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(AttributeError, OSError, ValueError):
+                stream.flush()
+        made = dist.distributed_c10d._world.group_count
+        return Reply(result, self._raised, tuple(self._collectives.groups()), made)
+
+    def outcome(self, reply: Reply | None, printed: OutputChunk, counted: bool) -> RankOutcome:
+        entered = self._collectives.entered()
+        return RankOutcome(
+            reply,
+            printed,
+            entered,
+            unfinished=self._collectives.unfinished(entered),
+            counted=counted,
+            gpu_busy=self._collectives.gpu_busy,
+        )
+
+    @property
+    def _seat(self) -> RankInfo:
+        assert self.context
+        return self.context.seat
+
+    @contextlib.contextmanager
+    def _recording_errors(self) -> Iterator[None]:
+        """The caller gets the first error. A later one can still show that a group has failed."""
+        try:
+            yield
+        except Interrupted:
+            self._value = _NO_VALUE
+        except BaseException as error:  # sys.exit() in a function must not end the rank
+            if isinstance(error, FormationError) and error.reason == DEVICE_FAILED:
+                where = self._raised.traceback if self._raised else ""
+                raise FormationError(error.reason, error.message, where) from None
+            raised = _describe(error, backends.named(self._seat.backend))
+            first = self._raised or raised
+            self._value = _NO_VALUE
+            self._raised = dataclasses.replace(
+                first, distributed=first.distributed or raised.distributed
+            )
+
+    def _run(self, request: Request) -> Any:
+        self._code.activate(request.digests, request.code)
+        target, args, kwargs = pickler.loads(request.payload)
+        if isinstance(target, str):
+            return _finish(self._method(target)(*args, **kwargs))
+        return _finish(target(self.context, *args, **kwargs))
+
+    def _take_result(self, request: Request) -> bytes:
+        value, self._value = self._value, _NO_VALUE
+        result = pickler.dumps(value, to_cpu=True)
+        if len(result) > request.max_result_bytes:
+            raise ResultTooLarge(
+                f"the result is {describe_size(len(result))}, and this rank's share of the "
+                f"{describe_size(MAX_RESULT_BYTES)} that a call may return is "
+                f"{describe_size(request.max_result_bytes)}. Keep it in ctx.state and fetch it in "
+                "parts, or write it to storage"
+            )
+        return result
+
+    def _method(self, name: str) -> Any:
+        if self.context is None or self.context.actor is None:
+            raise LookupError(
+                f"there is no actor to call {name!r} on. Set the role's `actor` to "
+                '"package.module:Class", or use run() with a function'
+            )
+        return getattr(self.context.actor, name)
+
+
+def _finish(value: Any) -> Any:
+    """Run an `async def` to its end, on this thread, so that it keeps its place in the order."""
+    return asyncio.run(value) if inspect.iscoroutine(value) else value
+
+
+def _describe(error: BaseException, backend: backends.Backend) -> RankException:
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals is globals():
+        frames = frames.tb_next
+    text = "".join(traceback.format_exception(type(error), error, frames))
+    summary = "".join(traceback.format_exception_only(type(error), error)).strip()
+    try:
+        pickled = pickler.dumps(error, to_cpu=True)
+    except Exception:
+        pickled = b""
+    return RankException(
+        summary=summary[:MAX_MESSAGE],
+        traceback=text[-_MAX_TRACEBACK:],
+        pickled=pickled if len(pickled) <= _MAX_PICKLED_EXCEPTION else b"",
+        peer_error=_is_victim(error) or (isinstance(error, CommandFailed) and error.peer_error),
+        distributed=any(
+            _is_victim(link) or (_is_distributed(link) and not backend.refused(link))
+            for link in _chain(error)
+        ),
+    )
+
+
+def _chain(error: BaseException) -> list[BaseException]:
+    chain = [error]
+    while (link := chain[-1].__cause__ or chain[-1].__context__) and link not in chain:
+        chain.append(link)
+    return chain
+
+
+def _is_victim(error: BaseException) -> bool:
+    """Backends raise RuntimeError. An OSError with the same words is about the user's socket."""
+    return isinstance(error, RuntimeError) and is_peer_error(
+        "".join(traceback.format_exception_only(error))
+    )
+
+
+def _is_distributed(error: BaseException) -> bool:
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    module = str(frames[-1].f_globals.get("__name__")) if frames else ""
+    return isinstance(error, dist.DistError) or module.startswith("torch.distributed")

@@ -1,0 +1,64 @@
+"""Python imports this at start-up in a rank's command, because it is first on PYTHONPATH.
+
+When the script has imported torch, it gets the `ray` backend and a probe for hang detection. The
+image's own `sitecustomize`, which this one hides, still runs.
+"""
+
+from __future__ import annotations
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+
+#: Read now, because the script may change it.
+_GIVEN_MASTER = os.environ.get("MASTER_ADDR", "")
+
+
+class _AfterTorch:
+    """An import hook that acts once, when `import torch` has finished."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name != "torch":
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        if spec is None or spec.loader is None:
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_and_equip(module: ModuleType) -> None:
+            sys.meta_path.remove(self)
+            execute(module)
+            _equip()
+
+        spec.loader.exec_module = execute_and_equip  # type: ignore[method-assign]
+        return spec
+
+
+def _equip() -> None:
+    try:
+        from kubecollective_worker import ray_backend
+        from kubecollective_worker.process_groups import store
+        from kubecollective_worker.rank import probe
+
+        probe.serve({})
+        store.use_for_rendezvous(_GIVEN_MASTER)
+        ray_backend.register()
+    except Exception as error:  # The script may bring another Python or torch. It must still run.
+        print(f"kubecollective: no hang detection or ray backend here: {error!r}", file=sys.stderr)
+
+
+def _run_hidden_sitecustomize() -> None:
+    here = os.path.dirname(__file__)
+    others = [folder for folder in sys.path if folder != here]
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+    if spec and spec.loader:
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+sys.meta_path.insert(0, _AfterTorch())
+_run_hidden_sitecustomize()

@@ -1,0 +1,61 @@
+"""What the call sequencer needs from a role, and what a rank answers it.
+
+The sequencer knows nothing of pods or recovery, so the same one serves a group's coordinator and
+a group of actors on a plain Ray cluster.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from kubecollective_worker.contracts.calls import OutputChunk, RankOutcome
+from kubecollective_worker.contracts.protocol import FailureReport
+
+
+@dataclass(frozen=True)
+class Formation:
+    """A verified communicator."""
+
+    epoch: int
+    world_size: int
+    #: The first epoch of the present rank processes. State from before it is partly or all lost.
+    state_epoch: int
+
+
+@dataclass(frozen=True)
+class EpochEnd:
+    """Why an epoch is over."""
+
+    #: None after `reset`, `abandon` or teardown.
+    failure: FailureReport | None
+    #: Whether some rank is certain to lose its process, and so its state.
+    state_lost: bool
+
+
+class Ranks(Protocol):
+    """The ranks of one role. Every method that names an epoch ignores an epoch that is over."""
+
+    async def formed(self) -> Formation:
+        """Wait until the role is ready, or raise `RoleUnavailable`."""
+
+    def execute(self, epoch: int, rank: int, request: Any) -> Awaitable[RankOutcome]:
+        """Send a request to one rank's executor now. Awaiting it raises if the rank fails."""
+
+    async def printed(
+        self, epoch: int, offsets: Mapping[int, int | None]
+    ) -> Mapping[int, OutputChunk]:
+        """Read the output of the latest call, by rank, from an offset or from its start."""
+
+    def ended(self, epoch: int) -> Awaitable[EpochEnd]:
+        """Wait until the epoch is over. The wait may be cancelled."""
+
+    def interrupt(self, epoch: int) -> None:
+        """Raise `Interrupted` in the running call. This also ends the role's links.
+
+        A rank inside one of the role's own collectives stays blocked.
+        """
+
+    def abandon(self, epoch: int) -> None:
+        """Free the blocked ranks and form again, at no cost to the restart budget."""
