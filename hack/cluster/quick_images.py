@@ -11,6 +11,7 @@ import importlib.metadata
 import os
 import sys
 import sysconfig
+from collections.abc import Iterable
 from pathlib import Path
 
 from hack import paths
@@ -50,6 +51,17 @@ def archives() -> dict[str, bytes]:
         "without-ray": _image([names.without_ray], _virtualenv(_NOT_IN_WORKER | {"ray", "torch"})),
         "without-torch": _image([names.without_torch], _virtualenv(_NOT_IN_WORKER | {"torch"})),
     }
+
+
+def operator_archive(name: str, source_roots: Iterable[Path]) -> bytes:
+    """An operator image with other source than this checkout's. It holds its own copy."""
+    source = {
+        f"{_PACKAGES}/{file.relative_to(root)}": file.read_bytes()
+        for root in source_roots
+        for file in root.glob("kubecollective*/**/*")
+        if file.is_file() and "__pycache__" not in file.parts
+    }
+    return _image([name], {**_virtualenv(_NOT_IN_OPERATOR), **source})
 
 
 def _image(names: list[str], files: Files) -> bytes:
