@@ -15,7 +15,7 @@ import pytest
 import kubecollective as kc
 from hack.waiting import wait_for
 from kubecollective_worker.host import subreaper
-from kubecollective_worker.rank.builtin_calls.check_fabric import check_fabric
+from kubecollective_worker.rank.builtin_calls.fabric_check import check_fabric
 from tests.local_groups import PATIENT, Subject, operator_pid, processes, send, start_on_nccl
 
 

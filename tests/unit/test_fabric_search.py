@@ -7,7 +7,7 @@ from itertools import combinations
 import pytest
 
 from kubecollective_worker.fabric import search
-from kubecollective_worker.rank.builtin_calls.check_fabric import sizes
+from kubecollective_worker.rank.builtin_calls.fabric_check import sizes
 
 
 def simulate(count, slow, seed):

@@ -9,7 +9,8 @@ import pytest
 
 from kubecollective import CallRefused
 from kubecollective.plugin.upload import gather
-from kubecollective_worker.rank.builtin_calls.folder_sync import File, synchronize
+from kubecollective_worker.contracts.builtin_calls import File
+from kubecollective_worker.rank.builtin_calls.folder_sync import synchronize
 
 
 def write(folder, files):

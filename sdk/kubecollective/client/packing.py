@@ -10,8 +10,9 @@ from typing import Any
 
 from kubecollective.client.own_code import OwnCode, imports_in_bytecode
 from kubecollective.errors import CallRefused, Error, GroupReformed, GroupUnavailable, RankError
+from kubecollective_worker.contracts.builtin_calls import BuiltinCall
 from kubecollective_worker.contracts.calls import Call, CallResult, ResultKind
-from kubecollective_worker.pickling import pickler
+from kubecollective_worker.pickling import pickler, released_names
 from kubecollective_worker.sequencing import policy
 
 #: One for the process, as `sys.modules` is.
@@ -45,6 +46,12 @@ def pack(
     if reason := policy.refusal(call):
         raise CallRefused(reason)
     return call
+
+
+def pack_builtin(name: BuiltinCall, *args: Any, timeout: float | None) -> Call:
+    """A built-in call to all ranks. `args` must be plain data, which any Python can unpickle."""
+    payload = pickler.dumps((released_names.builtin_function(name), args, {}))
+    return Call(payload, timeout=timeout, python="", builtin=name.value)
 
 
 def unpack(call: Call, verdict: CallResult) -> Any:

@@ -13,12 +13,11 @@ from rich.text import Text
 from kubecollective.api import RoleStatus
 from kubecollective.client.call_queue import CallQueue
 from kubecollective.client.coordinator import WAIT_SECONDS, CallTransport, Coordinator
+from kubecollective.client.packing import pack_builtin
 from kubecollective.client.stored import StoredGroup
-from kubecollective_worker.contracts.calls import Call
+from kubecollective_worker.contracts.builtin_calls import BuiltinCall
 from kubecollective_worker.fabric.findings import Survey, Timing, rate
 from kubecollective_worker.fabric.search import ALL_PAIRS_UP_TO, SLOW_SHARE
-from kubecollective_worker.pickling import pickler
-from kubecollective_worker.rank.builtin_calls.check_fabric import check_fabric
 
 
 @dataclass(frozen=True)
@@ -59,9 +58,8 @@ def measure(
     coordinator = Coordinator(resource)
     epoch = coordinator.ready_epochs(timeout or WAIT_SECONDS)[role]
     placed = next(found for found in resource.read().status.workers if found.role == role)
-    arguments = ([pod.node for pod in placed.pods], max_bytes)
-    # The function travels by name, and its arguments are plain data, so any Python will do.
-    call = Call(pickler.dumps((check_fabric, arguments, {})), timeout=timeout, python="")
+    nodes = [pod.node for pod in placed.pods]
+    call = pack_builtin(BuiltinCall.CHECK_FABRIC, nodes, max_bytes, timeout=timeout)
     queue = CallQueue(CallTransport(coordinator, role, coordinator.uid), epoch, None)
     try:
         answers = queue.run(call)

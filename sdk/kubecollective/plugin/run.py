@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import json
 import os
@@ -14,15 +15,14 @@ from pathlib import Path
 from kubecollective.client.call_queue import CallQueue
 from kubecollective.client.coordinator import CallTransport, Coordinator
 from kubecollective.client.output import print_line
+from kubecollective.client.packing import pack_builtin
 from kubecollective.client.stored import StoredGroup
 from kubecollective.errors import RankError
 from kubecollective.plugin import upload
-from kubecollective_worker.contracts.calls import Call
-from kubecollective_worker.pickling import pickler
-from kubecollective_worker.rank.builtin_calls.run_command import (
-    GRACE_SECONDS,
+from kubecollective_worker.contracts.builtin_calls import (
+    COMMAND_GRACE_SECONDS,
+    BuiltinCall,
     CommandFailed,
-    run_command,
 )
 
 
@@ -36,12 +36,8 @@ def run(
 ) -> int:
     """Returns the exit code of the first rank to fail, or 0."""
     arguments = (list(command), _folder_id(folder), upload.gather(folder), uuid.uuid4().hex)
-    call = Call(
-        pickler.dumps((run_command, arguments, {})),
-        timeout=timeout,
-        python="",  # The function travels by name, and its arguments are plain data.
-        unwind_seconds=GRACE_SECONDS + 3,
-    )
+    call = pack_builtin(BuiltinCall.RUN_COMMAND, *arguments, timeout=timeout)
+    call = dataclasses.replace(call, unwind_seconds=COMMAND_GRACE_SECONDS + 3)
     transport = CallTransport(Coordinator(resource), role, uid="")
     try:
         CallQueue(transport, None, _print_json_line if as_json else print_line).run(call)

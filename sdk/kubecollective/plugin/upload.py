@@ -10,8 +10,8 @@ from pathlib import Path
 
 from kubecollective.errors import CallRefused
 from kubecollective.plugin.gitignore import Rule, is_ignored, read_rules
+from kubecollective_worker.contracts.builtin_calls import File
 from kubecollective_worker.contracts.limits import MAX_ARGUMENT_BYTES, describe_size
-from kubecollective_worker.rank.builtin_calls.folder_sync import File
 
 MAX_FILES = 20_000
 _NEVER_SENT = frozenset({".git", "__pycache__"})

@@ -34,6 +34,8 @@ class Call:
     #: For one side of a step that several roles take together: its id, and all of those roles.
     step: str = ""
     step_roles: tuple[str, ...] = ()
+    #: The name of a built-in call, which runs in place of the payload's function.
+    builtin: str = ""
 
     @property
     def size(self) -> int:
@@ -49,6 +51,8 @@ class Request:
     max_result_bytes: int
     #: Run nothing, but go on waiting for the GPU work of the call before, and give its result.
     resume: bool = False
+    #: As `Call.builtin`.
+    builtin: str = ""
 
     @property
     def size(self) -> int:

@@ -20,3 +20,7 @@ class RoleUnavailable(Exception):
 
 class Interrupted(BaseException):
     """Raised in a rank's work thread to end a call. `except Exception` does not swallow it."""
+
+
+class ResultTooLarge(ValueError):
+    """A call's result is larger than one rank may return."""

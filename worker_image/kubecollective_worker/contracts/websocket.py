@@ -76,6 +76,7 @@ def encode_call(call: Call, held: Collection[str]) -> bytes:
         unwind_seconds=call.unwind_seconds,
         step=call.step,
         step_roles=call.step_roles,
+        builtin=call.builtin,
     )
 
 
@@ -93,6 +94,7 @@ def decode_call(message: WebSocketMessage, held: Mapping[str, bytes]) -> Call:
         unwind_seconds=float(fields["unwind_seconds"]),
         step=str(fields.get("step", "")),
         step_roles=tuple(map(str, fields.get("step_roles", ()))),
+        builtin=str(fields.get("builtin", "")),
     )
 
 

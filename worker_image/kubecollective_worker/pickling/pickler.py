@@ -12,8 +12,10 @@ import marshal
 import pickle
 import sys
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
+
+from kubecollective_worker.pickling import released_names
 
 try:
     import cloudpickle
@@ -33,6 +35,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):  # cloudpickle drops the file's name, which stacks need.
             return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, type | FunctionType) and (
+            reference := released_names.released_reference(value)
+        ):
+            return reference.__reduce__()
         ray, torch = sys.modules.get("ray"), sys.modules.get("torch")
         if ray and isinstance(value, (ray.ObjectRef, ray.actor.ActorHandle)):
             # Only Ray's pickler records who owns these.
@@ -50,6 +56,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("pkgutil", "resolve_name"):  # how a `Reference` is pickled
+            return released_names.resolve_name
+        if (path := f"{module}:{name}") in released_names.MOVED:
+            return released_names.resolve_name(path)
         for package in _PACKAGES:
             if module == package or module.startswith(f"{package}."):
                 module = cloudpickle.__name__ + module[len(package) :]

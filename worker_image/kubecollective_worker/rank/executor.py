@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from kubecollective_worker import backends
 from kubecollective_worker.backends.error_text import is_peer_error
+from kubecollective_worker.contracts.builtin_calls import CommandFailed
 from kubecollective_worker.contracts.calls import (
     OutputChunk,
     RankException,
@@ -25,12 +26,12 @@ from kubecollective_worker.contracts.calls import (
     Reply,
     Request,
 )
-from kubecollective_worker.contracts.errors import FormationError, Interrupted
+from kubecollective_worker.contracts.errors import FormationError, Interrupted, ResultTooLarge
 from kubecollective_worker.contracts.limits import MAX_RESULT_BYTES, MIB, describe_size
 from kubecollective_worker.contracts.protocol import DEVICE_FAILED, MAX_MESSAGE
 from kubecollective_worker.contracts.ranks import RankInfo
 from kubecollective_worker.pickling import pickler
-from kubecollective_worker.rank.builtin_calls.run_command import CommandFailed
+from kubecollective_worker.rank import builtin_calls
 from kubecollective_worker.rank.caller_code import CallerCode
 from kubecollective_worker.rank.collectives import CallCollectives
 from kubecollective_worker.rank.context import Context, LinkFinder, no_links
@@ -41,10 +42,6 @@ _MAX_PICKLED_EXCEPTION = MIB
 #: others have not begun the same, waiting longer would only wait for the hang timeout.
 _FIRST_WAIT_SECONDS = 0.1
 _NO_VALUE: Any = object()
-
-
-class ResultTooLarge(ValueError):
-    pass
 
 
 class Executor:
@@ -143,6 +140,8 @@ class Executor:
     def _run(self, request: Request) -> Any:
         self._code.activate(request.digests, request.code)
         target, args, kwargs = pickler.loads(request.payload)
+        if request.builtin:
+            target = builtin_calls.named(request.builtin)
         if isinstance(target, str):
             return _finish(self._method(target)(*args, **kwargs))
         return _finish(target(self.context, *args, **kwargs))

@@ -150,7 +150,11 @@ class Sequencer:
         code = (formation.epoch, frozenset(call.code))
         loaded, self._loaded = self._loaded == code, None
         request = Request(
-            call.payload, code[1], {} if loaded else call.code, MAX_RESULT_BYTES // len(called)
+            call.payload,
+            code[1],
+            {} if loaded else call.code,
+            MAX_RESULT_BYTES // len(called),
+            builtin=call.builtin,
         )
         entry.listener.started(formation.epoch)
         entry.flight = CallExecution(

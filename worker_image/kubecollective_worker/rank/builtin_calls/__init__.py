@@ -1,1 +1,28 @@
-"""The functions that the plugin runs on the ranks, by their names in the protocol."""
+"""The function behind each built-in call. It runs on every rank, and takes `ctx` first.
+
+To add one, name it in `contracts/builtin_calls.py`, write it in a module here, and list it below.
+The plugin calls it with `client.packing.pack_builtin`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from kubecollective_worker.contracts.builtin_calls import BuiltinCall
+from kubecollective_worker.rank.builtin_calls.command import run_command
+from kubecollective_worker.rank.builtin_calls.fabric_check import check_fabric
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    BuiltinCall.CHECK_FABRIC: check_fabric,
+    BuiltinCall.RUN_COMMAND: run_command,
+}
+
+
+def named(name: str) -> Callable[..., Any]:
+    if name not in _FUNCTIONS:
+        raise LookupError(
+            f"this group's runtime is older than the plugin, and has no built-in call {name!r}. "
+            "Upgrade the operator, then delete the group and apply it again"
+        )
+    return _FUNCTIONS[name]

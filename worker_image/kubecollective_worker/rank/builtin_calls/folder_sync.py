@@ -13,16 +13,12 @@ import stat
 import zlib
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
 
-
-class File(NamedTuple):
-    mode: int
-    #: Compressed with zlib. For a symbolic link, its target.
-    data: bytes
+from kubecollective_worker.contracts.builtin_calls import File
 
 
 def synchronize(folder: Path, files: Mapping[str, File]) -> None:
+    """Write `files` into `folder`, and remove those that only an earlier run sent."""
     for name in files:
         path = PurePosixPath(name)
         if not path.parts or path.is_absolute() or ".." in path.parts:

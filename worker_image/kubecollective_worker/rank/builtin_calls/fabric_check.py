@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kubecollective_worker.fabric.findings import Survey, Timing
+from kubecollective_worker.fabric.measuring import Fabric
 from kubecollective_worker.rank.context import Context
 
 _SIZE_FACTOR = 8
@@ -14,9 +15,7 @@ _SIZE_FACTOR = 8
 def check_fabric(
     ctx: Context, pod_nodes: Sequence[str], max_bytes: int | None
 ) -> tuple[dict[str, Any], tuple[list[Timing], Survey] | None]:
-    """The rank's equipment, and from rank 0 alone, the sweep and the survey."""
-    from kubecollective_worker.fabric.measuring import Fabric
-
+    """Return the rank's device and versions. Rank 0 also returns the measurements."""
     fabric = Fabric(ctx.seat, ctx.group, ctx.device)
     sweep = [fabric.time_all_reduce(size) for size in sizes(max_bytes or fabric.large_bytes)]
     survey = fabric.survey(pod_nodes)
@@ -24,6 +23,7 @@ def check_fabric(
 
 
 def sizes(largest: int) -> list[int]:
+    """The sizes in bytes of the all-reduces to time, from one float up to `largest`."""
     found = [max(4, largest - largest % 4)]
     while found[0] > 4:
         found.insert(0, max(4, found[0] // _SIZE_FACTOR // 4 * 4))
