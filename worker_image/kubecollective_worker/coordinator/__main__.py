@@ -14,8 +14,8 @@ import ray
 from aiohttp import web
 
 from kubecollective_worker.contracts.protocol import PORT
-from kubecollective_worker.coordinator.group import Coordinator
-from kubecollective_worker.coordinator.nodes import Nodes
+from kubecollective_worker.coordinator.coordinator import Coordinator
+from kubecollective_worker.coordinator.ray_runtime import RayRuntime
 from kubecollective_worker.coordinator.server import application
 from kubecollective_worker.host import rundir
 
@@ -29,8 +29,8 @@ def _connect() -> None:
 
 
 async def _serve() -> None:
-    nodes = Nodes()
-    coordinator = Coordinator(nodes)
+    runtime = RayRuntime()
+    coordinator = Coordinator(runtime)
     app = application(coordinator, os.environ["RAY_AUTH_TOKEN"])
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
     await runner.setup()
@@ -46,7 +46,7 @@ async def _serve() -> None:
     await asyncio.wait([connecting, stopped], return_when=asyncio.FIRST_COMPLETED)
     if connecting.done():
         connecting.result()
-        nodes.connected.set()
+        runtime.connected.set()
         with contextlib.closing(rundir.delay_shutdown()):
             await stopped
             await coordinator.stop()

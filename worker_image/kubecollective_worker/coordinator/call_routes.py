@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -81,7 +80,7 @@ class _Session:
         self._code: Mapping[str, bytes] = {}
         self._answer: asyncio.Future[CallResult] | None = None
         self._wants_epoch = False
-        self._heard = time.monotonic()
+        self._heard = asyncio.get_running_loop().time()
 
     async def serve(self) -> None:
         tasks = [asyncio.create_task(work) for work in (self._read(), self._write(), self._watch())]
@@ -113,7 +112,7 @@ class _Session:
         async for frame in self._socket:
             if frame.type is not WSMsgType.BINARY:
                 return
-            self._heard = time.monotonic()
+            self._heard = asyncio.get_running_loop().time()
             try:
                 self._receive(websocket.decode(frame.data))
             except RoleUnavailable as error:
@@ -157,6 +156,6 @@ class _Session:
         while True:
             await asyncio.sleep(websocket.PING_SECONDS)
             if self._answer:
-                if time.monotonic() - self._heard > SILENCE_SECONDS:
+                if asyncio.get_running_loop().time() - self._heard > SILENCE_SECONDS:
                     return
                 self._send(websocket.encode(websocket.PING))

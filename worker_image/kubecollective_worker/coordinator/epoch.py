@@ -7,9 +7,7 @@ import contextlib
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
-
-from ray.exceptions import RayError, RayTaskError
+from typing import TypeVar
 
 from kubecollective_worker.agent.actor import Launch
 from kubecollective_worker.contracts.errors import FormationError
@@ -23,8 +21,12 @@ from kubecollective_worker.contracts.protocol import (
 )
 from kubecollective_worker.contracts.ranks import Address, RankInfo, name_ranks
 from kubecollective_worker.coordinator import diagnosis
+from kubecollective_worker.coordinator.actor_runtime import (
+    ActorCallError,
+    RankHandle,
+)
 from kubecollective_worker.coordinator.diagnosis import Presence, StepError
-from kubecollective_worker.coordinator.pod_monitor import Container
+from kubecollective_worker.coordinator.pod_monitor import ContainerActors
 from kubecollective_worker.fabric.findings import SlowNode, rate
 from kubecollective_worker.host.devices import first_gpu
 from kubecollective_worker.sequencing.interface import EpochEnd
@@ -53,7 +55,7 @@ class Epoch:
         number: int,
         desired: Desired,
         role: DesiredRole,
-        members: Sequence[tuple[DesiredPod, Container]],
+        members: Sequence[tuple[DesiredPod, ContainerActors]],
     ) -> None:
         self.number, self.desired, self.role = number, desired, role
         self.members = sorted(members, key=lambda member: member[0].first_rank)
@@ -79,19 +81,19 @@ class Epoch:
         self.ending: asyncio.Future[EpochEnd] = asyncio.get_running_loop().create_future()
         self.error: StepError | None = None
         #: Each rank's actor, and the first epoch of the newest one. Known after `prepare`.
-        self.actors: list[Any] = []
+        self.actors: list[RankHandle] = []
         self.state_epoch = number
         #: The first absence of each pod, by its uid. Coming back does not mend this epoch.
         self.absences: dict[str, Presence] = {}
 
     async def prepare(self, fresh: bool) -> None:
         """Put a process that is free and has torch imported in every seat."""
-        await self._on_pods(lambda container, _: container.agent.end.remote(self.number - 1))
+        await self._on_pods(lambda container, _: container.agent.end(self.number - 1))
         pids = await self._on_ranks(
             lambda info: self.containers[info.pod_index].fill(info.local_rank, self.number, fresh)
         )
         await self._on_pods(
-            lambda container, rank_infos: container.agent.attend.remote(
+            lambda container, rank_infos: container.agent.attend(
                 self.number, {info.rank: pids[info.rank] for info in rank_infos}
             )
         )
@@ -102,20 +104,21 @@ class Epoch:
     async def rendezvous(self) -> Address:
         seconds = self.desired.rendezvous_seconds
         timeout = max(seconds, self.desired.hang_seconds) + _TORCH_MARGIN_SECONDS
-        opened = await gather({0: self.actors[0].open_store.remote(self.rank_infos[0])}, seconds)
+        opened = await gather({0: self.actors[0].open_store(self.rank_infos[0])}, seconds)
         master: Address = opened[0]
         await self._on_ranks(
-            lambda info: self.actors[info.rank].join.remote(info, master, timeout), seconds
+            lambda info: self.actors[info.rank].join(info, master, timeout), seconds
         )
         return master
 
     async def verify(self, measure: bool) -> VerificationReport | None:
-        results: list[VerificationReport] = await self._on_ranks(
-            lambda info: self.actors[info.rank].verify.remote(info, measure),
+        reports = await self._on_ranks(
+            lambda info: self.actors[info.rank].verify(info, measure),
             self.desired.rendezvous_seconds,
         )
         if not measure:
             return None
+        results = [report for report in reports if report]
         bandwidth = min(result.bus_bandwidth for result in results)
         if self.desired.min_bus_bandwidth and len(self.rank_infos) > 1:
             bandwidth = await self._qualify(self.desired.min_bus_bandwidth)
@@ -131,7 +134,7 @@ class Epoch:
         nodes = [pod.node for pod, _ in self.members]
         try:
             answers: list[tuple[int, SlowNode | None]] = await self._on_ranks(
-                lambda info: self.actors[info.rank].qualify.remote(info, nodes, least),
+                lambda info: self.actors[info.rank].qualify(info, nodes, least),
                 self.desired.rendezvous_seconds * _SURVEY_PATIENCE,
             )
         except StepFailed as failed:
@@ -150,35 +153,33 @@ class Epoch:
         return bandwidth
 
     async def enter(self) -> None:
-        await self._on_ranks(
-            lambda info: self.actors[info.rank].enter.remote(info, self._links(info))
-        )
+        await self._on_ranks(lambda info: self.actors[info.rank].enter(info, self._links(info)))
 
     async def launch(self, restarts: int) -> Address:
         """Start the job, after the processes that verified have given their GPU memory back."""
 
-        async def clear(container: Container, _: object) -> None:
-            await container.agent.end.remote(self.number - 1)
+        async def clear(container: ContainerActors, _: object) -> None:
+            await container.agent.end(self.number - 1)
             await container.release()
 
         await self._on_pods(clear)
         first = self.containers[0]
-        master: Address = (await gather({0: first.agent.reserve_port.remote(first.node.host)}))[0]
+        master: Address = (await gather({0: first.agent.reserve_port(first.node.host)}))[0]
         launch = Launch(
             self.role.command, master, self.desired.group, restarts, self.desired.max_restarts
         )
 
-        async def start(container: Container, rank_infos: list[RankInfo]) -> None:
+        async def start(container: ContainerActors, rank_infos: list[RankInfo]) -> None:
             # This news replaces that of the verifying processes' end, which has the same epoch.
-            container.learn(await container.agent.launch.remote(rank_infos, launch))
+            container.learn(await container.agent.launch(rank_infos, launch))
 
         await self._on_pods(start)
         return master
 
-    def exits(self, container: Container) -> tuple[RankExit, ...]:
+    def exits(self, container: ContainerActors) -> tuple[RankExit, ...]:
         return container.news.exits if container.news.epoch == self.number else ()
 
-    def hung(self, container: Container) -> bool:
+    def hung(self, container: ContainerActors) -> bool:
         news = container.news
         return news.epoch == self.number and news.stalled_seconds >= self.desired.hang_seconds
 
@@ -189,21 +190,22 @@ class Epoch:
         return finished == len(self.rank_infos)
 
     async def whereabouts(self) -> list[RankStack]:
-        async def ask(container: Container) -> list[RankStack]:
-            with contextlib.suppress(RayError, asyncio.TimeoutError):
-                return list(await asyncio.wait_for(container.agent.whereabouts.remote(), 5))
+        async def ask(container: ContainerActors) -> list[RankStack]:
+            with contextlib.suppress(ActorCallError, asyncio.TimeoutError):
+                return list(await asyncio.wait_for(container.agent.whereabouts(), 5))
             return []
 
         return [rank for pod in await asyncio.gather(*map(ask, self.containers)) for rank in pod]
 
     async def inquest(self) -> diagnosis.Diagnosis | None:
         """Gather evidence until the cause is certain, or every pod has been heard."""
-        start = time.monotonic()
+        loop = asyncio.get_running_loop()
+        start = loop.time()
         hung = await self.whereabouts() if any(map(self.hung, self.containers)) else []
         hearing = asyncio.gather(*map(_hear, self.containers))
         try:
             while not diagnosis.certain(evidence := self._evidence(hung)):
-                patient = time.monotonic() - start < PATIENCE_SECONDS
+                patient = loop.time() - start < PATIENCE_SECONDS
                 if hearing.done() and not (patient and diagnosis.only_victims(evidence)):
                     break
                 await asyncio.sleep(_INQUEST_POLL_SECONDS * max(1, len(self.containers) // 8))
@@ -237,7 +239,9 @@ class Epoch:
     ) -> list[T]:
         return await gather({info.rank: work(info) for info in self.rank_infos}, seconds)
 
-    async def _on_pods(self, work: Callable[[Container, list[RankInfo]], Awaitable[T]]) -> list[T]:
+    async def _on_pods(
+        self, work: Callable[[ContainerActors, list[RankInfo]], Awaitable[T]]
+    ) -> list[T]:
         size = self.role.ranks_per_pod
         return await gather(
             {
@@ -249,11 +253,11 @@ class Epoch:
         )
 
 
-async def _hear(container: Container) -> None:
+async def _hear(container: ContainerActors) -> None:
     """Get the pod's news as of now. If the pod is gone, its line will say so."""
     while True:
-        with contextlib.suppress(RayError):
-            container.learn(await container.agent.heartbeat.remote(-1))
+        with contextlib.suppress(ActorCallError):
+            container.learn(await container.agent.heartbeat(-1))
             if not container.news.draining:
                 return
         await asyncio.sleep(0.1)
@@ -279,7 +283,7 @@ async def gather(work: Mapping[int, Awaitable[T]], seconds: float | None = None)
 
 
 def step_error(rank: int, error: BaseException) -> StepError:
-    cause = error.cause if isinstance(error, RayTaskError) else error
+    cause = error.cause if isinstance(error, ActorCallError) else error
     if isinstance(cause, FormationError):
         return StepError(rank, cause.reason, cause.message, cause.details)
     return StepError(rank, "RankDied", f"its process failed: {type(cause).__name__}", str(error))

@@ -5,22 +5,22 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
-import ray
-from ray.exceptions import ActorUnavailableError, RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
-from kubecollective_worker.agent.actor import HEARTBEAT_SECONDS, Agent
+from kubecollective_worker.agent.actor import HEARTBEAT_SECONDS
 from kubecollective_worker.contracts.heartbeat import Heartbeat
 from kubecollective_worker.contracts.protocol import DesiredPod, DesiredRole
+from kubecollective_worker.coordinator.actor_runtime import (
+    ActorCallError,
+    ActorRuntime,
+    ActorUnavailable,
+    RankHandle,
+    RayNode,
+)
 from kubecollective_worker.coordinator.diagnosis import Presence
-from kubecollective_worker.coordinator.nodes import POLL_SECONDS, Node, Nodes
+from kubecollective_worker.coordinator.node_cache import POLL_SECONDS
 from kubecollective_worker.host.critical_task import critical_task
-from kubecollective_worker.rank.actor import Rank
 
 #: Counted in beats, not by the clock, so a coordinator that was itself held up accuses nobody.
 SILENT_BEATS = 8
@@ -30,21 +30,22 @@ LEAVE_SECONDS = 10.0
 _RETRY_SECONDS = 2.0
 
 _log = logging.getLogger(__name__)
-_Agent, _Rank = ray.remote(Agent), ray.remote(Rank)
 
 
 @dataclass
 class RankProcess:
-    actor: Any
+    actor: RankHandle
     pid: int = 0
     #: The epoch in which it took its seat.
     since: int = 0
 
 
-class Container:
+class ContainerActors:
     """One run of a pod's container. Its agent and processes end with it."""
 
-    def __init__(self, node: Node, role: DesiredRole, grace_seconds: float) -> None:
+    def __init__(
+        self, runtime: ActorRuntime, node: RayNode, role: DesiredRole, grace_seconds: float
+    ) -> None:
         self.node = node
         self.news = Heartbeat(serial=-1)
         #: None until the first heartbeat.
@@ -53,14 +54,8 @@ class Container:
         self.seated: dict[int, RankProcess] = {}
         self._spares: list[RankProcess] = []
         self._role = role
-        self._options = {
-            "num_cpus": 0,
-            "scheduling_strategy": NodeAffinitySchedulingStrategy(node.id, soft=False),
-        }
-        # The agent holds the pod's GPUs for the ranks, so that Ray gives them to nobody else.
-        self.agent = _Agent.options(num_gpus=role.gpus_per_pod, **self._options).remote(
-            grace_seconds
-        )
+        self._runtime = runtime
+        self.agent = runtime.start_agent(node, role.gpus_per_pod, grace_seconds)
 
     def learn(self, news: Heartbeat) -> None:
         """Answers can overtake each other, so only the latest is kept."""
@@ -79,7 +74,7 @@ class Container:
         await self.vacate(local_rank)
         if self._spares:
             spare = self.seated[local_rank] = self._spares.pop(0)
-            with contextlib.suppress(RayError, asyncio.TimeoutError):
+            with contextlib.suppress(ActorCallError, asyncio.TimeoutError):
                 return await self._seat(spare, epoch)
             await self.vacate(local_rank)
         new = self.seated[local_rank] = self._new_process()
@@ -87,9 +82,9 @@ class Container:
 
     async def vacate(self, local_rank: int) -> None:
         if process := self.seated.pop(local_rank, None):
-            ray.kill(process.actor)
+            self._runtime.kill(process.actor)
             if process.pid:
-                await self.agent.kill.remote(process.pid)
+                await self.agent.kill(process.pid)
 
     async def vacate_all(self) -> None:
         await asyncio.gather(*(self.vacate(local_rank) for local_rank in list(self.seated)))
@@ -99,31 +94,31 @@ class Container:
         if leaving is not None:
             await asyncio.gather(*(self._left(p, leaving, 2.0) for p in self.seated.values()))
         while self._spares:
-            ray.kill(self._spares.pop().actor)
+            self._runtime.kill(self._spares.pop().actor)
         await self.vacate_all()
 
     def discard(self) -> None:
         for process in (*self.seated.values(), *self._spares):
-            ray.kill(process.actor)
+            self._runtime.kill(process.actor)
         self.seated, self._spares = {}, []
-        ray.kill(self.agent)
+        self._runtime.kill(self.agent)
 
     def _new_process(self) -> RankProcess:
-        actor = _Rank.options(**self._options).remote(replace(self._role, pods=()))
+        actor = self._runtime.start_rank(self.node, replace(self._role, pods=()))
         process = RankProcess(actor)
 
         def started(future: asyncio.Future[int]) -> None:
             if not future.cancelled() and not future.exception():
                 process.pid = future.result()
 
-        asyncio.ensure_future(actor.start.remote()).add_done_callback(started)
+        asyncio.ensure_future(actor.start()).add_done_callback(started)
         return process
 
     async def _seat(self, process: RankProcess, epoch: int) -> int:
         # Importing torch may take any time. A process that has done so must answer promptly.
         process.since = epoch
         patience = LEAVE_SECONDS if process.pid else None
-        process.pid = int(await asyncio.wait_for(process.actor.start.remote(), patience))
+        process.pid = int(await asyncio.wait_for(process.actor.start(), patience))
         return process.pid
 
     async def _left(self, process: RankProcess, epoch: int, seconds: float = LEAVE_SECONDS) -> bool:
@@ -132,8 +127,8 @@ class Container:
         try:
             if not process.pid:
                 await self._seat(process, process.since)
-            await asyncio.wait_for(process.actor.leave.remote(epoch), seconds)
-        except (RayError, asyncio.TimeoutError):
+            await asyncio.wait_for(process.actor.leave(epoch), seconds)
+        except (ActorCallError, asyncio.TimeoutError):
             return False
         return True
 
@@ -146,14 +141,14 @@ class PodMonitor:
         pod: DesiredPod,
         role: DesiredRole,
         grace_seconds: float,
-        nodes: Nodes,
+        runtime: ActorRuntime,
         notify: Callable[[PodMonitor], None],
     ) -> None:
         self.pod = pod
-        self.container: Container | None = None
+        self.container: ContainerActors | None = None
         #: Counts the changes of presence, so a pod that was away does not look as if it never was.
         self.visit = 0
-        self._role, self._grace, self._nodes, self._notify = role, grace_seconds, nodes, notify
+        self._role, self._grace, self._runtime, self._notify = role, grace_seconds, runtime, notify
         self._missing_since: float | None = None
         self._task = critical_task(self._follow())
 
@@ -164,7 +159,7 @@ class PodMonitor:
     @property
     def abandoned(self) -> bool:
         since = self._missing_since
-        return since is not None and time.monotonic() - since > ABANDON_SECONDS
+        return since is not None and asyncio.get_running_loop().time() - since > ABANDON_SECONDS
 
     def close(self) -> None:
         """The operator has taken the pod out of the group. Its agent may still be draining it."""
@@ -176,8 +171,10 @@ class PodMonitor:
 
     async def _follow(self) -> None:
         while True:
-            if node := await self._nodes.of(self.pod.uid):
-                container = self.container = Container(node, self._role, self._grace)
+            if node := await self._runtime.node_of(self.pod.uid):
+                container = self.container = ContainerActors(
+                    self._runtime, node, self._role, self._grace
+                )
                 container.stock(self._role.ranks_per_pod)
                 await self._listen(container)
                 self._mark(container, Presence.LOST)
@@ -186,24 +183,22 @@ class PodMonitor:
                     await asyncio.sleep(_RETRY_SECONDS)  # Another agent would fare no better now.
             await asyncio.sleep(POLL_SECONDS)
 
-    async def _listen(self, container: Container) -> None:
+    async def _listen(self, container: ContainerActors) -> None:
         """Return when the agent is dead, or the pod has a newer container."""
         beat, missed = None, 0
         while True:
-            beat = beat or asyncio.ensure_future(
-                container.agent.heartbeat.remote(container.news.serial)
-            )
+            beat = beat or asyncio.ensure_future(container.agent.heartbeat(container.news.serial))
             try:
                 news = await asyncio.wait_for(asyncio.shield(beat), HEARTBEAT_SECONDS * 1.1)
             except asyncio.TimeoutError:
                 missed += 1
                 if missed >= SILENT_BEATS and container.presence:
                     self._mark(container, Presence.SILENT)
-            except ActorUnavailableError:
+            except ActorUnavailable:
                 beat = None
                 self._mark(container, Presence.LOST)
                 await asyncio.sleep(POLL_SECONDS)
-            except RayError as error:
+            except ActorCallError as error:
                 _log.info("The agent of pod %s ended: %s", self.pod.name, error)
                 return
             else:
@@ -211,16 +206,16 @@ class PodMonitor:
                 container.learn(news)
                 self._mark(container, Presence.LEAVING if news.draining else Presence.PRESENT)
                 continue
-            if await self._nodes.of(self.pod.uid) != container.node:
+            if await self._runtime.node_of(self.pod.uid) != container.node:
                 return
 
-    def _mark(self, container: Container, presence: Presence) -> None:
+    def _mark(self, container: ContainerActors, presence: Presence) -> None:
         if container.presence not in (presence, Presence.LEAVING):
             container.presence = presence
             self.visit += 1
         if presence is Presence.PRESENT:
             self._missing_since = None
         elif self._missing_since is None:
-            self._missing_since = time.monotonic()
+            self._missing_since = asyncio.get_running_loop().time()
             asyncio.get_running_loop().call_later(ABANDON_SECONDS + 1, self._notify, self)
         self._notify(self)

@@ -17,8 +17,8 @@ from kubecollective_worker.contracts.protocol import (
     Desired,
 )
 from kubecollective_worker.coordinator.call_routes import add_routes
-from kubecollective_worker.coordinator.group import Coordinator
-from kubecollective_worker.coordinator.role import Role
+from kubecollective_worker.coordinator.coordinator import Coordinator
+from kubecollective_worker.coordinator.role_runner import RoleRunner
 from kubecollective_worker.coordinator.state_machine import Reset
 from kubecollective_worker.host.critical_task import critical_task
 from kubecollective_worker.sequencing.multi_role import MultiRoleCalls
@@ -55,7 +55,7 @@ def application(coordinator: Coordinator, token: str) -> web.Application:
         report = await coordinator.next_report(serial, REPORT_WAIT_SECONDS)
         return web.json_response(dataclasses.asdict(report))
 
-    def chosen(request: web.Request) -> list[Role]:
+    def chosen(request: web.Request) -> list[RoleRunner]:
         name = request.query.get("role")
         return [coordinator.role(name)] if name else list(coordinator.roles.values())
 

@@ -8,18 +8,19 @@ import hashlib
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-import ray
-from ray.exceptions import RayError, RayTaskError
-
 from kubecollective_worker import backends
 from kubecollective_worker.contracts.calls import OutputChunk, RankOutcome
 from kubecollective_worker.contracts.errors import FormationError, RoleUnavailable
 from kubecollective_worker.contracts.protocol import Desired, DesiredRole, Step
 from kubecollective_worker.coordinator import state_machine
+from kubecollective_worker.coordinator.actor_runtime import (
+    ActorCallError,
+    ActorRaised,
+    ActorRuntime,
+)
 from kubecollective_worker.coordinator.diagnosis import Presence
 from kubecollective_worker.coordinator.epoch import Epoch, StepFailed, step_error
-from kubecollective_worker.coordinator.nodes import Nodes
-from kubecollective_worker.coordinator.pod_monitor import Container, PodMonitor
+from kubecollective_worker.coordinator.pod_monitor import ContainerActors, PodMonitor
 from kubecollective_worker.coordinator.state_machine import (
     Alarm,
     Blamed,
@@ -36,10 +37,12 @@ _STANDBY_DELAY_SECONDS = 0.5
 _INLINE_BYTES = 100_000
 
 
-class Role:
+class RoleRunner:
     """Implements `calls.contract.Ranks`."""
 
-    def __init__(self, role: DesiredRole, nodes: Nodes, send: Callable[[Event], None]) -> None:
+    def __init__(
+        self, role: DesiredRole, runtime: ActorRuntime, send: Callable[[Event], None]
+    ) -> None:
         self.name = role.name
         self.spec = role
         self.lines: dict[str, PodMonitor] = {}
@@ -49,7 +52,7 @@ class Role:
         self.link_breakers: list[Callable[[], None]] = []
         #: Why the role is stopping, for its callers.
         self.farewell = ""
-        self._nodes, self._send = nodes, send
+        self._runtime, self._send = runtime, send
         #: Whether each epoch needs new processes for all ranks.
         self._replaces_all = not backends.named(role.backend).survives_abort
         self._state = state_machine.RoleState()
@@ -73,7 +76,7 @@ class Role:
         for uid in wanted.keys() - self.lines.keys():
             if not desired.stop and self._state.step not in state_machine.FINAL:
                 line = PodMonitor(
-                    wanted[uid], role, desired.grace_seconds, self._nodes, self._heard
+                    wanted[uid], role, desired.grace_seconds, self._runtime, self._heard
                 )
                 self.lines[uid] = line
         self._send(RosterChanged(self.name, self._roster()))
@@ -116,11 +119,11 @@ class Role:
             return asyncio.sleep(0, RankOutcome(None))
         if getattr(request, "size", 0) > _INLINE_BYTES:
             if self._shared[0] is not request:
-                self._shared = (request, ray.put(request))
+                self._shared = (request, self._runtime.share(request))
                 asyncio.get_running_loop().call_soon(setattr, self, "_shared", (None, None))
             request = self._shared[1]
         self._calls = self._latest_call[rank] = self._calls + 1
-        outcome = current.actors[rank].execute.remote(epoch, self._calls, request, self.ended_links)
+        outcome = current.actors[rank].execute(epoch, self._calls, request, self.ended_links)
         return self._outcome(current, rank, outcome)
 
     async def printed(
@@ -135,7 +138,7 @@ class Role:
             by_pod.setdefault(current.rank_infos[rank].pod_index, {})[rank] = wanted
         answers = await asyncio.gather(
             *(
-                asyncio.wait_for(current.containers[index].agent.printed.remote(ranks), 2)
+                asyncio.wait_for(current.containers[index].agent.printed(ranks), 2)
                 for index, ranks in by_pod.items()
             ),
             return_exceptions=True,
@@ -150,7 +153,7 @@ class Role:
     def interrupt(self, epoch: int) -> None:
         if current := self._current(epoch):
             for container in current.containers:
-                container.agent.interrupt.remote(self._calls)
+                container.agent.interrupt(self._calls)
             self.abandon_links()
 
     def abandon(self, epoch: int) -> None:
@@ -166,7 +169,7 @@ class Role:
         """A rank whose GPU has failed lives on, so no agent reports it."""
         try:
             return await outcome
-        except RayTaskError as error:
+        except ActorRaised as error:
             if isinstance(error.cause, FormationError):
                 epoch.error = epoch.error or step_error(rank, error)
                 self._send(Alarm(self.name, epoch.number))
@@ -203,7 +206,7 @@ class Role:
         if line.container and self._state.step in state_machine.LIVE:
             self._inspect(line.container)
 
-    def _inspect(self, container: Container) -> None:
+    def _inspect(self, container: ContainerActors) -> None:
         epoch = self.epoch
         assert epoch
         exits = epoch.exits(container)
@@ -264,9 +267,9 @@ class Role:
     async def _stand_down(self, role: state_machine.RoleState) -> None:
         """Free the ranks of the epoch that is over, and if no other will follow, end them."""
 
-        async def stand_down(container: Container) -> None:
-            with contextlib.suppress(RayError):
-                await container.agent.end.remote(role.epoch)
+        async def stand_down(container: ContainerActors) -> None:
+            with contextlib.suppress(ActorCallError):
+                await container.agent.end(role.epoch)
                 if role.step is not Step.WAITING:
                     await container.release(leaving=role.epoch)
                 elif self._replaces_all:

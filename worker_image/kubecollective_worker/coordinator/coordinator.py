@@ -20,20 +20,22 @@ from kubecollective_worker.contracts.protocol import (
     placement_digest,
 )
 from kubecollective_worker.coordinator import state_machine
-from kubecollective_worker.coordinator.link import Link
-from kubecollective_worker.coordinator.nodes import Nodes
-from kubecollective_worker.coordinator.role import Role
+from kubecollective_worker.coordinator.actor_runtime import (
+    ActorRuntime,
+)
+from kubecollective_worker.coordinator.link_runner import LinkRunner
+from kubecollective_worker.coordinator.role_runner import RoleRunner
 
 _log = logging.getLogger(__name__)
 
 
 class Coordinator:
-    def __init__(self, nodes: Nodes) -> None:
+    def __init__(self, runtime: ActorRuntime) -> None:
         self.report = Report(instance=secrets.token_hex(8))
-        self.roles: dict[str, Role] = {}
-        self._links: dict[str, Link] = {}
+        self.roles: dict[str, RoleRunner] = {}
+        self._links: dict[str, LinkRunner] = {}
         self._idle = False
-        self._nodes = nodes
+        self._runtime = runtime
         self._state = state_machine.State()
         self._placements: dict[str, str] = {}
         self._events: collections.deque[state_machine.Event] = collections.deque()
@@ -47,10 +49,10 @@ class Coordinator:
         for role in desired.roles:
             self._placements[role.name] = placement_digest(role.pods)
             if role.name not in self.roles:
-                self.roles[role.name] = Role(role, self._nodes, self.send)
+                self.roles[role.name] = RoleRunner(role, self._runtime, self.send)
         for wanted in desired.links:
             if wanted.name not in self._links:
-                link = self._links[wanted.name] = Link(wanted, self.roles, self.send)
+                link = self._links[wanted.name] = LinkRunner(wanted, self.roles, self.send)
                 for member in link.roles.values():
                     member.ended_links[link.name] = 0
                     member.link_breakers.append(link.abandon)
@@ -79,7 +81,7 @@ class Coordinator:
         self._wake_after_backoff(loop, now)
         self._publish()
 
-    def role(self, name: str) -> Role:
+    def role(self, name: str) -> RoleRunner:
         if not name and len(self.roles) == 1:
             return next(iter(self.roles.values()))
         if name not in self.roles:
@@ -87,7 +89,7 @@ class Coordinator:
             raise RoleUnavailable(f"the group {asked}: choose one of {', '.join(self.roles)}")
         return self.roles[name]
 
-    def callable_role(self, name: str) -> Role:
+    def callable_role(self, name: str) -> RoleRunner:
         role = self.role(name)
         if role.spec.command:
             raise RoleUnavailable(f"role {role.name} runs a command, so it takes no calls")
@@ -108,7 +110,7 @@ class Coordinator:
         for link in self._links_within(roles):
             link.abandon()
 
-    def _links_within(self, roles: Collection[str]) -> list[Link]:
+    def _links_within(self, roles: Collection[str]) -> list[LinkRunner]:
         return [link for link in self._links.values() if link.roles.keys() <= set(roles)]
 
     async def stop_when_idle(self, last_call: Callable[[], float]) -> None:

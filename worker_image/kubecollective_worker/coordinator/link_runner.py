@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -17,38 +17,41 @@ from kubecollective_worker import backends
 from kubecollective_worker.contracts.protocol import MAX_MESSAGE, Desired, DesiredLink, Step
 from kubecollective_worker.contracts.ranks import Address, RankInfo
 from kubecollective_worker.coordinator import state_machine
+from kubecollective_worker.coordinator.actor_runtime import (
+    AgentHandle,
+)
 from kubecollective_worker.coordinator.epoch import StepFailed, gather
-from kubecollective_worker.coordinator.role import Role
+from kubecollective_worker.coordinator.role_runner import RoleRunner
 from kubecollective_worker.coordinator.state_machine import LinkBroken, LinkFormed
 from kubecollective_worker.host.critical_task import critical_task
 from kubecollective_worker.rank.reservation import PATIENCE_SECONDS
 
 
 @dataclass(frozen=True)
-class _Member:
-    agent: Any
+class _LinkRank:
+    agent: AgentHandle
     #: Its rank in its role.
     rank: int
     #: Its seat in the link.
     info: RankInfo
     rank_offset: int
 
-    def ask(self, *question: object, seconds: float) -> Any:
-        return self.agent.ask.remote(self.rank, question, seconds)
+    def ask(self, *question: object, seconds: float) -> Awaitable[Any]:
+        return self.agent.ask(self.rank, question, seconds)
 
 
-class Link:
+class LinkRunner:
     def __init__(
         self,
         link: DesiredLink,
-        roles: Mapping[str, Role],
+        roles: Mapping[str, RoleRunner],
         send: Callable[[state_machine.Event], None],
     ) -> None:
         self.name = link.name
         self.roles = {member.role: roles[member.role] for member in link.members}
         self.state = state_machine.LinkState()
         self._link, self._send = link, send
-        self._members: list[_Member] = []
+        self._members: list[_LinkRank] = []
         self._work: asyncio.Task[None] | None = None
 
     def follow(self, state: state_machine.State) -> None:
@@ -74,14 +77,16 @@ class Link:
         for member in self._members:
             member.ask("end_link", self.name, epoch, seconds=60)
 
-    def _seat(self, number: int) -> list[_Member]:
-        members: list[_Member] = []
+    def _seat(self, number: int) -> list[_LinkRank]:
+        members: list[_LinkRank] = []
         for wanted in self._link.members:
             epoch, offset = self.roles[wanted.role].epoch, len(members)
             assert epoch
             for rank in wanted.ranks or range(len(epoch.rank_infos)):
                 info = epoch.rank_infos[rank]
-                members.append(_Member(epoch.containers[info.pod_index].agent, rank, info, offset))
+                members.append(
+                    _LinkRank(epoch.containers[info.pod_index].agent, rank, info, offset)
+                )
         shared = {"role": self.name, "backend": self._link.backend, "world_size": len(members)}
         return [
             replace(member, info=replace(member.info, rank=rank, epoch=number, **shared))  # type: ignore[arg-type]

@@ -1,0 +1,118 @@
+"""All that the coordinator needs from Ray, as an interface. `ray_runtime` implements it.
+
+A method of a handle sends its call at once, whether or not the result is ever awaited. The calls
+to one actor arrive in the order in which they were sent. Cancelling a wait does not cancel the
+call. Awaiting a call that failed raises an `ActorCallError`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from kubecollective_worker.agent.actor import Launch
+from kubecollective_worker.contracts.calls import OutputChunk, RankOutcome
+from kubecollective_worker.contracts.heartbeat import Heartbeat, RankStack
+from kubecollective_worker.contracts.protocol import DesiredRole, VerificationReport
+from kubecollective_worker.contracts.ranks import Address, RankInfo
+from kubecollective_worker.fabric.findings import SlowNode
+
+
+class ActorCallError(Exception):
+    """A call to an actor failed."""
+
+    def __init__(self, details: str, cause: BaseException) -> None:
+        super().__init__(details)
+        #: The exception that the method raised, or else the runtime's own.
+        self.cause = cause
+
+
+class ActorDead(ActorCallError):
+    """The actor has died, or could not be started."""
+
+
+class ActorUnavailable(ActorCallError):
+    """The connection to the actor broke. The actor may still be alive."""
+
+
+class ActorRaised(ActorCallError):
+    """The actor's method raised `cause`."""
+
+
+@dataclass(frozen=True)
+class RayNode:
+    """One run of a worker pod's container, as Ray lists it."""
+
+    id: str
+    host: str
+    pod_uid: str
+    #: When the container started.
+    started: int
+
+
+class AgentHandle(Protocol):
+    """The remote methods of `agent.actor.Agent`, which runs its calls concurrently."""
+
+    def heartbeat(self, after: int) -> Awaitable[Heartbeat]: ...
+
+    def attend(self, epoch: int, pids: Mapping[int, int]) -> Awaitable[None]: ...
+
+    def kill(self, pid: int) -> Awaitable[None]: ...
+
+    def end(self, epoch: int) -> Awaitable[None]: ...
+
+    def interrupt(self, call: int) -> Awaitable[None]: ...
+
+    def ask(self, rank: int, question: Sequence[Any], seconds: float) -> Awaitable[Any]: ...
+
+    def reserve_port(self, host: str) -> Awaitable[Address]: ...
+
+    def launch(self, rank_infos: Sequence[RankInfo], launch: Launch) -> Awaitable[Heartbeat]: ...
+
+    def whereabouts(self) -> Awaitable[list[RankStack]]: ...
+
+    def printed(
+        self, wanted: Mapping[int, tuple[int, int]]
+    ) -> Awaitable[dict[int, OutputChunk]]: ...
+
+
+class RankHandle(Protocol):
+    """The remote methods of `rank.actor.Rank`, which runs one call at a time."""
+
+    def start(self) -> Awaitable[int]: ...
+
+    def open_store(self, info: RankInfo) -> Awaitable[Address]: ...
+
+    def join(self, info: RankInfo, master: Address, timeout: float) -> Awaitable[None]: ...
+
+    def verify(self, info: RankInfo, measure: bool) -> Awaitable[VerificationReport | None]: ...
+
+    def qualify(
+        self, info: RankInfo, nodes: list[str], least: int
+    ) -> Awaitable[tuple[int, SlowNode | None]]: ...
+
+    def enter(self, info: RankInfo, links: list[str]) -> Awaitable[None]: ...
+
+    def execute(
+        self, epoch: int, call: int, request: Any, ended_links: Mapping[str, int]
+    ) -> Awaitable[RankOutcome]: ...
+
+    def leave(self, epoch: int) -> Awaitable[None]: ...
+
+
+class ActorRuntime(Protocol):
+    """Starts and kills actors in worker pods. Only `node_of` waits."""
+
+    async def node_of(self, pod_uid: str) -> RayNode | None:
+        """The node of the pod's latest container, if one has joined."""
+
+    def start_agent(self, node: RayNode, gpus: int, grace_seconds: float) -> AgentHandle:
+        """The agent holds the pod's GPUs for the ranks, so that Ray gives them to nobody else."""
+
+    def start_rank(self, node: RayNode, role: DesiredRole) -> RankHandle: ...
+
+    def kill(self, actor: AgentHandle | RankHandle) -> None: ...
+
+    def share(self, value: object) -> object:
+        """Store a value once. Given the result as an argument, an actor receives the value."""
