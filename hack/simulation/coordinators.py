@@ -54,7 +54,7 @@ class Coordinator:
 
     def break_down(self, reason: str, fatal: bool = False) -> None:
         failure = FailureReport(reason, "Rank 0 ended", role="worker", rank=0, time=time.time())
-        step = Step.FAILED if fatal else Step.INQUEST
+        step = Step.FAILED if fatal else Step.DIAGNOSING
         self.enter(step, last_failure=failure, charged=self.report.charged + 1)
 
     def fall_idle(self) -> None:

@@ -29,23 +29,23 @@ async def exit_of(agent, process):
     return exit
 
 
-def test_a_dead_rank_is_in_the_next_heartbeat_with_its_last_words(ranks, tmp_path):
+def test_a_dead_rank_is_in_the_next_heartbeat_with_its_log_tail(ranks, tmp_path):
     async def scenario():
         agent = Agent(grace_seconds=1)
-        await agent.attend(1, {4: ranks[0].pid, 5: ranks[1].pid})
-        rundir.process_file(ranks[1].pid, "log").write_text("last words")
+        await agent.watch(1, {4: ranks[0].pid, 5: ranks[1].pid})
+        rundir.process_file(ranks[1].pid, "log").write_text("last line")
         exit = await exit_of(agent, ranks[1])
-        assert (exit.rank, exit.log_tail) == (5, "last words")
+        assert (exit.rank, exit.log_tail) == (5, "last line")
 
     asyncio.run(scenario())
-    assert (tmp_path / "pod-log").read_text() == "[rank 5] last words\n"
+    assert (tmp_path / "pod-log").read_text() == "[rank 5] last line\n"
 
 
-def test_a_late_order_for_an_epoch_that_is_over_is_ignored(ranks):
+def test_a_late_request_for_an_epoch_that_is_over_is_ignored(ranks):
     async def scenario():
         agent = Agent(grace_seconds=1)
         await agent.end(3)
-        await agent.attend(3, {0: ranks[0].pid})
+        await agent.watch(3, {0: ranks[0].pid})
         assert (await agent.heartbeat(-1)).epoch == 0
 
     asyncio.run(scenario())
@@ -55,28 +55,28 @@ def test_a_survivor_is_not_blamed_for_the_memory_that_killed_its_neighbour(ranks
     async def scenario():
         agent = Agent(grace_seconds=1)
         monkeypatch.setattr(procfs, "oom_kills", lambda: 0)
-        await agent.attend(1, {0: ranks[0].pid, 1: ranks[1].pid})
+        await agent.watch(1, {0: ranks[0].pid, 1: ranks[1].pid})
         monkeypatch.setattr(procfs, "oom_kills", lambda: 1)
         assert (await exit_of(agent, ranks[0])).out_of_memory
-        await agent.attend(2, {1: ranks[1].pid})
+        await agent.watch(2, {1: ranks[1].pid})
         assert not (await exit_of(agent, ranks[1])).out_of_memory
 
     asyncio.run(scenario())
 
 
 @pytest.mark.usefixtures("ranks")
-def test_a_job_that_hears_no_coordinator_stops_and_its_clean_exit_is_no_success(monkeypatch):
+def test_a_job_that_loses_its_coordinator_stops_and_its_clean_exit_is_no_success(monkeypatch):
     async def scenario():
         agent = Agent(grace_seconds=30)
         info = RankInfo("worker", "gloo", 1, 0, 1, 0, 1, 0, 1, "127.0.0.1")
         script = "trap 'exit 0' TERM; echo trapped; sleep 60 & wait"
         await agent.launch([info], Launch(("sh", "-c", script), Address(info.host, 1), "id", 0, 0))
-        news = await agent.heartbeat(-1)
-        while "trapped" not in news.log_tail:
-            news = await agent.heartbeat(news.serial)
+        heartbeat = await agent.heartbeat(-1)
+        while "trapped" not in heartbeat.log_tail:
+            heartbeat = await agent.heartbeat(heartbeat.serial)
         monkeypatch.setattr("kubecollective_worker.agent.actor.ORPHANED_SECONDS", 0)
-        while not news.exits:
-            news = await agent.heartbeat(news.serial)
-        return [(exit.code, exit.halted) for exit in news.exits]
+        while not heartbeat.exits:
+            heartbeat = await agent.heartbeat(heartbeat.serial)
+        return [(exit.code, exit.stopped_by_agent) for exit in heartbeat.exits]
 
     assert asyncio.run(asyncio.wait_for(scenario(), 30)) == [(0, True)]

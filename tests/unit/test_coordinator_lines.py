@@ -63,7 +63,7 @@ def test_a_report_that_could_not_be_stored_is_refused(data):
 def test_an_honest_report_is_read_even_if_a_users_error_was_not_valid_unicode():
     name = b"caf\xe9".decode(errors="surrogateescape")
     error = diagnosis.StepError(0, "ActorFailed", f"cannot load {name}", f"Traceback: {name}")
-    verdict = diagnosis.likeliest(
+    verdict = diagnosis.likeliest_cause(
         diagnosis.Evidence("a", [diagnosis.PodEvidence(placed()[0])], error)
     )
     sent = json.dumps(asdict(Report("abc", last_failure=verdict.failure))).encode()

@@ -4,10 +4,12 @@ from kubecollective_worker.backends.error_text import is_peer_error
 from kubecollective_worker.contracts.heartbeat import RankExit, RankStack
 from kubecollective_worker.contracts.protocol import MAX_LOG_TAIL, MAX_MESSAGE
 from kubecollective_worker.coordinator import diagnosis
-from kubecollective_worker.coordinator.diagnosis import Evidence, PodEvidence, Presence, StepError
+from kubecollective_worker.coordinator.diagnosis import Evidence, PodEvidence, PodHealth, StepError
 from tests.unit.builders import placed
 
-ECHO = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [10.0.0.2]:4711"
+PEER_ERROR = (
+    "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [10.0.0.2]:4711"
+)
 MISMATCH = "op.preamble.length <= op.nbytes. 32 vs 16\nFatal Python error: Aborted"
 
 
@@ -15,26 +17,36 @@ def ended(rank, code=None, log="", time=1.0, **how):
     return RankExit(rank, 100 + rank, time, code, log_tail=log, **how)
 
 
-def victim(rank, time=0.0):
-    return ended(rank, 1, ECHO, time)
+def lost_peer(rank, time=0.0):
+    return ended(rank, 1, PEER_ERROR, time)
 
 
-def evidence(*exits, second_pod=Presence.PRESENT, **more):
+def evidence(*exits, second_pod=PodHealth.HEALTHY, **more):
     """Of four ranks in two pods."""
     pods = [
-        PodEvidence(pod, presence, tuple(e for e in exits if e.rank // 2 == pod.first_rank // 2))
-        for pod, presence in zip(placed(), (Presence.PRESENT, second_pod), strict=True)
+        PodEvidence(pod, health, tuple(e for e in exits if e.rank // 2 == pod.first_rank // 2))
+        for pod, health in zip(placed(), (PodHealth.HEALTHY, second_pod), strict=True)
     ]
     return Evidence("trainer", pods, **more)
 
 
 CERTAIN = {
-    "an exit, after its victims'": (evidence(victim(0), ended(3, 7)), 3, "NonZeroExit", "with 7"),
+    "an exit, after the peer errors that it caused": (
+        evidence(lost_peer(0), ended(3, 7)),
+        3,
+        "NonZeroExit",
+        "with 7",
+    ),
     "the earlier of two": (evidence(ended(0, 1, time=2), ended(2, 1)), 2, "NonZeroExit", "with 1"),
     "a killed actor": (evidence(ended(1)), 1, "RankDied", "killed"),
-    "a signal, whatever the log says": (evidence(ended(1, 137, ECHO)), 1, "RankDied", "SIGKILL"),
+    "a signal, whatever the log says": (
+        evidence(ended(1, 137, PEER_ERROR)),
+        1,
+        "RankDied",
+        "SIGKILL",
+    ),
     "a killed actor that outlived an earlier peer": (
-        evidence(ended(1, log=ECHO)),
+        evidence(ended(1, log=PEER_ERROR)),
         1,
         "RankDied",
         "",
@@ -45,19 +57,29 @@ CERTAIN = {
         "RankCrashed",
         "Segmentation fault",
     ),
-    "no memory": (evidence(victim(0), ended(1, out_of_memory=True)), 1, "OOMKilled", "memory"),
+    "no memory": (evidence(lost_peer(0), ended(1, out_of_memory=True)), 1, "OOMKilled", "memory"),
     "a stopped process": (evidence(ended(3, frozen=True)), 3, "RankStopped", "stopped"),
-    "unequal tensors": (evidence(ended(2, log=ECHO + MISMATCH)), 2, "SizeMismatch", "32 vs 16"),
+    "unequal tensors": (
+        evidence(ended(2, log=PEER_ERROR + MISMATCH)),
+        2,
+        "SizeMismatch",
+        "32 vs 16",
+    ),
     "an eviction, not the exits that it causes": (
-        evidence(ended(3, 143), second_pod=Presence.LEAVING),
+        evidence(ended(3, 143), second_pod=PodHealth.DRAINING),
         2,
         "PodDeleted",
         "told to stop",
     ),
-    "a lost pod": (evidence(victim(0), second_pod=Presence.LOST), 2, "PodLost", "ended"),
-    "a silent pod": (evidence(victim(0), second_pod=Presence.SILENT), 2, "PodUnreachable", ""),
-    "a real exit, before a pod that is only silent": (
-        evidence(ended(0, 3), second_pod=Presence.SILENT),
+    "a lost pod": (evidence(lost_peer(0), second_pod=PodHealth.LOST), 2, "PodLost", "ended"),
+    "an unreachable pod": (
+        evidence(lost_peer(0), second_pod=PodHealth.UNREACHABLE),
+        2,
+        "PodUnreachable",
+        "",
+    ),
+    "a real exit, before a pod that is only unreachable": (
+        evidence(ended(0, 3), second_pod=PodHealth.UNREACHABLE),
         0,
         "NonZeroExit",
         "with 3",
@@ -67,22 +89,22 @@ CERTAIN = {
 
 @pytest.mark.parametrize(("found", "rank", "reason", "words"), CERTAIN.values(), ids=CERTAIN)
 def test_the_first_cause_is_named_at_once_with_its_pod_and_node(found, rank, reason, words):
-    verdict = diagnosis.certain(found)
-    failure, index = verdict.failure, rank // 2
+    cause = diagnosis.certain_cause(found)
+    failure, index = cause.failure, rank // 2
     assert (failure.role, failure.rank, failure.reason) == ("trainer", rank, reason)
     assert (failure.pod, failure.node) == (f"pod-{index}", f"node-{index}")
     assert words in failure.message
-    assert verdict.charge == (reason != "PodDeleted")
-    assert verdict.process_lost == (reason != "PodUnreachable")
-    assert diagnosis.likeliest(found) == verdict
+    assert cause.counts_as_restart == (reason != "PodDeleted")
+    assert cause.process_lost == (reason != "PodUnreachable")
+    assert diagnosis.likeliest_cause(found) == cause
 
 
 UNCERTAIN = {
-    "only victims": (evidence(victim(1, time=2), victim(2)), 2, "NonZeroExit"),
-    "a victim that aborted": (evidence(ended(1, 134, ECHO)), 1, "RankDied"),
-    "a rank that left too soon": (evidence(victim(0), ended(3, 0)), 3, "ExitedEarly"),
+    "only peer errors": (evidence(lost_peer(1, time=2), lost_peer(2)), 2, "NonZeroExit"),
+    "an abort after a peer error": (evidence(ended(1, 134, PEER_ERROR)), 1, "RankDied"),
+    "a rank that left too soon": (evidence(lost_peer(0), ended(3, 0)), 3, "ExitedEarly"),
     "a step that lost a peer": (
-        evidence(error=StepError(1, "RendezvousFailed", ECHO)),
+        evidence(error=StepError(1, "RendezvousFailed", PEER_ERROR)),
         1,
         "RendezvousFailed",
     ),
@@ -90,25 +112,30 @@ UNCERTAIN = {
 
 
 @pytest.mark.parametrize(("found", "rank", "reason"), UNCERTAIN.values(), ids=UNCERTAIN)
-def test_victims_are_blamed_only_when_no_cause_has_shown_itself(found, rank, reason):
-    assert diagnosis.certain(found) is None
-    assert diagnosis.only_victims(found)
-    failure = diagnosis.likeliest(found).failure
+def test_peer_errors_are_blamed_only_when_no_cause_has_shown_itself(found, rank, reason):
+    assert diagnosis.certain_cause(found) is None
+    assert diagnosis.only_peer_errors(found)
+    failure = diagnosis.likeliest_cause(found).failure
     assert (failure.rank, failure.reason) == (rank, reason)
 
 
 def test_nobody_is_blamed_when_nothing_went_wrong():
-    assert diagnosis.likeliest(evidence(ended(0, 0))) is None
+    assert diagnosis.likeliest_cause(evidence(ended(0, 0))) is None
 
 
-@pytest.mark.parametrize(("reason", "charge"), [("NoCUDA", False), ("ActorFailed", True)])
-def test_an_error_of_the_place_is_free_and_one_of_the_users_code_is_not(reason, charge):
-    assert diagnosis.likeliest(evidence(error=StepError(3, reason, "no"))).charge is charge
+@pytest.mark.parametrize(("reason", "counts"), [("NoCUDA", False), ("ActorFailed", True)])
+def test_an_error_of_the_users_code_counts_as_a_restart_and_one_of_the_infrastructure_does_not(
+    reason, counts
+):
+    assert (
+        diagnosis.likeliest_cause(evidence(error=StepError(3, reason, "no"))).counts_as_restart
+        is counts
+    )
 
 
 def test_a_long_error_keeps_its_start_and_a_long_log_its_end():
     error = StepError(0, "ActorFailed", "start" + "x" * 10**5, "x" * 10**5 + "end")
-    failure = diagnosis.likeliest(evidence(error=error)).failure
+    failure = diagnosis.likeliest_cause(evidence(error=error)).failure
     assert (len(failure.message), len(failure.log_tail)) == (MAX_MESSAGE, MAX_LOG_TAIL)
     assert "start" in failure.message
     assert failure.log_tail.endswith("end")
@@ -118,14 +145,14 @@ def hang(*waiting_in):
     """The failure, given the process groups in which each rank waits."""
     ranks = [RankStack(n, line=f"a.py:{n}", waiting_in=w) for n, w in enumerate(waiting_in)]
     pods = [PodEvidence(pod) for pod in placed(len(ranks) // 2)]
-    return diagnosis.likeliest(Evidence("trainer", pods, hung=ranks, hang_seconds=60)).failure
+    return diagnosis.likeliest_cause(Evidence("trainer", pods, hung=ranks, hang_seconds=60)).failure
 
 
 ALL, LEFT, RIGHT = {"all": (0, 1, 2, 3)}, {"left": (0, 1)}, {"right": (2, 3)}
 HANGS = {
     "one rank skipped the collective": ((ALL, ALL, {}, ALL), [2]),
     "two did": (({}, ALL, ALL, {}), [0, 3]),
-    "a late rank that itself waits is a victim": ((ALL, ALL, RIGHT, {}), [3]),
+    "a late rank that itself waits is not the cause": ((ALL, ALL, RIGHT, {}), [3]),
     "a rank that nobody waits for is innocent": (({}, {}, RIGHT, {}), [3]),
     "ranks wait for each other in two groups": ((LEFT, ALL, ALL, ALL), [0, 1]),
     "every rank entered": ((ALL, ALL, ALL, ALL), []),
@@ -149,7 +176,7 @@ def test_a_hang_among_4096_ranks_names_a_few_and_counts_the_rest():
 @pytest.mark.parametrize(
     ("text", "peer_error"),
     [
-        (ECHO, True),
+        (PEER_ERROR, True),
         ("[gloo/transport/tcp/pair.cc:537] Read error [10.0.0.2]:1: Connection reset", True),
         ("DistNetworkError: Failed to recv, got 0 bytes.", True),
         ("ncclRemoteError: A call failed possibly due to a network error", True),
@@ -163,14 +190,17 @@ def test_only_an_error_that_says_a_peer_went_away_is_a_peer_error(text, peer_err
 
 
 def test_a_job_that_its_agents_stopped_is_nobodys_fault():
-    assert diagnosis.likeliest(evidence(ended(0, 143, halted=True), victim(2))) is None
+    assert (
+        diagnosis.likeliest_cause(evidence(ended(0, 143, stopped_by_agent=True), lost_peer(2)))
+        is None
+    )
 
 
 def test_torchs_own_timeout_blames_the_rank_that_the_others_waited_for():
     log = "Watchdog caught collective operation timeout: WorkNCCL(SeqNum=7)"
     waiters = [ended(rank, 134, log) for rank in (0, 1, 3)]
     places = [RankStack(rank, line=f"train.py:{rank}") for rank in range(4)]
-    assert diagnosis.certain(evidence(*waiters)) is None
-    failure = diagnosis.likeliest(evidence(*waiters, hung=places)).failure
+    assert diagnosis.certain_cause(evidence(*waiters)) is None
+    failure = diagnosis.likeliest_cause(evidence(*waiters, hung=places)).failure
     assert (failure.reason, failure.rank) == ("Hang", 2)
     assert failure.message.endswith("timed out. These did not enter it: rank 2 at train.py:2")

@@ -12,14 +12,14 @@ from kubecollective_worker.coordinator.state_machine import (
     FINAL,
     FORMING,
     LIVE,
-    Alarm,
-    Blamed,
     Configured,
+    Diagnosed,
     Done,
+    EpochBroken,
     LinkBroken,
     LinkFormed,
+    MembershipChanged,
     Reset,
-    RosterChanged,
     Tick,
 )
 from tests.unit.builders import desired, desired_link, desired_role, failure
@@ -32,11 +32,11 @@ class Run:
 
     def __init__(self, *roles, **fields):
         self.state, self.now = state_machine.State(), 0.0
-        #: The rosters on which each role has passed a verification, and in which epoch last.
+        #: The memberships on which each role has passed a verification, and in which epoch last.
         self._verified = {}
         self.send(Configured(desired(*roles, **fields)))
         for name in self.state.roles:
-            self.send(RosterChanged(name, "first"))
+            self.send(MembershipChanged(name, "first"))
 
     @property
     def role(self):
@@ -57,9 +57,9 @@ class Run:
             self.send(LinkFormed(name, link.epoch, "10.0.0.2:6"))
         return steps
 
-    def fail(self, cause=None, charge=True):
-        self.send(Alarm("worker", self.role.epoch))
-        self.send(Blamed("worker", self.role.epoch, cause or failure(), charge))
+    def fail(self, cause=None, counts_as_restart=True):
+        self.send(EpochBroken("worker", self.role.epoch))
+        self.send(Diagnosed("worker", self.role.epoch, cause or failure(), counts_as_restart))
 
     def wait(self, seconds):
         self.now += seconds
@@ -67,9 +67,9 @@ class Run:
 
     def _check(self, before, event, after):
         granted = range(after.desired.first_epoch, after.desired.epoch_limit + 1)
-        charged = isinstance(event, Blamed) and event.charge
-        assert before.charged <= after.charged <= before.charged + charged
-        assert after.charged <= max(before.charged, after.desired.charge_limit)
+        counts = isinstance(event, Diagnosed) and event.counts_as_restart
+        assert before.counted_restarts <= after.counted_restarts <= before.counted_restarts + counts
+        assert after.counted_restarts <= max(before.counted_restarts, after.desired.charge_limit)
         epochs = [
             each.epoch for each in (*after.roles.values(), *after.links.values()) if each.epoch
         ]
@@ -83,12 +83,12 @@ class Run:
             elif old.step not in LIVE:
                 assert role.step not in LIVE, "an epoch that was over has come back"
             elif role.step in LIVE:
-                assert role.roster == old.roster, "the pods changed within an epoch"
+                assert role.membership == old.membership, "the pods changed within an epoch"
             if old.step is Step.VERIFYING and event == Done(name, old.epoch, old.step):
-                self._verified[name] = (old.roster, old.epoch)
+                self._verified[name] = (old.membership, old.epoch)
             if role.step is Step.READY:
-                roster, epoch = self._verified[name]
-                assert roster == role.roster != ""
+                membership, epoch = self._verified[name]
+                assert membership == role.membership != ""
                 assert epoch == role.epoch or state_machine.desired_role(after, name).command
             assert old.step not in FINAL or role.step in FINAL
         for wanted in after.desired.links:
@@ -115,7 +115,9 @@ def test_a_role_waits_when_its_epochs_are_used_up_and_goes_on_with_more():
 
 
 @pytest.mark.parametrize(
-    "late", [Done("worker", 1, Step.PREPARING), Alarm("worker", 1), Alarm("nobody", 2)], ids=repr
+    "late",
+    [Done("worker", 1, Step.PREPARING), EpochBroken("worker", 1), EpochBroken("nobody", 2)],
+    ids=repr,
 )
 def test_an_event_of_an_older_epoch_or_another_role_changes_nothing(late):
     run = Run()
@@ -144,26 +146,30 @@ def test_a_reset_skips_the_back_off_replaces_the_processes_and_costs_nothing():
     run.fail()
     run.fail()
     run.send(Reset("worker"))
-    assert (run.role.step, run.role.fresh, run.state.charged) == (Step.PREPARING, True, 2)
+    assert (run.role.step, run.role.replace_processes, run.state.counted_restarts) == (
+        Step.PREPARING,
+        True,
+        2,
+    )
     run.form()
-    assert not run.role.fresh
+    assert not run.role.replace_processes
 
 
-def test_a_reset_during_an_inquest_does_not_lose_the_blame():
+def test_a_reset_during_a_diagnosis_does_not_lose_the_failure():
     run = Run()
-    run.send(Alarm("worker", 1))
+    run.send(EpochBroken("worker", 1))
     run.send(Reset("worker"))
-    run.send(Blamed("worker", 1, failure(), True))
-    assert (run.state.last_failure, run.role.fresh) == (failure(), True)
+    run.send(Diagnosed("worker", 1, failure(), True))
+    assert (run.state.last_failure, run.role.replace_processes) == (failure(), True)
 
 
 def test_a_job_is_verified_again_only_on_other_pods():
     run = Run(JOB)
     run.form()
-    run.fail(charge=False)
+    run.fail(counts_as_restart=False)
     assert run.form() == [Step.LAUNCHING]
-    run.send(RosterChanged("worker", "second"))
-    run.send(Blamed("worker", run.role.epoch, None))
+    run.send(MembershipChanged("worker", "second"))
+    run.send(Diagnosed("worker", run.role.epoch, None))
     assert run.form() == list(FORMING)
 
 
@@ -184,9 +190,9 @@ def random_event(chance, state):
     events = {
         Done(name, epoch, role.step): 1 if role.step is Step.READY else 50,
         Done(name, epoch, chance.choice([*FORMING, Step.STOPPING])): 5,
-        Alarm(name, epoch): 6,
-        Blamed(name, epoch, cause, chance.random() < 0.5): 15,
-        RosterChanged(name, chance.choice(["", "first", "first", "second"])): 5,
+        EpochBroken(name, epoch): 6,
+        Diagnosed(name, epoch, cause, chance.random() < 0.5): 15,
+        MembershipChanged(name, chance.choice(["", "first", "first", "second"])): 5,
         Reset(name): 3,
         Configured(more): 3,
         Tick(): 5,
@@ -216,8 +222,8 @@ def test_any_order_of_events_is_safe_and_once_faults_end_every_role_is_ready_or_
 
     run.send(Configured(replace(run.state.desired, epoch_limit=10_000)))
     for name in run.state.roles:
-        run.send(RosterChanged(name, "last"))
-        run.send(Blamed(name, run.state.roles[name].epoch, None))
+        run.send(MembershipChanged(name, "last"))
+        run.send(Diagnosed(name, run.state.roles[name].epoch, None))
     run.wait(state_machine.LONGEST_BACKOFF)
     run.form()
     steps = {role.step for role in run.state.roles.values()} - {Step.SUCCEEDED}
@@ -234,7 +240,7 @@ def test_any_order_of_events_is_safe_and_once_faults_end_every_role_is_ready_or_
 
 
 @pytest.mark.parametrize(("replicas", "size"), [(1, 2), (7, 3), (512, 8), (4096, 1), (1, 4096)])
-def test_one_rank_of_thousands_is_named_whenever_its_news_comes_and_charged_once(replicas, size):
+def test_one_rank_of_thousands_is_named_whenever_its_exit_arrives_and_counted_once(replicas, size):
     chance = random.Random(replicas)
     role = desired_role(replicas=replicas, ranks_per_pod=size, command=JOB.command)
     run = Run(role)
@@ -242,19 +248,19 @@ def test_one_rank_of_thousands_is_named_whenever_its_news_comes_and_charged_once
     culprit = chance.randrange(replicas * size)
 
     def exit_of(rank):
-        words = "ValueError: bad batch" if rank == culprit else "Connection closed by peer"
-        # The clocks of the pods disagree, so a victim may seem to have died first.
-        return RankExit(rank, rank, chance.random(), code=1, log_tail=words)
+        log = "ValueError: bad batch" if rank == culprit else "Connection closed by peer"
+        # The clocks of the pods disagree, so a rank with a peer error may seem to have died first.
+        return RankExit(rank, rank, chance.random(), code=1, log_tail=log)
 
     exits = {pod: tuple(exit_of(pod.first_rank + n) for n in range(size)) for pod in role.pods}
-    heard_in_round = {pod: chance.randrange(4) for pod in role.pods}
+    arrives_in_round = {pod: chance.randrange(4) for pod in role.pods}
     for turn in range(4):
-        news = {pod: exits[pod] for pod in role.pods if heard_in_round[pod] <= turn}
-        pods = [diagnosis.PodEvidence(pod, exits=news.get(pod, ())) for pod in role.pods]
-        run.send(Alarm("worker", 1))
-        if verdict := diagnosis.certain(diagnosis.Evidence("worker", pods)):
-            run.send(Blamed("worker", 1, verdict.failure, verdict.charge))
+        received = {pod: exits[pod] for pod in role.pods if arrives_in_round[pod] <= turn}
+        pods = [diagnosis.PodEvidence(pod, exits=received.get(pod, ())) for pod in role.pods]
+        run.send(EpochBroken("worker", 1))
+        if found := diagnosis.certain_cause(diagnosis.Evidence("worker", pods)):
+            run.send(Diagnosed("worker", 1, found.failure, found.counts_as_restart))
     named = run.state.last_failure
     assert (named.rank, named.pod) == (culprit, role.pods[culprit // size].name)
     run.form()
-    assert (run.state.charged, run.role.step, run.role.epoch) == (1, Step.READY, 2)
+    assert (run.state.counted_restarts, run.role.step, run.role.epoch) == (1, Step.READY, 2)

@@ -61,8 +61,8 @@ class Coordinator:
         alive = {pod.uid for pod in self.world.pods if not pod.leaving}
         for wanted in self.state.desired.roles if self.state.desired else ():
             joined = sum(pod.uid in alive for pod in wanted.pods) == wanted.replicas
-            roster = placement_digest(wanted.pods) if joined else ""
-            self.send(state_machine.RosterChanged(wanted.name, roster))
+            membership = placement_digest(wanted.pods) if joined else ""
+            self.send(state_machine.MembershipChanged(wanted.name, membership))
         return alive
 
     def work(self):
@@ -70,7 +70,7 @@ class Coordinator:
         alive = self._look_at_pods()
         for wanted in self.state.desired.roles if self.state.desired else ():
             role = self.state.roles[wanted.name]
-            if role.step is Step.INQUEST:
+            if role.step is Step.DIAGNOSING:
                 self.blame(wanted.name, self._lost_pod(wanted, alive), charge=False)
             elif role.step not in (Step.READY, self.world.stuck_at):
                 self.send(
@@ -88,8 +88,10 @@ class Coordinator:
 
     def blame(self, role, failure, charge=True):
         epoch = self.state.roles[role].epoch
-        self.send(state_machine.Alarm(role, epoch))
-        self.send(state_machine.Blamed(role, epoch, replace(failure, time=self.world.now), charge))
+        self.send(state_machine.EpochBroken(role, epoch))
+        self.send(
+            state_machine.Diagnosed(role, epoch, replace(failure, time=self.world.now), charge)
+        )
 
     def report(self):
         state = self.state
@@ -98,25 +100,25 @@ class Coordinator:
                 name=name,
                 step=role.step,
                 epoch=role.epoch,
-                joined=bool(role.roster),
+                joined=bool(role.membership),
                 placement=placement_digest(state_machine.desired_role(state, name).pods),
                 master_address=role.master,
                 verification=role.verification,
-                trouble=role.trouble,
+                trouble=role.failure,
                 abandoned=self.abandoned,
             )
             for name, role in state.roles.items()
         )
         applied = state.desired.digest if state.desired else ""
         links = tuple(
-            LinkReport(name, link.step, link.epoch, link.master, link.trouble)
+            LinkReport(name, link.step, link.epoch, link.master, link.error)
             for name, link in state.links.items()
         )
         return Report(
             instance=self.instance,
             applied=applied,
             epoch=state.epoch,
-            charged=state.charged,
+            charged=state.counted_restarts,
             last_failure=state.last_failure,
             roles=roles,
             links=links,

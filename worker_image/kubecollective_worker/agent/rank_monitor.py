@@ -1,4 +1,4 @@
-"""One rank's process, as its pod's agent sees it from outside."""
+"""Watches one rank's process from outside: its exit, its output, its stalls and its stack."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ _KILLED = 137
 
 
 class RankMonitor:
-    """A rank actor, or with `job`, the process tree of a rank's command."""
+    """Watches a rank actor, or with `job`, the process tree of a rank's command."""
 
     def __init__(self, rank: int, pid: int, log: Log, job: Process | None = None) -> None:
         self.rank, self.pid, self.log, self.job = rank, pid, log, job
         self.exit: RankExit | None = None
-        self.halted = False
+        self.stopped_by_agent = False
         self._frozen_since: float | None = None
         self._call = (0, 0)
         #: What NCCL logs in an actor, where it is asked to tell how it connects.
@@ -37,7 +37,7 @@ class RankMonitor:
         self.begin_epoch()
 
     def begin_epoch(self) -> None:
-        """What befell the pod in an earlier epoch explains nothing in this one."""
+        """Forget the OOM kills and stalls of earlier epochs, which explain nothing in this one."""
         self._oom_kills = procfs.oom_kills()
         self._stall: tuple[object, float] | None = None
 
@@ -48,8 +48,8 @@ class RankMonitor:
         states = [procfs.state(pid) for pid in self._tree]
         code = self.job.wait(0) if self.job else None
         if code is not None or (not self.job and states == ["dead"]):
-            starved = code in (None, _KILLED) and procfs.oom_kills() > self._oom_kills
-            self.exit = self._exit(code=code, out_of_memory=starved)
+            oom_killed = code in (None, _KILLED) and procfs.oom_kills() > self._oom_kills
+            self.exit = self._exit(code=code, out_of_memory=oom_killed)
         elif "stopped" not in states:
             self._frozen_since = None
         elif self._frozen_since is None:
@@ -87,7 +87,7 @@ class RankMonitor:
             self._call = await self.ask("call") or self._call
         return self._call[1] if self._call[0] == call else None
 
-    async def whereabouts(self) -> RankStack:
+    async def stacks(self) -> RankStack:
         pid = self._working_pid()
         answer = await _ask(pid, ["whereabouts"]) or {"frames": await _dumped_frames(pid)}
         frames = [stack.Frame(*frame) for frame in answer["frames"]]
@@ -105,7 +105,14 @@ class RankMonitor:
 
     def _exit(self, **how: Any) -> RankExit:
         tail = self.log.tail()
-        return RankExit(self.rank, self.pid, time.time(), halted=self.halted, log_tail=tail, **how)
+        return RankExit(
+            self.rank,
+            self.pid,
+            time.time(),
+            stopped_by_agent=self.stopped_by_agent,
+            log_tail=tail,
+            **how,
+        )
 
     def _working_pid(self) -> int:
         """The process that uses torch: one below a job's script or below an actor, or the actor."""

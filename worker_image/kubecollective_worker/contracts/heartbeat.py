@@ -19,12 +19,15 @@ class RankExit:
     out_of_memory: bool = False
     frozen: bool = False
     #: The agent stopped it, so its exit code says nothing of the job.
-    halted: bool = False
+    stopped_by_agent: bool = False
     log_tail: str = ""
 
 
 @dataclass(frozen=True)
 class Heartbeat:
+    """The state of a pod and its ranks."""
+
+    #: Grows when the epoch, the exits or `draining` change.
     serial: int = 0
     #: The epoch whose processes the agent is watching.
     epoch: int = 0
@@ -33,13 +36,13 @@ class Heartbeat:
     draining: bool = False
     #: The longest that a rank has waited in one collective.
     stalled_seconds: float = 0.0
-    #: The last words of the pod's first rank, in case this heartbeat is the pod's last.
+    #: The end of the log of the pod's first rank, in case this heartbeat is the pod's last.
     log_tail: str = ""
 
 
 @dataclass(frozen=True)
 class RankStack:
-    """Where one rank is."""
+    """One rank's stack, and the collectives that it waits in."""
 
     rank: int
     #: The main thread's stack, outermost first.

@@ -130,7 +130,7 @@ class Step(str, Enum):
     LAUNCHING = "Launching"
     READY = "Ready"
     #: Something broke, and the evidence is being gathered.
-    INQUEST = "Inquest"
+    DIAGNOSING = "Inquest"
     SUCCEEDED = "Succeeded"
     FAILED = "Failed"
     STOPPING = "Stopping"

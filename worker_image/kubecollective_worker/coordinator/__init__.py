@@ -1,1 +1,5 @@
-"""The coordinator of one group: a pure state machine, and a shell that talks to Ray."""
+"""The process in a group's head pod that forms its roles and links, and heals them.
+
+`state_machine` and `diagnosis` decide, and are pure. `coordinator`, the runners and `epoch` act on
+their decisions, through the interface in `actor_runtime`. `server` has the HTTP routes.
+"""

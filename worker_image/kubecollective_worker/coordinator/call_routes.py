@@ -1,4 +1,4 @@
-"""The coordinator's end of a client's connection. `wire` describes the messages."""
+"""The WebSocket route on which clients make calls. `contracts.websocket` has the messages."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ from kubecollective_worker.sequencing.output import OMISSION
 from kubecollective_worker.sequencing.sequencer import Listener, Sequencer
 
 #: A client that answers no ping for this long is gone, though its connection never closed.
-SILENCE_SECONDS = 60.0
+CLIENT_TIMEOUT_SECONDS = 60.0
 
 
 def add_routes(
-    app: web.Application, lookup: Callable[[str], Ranks], meetings: MultiRoleCalls | None = None
+    app: web.Application, lookup: Callable[[str], Ranks], multi_role: MultiRoleCalls | None = None
 ) -> Callable[[], float]:
-    """Returns a function that tells when any role last had a call.
+    """Add the route, and return a function that tells when any role last had a call.
 
     `lookup` must give the same object for as long as a role lasts, under any of its names.
     """
@@ -39,8 +39,8 @@ def add_routes(
         return sequencers[id(ranks)]
 
     def submit(role: str, call: Call, listener: Listener) -> asyncio.Future[CallResult]:
-        if call.step and meetings:
-            return meetings.submit(call, sequencer_for(role), listener)
+        if call.step and multi_role:
+            return multi_role.submit(call, sequencer_for(role), listener)
         return sequencer_for(role).submit(call, listener)
 
     async def serve(request: web.Request) -> web.WebSocketResponse:
@@ -50,20 +50,20 @@ def add_routes(
         await socket.prepare(request)
         sockets.add(socket)
         try:
-            await _Session(socket, partial(submit, request.query.get("role", ""))).serve()
+            await _ClientConnection(socket, partial(submit, request.query.get("role", ""))).serve()
         finally:
             sockets.discard(socket)
         return socket
 
-    async def hang_up(_: web.Application) -> None:
+    async def close_sockets(_: web.Application) -> None:
         await asyncio.gather(*(socket.close(code=WSCloseCode.GOING_AWAY) for socket in sockets))
 
     app.router.add_get(websocket.CALLS_PATH, serve)
-    app.on_shutdown.append(hang_up)
+    app.on_shutdown.append(close_sockets)
     return lambda: max((each.last_call() for each in sequencers.values()), default=0.0)
 
 
-class _Session:
+class _ClientConnection:
     """One connection. Sending goes through a queue, so a slow client never holds up the ranks."""
 
     def __init__(
@@ -73,17 +73,17 @@ class _Session:
     ) -> None:
         self._socket = socket
         self._submit = submit
-        self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
+        self._send_queue: asyncio.Queue[bytes] = asyncio.Queue()
         self._unsent = 0
         #: The ranks whose output was dropped because the client reads too slowly.
         self._dropped: set[int] = set()
         self._code: Mapping[str, bytes] = {}
         self._answer: asyncio.Future[CallResult] | None = None
         self._wants_epoch = False
-        self._heard = asyncio.get_running_loop().time()
+        self._last_received = asyncio.get_running_loop().time()
 
     async def serve(self) -> None:
-        tasks = [asyncio.create_task(work) for work in (self._read(), self._write(), self._watch())]
+        tasks = [asyncio.create_task(work) for work in (self._read(), self._write(), self._ping())]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()
@@ -101,10 +101,10 @@ class _Session:
         if self._unsent > MAX_UNSENT_OUTPUT_BYTES:
             self._dropped.add(rank)
         else:
-            self._admit_drops()
+            self._report_dropped_output()
             self._send(websocket.encode(websocket.OUTPUT, [data], rank=rank))
 
-    def _admit_drops(self) -> None:
+    def _report_dropped_output(self) -> None:
         while self._dropped:
             self._send(websocket.encode(websocket.OUTPUT, [OMISSION], rank=self._dropped.pop()))
 
@@ -112,7 +112,7 @@ class _Session:
         async for frame in self._socket:
             if frame.type is not WSMsgType.BINARY:
                 return
-            self._heard = asyncio.get_running_loop().time()
+            self._last_received = asyncio.get_running_loop().time()
             try:
                 self._receive(websocket.decode(frame.data))
             except RoleUnavailable as error:
@@ -132,30 +132,30 @@ class _Session:
             self._code = call.code
             self._wants_epoch = call.seen_epoch is None
             self._answer = self._submit(call, self)
-            self._answer.add_done_callback(self._conclude)
+            self._answer.add_done_callback(self._send_result)
 
-    def _conclude(self, answer: asyncio.Future[CallResult]) -> None:
+    def _send_result(self, answer: asyncio.Future[CallResult]) -> None:
         self._answer = None
         if not answer.cancelled():
-            self._admit_drops()
+            self._report_dropped_output()
             self._send(websocket.encode_result(answer.result()))
 
     def _send(self, data: bytes) -> None:
         self._unsent += len(data)
-        self._outbox.put_nowait(data)
+        self._send_queue.put_nowait(data)
 
     async def _write(self) -> None:
         with contextlib.suppress(ConnectionError):
             while True:
-                data = await self._outbox.get()
+                data = await self._send_queue.get()
                 await self._socket.send_bytes(data)
                 self._unsent -= len(data)
                 del data
 
-    async def _watch(self) -> None:
+    async def _ping(self) -> None:
         while True:
             await asyncio.sleep(websocket.PING_SECONDS)
             if self._answer:
-                if asyncio.get_running_loop().time() - self._heard > SILENCE_SECONDS:
+                if asyncio.get_running_loop().time() - self._last_received > CLIENT_TIMEOUT_SECONDS:
                     return
                 self._send(websocket.encode(websocket.PING))

@@ -1,4 +1,4 @@
-"""The coordinator of one group: feeds events to the state machine, and the roles follow it."""
+"""Feeds events to the state machine, passes its state to the roles and links, and reports it."""
 
 from __future__ import annotations
 
@@ -30,6 +30,8 @@ _log = logging.getLogger(__name__)
 
 
 class Coordinator:
+    """Runs one group. It lives in one event loop."""
+
     def __init__(self, runtime: ActorRuntime) -> None:
         self.report = Report(instance=secrets.token_hex(8))
         self.roles: dict[str, RoleRunner] = {}
@@ -39,7 +41,7 @@ class Coordinator:
         self._state = state_machine.State()
         self._placements: dict[str, str] = {}
         self._events: collections.deque[state_machine.Event] = collections.deque()
-        self._sending = False
+        self._batching = False
         self._reported = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
 
@@ -55,29 +57,29 @@ class Coordinator:
                 link = self._links[wanted.name] = LinkRunner(wanted, self.roles, self.send)
                 for member in link.roles.values():
                     member.ended_links[link.name] = 0
-                    member.link_breakers.append(link.abandon)
-        # The rosters change in the same batch, so no report pairs new pods with an old Ready.
+                    member.abandon_link_callbacks.append(link.abandon)
+        # The memberships change in the same batch, so no report pairs new pods with an old Ready.
         self._events.append(state_machine.Configured(desired))
-        self._sending = True
+        self._batching = True
         try:
             for role in desired.roles:
                 self.roles[role.name].configure(desired, role)
         finally:
-            self._sending = False
+            self._batching = False
         self.send(state_machine.Tick())
 
     def send(self, event: state_machine.Event) -> None:
         self._events.append(event)
-        if self._sending:
+        if self._batching:
             return
         loop = asyncio.get_running_loop()
         now = loop.time()
         while self._events:
             self._state = state_machine.advance(self._state, self._events.popleft(), now)
         for name in self._state.roles:
-            self.roles[name].follow(self._state)
+            self.roles[name].apply(self._state)
         for name in self._state.links:
-            self._links[name].follow(self._state)
+            self._links[name].apply(self._state)
         self._wake_after_backoff(loop, now)
         self._publish()
 
@@ -96,6 +98,7 @@ class Coordinator:
         return role
 
     async def next_report(self, after: int, seconds: float) -> Report:
+        """The report, once its serial is no longer `after`, or after `seconds`."""
         if self.report.serial == after:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._reported.wait(), seconds)
@@ -114,12 +117,15 @@ class Coordinator:
         return [link for link in self._links.values() if link.roles.keys() <= set(roles)]
 
     async def stop_when_idle(self, last_call: Callable[[], float]) -> None:
-        """The coordinator stops by itself, so that no call can begin after it has said so."""
+        """Stop the group once it has had no call for `idle_seconds`.
+
+        The operator does not do this, because a call could then begin after the report of idleness.
+        """
         while not self._is_idle(last_call()):
             await self.next_report(self.report.serial, seconds=1)
         self._idle = True
         for role in self.roles.values():
-            role.farewell = ", because the group was idle. Call again to bring it back"
+            role.stop_reason = ", because the group was idle. Call again to bring it back"
         await self.stop()
 
     def _is_idle(self, last_call: float) -> bool:
@@ -150,11 +156,11 @@ class Coordinator:
             before,
             applied=state.desired.digest if state.desired else "",
             epoch=state.epoch,
-            charged=state.charged,
+            charged=state.counted_restarts,
             last_failure=state.last_failure,
             roles=tuple(self._role_report(name, role) for name, role in state.roles.items()),
             links=tuple(
-                LinkReport(name, link.step, link.epoch, link.master, link.trouble)
+                LinkReport(name, link.step, link.epoch, link.master, link.error)
                 for name, link in state.links.items()
             ),
             idle=self._idle,
@@ -166,21 +172,21 @@ class Coordinator:
         earlier = {(role.name, role.epoch, role.step) for role in before.roles}
         for role in report.roles:
             if (role.name, role.epoch, role.step) not in earlier:
-                _log.info("Role %s, epoch %d: %s", role.name, role.epoch, role.step.value)
+                _log.info("Role %s, epoch %d: %s", role.name, role.epoch, role.step.name.title())
         self.report = replace(report, serial=before.serial + 1)
         self._reported.set()
         self._reported = asyncio.Event()
 
     def _role_report(self, name: str, role: state_machine.RoleState) -> RoleReport:
-        lines = self.roles[name].lines
+        monitors = self.roles[name].monitors
         return RoleReport(
             name=name,
             step=role.step,
             epoch=role.epoch,
-            joined=bool(role.roster),
+            joined=bool(role.membership),
             placement=self._placements[name],
             master_address=role.master,
             verification=role.verification,
-            trouble=role.trouble,
-            abandoned=tuple(uid for uid, line in lines.items() if line.abandoned),
+            trouble=role.failure,
+            abandoned=tuple(uid for uid, monitor in monitors.items() if monitor.abandoned),
         )

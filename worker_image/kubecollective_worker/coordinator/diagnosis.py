@@ -1,4 +1,11 @@
-"""Names the first cause of a broken formation, and not its victims. All of it is pure."""
+"""Finds the first cause of a broken epoch, and says whether it counts toward `maxRestarts`.
+
+When one rank fails, the others fail too, with peer errors such as a closed connection. Those are
+blamed only if no cause shows itself. All functions here are pure: `epoch` gathers the evidence.
+
+To add a kind of failure, put its reason in `COUNTS_AS_RESTART`, and recognize it in the function
+that the table names for its kind of evidence.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +16,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 
 from kubecollective_worker.backends.error_text import is_peer_error, is_timeout
+from kubecollective_worker.contracts.errors import FormationError
 from kubecollective_worker.contracts.heartbeat import RankExit, RankStack
 from kubecollective_worker.contracts.protocol import (
     DEVICE_FAILED,
@@ -18,36 +26,62 @@ from kubecollective_worker.contracts.protocol import (
     DesiredPod,
     FailureReport,
 )
+from kubecollective_worker.contracts.ranks import name_ranks
+from kubecollective_worker.fabric.findings import SlowNode, rate
+
+RENDEZVOUS_TIMEOUT = "RendezvousTimeout"
+
+#: Every reason that a coordinator reports, and whether it counts toward `maxRestarts`. Those that
+#: do not are infrastructure failures, which are retried until the infrastructure is mended.
+COUNTS_AS_RESTART = {
+    # From a pod's health, in `_diagnose_pod`.
+    "PodDeleted": False,
+    "PodLost": True,
+    "PodUnreachable": True,
+    # From how a rank's process ended, in `_exit_reason`.
+    "ExitedEarly": True,
+    "NonZeroExit": True,
+    "OOMKilled": True,
+    "RankCrashed": True,
+    "RankDied": True,
+    "RankStopped": True,
+    "SizeMismatch": True,
+    # From the ranks' stacks, in `_diagnose_hang`.
+    "Hang": True,
+    # From a step that took too long, in `step_timeout`, or measured too little, in `slow_fabric`.
+    RENDEZVOUS_TIMEOUT: False,
+    SLOW_FABRIC: False,
+    # From a `FormationError` that a rank raised, in `step_error`. A reason not listed here counts.
+    "ActorFailed": True,
+    DEVICE_FAILED: True,
+    "NoCUDA": False,
+    "NoTorch": False,
+    "RendezvousFailed": False,
+    "VerificationFailed": False,
+}
 
 _ABORTED = 128 + signal.SIGABRT
 _FATAL = re.compile(r"^Fatal Python error: (.*)$", re.MULTILINE)
 _SIZE_MISMATCH = re.compile(r"op\.preamble\.length <= op\.nbytes\.? ?(\d+ vs \d+)?")
-#: Errors of the place, not of the work. The group waits for the place to be mended.
-_UNCHARGED = (
-    "NoCUDA",
-    "NoTorch",
-    "RendezvousFailed",
-    "RendezvousTimeout",
-    "VerificationFailed",
-    SLOW_FABRIC,
-)
 _NAMED_RANKS = 8
 
 
-class Presence(Enum):
-    PRESENT = "present"
+class PodHealth(Enum):
+    """A worker pod's state, as its agent's heartbeats show it."""
+
+    HEALTHY = "healthy"
     #: Kubernetes is stopping the pod: a deletion, an eviction or a preemption.
-    LEAVING = "leaving"
+    DRAINING = "draining"
     #: The connection to the agent broke.
     LOST = "lost"
     #: The agent's heartbeats stopped.
-    SILENT = "silent"
+    UNREACHABLE = "unreachable"
 
 
 @dataclass(frozen=True)
 class PodEvidence:
     pod: DesiredPod
-    presence: Presence = Presence.PRESENT
+    health: PodHealth = PodHealth.HEALTHY
     exits: tuple[RankExit, ...] = ()
     log_tail: str = ""
 
@@ -65,6 +99,8 @@ class StepError:
 
 @dataclass(frozen=True)
 class Evidence:
+    """All that is known of a broken epoch so far."""
+
     role: str
     #: In rank order.
     pods: Sequence[PodEvidence]
@@ -75,36 +111,40 @@ class Evidence:
 
     @property
     def exits(self) -> list[RankExit]:
-        """In order of time, without those that the agents brought about."""
-        exits = (exit for pod in self.pods for exit in pod.exits if not exit.halted)
+        """The ranks' exits in order of time, without those that the agents brought about."""
+        exits = (exit for pod in self.pods for exit in pod.exits if not exit.stopped_by_agent)
         return sorted(exits, key=lambda exit: exit.time)
 
 
 @dataclass(frozen=True)
 class Diagnosis:
     failure: FailureReport
-    charge: bool = True
     #: Whether the blamed rank's process is certainly gone.
     process_lost: bool = False
 
+    @property
+    def counts_as_restart(self) -> bool:
+        return COUNTS_AS_RESTART.get(self.failure.reason, True)
 
-def certain(evidence: Evidence) -> Diagnosis | None:
+
+def certain_cause(evidence: Evidence) -> Diagnosis | None:
     """The cause, if no evidence that is still on its way could explain it."""
-    for presence in (Presence.LEAVING, Presence.LOST):
-        if pod := next((p for p in evidence.pods if p.presence is presence), None):
-            return _pod_verdict(evidence, pod)
-    causes = (exit for exit in evidence.exits if exit.code != 0 and not _is_victim(exit))
+    for health in (PodHealth.DRAINING, PodHealth.LOST):
+        if pod := next((p for p in evidence.pods if p.health is health), None):
+            return _diagnose_pod(evidence, pod)
+    causes = (exit for exit in evidence.exits if exit.code != 0 and not _failed_from_peer(exit))
     if exit := next(causes, None):
-        return _exit_verdict(evidence, exit)
-    if pod := next((p for p in evidence.pods if p.presence is Presence.SILENT), None):
-        return _pod_verdict(evidence, pod)
+        return _diagnose_exit(evidence, exit)
+    if pod := next((p for p in evidence.pods if p.health is PodHealth.UNREACHABLE), None):
+        return _diagnose_pod(evidence, pod)
     return None
 
 
-def only_victims(evidence: Evidence) -> bool:
-    """Whether the evidence points at a cause that has not shown itself yet."""
-    echoed = evidence.error is not None and is_peer_error(evidence.error.message)
-    return echoed or any(_is_victim(exit) for exit in evidence.exits)
+def only_peer_errors(evidence: Evidence) -> bool:
+    """Whether there are peer errors, which point at a cause that has not shown itself yet."""
+    if evidence.error and is_peer_error(evidence.error.message):
+        return True
+    return any(_failed_from_peer(exit) for exit in evidence.exits)
 
 
 def timed_out(evidence: Evidence) -> bool:
@@ -112,24 +152,48 @@ def timed_out(evidence: Evidence) -> bool:
     return any(is_timeout(exit.log_tail) for exit in evidence.exits if exit.code != 0)
 
 
-def likeliest(evidence: Evidence) -> Diagnosis | None:
-    """The best explanation once every pod has been heard. None if nothing went wrong."""
-    if verdict := certain(evidence):
-        return verdict
+def likeliest_cause(evidence: Evidence) -> Diagnosis | None:
+    """The best explanation once every pod has answered. None if nothing went wrong."""
+    if found := certain_cause(evidence):
+        return found
     if evidence.hung:
-        return _hang_verdict(evidence)
-    if any(exit.halted for pod in evidence.pods for exit in pod.exits):
-        return None  # The job stopped itself, because it had heard nothing from the coordinator.
+        return _diagnose_hang(evidence)
+    if any(exit.stopped_by_agent for pod in evidence.pods for exit in pod.exits):
+        return None  # An agent stopped the job, because it had lost its coordinator.
     if failed := [exit for exit in evidence.exits if exit.code != 0]:
         early = [exit for exit in evidence.exits if exit.code == 0]
-        return _exit_verdict(evidence, (early or failed)[0])
+        return _diagnose_exit(evidence, (early or failed)[0])
     if error := evidence.error:
         failure = _failure(evidence, error.rank, error.reason, error.message, error.details)
-        return Diagnosis(failure, error.reason not in _UNCHARGED, error.reason == DEVICE_FAILED)
+        return Diagnosis(failure, process_lost=error.reason == DEVICE_FAILED)
     return None
 
 
-def _is_victim(exit: RankExit) -> bool:
+def step_error(rank: int, cause: BaseException, details: str) -> StepError:
+    """Describe the exception with which a call to a rank, or to its agent, failed."""
+    if isinstance(cause, FormationError):
+        return StepError(rank, cause.reason, cause.message, cause.details)
+    return StepError(rank, "RankDied", f"its process failed: {type(cause).__name__}", details)
+
+
+def step_timeout(late: Sequence[int], seconds: float) -> StepError:
+    """Describe a step that the `late` ranks did not finish in time."""
+    # Ranks wait for each other, so among several late ones the first is not the cause.
+    message = f"{name_ranks(late)} had not finished after {seconds:g} s"
+    return StepError(None if late[1:] else late[0], RENDEZVOUS_TIMEOUT, message)
+
+
+def slow_fabric(bandwidth: int, least: int, slow: SlowNode | None) -> StepError:
+    """Describe a bus bandwidth below the least that the spec accepts."""
+    message = (
+        f"the bus bandwidth is {rate(bandwidth)}, below the {rate(least)} of "
+        f"verification.minBusBandwidth. {slow or 'No node stands out'}"
+    )
+    return StepError(slow.rank if slow else None, SLOW_FABRIC, message)
+
+
+def _failed_from_peer(exit: RankExit) -> bool:
+    """Whether the process ended only because a peer went away, or kept it waiting."""
     if exit.frozen or exit.out_of_memory or exit.code == 0:
         return False
     if is_timeout(exit.log_tail) and exit.code in (1, _ABORTED):
@@ -140,26 +204,26 @@ def _is_victim(exit: RankExit) -> bool:
     return (exit.code < 128 or exit.code == _ABORTED) and is_peer_error(exit.log_tail)
 
 
-def _pod_verdict(evidence: Evidence, pod: PodEvidence) -> Diagnosis:
+def _diagnose_pod(evidence: Evidence, pod: PodEvidence) -> Diagnosis:
     reason, what = {
-        Presence.LEAVING: ("PodDeleted", "its pod was told to stop"),
-        Presence.LOST: ("PodLost", "its pod's container ended"),
-        Presence.SILENT: ("PodUnreachable", "its pod stopped answering"),
-    }[pod.presence]
+        PodHealth.DRAINING: ("PodDeleted", "its pod was told to stop"),
+        PodHealth.LOST: ("PodLost", "its pod's container ended"),
+        PodHealth.UNREACHABLE: ("PodUnreachable", "its pod stopped answering"),
+    }[pod.health]
     return Diagnosis(
         _failure(evidence, pod.pod.first_rank, reason, what, pod.log_tail),
-        charge=pod.presence is not Presence.LEAVING,
-        process_lost=pod.presence is not Presence.SILENT,
+        process_lost=pod.health is not PodHealth.UNREACHABLE,
     )
 
 
-def _exit_verdict(evidence: Evidence, exit: RankExit) -> Diagnosis:
-    reason, what = _describe(exit)
+def _diagnose_exit(evidence: Evidence, exit: RankExit) -> Diagnosis:
+    reason, what = _exit_reason(exit)
     failure = _failure(evidence, exit.rank, reason, what, exit.log_tail)
     return Diagnosis(replace(failure, exit_code=exit.code), process_lost=True)
 
 
-def _describe(exit: RankExit) -> tuple[str, str]:
+def _exit_reason(exit: RankExit) -> tuple[str, str]:
+    """The reason, and the message that goes with it."""
     if exit.frozen:
         return "RankStopped", "its process was stopped by a signal, and did not continue"
     if exit.out_of_memory:
@@ -178,9 +242,9 @@ def _describe(exit: RankExit) -> tuple[str, str]:
     return "NonZeroExit", f"it exited with {exit.code}"
 
 
-def _hang_verdict(evidence: Evidence) -> Diagnosis:
+def _diagnose_hang(evidence: Evidence) -> Diagnosis:
     """Blame the ranks that others wait for, and first those that themselves wait for nobody."""
-    gave_up = {exit.rank for exit in evidence.exits if _is_victim(exit)}
+    gave_up = {exit.rank for exit in evidence.exits if _failed_from_peer(exit)}
     ranks = {rank.rank: rank for rank in evidence.hung if rank.rank not in gave_up}
     groups = {name: members for rank in evidence.hung for name, members in rank.waiting_in.items()}
     missing = {

@@ -10,7 +10,6 @@ from dataclasses import replace
 from typing import TypeVar
 
 from kubecollective_worker.agent.actor import Launch
-from kubecollective_worker.contracts.errors import FormationError
 from kubecollective_worker.contracts.heartbeat import RankExit, RankStack
 from kubecollective_worker.contracts.protocol import (
     SLOW_FABRIC,
@@ -19,37 +18,40 @@ from kubecollective_worker.contracts.protocol import (
     DesiredRole,
     VerificationReport,
 )
-from kubecollective_worker.contracts.ranks import Address, RankInfo, name_ranks
+from kubecollective_worker.contracts.ranks import Address, RankInfo
 from kubecollective_worker.coordinator import diagnosis
 from kubecollective_worker.coordinator.actor_runtime import (
     ActorCallError,
     RankHandle,
 )
-from kubecollective_worker.coordinator.diagnosis import Presence, StepError
-from kubecollective_worker.coordinator.pod_monitor import ContainerActors
-from kubecollective_worker.fabric.findings import SlowNode, rate
+from kubecollective_worker.coordinator.container_actors import ContainerActors
+from kubecollective_worker.coordinator.diagnosis import PodHealth, StepError
+from kubecollective_worker.fabric.findings import SlowNode
 from kubecollective_worker.host.devices import first_gpu
 from kubecollective_worker.sequencing.interface import EpochEnd
 
 T = TypeVar("T")
 
-#: How long an inquest that has only victims waits for the cause to show itself.
-PATIENCE_SECONDS = 3.0
-#: torch's own timeout comes this much later than ours, because it names nobody.
+#: How long a diagnosis that has only peer errors waits for the cause to show itself.
+CAUSE_TIMEOUT_SECONDS = 3.0
+#: torch's own timeout comes this much later than ours, because its error names no rank.
 _TORCH_MARGIN_SECONDS = 60
-_INQUEST_POLL_SECONDS = 0.005
-_TIMEOUT = "RendezvousTimeout"
-#: A slow link is what a survey looks for, so it gets this many times a rendezvous's time.
-_SURVEY_PATIENCE = 10
+_EVIDENCE_POLL_SECONDS = 0.005
+#: A slow link is what a survey looks for, so its timeout is this many times a rendezvous's.
+_SURVEY_TIMEOUT_FACTOR = 10
 
 
 class StepFailed(Exception):
+    """A step of a formation failed, or timed out."""
+
     def __init__(self, error: StepError) -> None:
         super().__init__(error.message)
         self.error = error
 
 
 class Epoch:
+    """One formation of a role: its ranks, the steps that form it, and its diagnosis."""
+
     def __init__(
         self,
         number: int,
@@ -83,28 +85,30 @@ class Epoch:
         #: Each rank's actor, and the first epoch of the newest one. Known after `prepare`.
         self.actors: list[RankHandle] = []
         self.state_epoch = number
-        #: The first absence of each pod, by its uid. Coming back does not mend this epoch.
-        self.absences: dict[str, Presence] = {}
+        #: By uid, how each pod first became unhealthy. Its recovery does not mend this epoch.
+        self.unhealthy: dict[str, PodHealth] = {}
 
-    async def prepare(self, fresh: bool) -> None:
-        """Put a process that is free and has torch imported in every seat."""
+    async def prepare(self, replace_processes: bool) -> None:
+        """Give every rank a process that is free and has torch imported."""
         await self._on_pods(lambda container, _: container.agent.end(self.number - 1))
         pids = await self._on_ranks(
-            lambda info: self.containers[info.pod_index].fill(info.local_rank, self.number, fresh)
+            lambda info: self.containers[info.pod_index].prepare_rank(
+                info.local_rank, self.number, replace_processes
+            )
         )
         await self._on_pods(
-            lambda container, rank_infos: container.agent.attend(
+            lambda container, rank_infos: container.agent.watch(
                 self.number, {info.rank: pids[info.rank] for info in rank_infos}
             )
         )
-        processes = [self.containers[s.pod_index].seated[s.local_rank] for s in self.rank_infos]
+        processes = [self.containers[s.pod_index].ranks[s.local_rank] for s in self.rank_infos]
         self.actors = [process.actor for process in processes]
-        self.state_epoch = max(process.since for process in processes)
+        self.state_epoch = max(process.first_epoch for process in processes)
 
     async def rendezvous(self) -> Address:
         seconds = self.desired.rendezvous_seconds
         timeout = max(seconds, self.desired.hang_seconds) + _TORCH_MARGIN_SECONDS
-        opened = await gather({0: self.actors[0].open_store(self.rank_infos[0])}, seconds)
+        opened = await gather_by_rank({0: self.actors[0].open_store(self.rank_infos[0])}, seconds)
         master: Address = opened[0]
         await self._on_ranks(
             lambda info: self.actors[info.rank].join(info, master, timeout), seconds
@@ -135,21 +139,17 @@ class Epoch:
         try:
             answers: list[tuple[int, SlowNode | None]] = await self._on_ranks(
                 lambda info: self.actors[info.rank].qualify(info, nodes, least),
-                self.desired.rendezvous_seconds * _SURVEY_PATIENCE,
+                self.desired.rendezvous_seconds * _SURVEY_TIMEOUT_FACTOR,
             )
         except StepFailed as failed:
-            if failed.error.reason != _TIMEOUT:
+            if failed.error.reason != diagnosis.RENDEZVOUS_TIMEOUT:
                 raise
             raise StepFailed(
                 StepError(None, SLOW_FABRIC, f"too slow to measure: {failed}")
             ) from None
         bandwidth, slow = answers[0]
         if bandwidth < least:
-            message = (
-                f"the bus bandwidth is {rate(bandwidth)}, below the {rate(least)} of "
-                f"verification.minBusBandwidth. {slow or 'No node stands out'}"
-            )
-            raise StepFailed(StepError(slow.rank if slow else None, SLOW_FABRIC, message))
+            raise StepFailed(diagnosis.slow_fabric(bandwidth, least, slow))
         return bandwidth
 
     async def enter(self) -> None:
@@ -160,62 +160,67 @@ class Epoch:
 
         async def clear(container: ContainerActors, _: object) -> None:
             await container.agent.end(self.number - 1)
-            await container.release()
+            await container.kill_ranks_and_standbys()
 
         await self._on_pods(clear)
         first = self.containers[0]
-        master: Address = (await gather({0: first.agent.reserve_port(first.node.host)}))[0]
+        master: Address = (await gather_by_rank({0: first.agent.reserve_port(first.node.host)}))[0]
         launch = Launch(
             self.role.command, master, self.desired.group, restarts, self.desired.max_restarts
         )
 
         async def start(container: ContainerActors, rank_infos: list[RankInfo]) -> None:
-            # This news replaces that of the verifying processes' end, which has the same epoch.
-            container.learn(await container.agent.launch(rank_infos, launch))
+            # This replaces the heartbeat with the verifying processes' exits, of the same epoch.
+            container.record(await container.agent.launch(rank_infos, launch))
 
         await self._on_pods(start)
         return master
 
     def exits(self, container: ContainerActors) -> tuple[RankExit, ...]:
-        return container.news.exits if container.news.epoch == self.number else ()
+        return container.heartbeat.exits if container.heartbeat.epoch == self.number else ()
 
     def hung(self, container: ContainerActors) -> bool:
-        news = container.news
-        return news.epoch == self.number and news.stalled_seconds >= self.desired.hang_seconds
+        heartbeat = container.heartbeat
+        return (
+            heartbeat.epoch == self.number
+            and heartbeat.stalled_seconds >= self.desired.hang_seconds
+        )
 
     def succeeded(self) -> bool:
         finished = sum(
-            exit.code == 0 and not exit.halted for c in self.containers for exit in self.exits(c)
+            exit.code == 0 and not exit.stopped_by_agent
+            for c in self.containers
+            for exit in self.exits(c)
         )
         return finished == len(self.rank_infos)
 
-    async def whereabouts(self) -> list[RankStack]:
+    async def stacks(self) -> list[RankStack]:
         async def ask(container: ContainerActors) -> list[RankStack]:
             with contextlib.suppress(ActorCallError, asyncio.TimeoutError):
-                return list(await asyncio.wait_for(container.agent.whereabouts(), 5))
+                return list(await asyncio.wait_for(container.agent.stacks(), 5))
             return []
 
         return [rank for pod in await asyncio.gather(*map(ask, self.containers)) for rank in pod]
 
-    async def inquest(self) -> diagnosis.Diagnosis | None:
-        """Gather evidence until the cause is certain, or every pod has been heard."""
+    async def diagnose(self) -> diagnosis.Diagnosis | None:
+        """Gather evidence until the cause is certain, or every pod has answered."""
         loop = asyncio.get_running_loop()
         start = loop.time()
-        hung = await self.whereabouts() if any(map(self.hung, self.containers)) else []
-        hearing = asyncio.gather(*map(_hear, self.containers))
+        hung = await self.stacks() if any(map(self.hung, self.containers)) else []
+        refreshing = asyncio.gather(*map(_refresh_heartbeat, self.containers))
         try:
-            while not diagnosis.certain(evidence := self._evidence(hung)):
-                patient = loop.time() - start < PATIENCE_SECONDS
-                if hearing.done() and not (patient and diagnosis.only_victims(evidence)):
+            while not diagnosis.certain_cause(evidence := self._evidence(hung)):
+                in_time = loop.time() - start < CAUSE_TIMEOUT_SECONDS
+                if refreshing.done() and not (in_time and diagnosis.only_peer_errors(evidence)):
                     break
-                await asyncio.sleep(_INQUEST_POLL_SECONDS * max(1, len(self.containers) // 8))
+                await asyncio.sleep(_EVIDENCE_POLL_SECONDS * max(1, len(self.containers) // 8))
         finally:
-            hearing.cancel()
-            hearing.add_done_callback(lambda done: done.cancelled() or done.exception())
+            refreshing.cancel()
+            refreshing.add_done_callback(lambda done: done.cancelled() or done.exception())
         if not hung and diagnosis.timed_out(evidence):
-            evidence = self._evidence(await self.whereabouts())
-        verdict = diagnosis.likeliest(evidence)
-        return verdict and replace(verdict, failure=replace(verdict.failure, time=time.time()))
+            evidence = self._evidence(await self.stacks())
+        found = diagnosis.likeliest_cause(evidence)
+        return found and replace(found, failure=replace(found.failure, time=time.time()))
 
     def _links(self, info: RankInfo) -> list[str]:
         return [
@@ -228,7 +233,10 @@ class Epoch:
     def _evidence(self, hung: Sequence[RankStack]) -> diagnosis.Evidence:
         pods = [
             diagnosis.PodEvidence(
-                pod, self.absences.get(pod.uid, Presence.PRESENT), self.exits(c), c.news.log_tail
+                pod,
+                self.unhealthy.get(pod.uid, PodHealth.HEALTHY),
+                self.exits(c),
+                c.heartbeat.log_tail,
             )
             for pod, c in self.members
         ]
@@ -237,13 +245,13 @@ class Epoch:
     async def _on_ranks(
         self, work: Callable[[RankInfo], Awaitable[T]], seconds: float | None = None
     ) -> list[T]:
-        return await gather({info.rank: work(info) for info in self.rank_infos}, seconds)
+        return await gather_by_rank({info.rank: work(info) for info in self.rank_infos}, seconds)
 
     async def _on_pods(
         self, work: Callable[[ContainerActors, list[RankInfo]], Awaitable[T]]
     ) -> list[T]:
         size = self.role.ranks_per_pod
-        return await gather(
+        return await gather_by_rank(
             {
                 pod.first_rank: work(
                     container, self.rank_infos[pod.first_rank : pod.first_rank + size]
@@ -253,37 +261,30 @@ class Epoch:
         )
 
 
-async def _hear(container: ContainerActors) -> None:
-    """Get the pod's news as of now. If the pod is gone, its line will say so."""
+async def _refresh_heartbeat(container: ContainerActors) -> None:
+    """Get a current heartbeat. If the pod is gone or draining, its monitor will report that."""
     while True:
         with contextlib.suppress(ActorCallError):
-            container.learn(await container.agent.heartbeat(-1))
-            if not container.news.draining:
+            container.record(await container.agent.heartbeat(-1))
+            if not container.heartbeat.draining:
                 return
         await asyncio.sleep(0.1)
 
 
-async def gather(work: Mapping[int, Awaitable[T]], seconds: float | None = None) -> list[T]:
-    """The results, by rank. The first error, or the deadline, raises `StepFailed`."""
+async def gather_by_rank(work: Mapping[int, Awaitable[T]], seconds: float | None = None) -> list[T]:
+    """Await each rank's work, and return the results. An error or timeout raises `StepFailed`."""
     tasks = {rank: asyncio.ensure_future(awaitable) for rank, awaitable in work.items()}
     try:
         await asyncio.wait(tasks.values(), timeout=seconds, return_when=asyncio.FIRST_EXCEPTION)
         errors = [(r, task.exception()) for r, task in tasks.items() if task.done()]
         for rank, error in errors:
             if error:
-                raise StepFailed(step_error(rank, error))
+                cause = error.cause if isinstance(error, ActorCallError) else error
+                raise StepFailed(diagnosis.step_error(rank, cause, str(error)))
         if late := [rank for rank, task in tasks.items() if not task.done()]:
-            # Ranks wait for each other, so among several late ones the first is not the cause.
-            message = f"{name_ranks(late)} had not finished after {seconds:g} s"
-            raise StepFailed(StepError(None if late[1:] else late[0], _TIMEOUT, message))
+            assert seconds is not None
+            raise StepFailed(diagnosis.step_timeout(late, seconds))
         return [task.result() for task in tasks.values()]
     finally:
         for task in tasks.values():
             task.cancel()
-
-
-def step_error(rank: int, error: BaseException) -> StepError:
-    cause = error.cause if isinstance(error, ActorCallError) else error
-    if isinstance(cause, FormationError):
-        return StepError(rank, cause.reason, cause.message, cause.details)
-    return StepError(rank, "RankDied", f"its process failed: {type(cause).__name__}", str(error))

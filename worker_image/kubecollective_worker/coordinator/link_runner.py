@@ -1,4 +1,4 @@
-"""The shell around one link's state.
+"""Forms and ends one link, as the state machine decides.
 
 A link is formed through the agents, on a thread of its own in each rank. So it forms again while
 the ranks of the other roles are in the middle of a call. On NCCL it must wait until it has their
@@ -20,7 +20,7 @@ from kubecollective_worker.coordinator import state_machine
 from kubecollective_worker.coordinator.actor_runtime import (
     AgentHandle,
 )
-from kubecollective_worker.coordinator.epoch import StepFailed, gather
+from kubecollective_worker.coordinator.epoch import StepFailed, gather_by_rank
 from kubecollective_worker.coordinator.role_runner import RoleRunner
 from kubecollective_worker.coordinator.state_machine import LinkBroken, LinkFormed
 from kubecollective_worker.host.critical_task import critical_task
@@ -29,10 +29,12 @@ from kubecollective_worker.rank.reservation import PATIENCE_SECONDS
 
 @dataclass(frozen=True)
 class _LinkRank:
+    """A rank that takes part in a link."""
+
     agent: AgentHandle
     #: Its rank in its role.
     rank: int
-    #: Its seat in the link.
+    #: Its place in the link.
     info: RankInfo
     rank_offset: int
 
@@ -54,7 +56,7 @@ class LinkRunner:
         self._members: list[_LinkRank] = []
         self._work: asyncio.Task[None] | None = None
 
-    def follow(self, state: state_machine.State) -> None:
+    def apply(self, state: state_machine.State) -> None:
         before, link = self.state, state.links[self.name]
         self.state = link
         if before.step is not Step.WAITING and (
@@ -63,10 +65,11 @@ class LinkRunner:
             self._end(before.epoch)
         if link.epoch != before.epoch and link.step is Step.RENDEZVOUS:
             assert state.desired
-            self._members = self._seat(link.epoch)
+            self._members = self._number_ranks(link.epoch)
             self._work = critical_task(self._form(link.epoch, state.desired))
 
     def abandon(self) -> None:
+        """End the link's epoch without an error, so that it forms again at once."""
         self._send(LinkBroken(self.name, self.state.epoch))
 
     def _end(self, epoch: int) -> None:
@@ -77,7 +80,7 @@ class LinkRunner:
         for member in self._members:
             member.ask("end_link", self.name, epoch, seconds=60)
 
-    def _seat(self, number: int) -> list[_LinkRank]:
+    def _number_ranks(self, number: int) -> list[_LinkRank]:
         members: list[_LinkRank] = []
         for wanted in self._link.members:
             epoch, offset = self.roles[wanted.role].epoch, len(members)
@@ -99,10 +102,10 @@ class LinkRunner:
         try:
             if backends.named(self._link.backend).returns_early:
                 await self._reserve_gpus(epoch)
-            (ports,) = await gather(
+            (ports,) = await gather_by_rank(
                 {0: first.ask("open_link", asdict(first.info), seconds=seconds)}
             )
-            await gather(
+            await gather_by_rank(
                 {
                     member.info.rank: member.ask(
                         "join_link",
@@ -116,15 +119,15 @@ class LinkRunner:
                 }
             )
         except StepFailed as failed:
-            trouble = ascii(f"its rank {failed.error.rank}: {failed}")[1:-1]
-            self._send(LinkBroken(self.name, epoch, trouble[:MAX_MESSAGE]))
+            error = ascii(f"its rank {failed.error.rank}: {failed}")[1:-1]
+            self._send(LinkBroken(self.name, epoch, error[:MAX_MESSAGE]))
         else:
             self._send(LinkFormed(self.name, epoch, str(Address(first.info.host, ports[0]))))
 
     async def _reserve_gpus(self, epoch: int) -> None:
         async def ask_all(step: str) -> list[bool]:
             question, seconds = (step, self.name, epoch), 5 * PATIENCE_SECONDS
-            return await gather(
+            return await gather_by_rank(
                 {m.info.rank: m.ask(*question, seconds=seconds) for m in self._members}
             )
 

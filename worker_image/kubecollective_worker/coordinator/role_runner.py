@@ -1,4 +1,4 @@
-"""The shell around one role's state: does the work of its step, and reports what happens."""
+"""Does the work of one role's current step, and tells the state machine what happens."""
 
 from __future__ import annotations
 
@@ -18,15 +18,16 @@ from kubecollective_worker.coordinator.actor_runtime import (
     ActorRaised,
     ActorRuntime,
 )
-from kubecollective_worker.coordinator.diagnosis import Presence
-from kubecollective_worker.coordinator.epoch import Epoch, StepFailed, step_error
-from kubecollective_worker.coordinator.pod_monitor import ContainerActors, PodMonitor
+from kubecollective_worker.coordinator.container_actors import ContainerActors
+from kubecollective_worker.coordinator.diagnosis import PodHealth, step_error
+from kubecollective_worker.coordinator.epoch import Epoch, StepFailed
+from kubecollective_worker.coordinator.pod_monitor import PodMonitor
 from kubecollective_worker.coordinator.state_machine import (
-    Alarm,
-    Blamed,
+    Diagnosed,
     Done,
+    EpochBroken,
     Event,
-    RosterChanged,
+    MembershipChanged,
 )
 from kubecollective_worker.host.critical_task import critical_task
 from kubecollective_worker.sequencing.interface import EpochEnd, Formation
@@ -38,51 +39,52 @@ _INLINE_BYTES = 100_000
 
 
 class RoleRunner:
-    """Implements `calls.contract.Ranks`."""
+    """Monitors a role's pods and forms its epochs. It is also the sequencer's `Ranks`."""
 
     def __init__(
         self, role: DesiredRole, runtime: ActorRuntime, send: Callable[[Event], None]
     ) -> None:
         self.name = role.name
         self.spec = role
-        self.lines: dict[str, PodMonitor] = {}
+        #: By pod uid.
+        self.monitors: dict[str, PodMonitor] = {}
         self.epoch: Epoch | None = None
         #: For each of the role's links, the last epoch that is over, and how to end the next.
         self.ended_links: dict[str, int] = {}
-        self.link_breakers: list[Callable[[], None]] = []
-        #: Why the role is stopping, for its callers.
-        self.farewell = ""
+        self.abandon_link_callbacks: list[Callable[[], None]] = []
+        #: Why the role is stopping, as the end of the error that its callers get.
+        self.stop_reason = ""
         self._runtime, self._send = runtime, send
         #: Whether each epoch needs new processes for all ranks.
         self._replaces_all = not backends.named(role.backend).survives_abort
         self._state = state_machine.RoleState()
-        self._visits: dict[str, int] = {}
+        self._health_changes: dict[str, int] = {}
         self._work: asyncio.Task[None] | None = None
-        self._moved = asyncio.Event()
+        self._step_changed = asyncio.Event()
         self._calls = 0
         self._latest_call: dict[int, int] = {}
-        self._shared: tuple[Any, Any] = (None, None)
+        self._shared_request: tuple[Any, Any] = (None, None)
 
     def configure(self, desired: Desired, role: DesiredRole) -> None:
         self.spec = role
         if self.epoch:
             self.epoch.desired = desired
         wanted = {pod.uid: pod for pod in role.pods}
-        for uid, line in list(self.lines.items()):
-            if wanted.get(uid) != line.pod:
-                self.lines.pop(uid).close()
-                self._visits.pop(uid, None)
-                self._note_absence(line)
-        for uid in wanted.keys() - self.lines.keys():
+        for uid, monitor in list(self.monitors.items()):
+            if wanted.get(uid) != monitor.pod:
+                self.monitors.pop(uid).close()
+                self._health_changes.pop(uid, None)
+                self._record_unhealthy(monitor)
+        for uid in wanted.keys() - self.monitors.keys():
             if not desired.stop and self._state.step not in state_machine.FINAL:
-                line = PodMonitor(
-                    wanted[uid], role, desired.grace_seconds, self._runtime, self._heard
+                monitor = PodMonitor(
+                    wanted[uid], role, desired.grace_seconds, self._runtime, self._on_heartbeat
                 )
-                self.lines[uid] = line
-        self._send(RosterChanged(self.name, self._roster()))
+                self.monitors[uid] = monitor
+        self._send(MembershipChanged(self.name, self._membership()))
 
-    def follow(self, state: state_machine.State) -> None:
-        """Drop the work of the step before, and start that of the role's step."""
+    def apply(self, state: state_machine.State) -> None:
+        """If the role's step has changed, cancel the old step's work and start the new one's."""
         before, role = self._state, state.roles[self.name]
         self._state = role
         if (role.step, role.epoch) == (before.step, before.epoch):
@@ -90,22 +92,26 @@ class RoleRunner:
         if self._work:
             self._work.cancel()
         if self.epoch and (role.epoch != before.epoch or role.step in _EPOCH_IS_OVER):
-            self._end(self.epoch, EpochEnd(None, state_lost=role.fresh))
+            self._end(self.epoch, EpochEnd(None, state_lost=role.replace_processes))
         if role.epoch != before.epoch:
             assert state.desired
-            members = [(line.pod, line.container) for line in self.lines.values() if line.container]
+            members = [
+                (monitor.pod, monitor.container)
+                for monitor in self.monitors.values()
+                if monitor.container
+            ]
             self.epoch = Epoch(role.epoch, state.desired, self.spec, members)
         self._work = critical_task(self._do_step(state))
-        self._moved.set()
-        self._moved = asyncio.Event()
+        self._step_changed.set()
+        self._step_changed = asyncio.Event()
 
     async def ready(self) -> Epoch:
         while self._state.step is not Step.READY:
             if self._state.step in state_machine.FINAL:
-                trouble = self._state.trouble
-                why = f": {trouble.message}" if trouble else self.farewell
+                failure = self._state.failure
+                why = f": {failure.message}" if failure else self.stop_reason
                 raise RoleUnavailable(f"role {self.name} is {self._state.step.value.lower()}{why}")
-            await self._moved.wait()
+            await self._step_changed.wait()
         assert self.epoch
         return self.epoch
 
@@ -118,10 +124,10 @@ class RoleRunner:
         if current is None:
             return asyncio.sleep(0, RankOutcome(None))
         if getattr(request, "size", 0) > _INLINE_BYTES:
-            if self._shared[0] is not request:
-                self._shared = (request, self._runtime.share(request))
-                asyncio.get_running_loop().call_soon(setattr, self, "_shared", (None, None))
-            request = self._shared[1]
+            if self._shared_request[0] is not request:
+                self._shared_request = (request, self._runtime.share(request))
+                asyncio.get_running_loop().call_soon(setattr, self, "_shared_request", (None, None))
+            request = self._shared_request[1]
         self._calls = self._latest_call[rank] = self._calls + 1
         outcome = current.actors[rank].execute(epoch, self._calls, request, self.ended_links)
         return self._outcome(current, rank, outcome)
@@ -157,22 +163,25 @@ class RoleRunner:
             self.abandon_links()
 
     def abandon(self, epoch: int) -> None:
-        self._send(Alarm(self.name, epoch))
+        self._send(EpochBroken(self.name, epoch))
 
     def abandon_links(self) -> None:
-        for abandon in self.link_breakers:
+        for abandon in self.abandon_link_callbacks:
             abandon()
 
     async def _outcome(
         self, epoch: Epoch, rank: int, outcome: Awaitable[RankOutcome]
     ) -> RankOutcome:
-        """A rank whose GPU has failed lives on, so no agent reports it."""
+        """Await a call, and break the epoch if the rank's GPU has failed.
+
+        Such a rank lives on, so no agent reports it.
+        """
         try:
             return await outcome
         except ActorRaised as error:
             if isinstance(error.cause, FormationError):
-                epoch.error = epoch.error or step_error(rank, error)
-                self._send(Alarm(self.name, epoch.number))
+                epoch.error = epoch.error or step_error(rank, error.cause, str(error))
+                self._send(EpochBroken(self.name, epoch.number))
             raise
 
     def _current(self, epoch: int) -> Epoch | None:
@@ -184,43 +193,45 @@ class RoleRunner:
             state_lost = ending.state_lost or self._replaces_all
             epoch.ending.set_result(EpochEnd(ending.failure, state_lost))
 
-    def _roster(self) -> str:
-        lines = self.lines.values()
-        if len(lines) < self.spec.replicas or not all(line.present for line in lines):
+    def _membership(self) -> str:
+        """A digest of the pods and their health changes. Empty unless all are there and well."""
+        monitors = self.monitors.values()
+        if len(monitors) < self.spec.replicas or not all(monitor.healthy for monitor in monitors):
             return ""
-        visits = sorted((line.pod.uid, line.visit) for line in lines)
+        visits = sorted((monitor.pod.uid, monitor.health_changes) for monitor in monitors)
         return hashlib.sha256(repr(visits).encode()).hexdigest()
 
-    def _note_absence(self, line: PodMonitor) -> None:
-        presence = line.container.presence if line.container else None
-        if self.epoch and presence and presence is not Presence.PRESENT:
-            self.epoch.absences.setdefault(line.pod.uid, presence)
+    def _record_unhealthy(self, monitor: PodMonitor) -> None:
+        health = monitor.container.health if monitor.container else None
+        if self.epoch and health and health is not PodHealth.HEALTHY:
+            self.epoch.unhealthy.setdefault(monitor.pod.uid, health)
 
-    def _heard(self, line: PodMonitor) -> None:
-        if self.lines.get(line.pod.uid) is not line:
+    def _on_heartbeat(self, monitor: PodMonitor) -> None:
+        if self.monitors.get(monitor.pod.uid) is not monitor:
             return
-        if self._visits.get(line.pod.uid) != line.visit or line.abandoned:
-            self._visits[line.pod.uid] = line.visit
-            self._note_absence(line)
-            self._send(RosterChanged(self.name, self._roster()))
-        if line.container and self._state.step in state_machine.LIVE:
-            self._inspect(line.container)
+        if self._health_changes.get(monitor.pod.uid) != monitor.health_changes or monitor.abandoned:
+            self._health_changes[monitor.pod.uid] = monitor.health_changes
+            self._record_unhealthy(monitor)
+            self._send(MembershipChanged(self.name, self._membership()))
+        if monitor.container and self._state.step in state_machine.LIVE:
+            self._check_ranks(monitor.container)
 
-    def _inspect(self, container: ContainerActors) -> None:
+    def _check_ranks(self, container: ContainerActors) -> None:
+        """Report a failed or hung rank, or a job's success, from the latest heartbeat."""
         epoch = self.epoch
         assert epoch
         exits = epoch.exits(container)
         if self.spec.command and self._state.step is Step.LAUNCHING:
             return  # The verifying processes are ending on purpose. READY looks again.
-        if any(exit.code != 0 or exit.halted for exit in exits) or epoch.hung(container):
-            self._send(Alarm(self.name, epoch.number))
+        if any(exit.code != 0 or exit.stopped_by_agent for exit in exits) or epoch.hung(container):
+            self._send(EpochBroken(self.name, epoch.number))
         elif len(exits) == self.spec.ranks_per_pod and epoch.succeeded():
             self._send(Done(self.name, epoch.number, Step.READY))
 
     async def _do_step(self, state: state_machine.State) -> None:
         role, epoch = state.roles[self.name], self.epoch
         if role.step is Step.WAITING or role.step in state_machine.FINAL:
-            await self._stand_down(role)
+            await self._free_ranks(role)
             self._send(Done(self.name, role.epoch, role.step))
             return
         assert epoch
@@ -229,7 +240,7 @@ class RoleRunner:
                 self._send(event)
         except StepFailed as failed:
             epoch.error = failed.error
-            self._send(Alarm(self.name, role.epoch))
+            self._send(EpochBroken(self.name, role.epoch))
 
     async def _form(
         self, state: state_machine.State, role: state_machine.RoleState, epoch: Epoch
@@ -237,47 +248,47 @@ class RoleRunner:
         master, verification = None, None
         match role.step:
             case Step.PREPARING:
-                await epoch.prepare(fresh=role.fresh or self._replaces_all)
+                await epoch.prepare(replace_processes=role.replace_processes or self._replaces_all)
             case Step.RENDEZVOUS:
                 master = await epoch.rendezvous()
             case Step.VERIFYING:
-                verification = await epoch.verify(measure=role.verified_on != role.roster)
+                verification = await epoch.verify(measure=role.verified_on != role.membership)
             case Step.LAUNCHING if self.spec.command:
                 master = await epoch.launch(state_machine.restarts(state))
             case Step.LAUNCHING:
                 await epoch.enter()
             case Step.READY:
-                await self._stand_by(epoch)
+                await self._on_ready(epoch)
                 return None
-            case Step.INQUEST:
-                if verdict := await epoch.inquest():
-                    self._end(epoch, EpochEnd(verdict.failure, verdict.process_lost))
-                    return Blamed(self.name, role.epoch, verdict.failure, verdict.charge)
-                return Blamed(self.name, role.epoch, None)
+            case Step.DIAGNOSING:
+                if found := await epoch.diagnose():
+                    self._end(epoch, EpochEnd(found.failure, found.process_lost))
+                    return Diagnosed(self.name, role.epoch, found.failure, found.counts_as_restart)
+                return Diagnosed(self.name, role.epoch, None)
         return Done(self.name, role.epoch, role.step, str(master or ""), verification)
 
-    async def _stand_by(self, epoch: Epoch) -> None:
+    async def _on_ready(self, epoch: Epoch) -> None:
         for container in epoch.containers:
-            self._inspect(container)
+            self._check_ranks(container)
         if epoch.desired.standby and not self.spec.command:
             await asyncio.sleep(_STANDBY_DELAY_SECONDS)
             for container in epoch.containers:
-                container.stock(self.spec.ranks_per_pod if self._replaces_all else 1)
+                container.start_standbys(self.spec.ranks_per_pod if self._replaces_all else 1)
 
-    async def _stand_down(self, role: state_machine.RoleState) -> None:
+    async def _free_ranks(self, role: state_machine.RoleState) -> None:
         """Free the ranks of the epoch that is over, and if no other will follow, end them."""
 
-        async def stand_down(container: ContainerActors) -> None:
+        async def free(container: ContainerActors) -> None:
             with contextlib.suppress(ActorCallError):
                 await container.agent.end(role.epoch)
                 if role.step is not Step.WAITING:
-                    await container.release(leaving=role.epoch)
+                    await container.kill_ranks_and_standbys(leave_epoch=role.epoch)
                 elif self._replaces_all:
-                    await container.vacate_all()
-                    container.stock(self.spec.ranks_per_pod)
+                    await container.kill_ranks()
+                    container.start_standbys(self.spec.ranks_per_pod)
 
-        present = [line.container for line in self.lines.values() if line.present]
-        await asyncio.gather(*(stand_down(container) for container in present if container))
+        healthy = [monitor.container for monitor in self.monitors.values() if monitor.healthy]
+        await asyncio.gather(*(free(container) for container in healthy if container))
 
 
 _EPOCH_IS_OVER = (Step.WAITING, *state_machine.FINAL)

@@ -30,7 +30,7 @@ def application(coordinator: Coordinator, token: str) -> web.Application:
     expected = f"Bearer {token}".encode()
 
     @web.middleware
-    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def authenticate(request: web.Request, handler: Handler) -> web.StreamResponse:
         given = request.headers.get("Authorization", "").encode(errors="replace")
         if not hmac.compare_digest(given, expected):
             return _error(401, "this needs the group's token")
@@ -71,14 +71,14 @@ def application(coordinator: Coordinator, token: str) -> web.Application:
         found: list[dict[str, Any]] = []
         for role in chosen(request):
             if epoch := role.epoch:
-                for rank in await epoch.whereabouts():
+                for rank in await epoch.stacks():
                     pod = epoch.members[epoch.rank_infos[rank.rank].pod_index][0].name
                     found.append(
                         {"role": role.name, "rank": rank.rank, "pod": pod, "stack": rank.stack}
                     )
         return web.json_response({"stacks": found})
 
-    app = web.Application(middlewares=[guard], client_max_size=8 << 20)
+    app = web.Application(middlewares=[authenticate], client_max_size=8 << 20)
     app.add_routes(
         [
             web.put(DESIRED_PATH, put_desired),

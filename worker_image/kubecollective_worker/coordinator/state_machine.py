@@ -1,11 +1,12 @@
 """The coordinator's decisions: a pure function from a state and an event to the next state.
 
-Each role is at one step of one epoch. The shell does the work of that step, and sends an event
-when it is done or when something breaks. Events name their epoch, so a late one changes nothing.
+Each role is at one step of one epoch. Its `RoleRunner` does the work of that step, and sends an
+event when it is done or when something breaks. Events name their epoch, so a late one changes
+nothing.
 
     WAITING -> PREPARING -> RENDEZVOUS -> VERIFYING -> LAUNCHING -> READY -> SUCCEEDED
-       ^                         any alarm                            |
-       +------------------------- INQUEST <---------------------------+-> FAILED
+       ^                        EpochBroken                           |
+       +------------------------ DIAGNOSING <-------------------------+-> FAILED
 
 A link goes from WAITING through RENDEZVOUS to READY once its roles are verified, and back to
 WAITING as soon as one of them is not. It never holds a role up.
@@ -41,20 +42,22 @@ STEADY_JOB_SECONDS = 10.0
 class RoleState:
     step: Step = Step.WAITING
     epoch: int = 0
-    #: Stands for the containers of the role's pods, if all have joined. Empty otherwise.
-    roster: str = ""
-    #: The roster on which a verification last passed.
+    #: A digest of the containers of the role's pods, if all have joined. Empty otherwise.
+    membership: str = ""
+    #: The membership on which a verification last passed.
     verified_on: str = ""
-    #: The roster that was too slow. Trying it until it passes would only hide the slow node.
-    rejected: str = ""
+    #: The membership that was too slow. Trying it until it passes would only hide the slow node.
+    too_slow: str = ""
     #: The next formation replaces every process.
-    fresh: bool = False
+    replace_processes: bool = False
     failures_in_a_row: int = 0
+    #: The end of the back-off.
     not_before: float = 0.0
     ready_since: float | None = None
     master: str = ""
     verification: VerificationReport | None = None
-    trouble: FailureReport | None = None
+    #: Why the role is not ready, until it is ready again.
+    failure: FailureReport | None = None
 
 
 @dataclass(frozen=True)
@@ -62,11 +65,12 @@ class LinkState:
     step: Step = Step.WAITING
     epoch: int = 0
     #: The epochs of its roles when it began to form.
-    basis: tuple[int, ...] = ()
+    role_epochs: tuple[int, ...] = ()
     failures_in_a_row: int = 0
     not_before: float = 0.0
     master: str = ""
-    trouble: str = ""
+    #: Why its last formation failed.
+    error: str = ""
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,8 @@ class State:
     roles: Mapping[str, RoleState] = field(default_factory=dict)
     #: The last epoch that was given to any role.
     epoch: int = 0
-    charged: int = 0
+    #: The restarts that this coordinator has counted toward `maxRestarts`.
+    counted_restarts: int = 0
     last_failure: FailureReport | None = None
     links: Mapping[str, LinkState] = field(default_factory=dict)
 
@@ -86,9 +91,9 @@ class Configured:
 
 
 @dataclass(frozen=True)
-class RosterChanged:
+class MembershipChanged:
     role: str
-    roster: str
+    membership: str
 
 
 @dataclass(frozen=True)
@@ -103,23 +108,27 @@ class Done:
 
 
 @dataclass(frozen=True)
-class Alarm:
-    """The epoch cannot go on. The inquest finds out whether anything is to blame."""
+class EpochBroken:
+    """The epoch cannot go on. The diagnosis that follows finds out whether anything failed."""
 
     role: str
     epoch: int
 
 
 @dataclass(frozen=True)
-class Blamed:
+class Diagnosed:
+    """The diagnosis of a broken epoch is done. `failure` is None if nothing failed."""
+
     role: str
     epoch: int
     failure: FailureReport | None
-    charge: bool = False
+    counts_as_restart: bool = False
 
 
 @dataclass(frozen=True)
 class Reset:
+    """A user has asked for a new formation with new processes."""
+
     role: str
 
 
@@ -132,11 +141,11 @@ class LinkFormed:
 
 @dataclass(frozen=True)
 class LinkBroken:
-    """Its formation failed with `trouble`, or a call may have left its ranks out of step."""
+    """Its formation failed with `error`, or a call may have left its ranks out of step."""
 
     link: str
     epoch: int
-    trouble: str = ""
+    error: str = ""
 
 
 @dataclass(frozen=True)
@@ -144,7 +153,17 @@ class Tick:
     """Time has passed."""
 
 
-Event = Configured | RosterChanged | Done | Alarm | Blamed | Reset | LinkFormed | LinkBroken | Tick
+Event = (
+    Configured
+    | MembershipChanged
+    | Done
+    | EpochBroken
+    | Diagnosed
+    | Reset
+    | LinkFormed
+    | LinkBroken
+    | Tick
+)
 
 
 def advance(state: State, event: Event, now: float) -> State:
@@ -157,14 +176,14 @@ def advance(state: State, event: Event, now: float) -> State:
     for name in state.roles:
         state = _start_if_possible(state, name, now)
     for link in state.desired.links if state.desired else ():
-        state = _follow_roles(state, link, now)
+        state = _update_link(state, link, now)
     return state
 
 
 def restarts(state: State) -> int:
-    """How much of the budget is spent, counting what earlier coordinators spent."""
+    """The restarts that count toward `maxRestarts`, with those under earlier coordinators."""
     assert state.desired
-    return state.desired.max_restarts - (state.desired.charge_limit - state.charged)
+    return state.desired.max_restarts - (state.desired.charge_limit - state.counted_restarts)
 
 
 def desired_role(state: State, name: str) -> DesiredRole:
@@ -177,7 +196,7 @@ def _configure(state: State, desired: Desired) -> State:
     for role in desired.roles if state.desired else ():
         # What the ranks knew was about another world size, so they all start afresh.
         if role.replicas != desired_role(state, role.name).replicas:
-            roles[role.name] = replace(_reset(roles[role.name]), roster="")
+            roles[role.name] = replace(_reset(roles[role.name]), membership="")
     if desired.stop:
         roles = {
             name: role if role.step is Step.STOPPED else replace(role, step=Step.STOPPING)
@@ -190,25 +209,29 @@ def _configure(state: State, desired: Desired) -> State:
 def _reset(role: RoleState) -> RoleState:
     if role.step in FINAL:
         return role
-    step = Step.INQUEST if role.step is Step.INQUEST else Step.WAITING
-    return replace(role, step=step, fresh=True, not_before=0.0, rejected="")
+    step = Step.DIAGNOSING if role.step is Step.DIAGNOSING else Step.WAITING
+    return replace(role, step=step, replace_processes=True, not_before=0.0, too_slow="")
 
 
-def _apply(state: State, event: RosterChanged | Done | Alarm | Blamed | Reset, now: float) -> State:
+def _apply(
+    state: State, event: MembershipChanged | Done | EpochBroken | Diagnosed | Reset, now: float
+) -> State:
     role = state.roles.get(event.role)
     if role is None:
         return state
-    if isinstance(event, RosterChanged):
-        broken = role.step in LIVE and event.roster != role.roster
-        role = replace(role, roster=event.roster, step=Step.INQUEST if broken else role.step)
+    if isinstance(event, MembershipChanged):
+        broken = role.step in LIVE and event.membership != role.membership
+        role = replace(
+            role, membership=event.membership, step=Step.DIAGNOSING if broken else role.step
+        )
     elif isinstance(event, Reset):
         role = _reset(role)
     elif event.epoch != role.epoch:
         return state
-    elif isinstance(event, Alarm) and role.step in LIVE:
-        role = replace(role, step=Step.INQUEST)
-    elif isinstance(event, Blamed) and role.step is Step.INQUEST:
-        return _judge(state, event, now)
+    elif isinstance(event, EpochBroken) and role.step in LIVE:
+        role = replace(role, step=Step.DIAGNOSING)
+    elif isinstance(event, Diagnosed) and role.step is Step.DIAGNOSING:
+        return _apply_diagnosis(state, event, now)
     elif isinstance(event, Done) and event.step is role.step:
         role = _finish_step(role, event, now)
     return _with_role(state, event.role, role)
@@ -217,17 +240,17 @@ def _apply(state: State, event: RosterChanged | Done | Alarm | Blamed | Reset, n
 def _finish_step(role: RoleState, done: Done, now: float) -> RoleState:
     match role.step:
         case Step.PREPARING:
-            return replace(role, step=Step.RENDEZVOUS, fresh=False)
+            return replace(role, step=Step.RENDEZVOUS, replace_processes=False)
         case Step.RENDEZVOUS:
             return replace(role, step=Step.VERIFYING, master=done.master)
         case Step.VERIFYING:
             verification = done.verification or role.verification
             return replace(
-                role, step=Step.LAUNCHING, verified_on=role.roster, verification=verification
+                role, step=Step.LAUNCHING, verified_on=role.membership, verification=verification
             )
         case Step.LAUNCHING:
             master = done.master or role.master
-            return replace(role, step=Step.READY, master=master, ready_since=now, trouble=None)
+            return replace(role, step=Step.READY, master=master, ready_since=now, failure=None)
         case Step.READY:
             return replace(role, step=Step.SUCCEEDED)
         case Step.STOPPING:
@@ -235,27 +258,27 @@ def _finish_step(role: RoleState, done: Done, now: float) -> RoleState:
     return role
 
 
-def _judge(state: State, blamed: Blamed, now: float) -> State:
+def _apply_diagnosis(state: State, diagnosed: Diagnosed, now: float) -> State:
     assert state.desired
-    role, failure = replace(state.roles[blamed.role], step=Step.WAITING), blamed.failure
+    role, failure = replace(state.roles[diagnosed.role], step=Step.WAITING), diagnosed.failure
     if failure is None:
-        return _with_role(state, blamed.role, role)
+        return _with_role(state, diagnosed.role, role)
 
-    steady = STEADY_JOB_SECONDS if desired_role(state, blamed.role).command else STEADY_SECONDS
+    steady = STEADY_JOB_SECONDS if desired_role(state, diagnosed.role).command else STEADY_SECONDS
     was_steady = role.ready_since is not None and now - role.ready_since >= steady
     earlier = 0 if was_steady else role.failures_in_a_row
     role = replace(
-        role, trouble=failure, failures_in_a_row=earlier + 1, not_before=now + _backoff(earlier)
+        role, failure=failure, failures_in_a_row=earlier + 1, not_before=now + _backoff(earlier)
     )
     if failure.reason == SLOW_FABRIC:
-        role = replace(role, rejected=role.roster)
-    fatal = blamed.charge and (
-        state.charged >= state.desired.charge_limit
+        role = replace(role, too_slow=role.membership)
+    fatal = diagnosed.counts_as_restart and (
+        state.counted_restarts >= state.desired.charge_limit
         or failure.exit_code in state.desired.fail_on_exit_codes
     )
-    state = replace(_with_role(state, blamed.role, role), last_failure=failure)
+    state = replace(_with_role(state, diagnosed.role, role), last_failure=failure)
     if not fatal:
-        return replace(state, charged=state.charged + blamed.charge)
+        return replace(state, counted_restarts=state.counted_restarts + diagnosed.counts_as_restart)
     roles = {
         name: other if other.step in FINAL else replace(other, step=Step.FAILED)
         for name, other in state.roles.items()
@@ -265,12 +288,12 @@ def _judge(state: State, blamed: Blamed, now: float) -> State:
 
 def _start_if_possible(state: State, name: str, now: float) -> State:
     role, epoch = state.roles[name], _next_epoch(state)
-    if role.step is not Step.WAITING or role.roster in ("", role.rejected):
+    if role.step is not Step.WAITING or role.membership in ("", role.too_slow):
         return state
     if now < role.not_before or not epoch:
         return state
     # A job makes its own communicator, so on the same pods there is nothing new to verify.
-    verified_job = desired_role(state, name).command and role.verified_on == role.roster
+    verified_job = desired_role(state, name).command and role.verified_on == role.membership
     step = Step.LAUNCHING if verified_job else Step.PREPARING
     role = replace(role, step=step, epoch=epoch, master="", ready_since=None)
     return replace(_with_role(state, name, role), epoch=epoch)
@@ -281,35 +304,35 @@ def _apply_to_link(state: State, event: LinkFormed | LinkBroken, now: float) -> 
     if link is None or link.epoch != event.epoch or link.step is Step.WAITING:
         return state
     if isinstance(event, LinkFormed):
-        link = LinkState(Step.READY, link.epoch, link.basis, master=event.master)
-    elif event.trouble:
+        link = LinkState(Step.READY, link.epoch, link.role_epochs, master=event.master)
+    elif event.error:
         link = LinkState(
             epoch=link.epoch,
             failures_in_a_row=link.failures_in_a_row + 1,
             not_before=now + _backoff(link.failures_in_a_row),
-            trouble=event.trouble,
+            error=event.error,
         )
     else:
         link = replace(link, step=Step.WAITING, master="")
     return replace(state, links={**state.links, event.link: link})
 
 
-def _follow_roles(state: State, desired: DesiredLink, now: float) -> State:
+def _update_link(state: State, desired: DesiredLink, now: float) -> State:
     roles = [state.roles[member.role] for member in desired.members]
     verified = all(role.step in (Step.LAUNCHING, Step.READY) for role in roles)
-    basis = tuple(role.epoch for role in roles) if verified else ()
+    role_epochs = tuple(role.epoch for role in roles) if verified else ()
     link = state.links[desired.name]
-    if link.step is not Step.WAITING and link.basis != basis:
+    if link.step is not Step.WAITING and link.role_epochs != role_epochs:
         link = replace(link, step=Step.WAITING, master="")
     epoch = _next_epoch(state)
     if link.step is Step.WAITING and verified and epoch and now >= link.not_before:
-        link = replace(link, step=Step.RENDEZVOUS, epoch=epoch, basis=basis)
+        link = replace(link, step=Step.RENDEZVOUS, epoch=epoch, role_epochs=role_epochs)
     links = {**state.links, desired.name: link}
     return replace(state, links=links, epoch=max(state.epoch, link.epoch))
 
 
 def _next_epoch(state: State) -> int | None:
-    """None if the operator's grant is used up."""
+    """The next epoch's number, or None if all that the operator has granted are used."""
     assert state.desired
     epoch = max(state.epoch + 1, state.desired.first_epoch)
     return epoch if epoch <= state.desired.epoch_limit else None
