@@ -1,21 +1,21 @@
-"""What a client raises. A call that runs out of time raises the built-in `TimeoutError`."""
+"""The exceptions that a client raises. A call that times out raises the built-in `TimeoutError`."""
 
 from __future__ import annotations
 
 
 class Error(Exception):
-    """The base of this package's errors."""
+    """The base class of this package's exceptions."""
 
 
 class RankError(Error):
-    """A call failed on a rank. `__cause__` is the rank's own exception, if it can be rebuilt."""
+    """A call failed on a rank. `__cause__` is the rank's own exception, if it can be unpickled."""
 
     def __init__(self, message: str, rank: int | None = None, traceback: str = "") -> None:
         super().__init__(message, rank, traceback)
         self.message = message
-        #: The rank that failed first. None if no single rank is to blame.
+        #: The rank that failed first. None if no single rank caused the failure.
         self.rank = rank
-        #: As the rank would have printed it. For a rank that did not raise, the end of its log.
+        #: The traceback as the rank would print it. If the rank did not raise, its log tail.
         self.traceback = traceback
 
     def __str__(self) -> str:
@@ -23,9 +23,9 @@ class RankError(Error):
 
 
 class GroupReformed(Error):
-    """Ranks lost their process, and with it `ctx.state` and the actor instance.
+    """Rank processes were restarted, so their `ctx.state` and actor instances are lost.
 
-    Each client is told once. Its next call runs on what is left.
+    Each client gets this once. Its next call runs normally, without that state.
     """
 
 
@@ -34,4 +34,5 @@ class GroupUnavailable(Error):
 
 
 class CallRefused(Error, ValueError):
-    """The call was not run: it is over a limit, names no rank, or needs another Python."""
+    """The call was not run: it exceeds a limit, its rank does not exist, or it needs another
+    version of Python."""

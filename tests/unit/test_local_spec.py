@@ -16,7 +16,7 @@ from kubecollective.api import (
     Role,
     validate_spec,
 )
-from kubecollective.client.local_folder import Folder
+from kubecollective.client.local_folder import GroupFolder
 from kubecollective.local_group import host
 from kubecollective.local_group.logs import LogFollower
 from kubecollective.plugin import manifest
@@ -92,7 +92,7 @@ def test_a_name_that_the_api_server_would_refuse_is_refused(name):
 
 def test_the_fields_that_choose_nodes_are_named_and_the_rest_is_kept():
     _, spec = read((paths.ROOT / "examples/gpu.yaml").read_text())
-    kept, warning = host.fit(spec)
+    kept, warning = host.adapt_spec(spec)
     assert kept == validate_spec({"workers": [{"replicas": 2, "gpu": {"count": 8}}]})
     assert warning.endswith(
         ": spec.topologyKeys, spec.workers[0].resources, spec.workers[0].gpu.product"
@@ -101,7 +101,7 @@ def test_the_fields_that_choose_nodes_are_named_and_the_rest_is_kept():
 
 def test_a_variable_that_would_lead_away_from_loopback_is_named_and_dropped():
     variables = [{"name": name, "value": "eth0"} for name in ("OWN", "NCCL_SOCKET_IFNAME")]
-    kept, warning = host.fit(validate_spec({"workers": [{"env": variables}]}))
+    kept, warning = host.adapt_spec(validate_spec({"workers": [{"env": variables}]}))
     assert kept.workers[0].env == variables[:1]
     assert warning.endswith(": spec.workers[0].env[1] (NCCL_SOCKET_IFNAME)")
 
@@ -130,8 +130,8 @@ def test_an_error_in_the_output_is_raised_once_and_the_logs_are_still_read(tmp_p
     lines = []
     follower = LogFollower(tmp_path, on_line)
     with pytest.raises(BrokenPipeError):
-        follower.catch_up()
-    follower.catch_up()
+        follower.flush()
+    follower.flush()
     follower.close()
     assert lines == [("trainer", 2, "pod", "first"), ("trainer", 3, "pod", "second")]
 
@@ -149,16 +149,16 @@ def test_without_a_choice_the_gpus_are_those_that_the_driver_lists(monkeypatch, 
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert host.gpus_for(validate_spec({"workers": [{"gpu": {"count": 2}}]})) == ["0", "1"]
-    assert host.gpus_for(validate_spec({"workers": [{"gpu": {}}]}), taken=["0"]) == ["1"]
+    assert host.allocate_gpus(validate_spec({"workers": [{"gpu": {"count": 2}}]})) == ["0", "1"]
+    assert host.allocate_gpus(validate_spec({"workers": [{"gpu": {}}]}), taken=["0"]) == ["1"]
     with pytest.raises(kc.Error, match="shows 3"):
-        host.gpus_for(validate_spec({"workers": [{"gpu": {"count": 4}}]}))
+        host.allocate_gpus(validate_spec({"workers": [{"gpu": {"count": 4}}]}))
 
 
 def test_a_pod_that_is_removed_is_made_again_with_the_same_gpus():
     spec = validate_spec({"workers": [{"replicas": 2, "gpu": {"count": 2}}]})
     group = CollectiveGroup(metadata=Metadata(name="demo", uid="uid"), spec=spec)
-    folder = Folder.create(group)
+    folder = GroupFolder.create(group)
     try:
         cluster = HostCluster(group, folder, "secret", ["4", "5", "6", "7"])
         head, first, second = cluster.observe_pods()

@@ -110,7 +110,7 @@ def test_files_that_come_and_go_are_seen_and_nothing_is_read_meanwhile(
     project, tmp_path, monkeypatch
 ):
     project({"my_package/__init__.py": "", "my_package/old.py": ""})
-    monkeypatch.setattr(own_code, "_TICK_NANOSECONDS", 0)
+    monkeypatch.setattr(own_code, "_MTIME_RESOLUTION_NANOSECONDS", 0)
     os.utime(tmp_path / "my_package", (2**31, 2**31))
     code = OwnCode()
     assert code.zips(["my_package"]) is code.zips(["my_package", "json"])

@@ -11,7 +11,7 @@ from rich.console import Console
 import kubecollective
 from kubecollective.api import CollectiveGroup
 from kubecollective.client import readiness
-from kubecollective.client.output import Lines
+from kubecollective.client.output import LineBuffer
 from kubecollective.plugin import cli, stacks, status
 
 FAILURE = {
@@ -72,26 +72,26 @@ def test_status_says_when_the_operator_has_not_looked():
 
 
 def test_the_status_of_an_earlier_spec_is_neither_ready_nor_failed():
-    assert readiness.holds(group(conditions=true("Ready")), "Ready")
-    assert not readiness.holds(group(2, conditions=true("Ready")), "Ready")
-    assert not readiness.hopeless(group(2, phase="Failed", conditions=true("Stalled")))
+    assert readiness.is_true(group(conditions=true("Ready")), "Ready")
+    assert not readiness.is_true(group(2, conditions=true("Ready")), "Ready")
+    assert not readiness.blocked_reason(group(2, phase="Failed", conditions=true("Stalled")))
 
 
 def test_a_failed_group_is_hopeless_with_its_reason_and_its_blame():
     stalled = true("Stalled", reason="BudgetSpent", message="it failed 4 times")
-    why = readiness.hopeless(group(conditions=stalled, lastFailure=FAILURE))
+    why = readiness.blocked_reason(group(conditions=stalled, lastFailure=FAILURE))
     assert "BudgetSpent: it failed 4 times. Last failure: OOMKilled (role worker, rank 0" in why
-    assert not readiness.hopeless(group(phase="Recovering", lastFailure=FAILURE))
+    assert not readiness.blocked_reason(group(phase="Recovering", lastFailure=FAILURE))
 
 
 def test_a_stalled_group_is_not_said_to_have_failed():
     stalled = true("Stalled", reason="SlowFabric", message="node3 is slow")
-    assert " is stalled: SlowFabric" in readiness.hopeless(group(conditions=stalled))
-    assert " has failed: " in readiness.hopeless(group(phase="Failed", conditions=stalled))
+    assert " is stalled: SlowFabric" in readiness.blocked_reason(group(conditions=stalled))
+    assert " has failed: " in readiness.blocked_reason(group(phase="Failed", conditions=stalled))
 
 
 def test_a_short_option_takes_an_equals_sign_but_the_users_command_is_left_alone():
-    read = cli.as_kubectl_reads(["run", "g", "-n=a=b", "--role=c", "--", "ls", "-n=a"])
+    read = cli.normalize_short_options(["run", "g", "-n=a=b", "--role=c", "--", "ls", "-n=a"])
     assert read == ["run", "g", "-na=b", "--role=c", "--", "ls", "-n=a"]
 
 
@@ -100,20 +100,25 @@ def test_equal_stacks_are_grouped_and_the_odd_one_comes_last():
         {"role": "w", "rank": rank, "pod": f"p{rank // 2}", "stack": "x" if rank == 1 else "y"}
         for rank in (3, 2, 1, 0)
     ]
-    places = [(place.stack, place.ranks, place.pods) for place in stacks.group_equal(entries)]
+    places = [(place.stack, place.ranks, place.pods) for place in stacks.group_by_stack(entries)]
     assert places == [("y", [0, 2, 3], ["p0", "p1"]), ("x", [1], ["p0"])]
 
 
 def test_durations_are_read_as_kubectl_reads_them():
-    assert [cli.seconds(text) for text in ("90", "1.5s", "1h30m", "20ms")] == [90, 1.5, 5400, 0.02]
+    assert [cli.parse_duration(text) for text in ("90", "1.5s", "1h30m", "20ms")] == [
+        90,
+        1.5,
+        5400,
+        0.02,
+    ]
     for text in ("", "soon", "-1s", "5d"):
         with pytest.raises(typer.BadParameter):
-            cli.seconds(text)
+            cli.parse_duration(text)
 
 
 def test_output_is_cut_into_whole_lines_even_inside_a_character():
     seen = []
-    lines = Lines(lambda rank, line: seen.append((rank, line)))
+    lines = LineBuffer(lambda rank, line: seen.append((rank, line)))
     for rank, data in [(0, b"caf\xc3"), (1, b"1%\r2%\rend"), (0, b"\xa9\n\xff\n")]:
         lines.add(rank, data)
     lines.finish()

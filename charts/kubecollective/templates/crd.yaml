@@ -50,7 +50,7 @@ spec:
       priority: 1
     schema:
       openAPIV3Schema:
-        description: A set of ranks that share a live communicator. It is Ready when every rank has joined and a collective has given the right values.
+        description: A set of ranks that share a live communicator. It is Ready when every rank has joined and a test collective has returned the right values.
         type: object
         required:
         - spec
@@ -68,7 +68,7 @@ spec:
             required:
             - workers
             type: object
-            description: The group to form.
+            description: The desired state of the group.
             properties:
               backend:
                 enum:
@@ -76,7 +76,7 @@ spec:
                 - gloo
                 - ray
                 type: string
-                description: The library that carries the collectives. Defaults to `nccl` for a role with GPUs, and to `gloo` for one without.
+                description: The communication backend of the collectives. Defaults to `nccl` for a role with GPUs, and to `gloo` for one without.
               image:
                 maxLength: 1024
                 type: string
@@ -107,7 +107,7 @@ spec:
                       - rule: '!(self in [''head'', ''headgroup''])'
                         message: 'head and headgroup name the head pod: choose another role'
                     replicas:
-                      description: The number of pods. In a group of several warm roles, changing it leaves the other roles running.
+                      description: 'The number of pods. Changing it replaces all of the group''s pods, unless the group has several roles, none with a `command`, and is in no Kueue queue: then the other roles keep running.'
                       maximum: 4096
                       minimum: 1
                       type: integer
@@ -135,7 +135,7 @@ spec:
                           - rule: self.matches('^[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$')
                             message: 'must be the value of the nodes'' nvidia.com/gpu.product label, such as NVIDIA-H100-80GB-HBM3: at most 63 letters, digits, ''-'', ''_'' or ''.'', with a letter or digit at each end'
                         resourceName:
-                          description: The extended resource under which the nodes offer these GPUs.
+                          description: The name of the extended resource that the nodes advertise for these GPUs.
                           maxLength: 317
                           type: string
                           default: nvidia.com/gpu
@@ -169,26 +169,26 @@ spec:
                       items:
                         type: string
                       type: array
-                      description: 'Makes the role a job: this program runs once for each rank, with the environment that torchrun would give it. No shell sees the arguments.'
+                      description: 'Makes the role a job: this program runs once for each rank, with the environment that torchrun would give it. It is not run through a shell. Without it, the role is warm: its ranks stay up and wait for calls.'
                       x-kubernetes-validations:
                       - rule: size(self) > 0 && self[0] != ''
                         message: must start with a program, as in [python, train.py], or be left out for a warm group
                     actor:
                       maxLength: 512
                       type: string
-                      description: A class, as `package.module:Class`, of which each rank keeps one warm instance.
+                      description: A class, as `package.module:Class`. Each rank keeps one instance of it between calls, and clients call its methods.
                       x-kubernetes-validations:
                       - rule: self.matches('^[A-Za-z_][A-Za-z0-9_]*([.][A-Za-z_][A-Za-z0-9_]*)*:[A-Za-z_][A-Za-z0-9_]*([.][A-Za-z_][A-Za-z0-9_]*)*$')
                         message: must name a class as package.module:Class
                     env:
-                      description: Environment variables for this role's ranks, on top of the group's.
+                      description: Environment variables for this role's ranks. They override those in `spec.env`.
                       items:
                         properties: {name: {type: string}, value: {type: string}, valueFrom: {properties: {configMapKeyRef: {properties: {key: {type: string}, name: {type: string}, optional: {type: boolean}}, required: [key], type: object, x-kubernetes-map-type: atomic}, fieldRef: {properties: {apiVersion: {type: string}, fieldPath: {type: string}}, required: [fieldPath], type: object, x-kubernetes-map-type: atomic}, fileKeyRef: {properties: {key: {type: string}, optional: {type: boolean}, path: {type: string}, volumeName: {type: string}}, required: [volumeName, path, key], type: object, x-kubernetes-map-type: atomic}, resourceFieldRef: {properties: {containerName: {type: string}, divisor: {anyOf: [{type: integer}, {type: string}], x-kubernetes-int-or-string: true, pattern: '^[+]?([0-9]+[.]?[0-9]*|[.][0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]{1,2})?$'}, resource: {type: string}}, required: [resource], type: object, x-kubernetes-map-type: atomic}, secretKeyRef: {properties: {key: {type: string}, name: {type: string}, optional: {type: boolean}}, required: [key], type: object, x-kubernetes-map-type: atomic}}, type: object}}
                         required: [name]
                         type: object
                       type: array
                     defaultProcessGroup:
-                      description: Whether the role's ranks form torch's default process group. Turn it off for code that makes its own, as vLLM does. The role's communicator is then only `ctx.group`.
+                      description: Whether the role's ranks initialize torch's default process group. Turn it off for code that initializes its own, as vLLM does. The role's communicator is then available only as `ctx.group`.
                       type: boolean
                       default: true
                     template:
@@ -249,14 +249,14 @@ spec:
                   type: object
                   properties:
                     name:
-                      description: 'The name by which a rank asks for it: `ctx.link(name)`.'
+                      description: The link's name. A rank gets the link with `ctx.link(name)`.
                       maxLength: 63
                       type: string
                       x-kubernetes-validations:
                       - rule: self.matches('^[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$')
                         message: must be at most 63 letters, digits, '-', '_' or '.', with a letter or digit at each end
                     members:
-                      description: The link's ranks are numbered from 0 in the order of its members.
+                      description: The roles that the link joins. The link's ranks are numbered from 0, in the order of this list.
                       items:
                         required:
                         - role
@@ -274,7 +274,7 @@ spec:
                             maxItems: 64
                             minItems: 1
                             type: array
-                            description: Which of its ranks take part, in this order. Defaults to all.
+                            description: The ranks of that role that join the link, in this order. Defaults to all.
                             x-kubernetes-validations:
                             - rule: self.all(a, self.exists_one(b, a == b))
                               message: 'a rank is listed twice: list each once'
@@ -297,7 +297,7 @@ spec:
                 - rule: self.all(a, self.exists_one(b, a.name == b.name))
                   message: 'two links have the same name: give each its own'
               topologyKeys:
-                description: Node labels, widest first, such as a zone and then a rack. Pods that are near each other get adjacent ranks.
+                description: Node label keys, from the largest domain to the smallest, such as a zone and then a rack. Pods whose nodes share these labels get adjacent ranks.
                 items:
                   maxLength: 317
                   type: string
@@ -308,13 +308,13 @@ spec:
                 type: array
               verification:
                 type: object
-                description: What the group must show, beyond right values, before it is Ready.
+                description: Performance that the group must reach before it is Ready. The results of the test collectives are always checked.
                 default: {}
                 properties:
                   minBusBandwidth:
                     x-kubernetes-int-or-string: true
                     maxLength: 32
-                    description: The least bus bandwidth of a large all-reduce, in bytes per second, such as `100G`. A role that is slower does not become Ready, and the status names the slow node.
+                    description: The minimum bus bandwidth of a large all-reduce, in bytes per second, such as `100G`. A role that is slower does not become Ready, and the status names the slow node.
                     x-kubernetes-validations:
                     - rule: 'type(self) == int ? self >= 0 : self.matches(''^([0-9]+([.][0-9]+)?)([kMGT]|[KMGT]i)?$'')'
                       message: must be bytes per second, as a number with an optional suffix, such as 100G or 512Mi
@@ -324,7 +324,7 @@ spec:
                 default: {}
                 properties:
                   maxRestarts:
-                    description: How many failures the group recovers from. The next one makes it Failed.
+                    description: How many failures the group recovers from. The next one makes it Failed. `status.restarts` holds the count.
                     maximum: 2147483647
                     minimum: 0
                     type: integer
@@ -344,49 +344,49 @@ spec:
                     type: integer
                     default: 600
                   standby:
-                    description: 'Keep spare processes ready, with torch imported: one in each pod of a warm role, or on NCCL one for each rank. They cost memory, but none on a GPU, and make recovery faster. Jobs have none.'
+                    description: 'Keep standby processes, with torch already imported, to replace failed ranks faster: one in each pod of a warm role, or on NCCL one for each rank. They use host memory, but no GPU memory. Jobs have none.'
                     type: boolean
                     default: true
                   healthyAfterSeconds:
-                    description: A warm group that stays Ready this long gets its whole restart budget back.
+                    description: When a warm group has been Ready for this long, `status.restarts` is reset to 0. A job's count is never reset.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
                     default: 600
               timeouts:
                 type: object
-                description: Deadlines for starting and stopping.
+                description: Time limits for starting and stopping the group.
                 default: {}
                 properties:
                   provisioningSeconds:
-                    description: How long the pods may take to run and join Ray. After that the group is Stalled, and goes on when the cause is mended.
+                    description: How long the pods may take to run and join Ray. After that the group gets the `Stalled` condition. It still becomes Ready once the cause is fixed.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
                     default: 900
                   rendezvousSeconds:
-                    description: How long the ranks may take to find each other and pass verification.
+                    description: How long the ranks may take to connect to each other and pass verification.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
                     default: 120
                   teardownSeconds:
-                    description: How long an orderly teardown may take before the pods are removed without it.
+                    description: How long a graceful shutdown of the ranks and pods may take. After that the pods are deleted by force.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
                     default: 30
               suspend:
-                description: Free the pods until this is false again. The ranks lose their state, and a job starts over.
+                description: Delete the pods until this is false again. The ranks lose their state. On resuming, a job's `command` runs again from its beginning, and has to load its own checkpoint.
                 type: boolean
                 default: false
               idleSuspendSeconds:
                 maximum: 2147483647
                 minimum: 1
                 type: integer
-                description: Free the pods of a warm group that has had no call for this long. It comes back when a client connects or calls.
+                description: Delete the pods of a warm group that has had no call for this long. The ranks lose their state. The group resumes when a client connects or calls.
               releaseAfterFinishedSeconds:
-                description: How long the pods stay after the group has succeeded or failed. This object stays until it is deleted.
+                description: How long the pods are kept after the group has succeeded or failed, for example to read their logs. The CollectiveGroup itself stays until you delete it.
                 maximum: 2147483647
                 minimum: 0
                 type: integer
@@ -415,7 +415,7 @@ spec:
               fieldPath: .workers
           status:
             type: object
-            description: The group as the operator last saw it.
+            description: The state of the group, as the operator last observed it.
             properties:
               observedGeneration:
                 description: The generation of the spec that the operator last acted on, or -1 before it has.
@@ -425,7 +425,7 @@ spec:
                 type: string
                 description: '`Pending`, `Provisioning`, `Initializing`, `Ready`, `Recovering`, `Suspended`, `Succeeded`, `Failed` or `Terminating`.'
               conditions:
-                description: The steps of initialization and teardown. `Ready` is true when a collective gave the right values on every rank and all are alive, or when the job has succeeded.
+                description: The steps of initialization and teardown. `Ready` is true when a test collective returned the right values on every rank and all ranks are alive, or when the job has succeeded.
                 items:
                   type: object
                   properties:
@@ -436,10 +436,10 @@ spec:
                       description: '`True`, `False` or `Unknown`.'
                       type: string
                     reason:
-                      description: Why, in one CamelCase word.
+                      description: The reason for the condition's status, as one CamelCase word.
                       type: string
                     message:
-                      description: Why, in a sentence.
+                      description: The reason for the condition's status, as a sentence.
                       type: string
                     lastTransitionTime:
                       format: date-time
@@ -462,19 +462,19 @@ spec:
                 type: string
                 description: The backend in use.
               worldSize:
-                description: Ranks over all roles.
+                description: The number of ranks in all roles together.
                 type: integer
               readyRanks:
-                description: Ranks that are verified and alive.
+                description: The number of ranks that are verified and alive.
                 type: integer
               epoch:
-                description: Names the latest formation. It never goes back or repeats, and may skip numbers.
+                description: 'A number that rises each time a communicator is formed: at the start, after a failure and after a reset. It never repeats, and may skip numbers.'
                 type: integer
               restarts:
-                description: Failures charged to `spec.recovery.maxRestarts`.
+                description: The number of failures that count toward `spec.recovery.maxRestarts`.
                 type: integer
               workers:
-                description: The rank table of each role.
+                description: The state of each role, with its pods and their ranks.
                 items:
                   type: object
                   properties:
@@ -488,13 +488,13 @@ spec:
                       description: Its number of ranks.
                       type: integer
                     epoch:
-                      description: The epoch of its current formation.
+                      description: The epoch in which the role's current communicator was formed.
                       type: integer
                     masterAddress:
                       type: string
-                      description: Where rank 0 holds the rendezvous, as `ip:port`.
+                      description: The rendezvous address, on rank 0, as `ip:port`.
                     pods:
-                      description: Which pod holds which ranks.
+                      description: The role's pods, and the ranks that each one runs.
                       items:
                         type: object
                         properties:
@@ -505,12 +505,12 @@ spec:
                             description: The node that runs it.
                             type: string
                           firstRank:
-                            description: Its lowest rank. The rest follow without a gap.
+                            description: The pod's lowest rank. Its other ranks follow consecutively.
                             type: integer
                       type: array
                     hangDetection:
                       type: boolean
-                      description: Whether verification saw torch count this role's collectives. If false, a hang lasts until torch's own timeout, and no rank is named. Absent until the role is verified.
+                      description: Whether hangs are detected, which needs torch's flight recorder to count this role's collectives. If false, a hang lasts until torch's own timeout, and no rank is named. Absent until the role is verified.
                 type: array
               links:
                 description: The state of each link.
@@ -530,38 +530,38 @@ spec:
                       description: Whether it is formed and verified.
                       type: boolean
                     epoch:
-                      description: The epoch of its current formation.
+                      description: The epoch in which the link's current communicator was formed.
                       type: integer
                     masterAddress:
                       type: string
-                      description: Where its rank 0 holds the rendezvous, as `ip:port`.
+                      description: The rendezvous address, on the link's rank 0, as `ip:port`.
                 type: array
               verification:
                 type: object
-                description: What the verifying collectives measured.
+                description: What the test collectives measured when the group was formed.
                 properties:
                   firstCollectiveSeconds:
                     type: number
                     description: How long the first collective took.
                   latencySeconds:
                     type: number
-                    description: How long a small all-reduce takes after that.
+                    description: How long a small all-reduce takes, after the first collective.
                   busBandwidth:
                     type: integer
                     description: The bus bandwidth of a large all-reduce, in bytes per second.
                   transport:
                     type: string
-                    description: 'What NCCL uses between hosts, in its own words: `IB` for InfiniBand and RoCE, `Socket` for TCP, `MNNVL`, or a plugin''s name. Several are joined by commas. Absent on one host, and on the other backends.'
+                    description: 'The transport between hosts, as NCCL names it: `IB` for InfiniBand and RoCE, `Socket` for TCP, `MNNVL`, or a plugin''s name. Several are joined by commas. Absent on one host, and on the other backends.'
               lastFailure:
                 type: object
-                description: 'The cause of the latest failure: the first rank to fail, not those that it took along.'
+                description: 'The root cause of the latest failure: the rank that failed first, and not the ranks that failed because of it.'
                 properties:
                   role:
                     type: string
                     description: The role of the rank that failed first.
                   rank:
                     type: integer
-                    description: The rank that failed first. Absent when no single rank is to blame.
+                    description: The rank that failed first. Absent when no single rank caused the failure.
                   pod:
                     type: string
                     description: The pod in which it happened.
@@ -586,14 +586,14 @@ spec:
                     description: When it happened.
               specHash:
                 type: string
-                description: A hash of the spec that this status describes.
+                description: A hash of the spec fields that cannot change without replacing the pods.
               completionTime:
                 format: date-time
                 type: string
-                description: When the group succeeded or failed for good.
+                description: When the group reached the phase `Succeeded` or `Failed`.
               coordinator:
                 type: object
-                description: How to reach the coordinator, and what the operator has granted it.
+                description: How to reach the coordinator, and which epochs it may use.
                 properties:
                   pod:
                     description: The head pod.
@@ -602,19 +602,19 @@ spec:
                     description: Where the coordinator listens, as `ip:port`.
                     type: string
                   secret:
-                    description: The name of the Secret whose key `token` opens the group.
+                    description: The name of the Secret that holds the group's access token, under the key `token`.
                     type: string
                   instance:
                     description: Identifies the coordinator process. It changes when the process restarts.
                     type: string
                   firstEpoch:
-                    description: The start of the range of epochs granted to this instance.
+                    description: The first epoch that this instance may use.
                     type: integer
                   epochLimit:
-                    description: The end of that range. The next instance starts beyond it, so no epoch repeats.
+                    description: The last epoch that this instance may use. The next instance starts after it, so no epoch repeats.
                     type: integer
                   charged:
-                    description: How many of this instance's failures are already counted in `restarts`.
+                    description: How many of the failures that this instance has reported are already counted in `status.restarts`.
                     type: integer
             default: {}
 {{- end }}

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kubecollective.api import CollectiveGroup
-from kubecollective.client.local_folder import Folder
+from kubecollective.client.local_folder import GroupFolder
 from kubecollective_operator.local import environment
 from kubecollective_operator.local.container import HostContainer
 from kubecollective_operator.manifests.raycluster import ray_cluster
@@ -49,7 +49,7 @@ class _HostPod:
 
 class HostCluster:
     def __init__(
-        self, group: CollectiveGroup, folder: Folder, secret: str, gpus: Sequence[str]
+        self, group: CollectiveGroup, folder: GroupFolder, secret: str, gpus: Sequence[str]
     ) -> None:
         manifest = ray_cluster(group, _NO_IMAGES, secret)
         manifest["metadata"]["uid"] = str(uuid.uuid4())

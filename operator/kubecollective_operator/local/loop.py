@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from kubecollective.api import WAKE_ANNOTATION, CollectiveGroup
-from kubecollective.client.local_folder import Folder
+from kubecollective.client.local_folder import GroupFolder
 from kubecollective_operator.controller.workqueue import Key
 from kubecollective_operator.local import environment
 from kubecollective_operator.local.cluster import HostCluster
@@ -33,7 +33,7 @@ _POLL_SECONDS = 0.1
 
 
 class LocalOperator:
-    def __init__(self, folder: Folder, caller: int, gpus: Sequence[str]) -> None:
+    def __init__(self, folder: GroupFolder, caller: int, gpus: Sequence[str]) -> None:
         self._folder, self._caller, self._gpus = folder, caller, gpus
         self._group = CollectiveGroup.model_validate_json(folder.document.read_bytes())
         self._key = Key(self._group.metadata.namespace, self._group.metadata.name)
@@ -139,7 +139,7 @@ class LocalOperator:
 def main() -> None:
     """The arguments are the group's folder, its caller's process id, and its GPUs."""
     path, caller, *gpus = sys.argv[1:]
-    folder = Folder(Path(path))
+    folder = GroupFolder(Path(path))
 
     async def run() -> None:
         await LocalOperator(folder, int(caller), gpus).run()

@@ -1,4 +1,4 @@
-"""The whole object, and the names under which Kubernetes knows it."""
+"""The CollectiveGroup object, and its API group, version, labels and annotations."""
 
 from typing import Any, Final
 
@@ -15,7 +15,7 @@ KIND: Final = "CollectiveGroup"
 PLURAL: Final = "collectivegroups"
 GROUP_LABEL: Final = f"{GROUP}/group"
 ROLE_LABEL: Final = f"{GROUP}/role"
-#: Set to the time at which an idle group was suspended, it brings the group back.
+#: Resumes an idle group. Its value must be the time at which the group was suspended.
 WAKE_ANNOTATION: Final = f"{GROUP}/wake"
 
 
@@ -35,21 +35,21 @@ class Metadata(Model):
 
 
 class CollectiveGroup(Model):
-    """A set of ranks that share a live communicator. It is Ready when every rank has joined and
-    a collective has given the right values."""
+    """A set of ranks that share a live communicator. It is Ready when every rank has joined and a
+    test collective has returned the right values."""
 
     api_version: str = API_VERSION
     kind: str = KIND
     metadata: Metadata
 
     spec: GroupSpec
-    """The group to form."""
+    """The desired state of the group."""
 
     status: GroupStatus = GroupStatus()
-    """The group as the operator last saw it."""
+    """The state of the group, as the operator last observed it."""
 
     def to_manifest(self) -> dict[str, Any]:
-        """Return what to send to create this group: only the fields that were given."""
+        """Return the manifest that creates this group. It holds only the fields that were set."""
         return {"apiVersion": self.api_version, "kind": self.kind} | self.model_dump(
             mode="json", by_alias=True, exclude_none=True, exclude_unset=True, exclude={"status"}
         )

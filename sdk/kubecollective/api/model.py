@@ -1,7 +1,7 @@
-"""The base of every API model: snake_case in Python, camelCase on the wire.
+"""The base class of every API model: snake_case in Python, camelCase in JSON.
 
-A field's docstring is its description in `kubectl explain` and in the API reference. Unknown
-fields are ignored, so that an older client or operator can read what a newer one stored.
+A field's docstring is its description in `kubectl explain` and in the API reference. Unknown fields
+are ignored, so that an older client or operator can read what a newer one stored.
 """
 
 from typing import Any

@@ -1,8 +1,8 @@
-"""What makes a spec invalid, beyond the bounds of single values.
+"""The validation rules of a spec, other than the minimum and maximum of a single value.
 
-Each rule is written twice, side by side: in CEL for the API server, and in Python for a caller
-who wants the answer without one. tests/apiserver holds the two to the same verdicts. Reading a
-stored object runs no rule, so a rule added later never makes an existing group unreadable.
+Each rule is written twice, side by side: in CEL for the API server, and in Python for a caller that
+has no API server. tests/apiserver checks that the two agree. Reading a stored object runs no rule,
+so a rule added later never makes an existing group unreadable.
 """
 
 import re
@@ -16,16 +16,18 @@ from kubecollective.api.spec import MAX_RANKS, QUANTITY, GroupSpec, LinkMember, 
 
 @dataclass(frozen=True)
 class Rule:
+    """One validation rule. `cel` and `holds` are both true for a valid value at `path`."""
+
     path: str
     """Where it applies, under `spec`. The step `*` is every item of a list or value of a map."""
     message: str
     cel: str
     holds: Callable[[Any], object]
     field: str = ""
-    """The child of `path` to blame, if not `path` itself."""
+    """The child of `path` that the error names, if not `path` itself."""
 
 
-# These mean the same in RE2 and in Python.
+# These patterns mean the same in RE2, which CEL uses, and in Python.
 _DNS_LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 DOMAIN = f"{_DNS_LABEL}([.]{_DNS_LABEL})*"
 _NAME = "[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
@@ -37,7 +39,7 @@ _DOTTED = f"{_IDENTIFIER}([.]{_IDENTIFIER})*"
 _NAME_HELP = "at most 63 letters, digits, '-', '_' or '.', with a letter or digit at each end"
 _KEY_HELP = f"an optional lower-case domain and '/', then {_NAME_HELP}"
 
-# The operator and KubeRay find their pods by these.
+# The operator and KubeRay select their pods by these labels.
 _OWNED_LABELS = [
     GROUP_LABEL,
     ROLE_LABEL,
@@ -123,7 +125,8 @@ def _pod_rules(path: str, containers: list[str]) -> list[Rule]:
 def _member_rule(
     message: str, cel: str, holds: Callable[[str | None, LinkMember, Role], object]
 ) -> Rule:
-    """A rule on each member `m` of each link `l`, with the role `w` that it names."""
+    """Return a rule for each link member. In `cel`, `l` is the link, `m` the member, and `w` the
+    member's role."""
 
     def all_hold(spec: GroupSpec) -> bool:
         return all(

@@ -1,6 +1,15 @@
-"""What a user asks for. The CRD and the API reference are generated from these models.
+"""The spec of a CollectiveGroup. The CRD and docs/api.md are generated from these models.
 
-Bounds on one value stand here. Everything that needs a sentence to explain is in `rules`.
+To add a field, declare it here with a default and a docstring, and run `make generate`. Then:
+
+- Validation beyond a minimum or maximum goes in `api/rules.py`, with cases in
+  `tests/spec_cases.py`.
+- If it changes the pods, use it in the operator's `manifests/pods.py`.
+- If the coordinator or the ranks need it, add it to `Desired` in the runtime's
+  `contracts/protocol.py`, and fill it in the operator's `plan/desired_state.py`.
+- Editing it replaces a running group's pods, unless it or its parent is in `_IN_PLACE_FIELDS` in
+  the operator's `model/names.py`.
+- If it means nothing to `kc.local`, list it in `_IGNORED_FIELDS` in `local_group/host.py`.
 """
 
 import math
@@ -46,7 +55,7 @@ class Gpu(Model):
     `NVIDIA-H100-80GB-HBM3`."""
 
     resource_name: LabelKey = "nvidia.com/gpu"
-    """The extended resource under which the nodes offer these GPUs."""
+    """The name of the extended resource that the nodes advertise for these GPUs."""
 
 
 class Role(Model):
@@ -55,7 +64,8 @@ class Role(Model):
     `kubecollective.io/role`."""
 
     replicas: Count = 1
-    """The number of pods. In a group of several warm roles, changing it leaves the other roles
+    """The number of pods. Changing it replaces all of the group's pods, unless the group has
+    several roles, none with a `command`, and is in no Kueue queue: then the other roles keep
     running."""
 
     ranks_per_pod: Count | None = None
@@ -76,17 +86,20 @@ class Role(Model):
 
     command: list[str] | None = None
     """Makes the role a job: this program runs once for each rank, with the environment that
-    torchrun would give it. No shell sees the arguments."""
+    torchrun would give it. It is not run through a shell. Without it, the role is warm: its ranks
+    stay up and wait for calls."""
 
     actor: str | None = Field(default=None, max_length=512)
-    """A class, as `package.module:Class`, of which each rank keeps one warm instance."""
+    """A class, as `package.module:Class`. Each rank keeps one instance of it between calls, and
+    clients call its methods."""
 
     env: list[EnvVar] = Field(default_factory=list)
-    """Environment variables for this role's ranks, on top of the group's."""
+    """Environment variables for this role's ranks. They override those in `spec.env`."""
 
     default_process_group: bool = True
-    """Whether the role's ranks form torch's default process group. Turn it off for code that
-    makes its own, as vLLM does. The role's communicator is then only `ctx.group`."""
+    """Whether the role's ranks initialize torch's default process group. Turn it off for code that
+    initializes its own, as vLLM does. The role's communicator is then available only as
+    `ctx.group`."""
 
     template: PodTemplate = Field(default_factory=dict)
     """A partial pod template, merged over the operator's. The ranks run in the container named
@@ -114,15 +127,16 @@ class LinkMember(Model):
     ranks: list[Annotated[int, Field(ge=0, le=MAX_RANKS - 1)]] | None = Field(
         default=None, min_length=1, max_length=MAX_LISTED_RANKS
     )
-    """Which of its ranks take part, in this order. Defaults to all."""
+    """The ranks of that role that join the link, in this order. Defaults to all."""
 
 
 class Link(Model):
     name: str = Field(max_length=63)
-    """The name by which a rank asks for it: `ctx.link(name)`."""
+    """The link's name. A rank gets the link with `ctx.link(name)`."""
 
     members: list[LinkMember] = Field(min_length=2, max_length=MAX_LINK_MEMBERS)
-    """The link's ranks are numbered from 0 in the order of its members."""
+    """The roles that the link joins. The link's ranks are numbered from 0, in the order of this
+    list."""
 
     backend: Backend | None = None
     """Defaults to `nccl` if every member's role uses it, and to `gloo` otherwise."""
@@ -130,7 +144,7 @@ class Link(Model):
 
 class Requirements(Model):
     min_bus_bandwidth: int | Annotated[str, Field(max_length=32)] | None = None
-    """The least bus bandwidth of a large all-reduce, in bytes per second, such as `100G`. A role
+    """The minimum bus bandwidth of a large all-reduce, in bytes per second, such as `100G`. A role
     that is slower does not become Ready, and the status names the slow node."""
 
     @property
@@ -162,7 +176,8 @@ class Head(Model):
 
 class Recovery(Model):
     max_restarts: int = Field(default=3, ge=0, le=_INT32)
-    """How many failures the group recovers from. The next one makes it Failed."""
+    """How many failures the group recovers from. The next one makes it Failed. `status.restarts`
+    holds the count."""
 
     fail_on_exit_codes: list[Annotated[int, Field(ge=1, le=255)]] = Field(
         default_factory=list, max_length=255
@@ -173,30 +188,32 @@ class Recovery(Model):
     """How long a collective may make no progress before that counts as a failure."""
 
     standby: bool = True
-    """Keep spare processes ready, with torch imported: one in each pod of a warm role, or on
-    NCCL one for each rank. They cost memory, but none on a GPU, and make recovery faster. Jobs
-    have none."""
+    """Keep standby processes, with torch already imported, to replace failed ranks faster: one in
+    each pod of a warm role, or on NCCL one for each rank. They use host memory, but no GPU memory.
+    Jobs have none."""
 
     healthy_after_seconds: Seconds = 600
-    """A warm group that stays Ready this long gets its whole restart budget back."""
+    """When a warm group has been Ready for this long, `status.restarts` is reset to 0. A job's
+    count is never reset."""
 
 
 class Timeouts(Model):
     provisioning_seconds: Seconds = 900
-    """How long the pods may take to run and join Ray. After that the group is Stalled, and
-    goes on when the cause is mended."""
+    """How long the pods may take to run and join Ray. After that the group gets the `Stalled`
+    condition. It still becomes Ready once the cause is fixed."""
 
     rendezvous_seconds: Seconds = 120
-    """How long the ranks may take to find each other and pass verification."""
+    """How long the ranks may take to connect to each other and pass verification."""
 
     teardown_seconds: Seconds = 30
-    """How long an orderly teardown may take before the pods are removed without it."""
+    """How long a graceful shutdown of the ranks and pods may take. After that the pods are deleted
+    by force."""
 
 
 class GroupSpec(Model):
     backend: Backend | None = None
-    """The library that carries the collectives. Defaults to `nccl` for a role with GPUs, and
-    to `gloo` for one without."""
+    """The communication backend of the collectives. Defaults to `nccl` for a role with GPUs, and to
+    `gloo` for one without."""
 
     image: str | None = Field(default=None, max_length=1024)
     """The image of every pod: any that has `ray[default]` and `torch`. Defaults to the worker
@@ -215,29 +232,30 @@ class GroupSpec(Model):
     """Communicators over ranks of several roles. Each is formed and verified before Ready."""
 
     topology_keys: list[LabelKey] = Field(default_factory=list, max_length=16)
-    """Node labels, widest first, such as a zone and then a rack. Pods that are near each other
-    get adjacent ranks."""
+    """Node label keys, from the largest domain to the smallest, such as a zone and then a rack.
+    Pods whose nodes share these labels get adjacent ranks."""
 
     verification: Requirements = Requirements()
-    """What the group must show, beyond right values, before it is Ready."""
+    """Performance that the group must reach before it is Ready. The results of the test collectives
+    are always checked."""
 
     recovery: Recovery = Recovery()
     """What happens when a rank, a pod or a node fails."""
 
     timeouts: Timeouts = Timeouts()
-    """Deadlines for starting and stopping."""
+    """Time limits for starting and stopping the group."""
 
     suspend: bool = False
-    """Free the pods until this is false again. The ranks lose their state, and a job starts
-    over."""
+    """Delete the pods until this is false again. The ranks lose their state. On resuming, a job's
+    `command` runs again from its beginning, and has to load its own checkpoint."""
 
     idle_suspend_seconds: Seconds | None = None
-    """Free the pods of a warm group that has had no call for this long. It comes back when a
-    client connects or calls."""
+    """Delete the pods of a warm group that has had no call for this long. The ranks lose their
+    state. The group resumes when a client connects or calls."""
 
     release_after_finished_seconds: int = Field(default=0, ge=0, le=_INT32)
-    """How long the pods stay after the group has succeeded or failed. This object stays until
-    it is deleted."""
+    """How long the pods are kept after the group has succeeded or failed, for example to read their
+    logs. The CollectiveGroup itself stays until you delete it."""
 
     def backend_of(self, role: Role) -> Backend:
         """Return the role's backend, with the default resolved."""
@@ -258,5 +276,5 @@ class GroupSpec(Model):
 
     @property
     def world_size(self) -> int:
-        """Ranks over all roles."""
+        """The number of ranks in all roles together."""
         return sum(role.world_size for role in self.workers)

@@ -1,4 +1,4 @@
-"""What the operator reports. Every field has a default, so any stored status can be read.
+"""The status of a CollectiveGroup. Every field has a default, so any stored status can be read.
 
 Phases, reasons and backends are free strings for the same reason: a newer operator may add one.
 """
@@ -21,10 +21,10 @@ class Condition(Model):
     """`True`, `False` or `Unknown`."""
 
     reason: str = ""
-    """Why, in one CamelCase word."""
+    """The reason for the condition's status, as one CamelCase word."""
 
     message: str = ""
-    """Why, in a sentence."""
+    """The reason for the condition's status, as a sentence."""
 
     last_transition_time: Time | None = None
     """When `status` last changed."""
@@ -41,7 +41,7 @@ class PodStatus(Model):
     """The node that runs it."""
 
     first_rank: int = 0
-    """Its lowest rank. The rest follow without a gap."""
+    """The pod's lowest rank. Its other ranks follow consecutively."""
 
 
 class RoleStatus(Model):
@@ -55,17 +55,18 @@ class RoleStatus(Model):
     """Its number of ranks."""
 
     epoch: int = 0
-    """The epoch of its current formation."""
+    """The epoch in which the role's current communicator was formed."""
 
     master_address: str | None = None
-    """Where rank 0 holds the rendezvous, as `ip:port`."""
+    """The rendezvous address, on rank 0, as `ip:port`."""
 
     pods: list[PodStatus] = Field(default_factory=list)
-    """Which pod holds which ranks."""
+    """The role's pods, and the ranks that each one runs."""
 
     hang_detection: bool | None = None
-    """Whether verification saw torch count this role's collectives. If false, a hang lasts until
-    torch's own timeout, and no rank is named. Absent until the role is verified."""
+    """Whether hangs are detected, which needs torch's flight recorder to count this role's
+    collectives. If false, a hang lasts until torch's own timeout, and no rank is named. Absent
+    until the role is verified."""
 
 
 class LinkStatus(Model):
@@ -82,10 +83,10 @@ class LinkStatus(Model):
     """Whether it is formed and verified."""
 
     epoch: int = 0
-    """The epoch of its current formation."""
+    """The epoch in which the link's current communicator was formed."""
 
     master_address: str | None = None
-    """Where its rank 0 holds the rendezvous, as `ip:port`."""
+    """The rendezvous address, on the link's rank 0, as `ip:port`."""
 
 
 class Verification(Model):
@@ -93,13 +94,13 @@ class Verification(Model):
     """How long the first collective took."""
 
     latency_seconds: float | None = None
-    """How long a small all-reduce takes after that."""
+    """How long a small all-reduce takes, after the first collective."""
 
     bus_bandwidth: int | None = None
     """The bus bandwidth of a large all-reduce, in bytes per second."""
 
     transport: str | None = None
-    """What NCCL uses between hosts, in its own words: `IB` for InfiniBand and RoCE, `Socket` for
+    """The transport between hosts, as NCCL names it: `IB` for InfiniBand and RoCE, `Socket` for
     TCP, `MNNVL`, or a plugin's name. Several are joined by commas. Absent on one host, and on the
     other backends."""
 
@@ -109,7 +110,7 @@ class Failure(Model):
     """The role of the rank that failed first."""
 
     rank: int | None = None
-    """The rank that failed first. Absent when no single rank is to blame."""
+    """The rank that failed first. Absent when no single rank caused the failure."""
 
     pod: str | None = None
     """The pod in which it happened."""
@@ -141,19 +142,21 @@ class CoordinatorStatus(Model):
     """Where the coordinator listens, as `ip:port`."""
 
     secret: str = ""
-    """The name of the Secret whose key `token` opens the group."""
+    """The name of the Secret that holds the group's access token, under the key `token`."""
 
     instance: str = ""
     """Identifies the coordinator process. It changes when the process restarts."""
 
     first_epoch: int = 0
-    """The start of the range of epochs granted to this instance."""
+    """The first epoch that this instance may use."""
 
     epoch_limit: int = 0
-    """The end of that range. The next instance starts beyond it, so no epoch repeats."""
+    """The last epoch that this instance may use. The next instance starts after it, so no epoch
+    repeats."""
 
     charged: int = 0
-    """How many of this instance's failures are already counted in `restarts`."""
+    """How many of the failures that this instance has reported are already counted in
+    `status.restarts`."""
 
 
 class GroupStatus(Model):
@@ -165,8 +168,8 @@ class GroupStatus(Model):
     `Failed` or `Terminating`."""
 
     conditions: list[Condition] = Field(default_factory=list)
-    """The steps of initialization and teardown. `Ready` is true when a collective gave the
-    right values on every rank and all are alive, or when the job has succeeded."""
+    """The steps of initialization and teardown. `Ready` is true when a test collective returned the
+    right values on every rank and all ranks are alive, or when the job has succeeded."""
 
     ray_cluster: str | None = None
     """The name of the group's RayCluster."""
@@ -175,37 +178,39 @@ class GroupStatus(Model):
     """The backend in use."""
 
     world_size: int = 0
-    """Ranks over all roles."""
+    """The number of ranks in all roles together."""
 
     ready_ranks: int = 0
-    """Ranks that are verified and alive."""
+    """The number of ranks that are verified and alive."""
 
     epoch: int = 0
-    """Names the latest formation. It never goes back or repeats, and may skip numbers."""
+    """A number that rises each time a communicator is formed: at the start, after a failure and
+    after a reset. It never repeats, and may skip numbers."""
 
     restarts: int = 0
-    """Failures charged to `spec.recovery.maxRestarts`."""
+    """The number of failures that count toward `spec.recovery.maxRestarts`."""
 
     workers: list[RoleStatus] = Field(default_factory=list)
-    """The rank table of each role."""
+    """The state of each role, with its pods and their ranks."""
 
     links: list[LinkStatus] = Field(default_factory=list)
     """The state of each link."""
 
     verification: Verification | None = None
-    """What the verifying collectives measured."""
+    """What the test collectives measured when the group was formed."""
 
     last_failure: Failure | None = None
-    """The cause of the latest failure: the first rank to fail, not those that it took along."""
+    """The root cause of the latest failure: the rank that failed first, and not the ranks that
+    failed because of it."""
 
     spec_hash: str | None = None
-    """A hash of the spec that this status describes."""
+    """A hash of the spec fields that cannot change without replacing the pods."""
 
     completion_time: Time | None = None
-    """When the group succeeded or failed for good."""
+    """When the group reached the phase `Succeeded` or `Failed`."""
 
     coordinator: CoordinatorStatus | None = None
-    """How to reach the coordinator, and what the operator has granted it."""
+    """How to reach the coordinator, and which epochs it may use."""
 
     def condition(self, type: str) -> Condition | None:
         """Return the condition of that type, if it is present."""

@@ -1,4 +1,4 @@
-"""Check a spec that a person wrote, without an API server and in the API server's words."""
+"""Validates a spec without an API server, with the messages that the API server would give."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from kubecollective.api.spec import GroupSpec
 
 
 class InvalidSpec(ValueError):
-    """The spec would be refused. `problems` holds one `field: cure` line for each fault."""
+    """The spec is invalid. `problems` holds one `field: message` line for each error."""
 
     def __init__(self, *problems: str) -> None:
         super().__init__(*problems)
@@ -25,10 +25,10 @@ class InvalidSpec(ValueError):
 
 
 def validate_spec(data: Mapping[str, Any]) -> GroupSpec:
-    """Parse a spec, refusing unknown fields, wrong types and whatever breaks a rule.
+    """Parse a spec. Raises `InvalidSpec` for unknown fields, wrong types and broken rules.
 
-    The insides of `env`, `tolerations`, `resources` and `template` follow Kubernetes' own
-    schemas. Only the API server has those: send it `fieldValidation=Strict`.
+    The contents of `env`, `tolerations`, `resources` and `template` follow Kubernetes' own schemas,
+    which only the API server can check: send it `fieldValidation=Strict`.
     """
     try:
         document = json.dumps(_without_nulls(data))
@@ -39,14 +39,14 @@ def validate_spec(data: Mapping[str, Any]) -> GroupSpec:
     try:
         spec = GroupSpec.model_validate_json(document, strict=True, extra="forbid")
     except ValidationError as error:
-        raise InvalidSpec(*map(_describe, error.errors())) from None
+        raise InvalidSpec(*map(_describe_error, error.errors())) from None
     if problems := dict.fromkeys(_broken_rules(spec)):
         raise InvalidSpec(*problems)
     return spec
 
 
 def check_name(name: str) -> None:
-    """Refuse a name that the API server would."""
+    """Raise `InvalidSpec` for a group name that the API server would reject."""
     if not (isinstance(name, str) and len(name) <= 63 and re.fullmatch(DOMAIN, name)):
         raise InvalidSpec(
             f"metadata.name: {name!r} must be at most 63 lower-case letters, digits, '-' or '.', "
@@ -55,7 +55,7 @@ def check_name(name: str) -> None:
 
 
 def _without_nulls(value: Any) -> Any:
-    """To the API server, a field that is null is a field that was left out."""
+    """Drop null fields, which the API server treats as absent."""
     if isinstance(value, Mapping):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list | tuple):
@@ -63,7 +63,7 @@ def _without_nulls(value: Any) -> Any:
     return value
 
 
-def _describe(error: Mapping[str, Any]) -> str:
+def _describe_error(error: Mapping[str, Any]) -> str:
     steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in error["loc"])
     unknown = error["type"] == "extra_forbidden"
     message = "unknown field: check its spelling and its place" if unknown else error["msg"]
@@ -72,16 +72,16 @@ def _describe(error: Mapping[str, Any]) -> str:
 
 def _broken_rules(spec: GroupSpec) -> Iterator[str]:
     for rule in RULES:
-        for where, value in _find(spec, rule.path.split(".") if rule.path else [], "spec"):
+        for where, value in _values_at(spec, rule.path.split(".") if rule.path else [], "spec"):
             try:
                 if not rule.holds(value):
                     yield f"{where}{'.' if rule.field else ''}{rule.field}: {rule.message}"
-            except (AttributeError, TypeError):  # the models leave Kubernetes' shapes unchecked
+            except (AttributeError, TypeError):  # The models do not check Kubernetes' own types.
                 yield f"{where}: {value!r} has the wrong type for this field"
 
 
-def _find(value: Any, steps: Sequence[str], where: str) -> Iterator[tuple[str, Any]]:
-    """Yield each value that the steps lead to, with its path as the API server writes it."""
+def _values_at(value: Any, steps: Sequence[str], where: str) -> Iterator[tuple[str, Any]]:
+    """Yield each value at the path `steps`, with its path as the API server writes it."""
     if value is None:
         return
     if not steps:
@@ -90,8 +90,8 @@ def _find(value: Any, steps: Sequence[str], where: str) -> Iterator[tuple[str, A
     step, rest = steps[0], steps[1:]
     if step == "*" and isinstance(value, list | dict):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _find(item, rest, f"{where}[{key}]")
+            yield from _values_at(item, rest, f"{where}[{key}]")
     elif isinstance(value, Model):
-        yield from _find(getattr(value, to_snake(step)), rest, f"{where}.{step}")
+        yield from _values_at(getattr(value, to_snake(step)), rest, f"{where}.{step}")
     elif isinstance(value, dict):
-        yield from _find(value.get(step), rest, f"{where}.{step}")
+        yield from _values_at(value.get(step), rest, f"{where}.{step}")

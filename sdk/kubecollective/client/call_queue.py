@@ -1,7 +1,7 @@
-"""One client's calls to one role. They take turns, in the order in which they were made.
+"""The queue of one client's calls to one role. They run one at a time, in submission order.
 
-The lane also remembers the epoch whose state its user has seen, which is how a loss of that state
-is reported exactly once.
+The queue also remembers the epoch whose rank state the caller has seen. That is how the loss of
+that state is reported exactly once, as `GroupReformed`.
 """
 
 from __future__ import annotations
@@ -16,22 +16,23 @@ from concurrent.futures import Future, InvalidStateError
 from typing import Any, Protocol
 
 from kubecollective.client import packing
-from kubecollective.client.output import Lines, Output
+from kubecollective.client.output import LineBuffer, Output
 from kubecollective.errors import CallRefused, Error
 from kubecollective_worker.contracts.calls import Call, CallResult, ResultKind
 from kubecollective_worker.contracts.limits import queue_refusal
 
 
 class PendingCall:
-    """One call's place in a lane, and the ears and the stop button of whoever made it."""
+    """A queued call, with its deadline, output callback and cancellation."""
 
     def __init__(self, call: Call, output: Output | None) -> None:
         self.size = call.size
-        self.lines = Lines(output)
+        self.lines = LineBuffer(output)
         self.cancelled = False
-        #: The epoch in which the call began to run, if the transport was told.
+        #: The epoch in which the call started to run, if the transport reports it.
         self.epoch: int | None = None
-        self.due = threading.Event()
+        #: Set when the call is first in the queue, or is cancelled.
+        self.may_start = threading.Event()
         self._deadline = None if call.timeout is None else time.monotonic() + call.timeout
         self._abort: Callable[[], None] | None = None
         self._lock = threading.Lock()
@@ -44,10 +45,10 @@ class PendingCall:
             self.cancelled = True
             if self._abort:
                 self._abort()
-        self.due.set()
+        self.may_start.set()
 
     @contextlib.contextmanager
-    def aborted_by(self, abort: Callable[[], None]) -> Iterator[None]:
+    def abort_on_cancel(self, abort: Callable[[], None]) -> Iterator[None]:
         """Within this block, `cancel` calls `abort`, from any thread."""
         with self._lock:
             self._abort = abort
@@ -61,39 +62,46 @@ class PendingCall:
 
 
 class Transport(Protocol):
-    """Carries one call at a time to a sequencer."""
+    """Sends one call at a time to a role's sequencer, and returns its result."""
 
     def exchange(self, call: Call, pending: PendingCall) -> CallResult:
-        """Send the call once, with `turn.seconds_left()` as its timeout. If this raises, as on
-        Ctrl-C, the call must be withdrawn."""
+        """Send the call once, with `pending.seconds_left()` as its timeout.
+
+        If this raises, as on Ctrl-C, it must also cancel the call on the ranks.
+        """
 
     def close(self) -> None:
-        """Let go of the connection. The next exchange makes another."""
+        """Close the connection. The next `exchange` opens a new one."""
 
 
 class CallQueue:
+    """Runs calls through a transport one at a time, for any number of threads."""
+
     def __init__(self, transport: Transport, epoch: int | None, output: Output | None) -> None:
         self._transport = transport
         self._output = output
-        #: None until the next call begins.
+        #: The epoch whose state the caller has seen. If None, the next call's epoch is taken.
         self._seen_epoch = epoch
         self._lock = threading.Lock()
-        #: An ordered set. The first has the transport.
+        #: An ordered set. Only the first call may use the transport.
         self._pending: dict[PendingCall, None] = {}
-        self._size = 0
-        self._process = os.getpid()
+        self._queued_bytes = 0
+        self._pid = os.getpid()
 
     def run(self, call: Call) -> Any:
         pending = PendingCall(call, self._output)
         try:
-            self._join(pending)
-            verdict = self._take(pending, call)
+            self._enqueue(pending)
+            result = self._send_when_first(pending, call)
         finally:
-            self._leave(pending)
-        return packing.unpack(call, verdict)
+            self._dequeue(pending)
+        return packing.unpack(call, result)
 
     def submit(self, call: Call) -> Future[Any]:
-        """The future stays pending while the call runs, so that `cancel` can still interrupt it."""
+        """Queue the call, and return a future for its result.
+
+        The future stays pending while the call runs, so that `cancel` can still interrupt it.
+        """
         pending = PendingCall(call, self._output)
         future: Future[Any] = Future()
 
@@ -106,58 +114,58 @@ class CallQueue:
             with contextlib.suppress(InvalidStateError):  # It was cancelled meanwhile.
                 try:
                     try:
-                        verdict = self._take(pending, call)
+                        result = self._send_when_first(pending, call)
                     finally:
-                        self._leave(pending)
-                    result = packing.unpack(call, verdict)
+                        self._dequeue(pending)
+                    value = packing.unpack(call, result)
                 except Exception as error:
                     future.set_exception(error)
                 else:
-                    future.set_result(result)
+                    future.set_result(value)
 
         future.add_done_callback(on_done)
         try:
-            self._join(pending)
+            self._enqueue(pending)
             threading.Thread(target=work, name="kubecollective-call", daemon=True).start()
         except BaseException:
             pending.cancel()
-            self._leave(pending)
+            self._dequeue(pending)
             raise
         return future
 
     def accept_epoch(self, epoch: int) -> None:
-        """The user knows that the state from before this epoch is gone."""
+        """Record that the caller knows that the state from before this epoch is lost."""
         with self._lock:
             self._seen_epoch = epoch
 
     def close(self) -> None:
-        """Cancel all calls, and let go of the connection."""
+        """Cancel all calls, and close the connection."""
         with self._lock:
             for pending in self._pending:
                 pending.cancel()
             if not self._pending:
                 self._transport.close()
 
-    def _join(self, pending: PendingCall) -> None:
-        if os.getpid() != self._process:
+    def _enqueue(self, pending: PendingCall) -> None:
+        if os.getpid() != self._pid:
             raise Error("this handle belongs to the process that forked this one: connect again")
         with self._lock:
-            if reason := queue_refusal(len(self._pending) + 1, self._size + pending.size):
+            if reason := queue_refusal(len(self._pending) + 1, self._queued_bytes + pending.size):
                 raise CallRefused(reason)
             self._pending[pending] = None
-            self._size += pending.size
-            next(iter(self._pending)).due.set()
+            self._queued_bytes += pending.size
+            next(iter(self._pending)).may_start.set()
 
-    def _leave(self, pending: PendingCall) -> None:
+    def _dequeue(self, pending: PendingCall) -> None:
         with self._lock:
             if pending in self._pending:
                 del self._pending[pending]
-                self._size -= pending.size
+                self._queued_bytes -= pending.size
             if self._pending:
-                next(iter(self._pending)).due.set()
+                next(iter(self._pending)).may_start.set()
 
-    def _take(self, pending: PendingCall, call: Call) -> CallResult:
-        if not pending.due.wait(pending.seconds_left()):
+    def _send_when_first(self, pending: PendingCall, call: Call) -> CallResult:
+        if not pending.may_start.wait(pending.seconds_left()):
             return CallResult(
                 ResultKind.TIMED_OUT, "it was not run, because an earlier call had not ended"
             )
@@ -166,16 +174,17 @@ class CallQueue:
                 ResultKind.UNAVAILABLE, "the call was not run, because the client was closed"
             )
         seen = self._seen_epoch
-        verdict = None
+        result = None
         try:
-            verdict = self._transport.exchange(dataclasses.replace(call, seen_epoch=seen), pending)
+            result = self._transport.exchange(dataclasses.replace(call, seen_epoch=seen), pending)
         finally:
             with self._lock:
-                # Not if a reset came between, nor if nobody is left to hear the news.
+                # Keep the epoch that a reset has set meanwhile. Nobody reads a cancelled call's
+                # result, so the next call has to report the lost state again.
                 if self._seen_epoch == seen:
-                    if verdict and verdict.kind is ResultKind.REFORMED and not pending.cancelled:
+                    if result and result.kind is ResultKind.REFORMED and not pending.cancelled:
                         self._seen_epoch = None
                     elif seen is None:
                         self._seen_epoch = pending.epoch
         pending.lines.finish()
-        return verdict
+        return result

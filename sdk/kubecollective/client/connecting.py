@@ -1,4 +1,4 @@
-"""`connect` and `create`.
+"""The public functions `connect` and `create`, which return a `Group`.
 
 The Kubernetes client is imported only when it is needed, because a group's own pods may lack it.
 """
@@ -9,7 +9,7 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from kubecollective.client.coordinator import WAIT_SECONDS, Coordinator
+from kubecollective.client.coordinator import WAIT_SECONDS, CoordinatorClient
 from kubecollective.client.group import Group
 from kubecollective.client.locator import FixedLocator, Locator
 from kubecollective.client.output import Output, print_line
@@ -31,27 +31,34 @@ def connect(
 
     The cluster and the default namespace are found as kubectl finds them. In one of a group's own
     pods, no credentials are needed to reach that group, and its name may be left out. The same
-    holds for the local group that KUBECOLLECTIVE_LOCAL names.
+    is true of the local group whose folder is in the variable KUBECOLLECTIVE_LOCAL.
 
     `output` gets each line that the ranks print during this client's calls. None drops them.
     """
-    own = FixedLocator.from_environment()
-    elsewhere = context is not None or kubeconfig is not None
-    if own and not elsewhere and name in (None, own.name) and namespace in (None, own.namespace):
-        return attach(own, timeout, output)
-    # The variable is tested here too, because a pod may lack what that module imports.
-    if "KUBECOLLECTIVE_LOCAL" in os.environ and namespace is None and not elsewhere:
+    enclosing = FixedLocator.from_environment()
+    other_cluster = context is not None or kubeconfig is not None
+    if (
+        enclosing
+        and not other_cluster
+        and name in (None, enclosing.name)
+        and namespace in (None, enclosing.namespace)
+    ):
+        return _connect_when_ready(enclosing, timeout, output)
+    # Check the variable before the import: a group's pod may lack what that module imports.
+    if "KUBECOLLECTIVE_LOCAL" in os.environ and namespace is None and not other_cluster:
         from kubecollective.client.local_resource import LocalResource
 
         if found := LocalResource.from_environment(name):
-            return attach(found, timeout, output)
+            return _connect_when_ready(found, timeout, output)
     if name is None:
         raise ValueError("give the group's name: only in a group's own pods may it be left out")
 
-    from kubecollective.client.cluster import Cluster
-    from kubecollective.client.resource import Resource
+    from kubecollective.client.cluster_resource import ClusterResource
+    from kubecollective.client.kube_client import KubeClient
 
-    return attach(Resource(Cluster(namespace, context, kubeconfig), name), timeout, output)
+    return _connect_when_ready(
+        ClusterResource(KubeClient(namespace, context, kubeconfig), name), timeout, output
+    )
 
 
 def create(
@@ -67,25 +74,25 @@ def create(
 ) -> Group:
     """Create a group from a spec, written as in YAML, and connect to it.
 
-    A group of that name with the same spec is used as it is, so a notebook's cell can run twice.
-    Without `wait`, the first call does the waiting. A group that fails to start is kept, for its
-    status to be read.
+    An existing group with the same name and spec is reused, so a notebook's cell can run twice.
+    With `wait=False` this returns at once, and the first call waits for the group. A group that
+    fails to start is not deleted, so that you can read its status.
     """
     from kubecollective.api import GroupSpec, validate_spec
-    from kubecollective.client.cluster import Cluster
-    from kubecollective.client.resource import Resource
+    from kubecollective.client.cluster_resource import ClusterResource
+    from kubecollective.client.kube_client import KubeClient
 
     parsed = spec if isinstance(spec, GroupSpec) else validate_spec(spec)
-    resource = Resource(Cluster(namespace, context, kubeconfig), name)
+    resource = ClusterResource(KubeClient(namespace, context, kubeconfig), name)
     resource.create(parsed)
-    coordinator = Coordinator(resource)
+    coordinator = CoordinatorClient(resource)
     if not wait:
         return Group(coordinator, {role.role: None for role in parsed.workers}, output)
-    return Group(coordinator, first_epochs(coordinator, parsed, timeout), output)
+    return Group(coordinator, initial_epochs(coordinator, parsed, timeout), output)
 
 
-def first_epochs(
-    coordinator: Coordinator, spec: GroupSpec, timeout: float
+def initial_epochs(
+    coordinator: CoordinatorClient, spec: GroupSpec, timeout: float
 ) -> Mapping[str, int | None]:
     """Wait until a new group is Ready, and return the epoch of each role that takes calls."""
     if not spec.is_job:
@@ -94,6 +101,6 @@ def first_epochs(
     return {role.role: None for role in spec.workers}
 
 
-def attach(locator: Locator, timeout: float, output: Output | None) -> Group:
-    coordinator = Coordinator(locator)
+def _connect_when_ready(locator: Locator, timeout: float, output: Output | None) -> Group:
+    coordinator = CoordinatorClient(locator)
     return Group(coordinator, coordinator.ready_epochs(timeout), output)

@@ -1,4 +1,4 @@
-"""The handle that `connect` returns."""
+"""`Group` and `Role`: the client objects that `connect`, `create` and `local` return."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from kubecollective.client.call_queue import CallQueue
 from kubecollective.client.calling import AllRanks
-from kubecollective.client.coordinator import WAIT_SECONDS, CallTransport, Coordinator
+from kubecollective.client.coordinator import WAIT_SECONDS, CallTransport, CoordinatorClient
 from kubecollective.client.multi_role import run_together
 from kubecollective.client.output import Output
 from kubecollective.client.packing import pack
@@ -20,12 +20,15 @@ if TYPE_CHECKING:
 
 
 class Group(AllRanks):
-    """A client of one group. The group outlives it: `close` only lets go of the connections."""
+    """A client of one group. `close` only disconnects: the group keeps running."""
 
     def __init__(
-        self, coordinator: Coordinator, epochs: Mapping[str, int | None], output: Output | None
+        self,
+        coordinator: CoordinatorClient,
+        epochs: Mapping[str, int | None],
+        output: Output | None,
     ) -> None:
-        super().__init__(self._only_lane)
+        super().__init__(self._only_queue)
         self.name = coordinator.locator.name
         self.namespace = coordinator.locator.namespace
         self.roles = tuple(epochs)
@@ -34,9 +37,10 @@ class Group(AllRanks):
             role: CallQueue(CallTransport(coordinator, role, coordinator.uid), epoch, output)
             for role, epoch in epochs.items()
         }
-        self._resetting = threading.Lock()
+        self._reset_lock = threading.Lock()
 
     def role(self, name: str) -> Role:
+        """Return the client of one role."""
         if name not in self._queues:
             raise ValueError(f"group {self.name} has no role {name!r}, only {self._role_names()}")
         return Role(self, name)
@@ -49,24 +53,27 @@ class Group(AllRanks):
         timeout: float | None = None,
         **kwargs: Any,
     ) -> dict[str, list[Any]]:
-        """Run a function, or an actor's method by name, on each of several roles as one step.
+        """Run one call on each of several roles at the same time. Returns the results by role.
 
-        All sides get the same arguments, and start together. Steps have one order in every role,
-        so two clients' sides of a link cannot cross. If one side fails, the others are interrupted.
+        `sides` maps a role's name to a function, or to the name of an actor's method. All get the
+        same arguments, and start together. Multi-role calls run in the same order in every role, so
+        on a link one client's call never pairs with another client's. If one role fails, the others
+        are interrupted.
         """
         queues = {name: self.role(name)._queue() for name in sides}
         calls = {name: pack(side, args, kwargs, None, timeout) for name, side in sides.items()}
         return run_together(queues, calls)
 
     def reset(self, *, timeout: float = WAIT_SECONDS) -> int:
-        """Give every rank a fresh process, on the same pods. Returns the new epoch, once ready.
+        """Restart every rank's process, on the same pods. Returns the new epoch, once ready.
 
-        A call that is running ends with `GroupReformed`, and so does each other client's next.
+        A call that is running raises `GroupReformed`, and so does the next call of every other
+        client.
         """
         return self._reset("", timeout)
 
     def status(self) -> GroupStatus:
-        """The group's status as it is now, with its conditions and its last failure."""
+        """Read the group's current status, with its conditions and its last failure."""
         return self._coordinator.locator.read().status
 
     def wait(
@@ -107,7 +114,7 @@ class Group(AllRanks):
         )
 
     def _reset(self, role: str, timeout: float) -> int:
-        with self._resetting:
+        with self._reset_lock:
             epoch = int(
                 self._coordinator.request("POST", websocket.RESET_PATH, role, timeout)["epoch"]
             )
@@ -115,7 +122,7 @@ class Group(AllRanks):
                 self._queues[name].accept_epoch(epoch)
             return epoch
 
-    def _only_lane(self) -> CallQueue:
+    def _only_queue(self) -> CallQueue:
         if len(self.roles) > 1:
             raise ValueError(
                 f"group {self.name} has the roles {self._role_names()}: choose one, as in "
@@ -128,7 +135,7 @@ class Group(AllRanks):
 
 
 class Role(AllRanks):
-    """One role of a group. Calls to different roles run side by side."""
+    """A client of one role of a group. Calls to different roles run concurrently."""
 
     def __init__(self, group: Group, name: str) -> None:
         super().__init__(lambda: group._queues[name])

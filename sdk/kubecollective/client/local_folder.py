@@ -1,4 +1,7 @@
-"""The folder of a local group. It holds all the group's files, and goes when the group does."""
+"""The temporary folder of a local group, which takes the place of the API server.
+
+It holds all of the group's files, and is removed when the group ends.
+"""
 
 from __future__ import annotations
 
@@ -11,21 +14,23 @@ from pathlib import Path
 
 from kubecollective.api import CollectiveGroup
 
-#: Names the folder of a local group, so that other processes can reach the group.
-VARIABLE = "KUBECOLLECTIVE_LOCAL"
-#: Ray's sockets lie deep in the folder, and the path of a socket holds only 107 bytes.
-_LONGEST_PARENT = 16
+#: The environment variable through which other processes find a local group's folder.
+FOLDER_VARIABLE = "KUBECOLLECTIVE_LOCAL"
+#: Ray's Unix sockets are deep inside the folder, and a socket's path is limited to 107 bytes.
+_MAX_PARENT_BYTES = 16
 
 
 @dataclass(frozen=True)
-class Folder:
+class GroupFolder:
+    """The paths of the files in a local group's folder."""
+
     path: Path
 
     @classmethod
-    def create(cls, group: CollectiveGroup) -> Folder:
-        """Only its owner can enter it."""
+    def create(cls, group: CollectiveGroup) -> GroupFolder:
+        """Create the folder of a new group. Only the current user can read it."""
         parent = tempfile.gettempdir()
-        fits = len(os.fsencode(parent)) <= _LONGEST_PARENT
+        fits = len(os.fsencode(parent)) <= _MAX_PARENT_BYTES
         folder = cls(Path(tempfile.mkdtemp(prefix="kc-", dir=parent if fits else "/tmp")))
         folder.token.write_text(secrets.token_hex(32))
         folder.logs.mkdir()
@@ -34,7 +39,7 @@ class Folder:
 
     @property
     def document(self) -> Path:
-        """The object with its status, as an API server would have it."""
+        """The CollectiveGroup with its status, as the JSON that an API server would return."""
         return self.path / "group.json"
 
     @property
@@ -43,12 +48,12 @@ class Folder:
 
     @property
     def pid(self) -> Path:
-        """Holds the id of the process that keeps the group."""
+        """Holds the process id of the group's operator."""
         return self.path / "pid"
 
     @property
     def deletion(self) -> Path:
-        """A client makes this to have the group torn down."""
+        """A client creates this file to delete the group."""
         return self.path / "delete"
 
     @property
@@ -58,7 +63,7 @@ class Folder:
 
     @property
     def runtime(self) -> Path:
-        """Stands for the image and for the runtime that is copied into each pod."""
+        """Takes the place of the image, and of the runtime that is copied into each pod."""
         return self.path / "runtime"
 
     @property
@@ -67,10 +72,10 @@ class Folder:
         return self.path / "logs"
 
     def store(self, group: CollectiveGroup) -> None:
-        """A reader sees the old object or the new one, and never half of one."""
-        draft = self.document.with_suffix(".new")
-        draft.write_text(group.model_dump_json(by_alias=True, exclude_none=True), "utf-8")
-        draft.replace(self.document)
+        """Write `document` atomically, so that a reader never sees a partial file."""
+        temporary = self.document.with_suffix(".new")
+        temporary.write_text(group.model_dump_json(by_alias=True, exclude_none=True), "utf-8")
+        temporary.replace(self.document)
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)

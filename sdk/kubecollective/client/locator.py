@@ -1,4 +1,4 @@
-"""Where a group's coordinator is. That changes whenever the head pod is replaced."""
+"""Finds a group's coordinator, whose address changes whenever the head pod is replaced."""
 
 from __future__ import annotations
 
@@ -17,36 +17,43 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Endpoint:
-    #: Takes a timeout. Raises OSError if trying again may help.
+    """How to connect and authenticate to a coordinator."""
+
+    #: Opens a socket, given a timeout. Raises OSError if a retry may help.
     dial: Callable[[float], Socket]
     token: str = field(repr=False)
-    #: Tells a group from an earlier one of the same name.
+    #: Distinguishes the group from an earlier one of the same name.
     uid: str = ""
 
 
 @dataclass(frozen=True)
-class Sighting:
+class Location:
+    """The result of `Locator.locate`: the coordinator's endpoint, and whether the group is
+    ready."""
+
     #: None while the group has no coordinator.
     endpoint: Endpoint | None
-    #: What the group is waiting for. Empty if it is thought to be ready.
-    waiting: str = ""
+    #: Why the group is not ready. Empty if it is ready, as far as the locator knows.
+    waiting_for: str = ""
 
 
 class Locator(Protocol):
+    """Finds a group's coordinator, and reads or deletes the group's object."""
+
     name: str
     namespace: str
 
-    def look(self, despite_stall: bool = False) -> Sighting:
-        """Raises `GroupUnavailable` if the group will not turn ready by itself.
+    def locate(self, allow_stalled: bool = False) -> Location:
+        """Find the coordinator. Raises `GroupUnavailable` if waiting will not make the group ready.
 
-        With `despite_stall`, a stalled group passes as long as it has a coordinator.
+        With `allow_stalled`, a stalled group does not raise as long as it has a coordinator.
         """
 
     def delete(self, timeout: float | None) -> None:
         """Delete the group, and wait until it is gone unless `timeout` is None."""
 
     def read(self) -> CollectiveGroup:
-        """The group's object, with its status."""
+        """Read the CollectiveGroup, with its status."""
 
     def wait(self, condition: str, timeout: float) -> CollectiveGroup:
         """Wait until a condition is true. Raises as soon as the group has failed."""
@@ -54,7 +61,10 @@ class Locator(Protocol):
 
 @dataclass
 class FixedLocator:
-    """For a process in one of the group's own pods, which hold no Kubernetes credentials."""
+    """The locator inside a group's own pods, which have no Kubernetes credentials.
+
+    The coordinator's address and the token come from the pod's environment.
+    """
 
     name: str
     namespace: str
@@ -67,8 +77,8 @@ class FixedLocator:
         values = [os.environ.get(name, "") for name in (*names, "RAY_AUTH_TOKEN")]
         return cls(*values) if all(values) else None
 
-    def look(self, despite_stall: bool = False) -> Sighting:
-        return Sighting(Endpoint(partial(dial, self.address), self.token))
+    def locate(self, allow_stalled: bool = False) -> Location:
+        return Location(Endpoint(partial(dial, self.address), self.token))
 
     def delete(self, timeout: float | None) -> None:
         raise Error("a group cannot be deleted from its own pods: they hold no credentials")

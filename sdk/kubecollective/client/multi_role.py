@@ -1,4 +1,4 @@
-"""One step that several roles take together."""
+"""The client side of `Group.together`: a multi-role call, made of one call for each role."""
 
 from __future__ import annotations
 
@@ -13,39 +13,45 @@ from kubecollective.client.call_queue import CallQueue
 from kubecollective.errors import GroupReformed, GroupUnavailable
 from kubecollective_worker.contracts.calls import Call
 
-#: After one side fails, the coordinator ends the others. This is for a side that never reached it.
-_STRAGGLER_SECONDS = 2.0
-#: Two threads must not queue their steps in opposite orders in two lanes.
-_queueing = threading.Lock()
+#: When one role's call fails, the coordinator ends the others. A call that never reached the
+#: coordinator is cancelled here, after this long.
+_CANCEL_AFTER_SECONDS = 2.0
+#: Keeps two threads from queueing their calls in opposite orders in two roles' queues.
+_submit_lock = threading.Lock()
 
 
 def run_together(
     queues: Mapping[str, CallQueue], calls: Mapping[str, Call]
 ) -> dict[str, list[Any]]:
-    step = secrets.token_hex(16)
-    sides: dict[str, futures.Future[Any]] = {}
+    """Submit each role's call, and return the results by role, or raise the most useful error."""
+    call_id = secrets.token_hex(16)
+    submitted: dict[str, futures.Future[Any]] = {}
     try:
-        with _queueing:
+        with _submit_lock:
             for role, call in calls.items():
-                marked = dataclasses.replace(call, step=step, step_roles=tuple(calls))
-                sides[role] = queues[role].submit(marked)
-        futures.wait(sides.values(), return_when=futures.FIRST_EXCEPTION)
-        futures.wait(sides.values(), _STRAGGLER_SECONDS)
+                tagged = dataclasses.replace(call, step=call_id, step_roles=tuple(calls))
+                submitted[role] = queues[role].submit(tagged)
+        futures.wait(submitted.values(), return_when=futures.FIRST_EXCEPTION)
+        futures.wait(submitted.values(), _CANCEL_AFTER_SECONDS)
     finally:
-        for side in sides.values():
-            side.cancel()
-    errors = {role: s.exception() for role, s in sides.items() if not s.cancelled()}
+        for future in submitted.values():
+            future.cancel()
+    errors = {role: f.exception() for role, f in submitted.items() if not f.cancelled()}
     if failed := {role: error for role, error in errors.items() if error}:
-        role = min(failed, key=lambda role: _rank_of(failed[role]))
+        role = min(failed, key=lambda role: _error_priority(failed[role]))
         if isinstance(failed[role], GroupReformed):
             lost = [name for name, error in failed.items() if isinstance(error, GroupReformed)]
             raise GroupReformed(f"role {', '.join(lost)}: {failed[role]}")
         raise failed[role]
-    return {role: side.result() for role, side in sides.items()}
+    return {role: future.result() for role, future in submitted.items()}
 
 
-def _rank_of(error: BaseException) -> int:
-    """Lost state is told only once, so it comes first. A side that was merely ended comes last."""
+def _error_priority(error: BaseException) -> int:
+    """Order the roles' errors. The lowest is raised.
+
+    `GroupReformed` is first, because it is reported only once. `GroupUnavailable` is last, because
+    a call that was ended by another role's failure raises it.
+    """
     return (
         0 if isinstance(error, GroupReformed) else 2 if isinstance(error, GroupUnavailable) else 1
     )

@@ -1,9 +1,9 @@
-"""Finds the caller's own modules that a call needs, and keeps their zips up to date.
+"""Finds the caller's own modules that a call needs, and zips them to be sent to the ranks.
 
 A module is the caller's own if it is plain source outside the standard library and site-packages.
-Starting from what a pickle refers to, the search follows import statements, also those inside
-functions. A package goes whole, so that it can import its parts in any way. When nothing has
-changed, a call costs one `stat` for each file found so far.
+The search starts from the modules that a pickle refers to, and follows import statements, also
+those inside functions. A package is sent whole, so that it can import its parts in any way. When
+nothing has changed, a call costs one `stat` for each file found so far.
 """
 
 from __future__ import annotations
@@ -29,63 +29,70 @@ from types import CodeType
 from kubecollective.errors import CallRefused
 from kubecollective_worker.contracts.limits import MAX_CODE_BYTES, describe_size
 
-#: The ranks have their own, of the version that their coordinator speaks.
+#: The ranks use their own copies of these, in the versions that match their coordinator.
 _NEVER_SENT = frozenset({"__main__", "kubecollective", "kubecollective_worker", "ray", "torch"})
-#: A file can change twice within one tick of its clock, so one this fresh is always read again.
-_TICK_NANOSECONDS = 50_000_000
+#: A file can change twice with the same mtime, so one modified this recently is always read again.
+_MTIME_RESOLUTION_NANOSECONDS = 50_000_000
 
-_Stamp = tuple[int, int, int] | None
+_FileVersion = tuple[int, int, int] | None
 
 
 class OwnCode:
+    """A cache of the zips of the caller's own modules, rebuilt when a file changes."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        #: Only grows, so that successive calls keep the same modules on the ranks.
-        self._seeds: set[str] = set()
-        self._stamps: dict[str, _Stamp] = {}
+        #: The modules to search from. It only grows, so successive calls keep the same modules on
+        #: the ranks.
+        self._roots: set[str] = set()
+        self._versions: dict[str, _FileVersion] = {}
         self._zips: dict[str, bytes] = {}
 
     def zips(self, modules: Iterable[str]) -> dict[str, bytes]:
-        """By digest, a zip for each top-level name that these modules or earlier ones need."""
+        """Return a zip for each top-level module that these or earlier modules need, by digest."""
         with self._lock:
-            new = {name for name in set(modules) - self._seeds if _locate(name)}
-            if new or any(_stamp(path) != stamp for path, stamp in self._stamps.items()):
-                search = _Search(self._seeds | new)
+            new = {name for name in set(modules) - self._roots if _locate(name)}
+            if new or any(
+                _file_version(path) != version for path, version in self._versions.items()
+            ):
+                search = _ImportSearch(self._roots | new)
                 self._zips = dict(map(_zip, search.sources.values()))
-                self._stamps = search.stamps
-                self._seeds |= new
+                self._versions = search.versions
+                self._roots |= new
             return self._zips
 
 
-class _Search:
-    def __init__(self, seeds: Iterable[str]) -> None:
+class _ImportSearch:
+    """Collects the source files of the caller's own modules that `roots` import, transitively."""
+
+    def __init__(self, roots: Iterable[str]) -> None:
         #: By top-level name, then by path in the zip.
         self.sources: dict[str, dict[str, bytes]] = {}
-        self.stamps: dict[str, _Stamp] = {}
+        self.versions: dict[str, _FileVersion] = {}
         self._size = 0
-        self._pending = list(seeds)
+        self._pending = list(roots)
         seen: set[str] = set()
-        units: set[str] = set()
+        added: set[str] = set()
         while self._pending:
             name = self._pending.pop()
-            if name not in seen and (found := _locate(name)) and found[0] not in units:
-                units.add(found[0])
-                self._take(*found)
+            if name not in seen and (found := _locate(name)) and found[0] not in added:
+                added.add(found[0])
+                self._add_module(*found)
             seen.add(name)
 
-    def _take(self, name: str, location: Path) -> None:
+    def _add_module(self, name: str, location: Path) -> None:
         stem = name.replace(".", "/")
-        self._watch(location)
+        self._record_version(location)
         if not location.is_dir():
-            self._read(f"{stem}.py", location)
+            self._add_file(f"{stem}.py", location)
             return
         files = list(self._walk(location))
-        # Half of a compiled package would hide the whole one in the image.
+        # Sending only the source of a compiled package would shadow the complete one in the image.
         if not any(file.suffix in (".so", ".pyd") for file in files):
             for file in files:
                 if file.suffix == ".py":
-                    self._watch(file)
-                    self._read(f"{stem}/{file.relative_to(location).as_posix()}", file)
+                    self._record_version(file)
+                    self._add_file(f"{stem}/{file.relative_to(location).as_posix()}", file)
 
     def _walk(self, package: Path) -> Iterator[Path]:
         visited = set()
@@ -94,15 +101,15 @@ class _Search:
             importable = [c for c in children if c.isidentifier() and c != "__pycache__"]
             children[:] = [] if real in visited or "pyvenv.cfg" in files else importable
             visited.add(real)
-            self._watch(Path(folder))
+            self._record_version(Path(folder))
             yield from (Path(folder, file) for file in files)
 
-    def _watch(self, path: Path) -> None:
-        stamp = _stamp(str(path))
-        fresh = stamp and abs(time.time_ns() - stamp[0]) < _TICK_NANOSECONDS
-        self.stamps[str(path)] = None if fresh else stamp
+    def _record_version(self, path: Path) -> None:
+        version = _file_version(str(path))
+        recent = version and abs(time.time_ns() - version[0]) < _MTIME_RESOLUTION_NANOSECONDS
+        self.versions[str(path)] = None if recent else version
 
-    def _read(self, entry: str, file: Path) -> None:
+    def _add_file(self, entry: str, file: Path) -> None:
         if not file.is_file():
             return
         self._size += file.stat().st_size
@@ -117,7 +124,7 @@ class _Search:
         self._pending += _imports_in_source(source, entry.rpartition("/")[0].replace("/", "."))
 
 
-def _stamp(path: str) -> _Stamp:
+def _file_version(path: str) -> _FileVersion:
     try:
         status = os.stat(path)
     except OSError:
@@ -126,28 +133,29 @@ def _stamp(path: str) -> _Stamp:
 
 
 def _locate(name: str) -> tuple[str, Path] | None:
-    """The caller's own module or outermost regular package that holds this name. Imports nothing.
+    """Return the name and path of the caller's own module or package that contains `name`.
 
-    A folder without `__init__.py` may be anything, so only its named children count.
+    For a package, that is the outermost one with an `__init__.py`. A folder without one may hold
+    anything, so only the children that are named count. This imports nothing.
     """
     top, *rest = name.split(".")
     if not top or top in _NEVER_SENT or top in sys.stdlib_module_names:
         return None
     origin, folders = _origin(top)
     if origin:
-        return _own(top, origin)
+        return _if_own_source(top, origin)
     for part in rest:
         top = f"{top}.{part}"
-        places = [os.path.join(folder, part) for folder in folders]
-        for file in (end for p in places for end in (os.path.join(p, "__init__.py"), f"{p}.py")):
+        paths = [os.path.join(folder, part) for folder in folders]
+        for file in (end for p in paths for end in (os.path.join(p, "__init__.py"), f"{p}.py")):
             if os.path.isfile(file):
-                return _own(top, file)
-        folders = places
+                return _if_own_source(top, file)
+        folders = paths
     return None
 
 
 def _origin(top: str) -> tuple[str | None, Sequence[str]]:
-    """A top-level module's file, or the folders of a namespace package."""
+    """Return a top-level module's file, or the folders of a namespace package."""
     if module := sys.modules.get(top):
         attributes = getattr(module, "__dict__", {})
         return attributes.get("__file__"), list(attributes.get("__path__", ()))
@@ -158,7 +166,7 @@ def _origin(top: str) -> tuple[str | None, Sequence[str]]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _own(name: str, origin: str) -> tuple[str, Path] | None:
+def _if_own_source(name: str, origin: str) -> tuple[str, Path] | None:
     file = Path(origin).absolute()
     installed = not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
     if installed or file.suffix != ".py" or any(map(file.is_relative_to, _library_folders())):
@@ -182,8 +190,10 @@ def _zip(files: dict[str, bytes]) -> tuple[str, bytes]:
     return digest.hexdigest()[:32], buffer.getvalue()
 
 
-def _imported(module: str, level: int, members: Iterable[str], package: str | None) -> list[str]:
-    """The names that one import statement may load."""
+def _names_imported_by(
+    module: str, level: int, members: Iterable[str], package: str | None
+) -> list[str]:
+    """Return the modules that one import statement may load."""
     try:
         base = importlib.util.resolve_name("." * level + module, package)
     except ImportError:
@@ -196,14 +206,16 @@ def _imports_in_source(source: bytes, package: str) -> tuple[str, ...]:
     try:
         nodes: list[ast.AST] = [ast.parse(source)]
     except (SyntaxError, ValueError):
-        return ()  # The ranks report it, with the line, if they import this file.
+        return ()  # If the ranks import this file, they report the error with its line.
     names: list[str] = []
     while nodes:
         node = nodes.pop()
         if isinstance(node, ast.Import):
             names += (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            names += _imported(node.module or "", node.level, (a.name for a in node.names), package)
+            names += _names_imported_by(
+                node.module or "", node.level, (a.name for a in node.names), package
+            )
         else:
             nodes += (c for c in ast.iter_child_nodes(node) if not isinstance(c, ast.expr))
     return tuple(names)
@@ -211,12 +223,23 @@ def _imports_in_source(source: bytes, package: str) -> tuple[str, ...]:
 
 @functools.lru_cache(maxsize=1024)
 def imports_in_bytecode(code: CodeType, package: str | None) -> tuple[str, ...]:
-    """What a function imports when it runs. One from a notebook has no source file to read."""
+    """Return the modules that a function imports when it runs.
+
+    This reads bytecode, because a function from a notebook has no source file.
+    """
     names: list[str] = []
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
-        if step.opname == "IMPORT_NAME":
-            names += _imported(step.argval, level.argval, members.argval or (), package)
+    instructions = [
+        instruction
+        for instruction in dis.get_instructions(code)
+        if instruction.opname != "EXTENDED_ARG"
+    ]
+    for level, members, instruction in zip(
+        instructions, instructions[1:], instructions[2:], strict=False
+    ):
+        if instruction.opname == "IMPORT_NAME":
+            names += _names_imported_by(
+                instruction.argval, level.argval, members.argval or (), package
+            )
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             names += imports_in_bytecode(constant, package)

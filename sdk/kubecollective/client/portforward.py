@@ -1,4 +1,4 @@
-"""A pod's port, through the API server, as a socket.
+"""A Kubernetes port-forward to one port of a pod, with the interface of a socket.
 
 The Kubernetes library's own wrapper copies through a thread and a socket pair, buffers without
 limit and has no timeouts. One port needs none of that: the first byte of each WebSocket message
@@ -14,23 +14,23 @@ from typing import Any
 import websocket
 from kubernetes.stream import ws_client
 
-from kubecollective.client.cluster import ApiError, Cluster, explain
+from kubecollective.client.kube_client import ApiError, KubeClient, error_message
 
 _DATA = 0
 _CHANNELS = 2
 
 
 class PortForward:
-    def __init__(self, cluster: Cluster, pod: str, port: int, timeout: float) -> None:
-        url, headers = cluster.address(cluster.path("pods", pod, "portforward"), {"ports": port})
+    def __init__(self, kube: KubeClient, pod: str, port: int, timeout: float) -> None:
+        url, headers = kube.url_and_headers(kube.path("pods", pod, "portforward"), {"ports": port})
         self._unread = memoryview(b"")
         with _as_os_error():
             try:
                 self._websocket = ws_client.create_websocket(
-                    cluster.configuration, ws_client.get_websocket_url(url), headers
+                    kube.configuration, ws_client.get_websocket_url(url), headers
                 )
             except websocket.WebSocketBadStatusException as error:
-                reason = explain(error.status_code, error.resp_body or b"")
+                reason = error_message(error.status_code, error.resp_body or b"")
                 if error.status_code in (401, 403):
                     raise ApiError(reason, error.status_code) from None
                 raise ConnectionError(reason) from None

@@ -1,7 +1,7 @@
-"""A byte stream to a coordinator, and the little HTTP and WebSocket that is spoken over it.
+"""A minimal HTTP and WebSocket client for the connection to a coordinator.
 
-This is not a library's job here: a group's pods have none but aiohttp, whose event loop would
-cost more than the rest of a warm call, and the stream may be a port-forward, which is no socket.
+No library fits: a group's pods have only aiohttp, whose event loop would cost more than the rest of
+a warm call, and the connection may be a port-forward, which is not a real socket.
 """
 
 from __future__ import annotations
@@ -18,13 +18,14 @@ from typing import Any, Protocol
 
 _FINAL_BINARY = 0x82
 _MASKED = 0x80
-#: Masks keep a web page from forging requests to a proxy. Neither is present, so it may be zero.
+#: WebSocket masking keeps a web page from forging requests to a proxy. There is neither here, so
+#: the mask may be zero.
 _NO_MASK = bytes(4)
-_CHUNK = 1 << 20
+_CHUNK_BYTES = 1 << 20
 
 
 class Socket(Protocol):
-    """What this module needs of `socket.socket`."""
+    """The methods of `socket.socket` that this module uses. `PortForward` has them too."""
 
     def sendall(self, data: bytes | memoryview, /) -> None: ...
     def recv_into(self, buffer: Any, /) -> int: ...
@@ -34,8 +35,8 @@ class Socket(Protocol):
     def close(self) -> None: ...
 
 
-class Rejected(Exception):
-    """The coordinator answered, with an error."""
+class RequestRejected(Exception):
+    """The coordinator answered with an HTTP error."""
 
 
 class _Reader(io.RawIOBase):
@@ -50,7 +51,10 @@ class _Reader(io.RawIOBase):
 
 
 class Stream:
-    """Its methods raise OSError when the connection fails, and it is then of no more use."""
+    """One connection to a coordinator, for either one HTTP request or a WebSocket.
+
+    Its methods raise OSError when the connection fails. It cannot be used after that.
+    """
 
     def __init__(self, sock: Socket, token: str) -> None:
         self._socket = sock
@@ -61,8 +65,10 @@ class Stream:
         self.close()
 
     def request(self, method: str, path: str, timeout: float | None) -> Any:
-        """Make the connection's only request, and return the JSON of its answer."""
-        return self._ask(method, path, "Connection: close\r\nContent-Length: 0\r\n", 200, timeout)
+        """Send the connection's only request, and return the JSON of its response."""
+        return self._http_exchange(
+            method, path, "Connection: close\r\nContent-Length: 0\r\n", 200, timeout
+        )
 
     def upgrade(self, path: str, timeout: float) -> None:
         """Turn the connection into a WebSocket."""
@@ -70,10 +76,10 @@ class Stream:
             "Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\n"
             f"Sec-WebSocket-Key: {base64.b64encode(os.urandom(16)).decode()}\r\n"
         )
-        self._ask("GET", path, headers, 101, timeout)
+        self._http_exchange("GET", path, headers, 101, timeout)
 
     def send(self, message: bytes, timeout: float) -> None:
-        """The timeout is for each part of a large message."""
+        """Send one WebSocket message. The timeout applies to each chunk of a large one."""
         size = len(message)
         if size < 126:
             length = bytes([_MASKED | size])
@@ -83,20 +89,20 @@ class Stream:
             length = bytes([_MASKED | 127]) + size.to_bytes(8, "big")
         frame = memoryview(b"".join([bytes([_FINAL_BINARY]), length, _NO_MASK, message]))
         self._socket.settimeout(timeout)
-        for start in range(0, len(frame), _CHUNK):
-            self._socket.sendall(frame[start : start + _CHUNK])
+        for start in range(0, len(frame), _CHUNK_BYTES):
+            self._socket.sendall(frame[start : start + _CHUNK_BYTES])
 
     def receive(self, timeout: float) -> bytes:
         self._socket.settimeout(timeout)
         kind, size = self._read(2)
-        if kind != _FINAL_BINARY:  # The only other frame that a coordinator sends is its goodbye.
+        if kind != _FINAL_BINARY:  # The only other frame that a coordinator sends is Close.
             raise ConnectionError("the coordinator closed the connection")
         if size >= 126:
             size = int.from_bytes(self._read(2 if size == 126 else 8), "big")
         return self._read(size)
 
-    def is_quiet(self) -> bool:
-        """Whether nothing has arrived, not even the end of the stream."""
+    def is_idle(self) -> bool:
+        """Whether there is nothing to read, not even the end of the stream."""
         try:
             return not select.select([self._socket], [], [], 0)[0]
         except ValueError:  # The descriptor is above select's limit.
@@ -116,7 +122,7 @@ class Stream:
             raise ConnectionError("the connection to the coordinator was closed")
         return data
 
-    def _ask(
+    def _http_exchange(
         self, method: str, path: str, headers: str, expected: int, timeout: float | None
     ) -> Any:
         self._socket.settimeout(timeout)
@@ -136,11 +142,11 @@ class Stream:
             reason = json.loads(body)["error"]
         except (KeyError, TypeError, ValueError):
             reason = f"the coordinator answered {status}: {body[:200].decode(errors='replace')}"
-        raise Rejected(reason)
+        raise RequestRejected(reason)
 
 
 def dial(address: str, timeout: float) -> Socket:
-    """Connect straight to `host:port`."""
+    """Open a TCP connection to `host:port`."""
     host, _, port = address.rpartition(":")
     sock = socket.create_connection((host.strip("[]"), int(port)), timeout)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -1,4 +1,4 @@
-"""Fits a spec to this host: what the host must have, its GPUs, and the fields that it ignores."""
+"""Adapts a spec to this host: checks dependencies, allocates GPUs, and drops pod-only fields."""
 
 from __future__ import annotations
 
@@ -15,10 +15,11 @@ from kubecollective.client import local_folder
 from kubecollective.errors import Error
 from kubecollective_worker import backends
 
-#: Variables that would lead to another group or to other GPUs, or away from loopback.
+#: Variables that a local group sets itself. Another value would point its processes at another
+#: group, other GPUs, or a network interface other than loopback.
 RESERVED_VARIABLES = frozenset(
     {
-        local_folder.VARIABLE,
+        local_folder.FOLDER_VARIABLE,
         "CUDA_VISIBLE_DEVICES",
         "RAY_ADDRESS",
         "RAY_REDIS_ADDRESS",
@@ -27,39 +28,41 @@ RESERVED_VARIABLES = frozenset(
         *(backend.interface_variable[0] for backend in backends.ALL if backend.interface_variable),
     }
 )
-#: Fields that choose an image, a node or a pod's make-up, or that only an edit could undo.
-_IGNORED = {
+#: Fields that configure an image, a node or a pod. Also `suspend`, because a local group's spec
+#: cannot be edited to resume it.
+_IGNORED_FIELDS = {
     "group": ("image", "head", "topologyKeys", "suspend"),
     "role": ("nodeSelector", "tolerations", "resources", "template"),
     "gpu": ("product", "resourceName"),
 }
-_NEEDED = ("ray", "torch", "aiohttp", "prometheus_client")
+_REQUIRED_MODULES = ("ray", "torch", "aiohttp", "prometheus_client")
 
 
 def check_installed() -> None:
     if sys.platform != "linux":
         raise Error(f"a local group needs Linux, and this is {sys.platform}")
-    if missing := [name for name in _NEEDED if importlib.util.find_spec(name) is None]:
+    if missing := [name for name in _REQUIRED_MODULES if importlib.util.find_spec(name) is None]:
         raise Error(
             f"a local group needs {', '.join(missing)} in this Python: in a checkout, run "
             "`pip install '.[worker]'`"
         )
 
 
-def fit(spec: GroupSpec) -> tuple[GroupSpec, str]:
-    """The spec without the fields that mean nothing on a host, and a warning that names those."""
+def adapt_spec(spec: GroupSpec) -> tuple[GroupSpec, str]:
+    """Return the spec without the fields that a local group ignores, and a warning that lists
+    them."""
     data = spec.model_dump(mode="json", by_alias=True, exclude_defaults=True)
-    ignored = _remove(data, "group", "spec") + _fit_variables(data, "spec")
+    ignored = _remove_ignored(data, "group", "spec") + _adapt_env(data, "spec")
     for index, role in enumerate(data["workers"]):
         where = f"spec.workers[{index}]"
-        ignored += _remove(role, "role", where) + _fit_variables(role, where)
-        ignored += _remove(role.get("gpu", {}), "gpu", f"{where}.gpu")
+        ignored += _remove_ignored(role, "role", where) + _adapt_env(role, where)
+        ignored += _remove_ignored(role.get("gpu", {}), "gpu", f"{where}.gpu")
     warning = f"These fields mean nothing on this host, and are ignored: {', '.join(ignored)}"
     return validate_spec(data), warning if ignored else ""
 
 
-def gpus_for(spec: GroupSpec, taken: Sequence[str] = ()) -> list[str]:
-    """As many of the host's GPUs as the spec needs, as CUDA_VISIBLE_DEVICES names them."""
+def allocate_gpus(spec: GroupSpec, taken: Sequence[str] = ()) -> list[str]:
+    """Return as many free GPUs as the spec needs, named as in CUDA_VISIBLE_DEVICES."""
     needed = sum(role.replicas * role.gpu_count for role in spec.workers)
     visible = _visible_gpus() if needed else []
     free = [gpu for gpu in visible if gpu not in taken]
@@ -88,12 +91,17 @@ def _visible_gpus() -> list[str]:
     return [name for name in names if name.isdigit() or name.startswith(("GPU-", "MIG-"))]
 
 
-def _remove(data: dict[str, Any], kind: str, where: str) -> list[str]:
-    return [f"{where}.{field}" for field in _IGNORED[kind] if data.pop(field, None) is not None]
+def _remove_ignored(data: dict[str, Any], kind: str, where: str) -> list[str]:
+    return [
+        f"{where}.{field}" for field in _IGNORED_FIELDS[kind] if data.pop(field, None) is not None
+    ]
 
 
-def _fit_variables(data: dict[str, Any], where: str) -> list[str]:
-    """A variable that refers to a Secret or a pod gets the value that it has in this process."""
+def _adapt_env(data: dict[str, Any], where: str) -> list[str]:
+    """Rewrite `data["env"]` for this host, and return the paths of what is ignored.
+
+    A variable with `valueFrom` gets the value that it has in this process.
+    """
     given, data["env"], ignored = data.get("env", ()), [], []
     for index, variable in enumerate(given):
         path = f"{where}.env[{index}]"
@@ -110,7 +118,7 @@ def _fit_variables(data: dict[str, Any], where: str) -> list[str]:
 
 
 def _checked_name(variable: dict[str, Any], path: str) -> str:
-    """On a cluster, the API server checks this."""
+    """Validate an `env` entry, as the API server does on a cluster, and return its name."""
     name, value = variable.get("name"), variable.get("value", "")
     if not isinstance(name, str) or not name or "=" in name or "\0" in name:
         raise InvalidSpec(f"{path}.name: must be the name of a variable")

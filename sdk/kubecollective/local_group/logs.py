@@ -1,4 +1,4 @@
-"""Follows the ranks' lines in the logs of a local group's pods."""
+"""Follows the log files of a local group's pods, and passes the ranks' lines to a callback."""
 
 from __future__ import annotations
 
@@ -7,17 +7,20 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from kubecollective.client.output import MARKED_LINE
+from kubecollective.client.output import RANK_LOG_LINE
 from kubecollective_worker.host.logs import Log
 
-#: Gets a role, a rank, a pod, and one line without its ending.
+#: A callback for a role, a rank, a pod, and one line without its ending.
 OnLine = Callable[[str, int, str, str], None]
 
 _POLL_SECONDS = 0.1
 
 
 class LogFollower:
-    """Reading a log also gives its space back to the file system, so every log is read."""
+    """A thread that reads every log in a folder.
+
+    Logs with no rank lines are read too, because reading a log frees its disk space.
+    """
 
     def __init__(self, folder: Path, on_line: OnLine) -> None:
         self._folder, self._on_line = folder, on_line
@@ -27,8 +30,11 @@ class LogFollower:
         self._closed = threading.Event()
         threading.Thread(target=self._follow, name="kubecollective-logs", daemon=True).start()
 
-    def catch_up(self) -> None:
-        """Pass on the lines so far. Raise once what `on_line` raised, as on a closed pipe."""
+    def flush(self) -> None:
+        """Pass on all lines written so far.
+
+        If `on_line` has raised, as it does on a closed pipe, that exception is raised here, once.
+        """
         self._read()
         if error := self._error:
             self._error = None
@@ -49,19 +55,20 @@ class LogFollower:
         with self._lock:
             if self._closed.is_set():
                 return
-            with contextlib.suppress(FileNotFoundError):  # The open logs outlive their folder.
+            # Open logs stay readable without the folder.
+            with contextlib.suppress(FileNotFoundError):
                 for path in sorted(self._folder.iterdir()):
                     if path.name not in self._logs:
                         self._logs[path.name] = Log(path, mark="")
             for name, log in self._logs.items():
                 while lines := log.new_lines().splitlines():
                     for line in lines:
-                        self._pass_on(name, line.decode(errors="replace"))
+                        self._emit(name, line.decode(errors="replace"))
 
-    def _pass_on(self, log_name: str, line: str) -> None:
-        if marked := MARKED_LINE.fullmatch(line):
+    def _emit(self, log_name: str, line: str) -> None:
+        if matched := RANK_LOG_LINE.fullmatch(line):
             role, pod, _ = log_name.split(".")
             try:
-                self._on_line(role, int(marked[1]), pod, marked[2])
+                self._on_line(role, int(matched[1]), pod, matched[2])
             except Exception as error:
                 self._error = self._error or error

@@ -1,4 +1,4 @@
-"""`local`: starts a group on this host, and returns a client that owns it."""
+"""The public function `local`, which starts a group on this host, and its `LocalGroup`."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from kubecollective.api import GroupSpec, validate_spec
-from kubecollective.client.connecting import first_epochs
-from kubecollective.client.coordinator import WAIT_SECONDS, Coordinator
+from kubecollective.client.connecting import initial_epochs
+from kubecollective.client.coordinator import WAIT_SECONDS, CoordinatorClient
 from kubecollective.client.group import Group
 from kubecollective.client.output import Output, print_line
 from kubecollective.local_group import host
@@ -29,22 +29,22 @@ def local(
 
     `output` gets what the ranks print during this client's calls, and all that a job prints.
     """
-    fitted, warning = host.fit(spec if isinstance(spec, GroupSpec) else validate_spec(spec))
+    adapted, warning = host.adapt_spec(spec if isinstance(spec, GroupSpec) else validate_spec(spec))
     if warning:
         warnings.warn(warning, stacklevel=2)
 
     def on_line(role: str, rank: int, pod: str, line: str) -> None:
-        if output and fitted.role(role).command:
+        if output and adapted.role(role).command:
             output(rank, f"{line}\n")
 
-    if running := OwnedResource.running(name, fitted):
+    if running := OwnedResource.find_running(name, adapted):
         return LocalGroup(running, timeout, output)
-    started = OwnedResource.start(name, fitted, on_line)
+    started = OwnedResource.start(name, adapted, on_line)
     try:
-        started.wait("Ready", timeout)  # Unlike a client, this knows the faults of a host.
+        started.wait("Ready", timeout)  # This also fails at once on a broken host, unlike a client.
         return LocalGroup(started, timeout, output)
     except BaseException:
-        started.end()
+        started.stop()
         raise
 
 
@@ -52,10 +52,10 @@ class LocalGroup(Group):
     """A client that owns its group: leaving a `with` block deletes the group."""
 
     def __init__(self, resource: OwnedResource, timeout: float, output: Output | None) -> None:
-        coordinator = Coordinator(resource)
-        super().__init__(coordinator, first_epochs(coordinator, resource.spec, timeout), output)
+        coordinator = CoordinatorClient(resource)
+        super().__init__(coordinator, initial_epochs(coordinator, resource.spec, timeout), output)
         self._resource = resource
-        #: With this as KUBECOLLECTIVE_LOCAL, the plugin and `connect` find the group.
+        #: Set KUBECOLLECTIVE_LOCAL to this path, and the plugin and `connect` find the group.
         self.folder = resource.folder.path
 
     def __enter__(self) -> LocalGroup:
@@ -63,4 +63,4 @@ class LocalGroup(Group):
 
     def __exit__(self, *_: object) -> None:
         self.close()
-        self._resource.end()
+        self._resource.stop()

@@ -12,9 +12,9 @@ from rich.text import Text
 
 from kubecollective.api import RoleStatus
 from kubecollective.client.call_queue import CallQueue
-from kubecollective.client.coordinator import WAIT_SECONDS, CallTransport, Coordinator
+from kubecollective.client.coordinator import WAIT_SECONDS, CallTransport, CoordinatorClient
+from kubecollective.client.group_resource import GroupResource
 from kubecollective.client.packing import pack_builtin
-from kubecollective.client.stored import StoredGroup
 from kubecollective_worker.contracts.builtin_calls import BuiltinCall
 from kubecollective_worker.fabric.findings import Survey, Timing, rate
 from kubecollective_worker.fabric.search import ALL_PAIRS_UP_TO, SLOW_SHARE
@@ -53,9 +53,9 @@ class Result:
 
 
 def measure(
-    resource: StoredGroup, role: str, max_bytes: int | None, timeout: float | None
+    resource: GroupResource, role: str, max_bytes: int | None, timeout: float | None
 ) -> Result:
-    coordinator = Coordinator(resource)
+    coordinator = CoordinatorClient(resource)
     epoch = coordinator.ready_epochs(timeout or WAIT_SECONDS)[role]
     placed = next(found for found in resource.read().status.workers if found.role == role)
     nodes = [pod.node for pod in placed.pods]

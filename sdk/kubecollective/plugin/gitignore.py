@@ -1,7 +1,8 @@
-"""The patterns of a .gitignore file, as gitignore(5) defines them.
+"""Parses and matches the patterns of a .gitignore file, as gitignore(5) defines them.
 
-Each is matched against one entry of a walk, and not against that entry's parents. pathspec matches
-the parents too, so with it `!data/` brings back files that git goes on ignoring.
+A pattern is matched against one entry of a directory walk, and not against that entry's parents.
+The pathspec library matches the parents too, so with it `!data/` would include files that git still
+ignores.
 """
 
 from __future__ import annotations
@@ -15,22 +16,22 @@ _TOKEN = re.compile(r"(?<![^/])\*\*+(?:/|$)|\*+|\[[!^]?\]?[^\]]*\]|\\?.", re.DOT
 
 
 @dataclass(frozen=True)
-class Rule:
+class IgnoreRule:
     base: Path
     pattern: re.Pattern[str]
     ignores: bool
     only_folders: bool
 
 
-def read_rules(base: Path, name: str = ".gitignore") -> list[Rule]:
+def read_rules(base: Path, name: str = ".gitignore") -> list[IgnoreRule]:
     if not (base / name).is_file():
         return []
     lines = (base / name).read_text(encoding="utf-8-sig", errors="surrogateescape").split("\n")
     return [rule for line in lines if (rule := _parse(base, line))]
 
 
-def is_ignored(path: Path, is_folder: bool, rules: Sequence[Rule]) -> bool:
-    """The last rule that matches decides."""
+def is_ignored(path: Path, is_folder: bool, rules: Sequence[IgnoreRule]) -> bool:
+    """Whether the path is ignored. The last rule that matches decides."""
     text = path.as_posix()
     for rule in reversed(rules):
         name = text[len(rule.base.as_posix()) :].lstrip("/")
@@ -39,7 +40,7 @@ def is_ignored(path: Path, is_folder: bool, rules: Sequence[Rule]) -> bool:
     return False
 
 
-def _parse(base: Path, line: str) -> Rule | None:
+def _parse(base: Path, line: str) -> IgnoreRule | None:
     line = re.sub(r"(?<!\\) +$", "", line)
     glob = line.removeprefix("!").removesuffix("/")
     if not glob or line.startswith("#"):
@@ -48,8 +49,8 @@ def _parse(base: Path, line: str) -> Rule | None:
     try:
         pattern = re.compile(depth + _TOKEN.sub(_translate, glob.removeprefix("/")), re.DOTALL)
     except re.error:
-        return None  # git too passes over a line that makes no sense.
-    return Rule(base, pattern, not line.startswith("!"), line.endswith("/"))
+        return None  # git also skips an invalid pattern.
+    return IgnoreRule(base, pattern, not line.startswith("!"), line.endswith("/"))
 
 
 def _translate(match: re.Match[str]) -> str:

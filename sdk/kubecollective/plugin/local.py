@@ -1,4 +1,4 @@
-"""`local`: runs the group of a manifest on this host, in the foreground."""
+"""`kubectl collective local`: runs a manifest's group on this host, in the foreground."""
 
 from __future__ import annotations
 
@@ -10,34 +10,37 @@ from typing import BinaryIO
 from rich.console import Console
 from rich.text import Text
 
-from kubecollective.client.local_folder import VARIABLE
+from kubecollective.client.local_folder import FOLDER_VARIABLE
 from kubecollective.local_group import host
 from kubecollective.local_group.owned import OwnedResource
 from kubecollective.plugin import logs, manifest
-from kubecollective.plugin.waiting import Steps
+from kubecollective.plugin.waiting import ProgressPrinter
 
 
 def run(file: BinaryIO, as_json: bool, console: Console) -> None:
-    """Returns when a job has succeeded, or a warm group has been deleted by a client."""
+    """Run the group until its job has succeeded, or until a client deletes a warm group."""
     name, given = manifest.read(file)
-    spec, warning = host.fit(given)
+    spec, warning = host.adapt_spec(given)
     if warning:
         console.print(Text(f"warning: {warning}", "yellow"), soft_wrap=True)
 
     def on_line(role: str, rank: int, pod: str, text: str) -> None:
-        print(logs.Line(role, rank, pod, text).render(len(spec.workers) > 1, as_json), flush=True)
+        print(
+            logs.LogLine(role, rank, pod, text).render(len(spec.workers) > 1, as_json), flush=True
+        )
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    group, steps = OwnedResource.start(name, spec, on_line), Steps(console)
+    group, progress = OwnedResource.start(name, spec, on_line), ProgressPrinter(console)
     try:
         folder = shlex.quote(str(group.folder.path))
-        hint = f"Ctrl-C stops {name}. To reach it from another shell: export {VARIABLE}={folder}"
+        export = f"export {FOLDER_VARIABLE}={folder}"
+        hint = f"Ctrl-C stops {name}. To reach it from another shell: {export}"
         console.print(hint, soft_wrap=True)
-        group.wait("Succeeded" if spec.is_job else "Ready", math.inf, steps.show)
+        group.wait("Succeeded" if spec.is_job else "Ready", math.inf, progress.show)
         if not spec.is_job:
-            group.wait_until_deleted(steps.show)
+            group.wait_until_deleted(progress.show)
     except KeyboardInterrupt:
         console.print("Stopping. Ctrl-C again kills the ranks at once.")
         raise
     finally:
-        group.end()
+        group.stop()

@@ -1,4 +1,4 @@
-"""Reads a CollectiveGroup from a file, for the command that has no API server to do it."""
+"""Reads a CollectiveGroup from a YAML file, for `kubectl collective local`."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ import yaml
 from kubecollective.api import API_VERSION, KIND, GroupSpec, validate_spec
 from kubecollective.errors import Error
 
-#: As much as an API server takes in one request.
+#: The API server's limit on the size of a request.
 MAX_BYTES = 3 << 20
 _FIELDS = {"apiVersion", "kind", "metadata", "spec", "status"}
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads YAML as kubectl does: a date is text, and a key may not stand twice."""
+    """Reads YAML as kubectl does: a date stays a string, and a duplicate key is an error."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -32,7 +32,7 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 
 
 def read(file: BinaryIO) -> tuple[str, GroupSpec]:
-    """The name and the spec of the file's one group. Objects of other kinds are passed over."""
+    """Return the name and the spec of the file's only group. Objects of other kinds are ignored."""
     source, data = getattr(file, "name", "the manifest"), file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise Error(f"{source} is larger than {MAX_BYTES >> 20} MiB, which no manifest is")

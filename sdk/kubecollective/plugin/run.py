@@ -13,10 +13,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kubecollective.client.call_queue import CallQueue
-from kubecollective.client.coordinator import CallTransport, Coordinator
+from kubecollective.client.coordinator import CallTransport, CoordinatorClient
+from kubecollective.client.group_resource import GroupResource
 from kubecollective.client.output import print_line
 from kubecollective.client.packing import pack_builtin
-from kubecollective.client.stored import StoredGroup
 from kubecollective.errors import RankError
 from kubecollective.plugin import upload
 from kubecollective_worker.contracts.builtin_calls import (
@@ -27,7 +27,7 @@ from kubecollective_worker.contracts.builtin_calls import (
 
 
 def run(
-    resource: StoredGroup,
+    resource: GroupResource,
     role: str,
     command: Sequence[str],
     folder: Path,
@@ -38,7 +38,7 @@ def run(
     arguments = (list(command), _folder_id(folder), upload.gather(folder), uuid.uuid4().hex)
     call = pack_builtin(BuiltinCall.RUN_COMMAND, *arguments, timeout=timeout)
     call = dataclasses.replace(call, unwind_seconds=COMMAND_GRACE_SECONDS + 3)
-    transport = CallTransport(Coordinator(resource), role, uid="")
+    transport = CallTransport(CoordinatorClient(resource), role, uid="")
     try:
         CallQueue(transport, None, _print_json_line if as_json else print_line).run(call)
     except RankError as error:

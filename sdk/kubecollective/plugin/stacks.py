@@ -1,4 +1,7 @@
-"""`stacks`: where every rank is. In a hang most ranks are at one line, and the rest are why."""
+"""`kubectl collective stacks`: prints every rank's Python stack.
+
+In a hang most ranks have the same stack, and the few that differ are the cause.
+"""
 
 from __future__ import annotations
 
@@ -11,35 +14,37 @@ from rich.text import Text
 
 from kubecollective_worker.contracts.ranks import name_ranks
 
-_PODS_NAMED = 4
+_MAX_PODS_LISTED = 4
 
 
 @dataclass
-class Place:
+class StackGroup:
+    """The ranks of one role that have the same stack."""
+
     role: str
     stack: str
     ranks: list[int] = field(default_factory=list)
     pods: list[str] = field(default_factory=list)
 
 
-def group_equal(stacks: Iterable[Mapping[str, Any]]) -> list[Place]:
-    """The rarest place comes last, where the eye is when the output ends."""
-    places: dict[tuple[str, str], Place] = {}
+def group_by_stack(stacks: Iterable[Mapping[str, Any]]) -> list[StackGroup]:
+    """Group the ranks by stack. The smallest group is last, so that it stays on the screen."""
+    groups: dict[tuple[str, str], StackGroup] = {}
     for entry in sorted(stacks, key=lambda entry: (entry["role"], entry["rank"])):
         key = (entry["role"], entry["stack"])
-        place = places.setdefault(key, Place(*key))
-        place.ranks.append(entry["rank"])
-        if entry["pod"] not in place.pods:
-            place.pods.append(entry["pod"])
-    return sorted(places.values(), key=lambda place: (place.role, -len(place.ranks)))
+        group = groups.setdefault(key, StackGroup(*key))
+        group.ranks.append(entry["rank"])
+        if entry["pod"] not in group.pods:
+            group.pods.append(entry["pod"])
+    return sorted(groups.values(), key=lambda group: (group.role, -len(group.ranks)))
 
 
-def show(places: list[Place], console: Console) -> None:
-    if not places:
+def show(groups: list[StackGroup], console: Console) -> None:
+    if not groups:
         console.print("No rank is running.")
-    for place in places:
-        few = len(place.pods) <= _PODS_NAMED
-        pods = ", ".join(place.pods) if few else f"{len(place.pods)} pods"
-        title = f"{place.role}: {name_ranks(place.ranks)}"
+    for group in groups:
+        few = len(group.pods) <= _MAX_PODS_LISTED
+        pods = ", ".join(group.pods) if few else f"{len(group.pods)} pods"
+        title = f"{group.role}: {name_ranks(group.ranks)}"
         console.print(Text.assemble((title, "bold"), (f"  in {pods}", "dim")), soft_wrap=True)
-        console.print(Text(place.stack.rstrip() + "\n"), soft_wrap=True)
+        console.print(Text(group.stack.rstrip() + "\n"), soft_wrap=True)

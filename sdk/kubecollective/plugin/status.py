@@ -1,4 +1,4 @@
-"""`status`: one screen that says whether a group works, where it runs, and what broke it."""
+"""`kubectl collective status`: prints a group's conditions, ranks, links and last failure."""
 
 from __future__ import annotations
 
@@ -29,9 +29,9 @@ def show(group: CollectiveGroup, console: Console) -> None:
         console.print("The operator has not acted on the present spec yet.", style="yellow")
     if status.verification and (measured := _measurements(status.verification)):
         console.print(f"Verified: {measured}")
-    if unwatched := [role.role for role in status.workers if role.hang_detection is False]:
+    if undetected := [role.role for role in status.workers if role.hang_detection is False]:
         console.print(
-            f"Hang detection is off in {', '.join(unwatched)}: torch's flight recorder counts "
+            f"Hang detection is off in {', '.join(undetected)}: torch's flight recorder counts "
             "nothing. Check TORCH_FR_BUFFER_SIZE.",
             style="yellow",
         )
@@ -46,7 +46,9 @@ def show(group: CollectiveGroup, console: Console) -> None:
 
 def show_failure(failure: Failure, console: Console) -> None:
     when = f", {_age(failure.time)} ago" if failure.time else ""
-    console.print(Text.assemble((f"Last failure{when}: ", "bold red"), readiness.describe(failure)))
+    console.print(
+        Text.assemble((f"Last failure{when}: ", "bold red"), readiness.describe_failure(failure))
+    )
     for line in failure.log_tail.splitlines():
         console.print(Text.assemble(("  | ", "dim"), Text.from_ansi(line)), soft_wrap=True)
 

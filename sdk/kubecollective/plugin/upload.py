@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kubecollective.errors import CallRefused
-from kubecollective.plugin.gitignore import Rule, is_ignored, read_rules
+from kubecollective.plugin.gitignore import IgnoreRule, is_ignored, read_rules
 from kubecollective_worker.contracts.builtin_calls import File
 from kubecollective_worker.contracts.limits import MAX_ARGUMENT_BYTES, describe_size
 
@@ -40,7 +40,7 @@ def _content(path: Path) -> bytes:
     return os.fsencode(os.readlink(path)) if path.is_symlink() else path.read_bytes()
 
 
-def _walk(folder: Path, rules: Sequence[Rule]) -> Iterator[Path]:
+def _walk(folder: Path, rules: Sequence[IgnoreRule]) -> Iterator[Path]:
     rules = [*rules, *read_rules(folder)]
     for path in sorted(folder.iterdir()):
         is_folder = path.is_dir() and not path.is_symlink()
@@ -52,7 +52,7 @@ def _walk(folder: Path, rules: Sequence[Rule]) -> Iterator[Path]:
             yield from _walk(path, rules)
 
 
-def _inherited_rules(folder: Path) -> Sequence[Rule]:
+def _inherited_rules(folder: Path) -> Sequence[IgnoreRule]:
     """Those of the repository around the folder, unless they would ignore all of it."""
     root = next((path for path in (folder, *folder.parents) if (path / ".git").exists()), None)
     if root is None:

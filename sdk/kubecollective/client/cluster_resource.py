@@ -1,4 +1,4 @@
-"""One CollectiveGroup in the API server: reading it, making it, and finding its coordinator."""
+"""A CollectiveGroup in the API server: creates, reads and deletes it, and finds its coordinator."""
 
 from __future__ import annotations
 
@@ -16,29 +16,29 @@ from kubecollective.api import (
     InvalidSpec,
     Metadata,
 )
-from kubecollective.client.cluster import ApiError, Cluster
-from kubecollective.client.locator import Endpoint, Sighting
+from kubecollective.client.group_resource import GroupResource, poll_ticks
+from kubecollective.client.kube_client import ApiError, KubeClient
+from kubecollective.client.locator import Endpoint, Location
 from kubecollective.client.portforward import PortForward
-from kubecollective.client.stored import StoredGroup, ticks
 from kubecollective.client.stream import Socket, dial
 from kubecollective.errors import Error
 
 _API = f"apis/{API_VERSION}"
 
 
-class Resource(StoredGroup):
-    def __init__(self, cluster: Cluster, name: str) -> None:
+class ClusterResource(GroupResource):
+    def __init__(self, kube: KubeClient, name: str) -> None:
         if not name or name.strip(".") == "":
             raise ValueError(f"{name!r} is not the name of a group")
-        self.cluster = cluster
+        self.kube = kube
         self.name = name
-        self.namespace = cluster.namespace
-        self._path = cluster.path(PLURAL, name, api=_API)
+        self.namespace = kube.namespace
+        self._path = kube.path(PLURAL, name, api=_API)
 
     def document(self) -> Any:
-        """The object as the API server has it."""
+        """Return the object's JSON from the API server."""
         try:
-            return self.cluster.request("GET", self._path)
+            return self.kube.request("GET", self._path)
         except ApiError as error:
             if error.status != 404:
                 raise
@@ -47,11 +47,12 @@ class Resource(StoredGroup):
             ) from None
 
     def create(self, spec: GroupSpec) -> None:
+        """Create the group. One that already exists with the same spec is no error."""
         metadata = Metadata(name=self.name, namespace=self.namespace)
         manifest = CollectiveGroup(metadata=metadata, spec=spec).to_manifest()
-        path = self.cluster.path(PLURAL, api=_API)
+        path = self.kube.path(PLURAL, api=_API)
         try:
-            self.cluster.request("POST", path, {"fieldValidation": "Strict"}, manifest)
+            self.kube.request("POST", path, {"fieldValidation": "Strict"}, manifest)
         except ApiError as error:
             if error.status in (400, 422):
                 raise InvalidSpec(str(error)) from None
@@ -64,10 +65,10 @@ class Resource(StoredGroup):
 
     def delete(self, timeout: float | None) -> None:
         try:
-            deleted = self.cluster.request("DELETE", self._path)
+            deleted = self.kube.request("DELETE", self._path)
             if timeout is None:
                 return
-            for _ in ticks(timeout):
+            for _ in poll_ticks(timeout):
                 if self.read().metadata.uid != deleted["metadata"].get("uid"):
                     return
         except ApiError as error:
@@ -76,23 +77,23 @@ class Resource(StoredGroup):
             raise
         raise TimeoutError(f"group {self.name} is still being deleted after {timeout:g} s")
 
-    def _sighting(self, coordinator: CoordinatorStatus, uid: str, waiting: str) -> Sighting:
+    def _location(self, coordinator: CoordinatorStatus, uid: str, waiting_for: str) -> Location:
         try:
-            secret = self.cluster.request("GET", self.cluster.path("secrets", coordinator.secret))
+            secret = self.kube.request("GET", self.kube.path("secrets", coordinator.secret))
         except ApiError as error:
             if error.status != 404:
                 raise
-            # Status lags behind a cluster that is being replaced.
-            return Sighting(None, waiting or f"its Secret {coordinator.secret} is missing")
+            # The status lags behind while the RayCluster is being replaced.
+            return Location(None, waiting_for or f"its Secret {coordinator.secret} is missing")
         token = base64.b64decode(secret["data"]["token"]).decode()
-        return Sighting(Endpoint(partial(self._dial, coordinator), token, uid), waiting)
+        return Location(Endpoint(partial(self._dial, coordinator), token, uid), waiting_for)
 
     def _annotate_wake(self, since: str) -> None:
         patch = {"metadata": {"annotations": {WAKE_ANNOTATION: since}}}
-        self.cluster.request("PATCH", self._path, {"fieldManager": "kubecollective"}, patch)
+        self.kube.request("PATCH", self._path, {"fieldManager": "kubecollective"}, patch)
 
     def _dial(self, coordinator: CoordinatorStatus, timeout: float) -> Socket:
-        if self.cluster.inside:
+        if self.kube.in_cluster:
             return dial(coordinator.address, timeout)
         port = int(coordinator.address.rpartition(":")[2])
-        return PortForward(self.cluster, coordinator.pod, port, timeout)
+        return PortForward(self.kube, coordinator.pod, port, timeout)

@@ -1,7 +1,7 @@
-"""The Kubernetes API server, found as kubectl finds it.
+"""A small client of the Kubernetes API server, configured as kubectl is.
 
-Requests go by path and answers stay JSON: the library's generated classes take longer to import
-than a warm run takes.
+Requests use plain paths and responses stay JSON, because the Kubernetes library's generated classes
+take longer to import than a warm run takes.
 """
 
 from __future__ import annotations
@@ -25,14 +25,16 @@ _TIMEOUT_SECONDS = 20
 
 
 class ApiError(GroupUnavailable):
-    """The API server said no, or with status 0, said nothing."""
+    """A request to the API server failed. `status` is the HTTP status, or 0 without a response."""
 
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)
         self.status = status
 
 
-class Cluster:
+class KubeClient:
+    """Makes requests in one namespace, with a kubeconfig or the pod's service account."""
+
     def __init__(
         self,
         namespace: str | None = None,
@@ -42,14 +44,14 @@ class Cluster:
         self.configuration = Configuration()
         files = os.fspath(kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config")
         found = any(Path(file).expanduser().exists() for file in files.split(os.pathsep) if file)
-        #: Whether this is a pod of that cluster, from which other pods can be reached directly.
-        self.inside = "KUBERNETES_SERVICE_HOST" in os.environ and not (
+        #: Whether this process runs in a pod of that cluster, and so can reach pod IPs.
+        self.in_cluster = "KUBERNETES_SERVICE_HOST" in os.environ and not (
             found or kubeconfig or context
         )
         try:
-            default = self._load_pod() if self.inside else self._load_kubeconfig(files, context)
+            default = self._load_pod() if self.in_cluster else self._load_kubeconfig(files, context)
         except (config.ConfigException, OSError, yaml.YAMLError) as error:
-            source = "this pod's service account" if self.inside else f"the kubeconfig {files}"
+            source = "this pod's service account" if self.in_cluster else f"the kubeconfig {files}"
             raise GroupUnavailable(f"cannot use {source}: {error}") from None
         self.namespace = namespace or default
         self.configuration.retries = 1
@@ -66,7 +68,7 @@ class Cluster:
         return str(chosen["context"].safe_get("namespace") or "default")
 
     def path(self, *parts: str, api: str = "api/v1") -> str:
-        """The path of something in this namespace."""
+        """Return the URL path of an object or a collection in this namespace."""
         names = (quote(part, safe="") for part in (self.namespace, *parts))
         return f"/{api}/namespaces/{'/'.join(names)}"
 
@@ -79,8 +81,8 @@ class Cluster:
         except urllib3.exceptions.HTTPError as error:
             raise ApiError(f"the answer of the Kubernetes API server broke off: {error}") from None
 
-    def lines(self, path: str, query: Mapping[str, Any]) -> Iterator[bytes]:
-        """Read a text that may go on for ever, such as a log."""
+    def stream_lines(self, path: str, query: Mapping[str, Any]) -> Iterator[bytes]:
+        """Yield the lines of a response that may never end, such as a followed log."""
         response = self._send("GET", path, query, None, None)
         try:
             yield from response
@@ -89,8 +91,10 @@ class Cluster:
         finally:
             response.close()
 
-    def address(self, path: str, query: Mapping[str, Any] | None) -> tuple[str, dict[str, str]]:
-        """The URL of a request, and headers with fresh credentials."""
+    def url_and_headers(
+        self, path: str, query: Mapping[str, Any] | None
+    ) -> tuple[str, dict[str, str]]:
+        """Return the URL of a request, and headers with fresh credentials."""
         _, url, headers, _, _ = self._client.param_serialize(
             "GET", path, query_params=list((query or {}).items()), auth_settings=["BearerToken"]
         )
@@ -104,7 +108,7 @@ class Cluster:
         body: Any,
         read_timeout: float | None,
     ) -> Any:
-        url, headers = self.address(path, query)
+        url, headers = self.url_and_headers(path, query)
         headers["Content-Type"] = f"application/{'merge-patch+' if method == 'PATCH' else ''}json"
         try:
             response = self._client.call_api(
@@ -116,12 +120,12 @@ class Cluster:
                 f"cannot reach the Kubernetes API server at {self.configuration.host}: {reason}"
             ) from None
         if response.status >= 300:
-            raise ApiError(explain(response.status, response.data), response.status)
+            raise ApiError(error_message(response.status, response.data), response.status)
         return response
 
 
-def explain(status: int, body: bytes) -> str:
-    """The API server's own words for a refusal."""
+def error_message(status: int, body: bytes) -> str:
+    """Return the message in an error response of the API server."""
     try:
         return str(json.loads(body)["message"])
     except (KeyError, TypeError, ValueError):

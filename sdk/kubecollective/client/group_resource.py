@@ -1,4 +1,4 @@
-"""A group whose object can be read: in the API server, or in the folder of a local group."""
+"""The base class for access to a CollectiveGroup, in the API server or in a local folder."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from typing import Any
 
 from kubecollective.api import WAKE_ANNOTATION, CollectiveGroup, CoordinatorStatus
 from kubecollective.client import readiness
-from kubecollective.client.locator import Sighting
+from kubecollective.client.locator import Location
 from kubecollective.errors import Error, GroupUnavailable
 
 
-class StoredGroup(abc.ABC):
+class GroupResource(abc.ABC):
     """Implements `locator.Locator` from the group's status."""
 
     name: str
@@ -21,7 +21,7 @@ class StoredGroup(abc.ABC):
 
     @abc.abstractmethod
     def document(self) -> Any:
-        """The object as it is stored. Raises `GroupUnavailable` if it is gone."""
+        """Return the stored object as JSON. Raises `GroupUnavailable` if it is gone."""
 
     @abc.abstractmethod
     def delete(self, timeout: float | None) -> None:
@@ -29,11 +29,12 @@ class StoredGroup(abc.ABC):
 
     @abc.abstractmethod
     def _annotate_wake(self, since: str) -> None:
-        """Set the annotation that brings back a group which was suspended at this time."""
+        """Set the annotation that resumes an idle group, which was suspended at the time
+        `since`."""
 
     @abc.abstractmethod
-    def _sighting(self, coordinator: CoordinatorStatus, uid: str, waiting: str) -> Sighting:
-        """How to reach the coordinator that the status names."""
+    def _location(self, coordinator: CoordinatorStatus, uid: str, waiting_for: str) -> Location:
+        """Return how to reach the coordinator that the status names."""
 
     def read(self) -> CollectiveGroup:
         return CollectiveGroup.model_validate(self.document())
@@ -42,50 +43,58 @@ class StoredGroup(abc.ABC):
         self,
         condition: str,
         timeout: float,
-        on_look: Callable[[CollectiveGroup], None] = lambda group: None,
+        on_poll: Callable[[CollectiveGroup], None] = lambda group: None,
     ) -> CollectiveGroup:
-        """Wait until a condition is true. Raises as soon as the group has failed."""
-        for _ in ticks(timeout):
+        """Poll until a condition is true. Raises as soon as the group has failed or is stalled.
+
+        `on_poll` is called with the group each time that it is read.
+        """
+        for _ in poll_ticks(timeout):
             group = self.read()
             if condition == "Succeeded" and not group.spec.is_job:
                 raise Error(
                     f"group {self.name} has no command, so it never succeeds: wait for Ready"
                 )
-            on_look(group)
-            if why := readiness.hopeless(group):
+            on_poll(group)
+            if why := readiness.blocked_reason(group):
                 raise GroupUnavailable(why)
-            if readiness.holds(group, condition):
+            if readiness.is_true(group, condition):
                 return group
         raise TimeoutError(
-            f"group {self.name} is not {condition} after {timeout:g} s: {readiness.progress(group)}"
+            f"group {self.name} is not {condition} after {timeout:g} s: "
+            f"{readiness.describe_progress(group)}"
         )
 
-    def look(self, despite_stall: bool = False) -> Sighting:
+    def locate(self, allow_stalled: bool = False) -> Location:
         group = self.read()
         coordinator = group.status.coordinator
-        reachable = coordinator and coordinator.address and not readiness.is_over(group)
-        if (why := readiness.hopeless(group)) and not (despite_stall and reachable):
+        if coordinator and not coordinator.address:  # Only the epoch limit of a former one.
+            coordinator = None
+        reachable = coordinator and not readiness.is_failed_or_deleting(group)
+        if (why := readiness.blocked_reason(group)) and not (allow_stalled and reachable):
             raise GroupUnavailable(why)
-        if readiness.holds(group, "Succeeded"):
+        if readiness.is_true(group, "Succeeded"):
             raise GroupUnavailable(f"group {self.name} is a job that has finished")
         if group.spec.suspend:
             raise GroupUnavailable(f"group {self.name} is suspended: set spec.suspend to false")
         self._wake(group)
-        waiting = "" if readiness.holds(group, "Ready") else readiness.progress(group)
-        if not (coordinator and coordinator.address):
-            return Sighting(None, waiting or "the group has no coordinator")
-        return self._sighting(coordinator, group.metadata.uid, waiting)
+        waiting_for = (
+            "" if readiness.is_true(group, "Ready") else readiness.describe_progress(group)
+        )
+        if coordinator is None:
+            return Location(None, waiting_for or "the group has no coordinator")
+        return self._location(coordinator, group.metadata.uid, waiting_for)
 
     def _wake(self, group: CollectiveGroup) -> None:
-        """Bring back a group that was suspended because it was idle."""
+        """Resume a group that was suspended because it was idle."""
         suspended = group.status.condition("Suspended")
         since = suspended.last_transition_time if suspended else None
         if since and group.metadata.annotations.get(WAKE_ANNOTATION) != since:
             self._annotate_wake(since)
 
 
-def ticks(timeout: float) -> Iterator[None]:
-    """Yield now, and then ever less often until the time is up."""
+def poll_ticks(timeout: float) -> Iterator[None]:
+    """Yield at once, and then at growing intervals until `timeout` has passed."""
     start = time.monotonic()
     yield
     while (elapsed := time.monotonic() - start) < timeout:
