@@ -3,7 +3,7 @@ import random
 import pytest
 
 from kubecollective_worker.contracts.protocol import MAX_LOG_TAIL
-from kubecollective_worker.host.logs import KEPT, Log
+from kubecollective_worker.host.logs import RETAINED_BYTES, Log
 
 
 @pytest.fixture
@@ -28,11 +28,11 @@ def write(path):
 def test_half_a_line_waits_for_its_end_unless_the_process_has_ended(log, write):
     write(b"one\ntw")
     assert (log.new_lines(), log.new_lines()) == (b"> one\n", b"")
-    write(b"o\nlast words")
-    assert log.new_lines(final=True) == b"> two\n> last words\n"
+    write(b"o\nunfinished")
+    assert log.new_lines(final=True) == b"> two\n> unfinished\n"
 
 
-def test_each_state_of_a_progress_bar_is_a_line_with_the_ranks_mark(log, write):
+def test_each_state_of_a_progress_bar_is_a_line_with_the_ranks_prefix(log, write):
     write(b"10%\r20%\rdone\r\n")
     assert log.new_lines() == b"> 10%\n> 20%\n> done\n"
 
@@ -42,12 +42,12 @@ def test_a_line_that_never_ends_is_not_held_back_for_ever(log, write):
     assert log.new_lines() == b"> " + b"x" * 100_000 + b"\n"
 
 
-def test_no_byte_is_lost_or_doubled_however_the_writes_fall(log, write):
-    chance = random.Random(0)
-    lines = [bytes(chance.choices(b"ab \0\xff", k=chance.randrange(50))) for _ in range(500)]
+def test_no_byte_is_lost_or_repeated_however_the_writes_are_split(log, write):
+    rng = random.Random(0)
+    lines = [bytes(rng.choices(b"ab \0\xff", k=rng.randrange(50))) for _ in range(500)]
     data, copied = b"\n".join(lines) + b"\n", b""
     while data:
-        data = data[write(data[: chance.randint(1, 200)]) :]
+        data = data[write(data[: rng.randint(1, 200)]) :]
         copied += log.new_lines()
     assert copied == b"".join(b"> " + line + b"\n" for line in lines)
 
@@ -64,11 +64,11 @@ def test_a_calls_output_is_read_from_where_the_call_began(log, write):
     assert (printed.offset, printed.data) == (5, b"call")
 
 
-def test_copied_output_is_given_back_to_the_disk_and_its_end_can_still_be_read(log, write, path):
-    block = (b"x" * 1023 + b"\n") * (KEPT // 1024)
+def test_the_disk_space_of_copied_output_is_freed_and_its_end_can_still_be_read(log, write, path):
+    block = (b"x" * 1023 + b"\n") * (RETAINED_BYTES // 1024)
     for _ in range(8):
         write(block)
-        assert len(log.new_lines()) > KEPT
-    assert path.stat().st_blocks * 512 < 4 * KEPT
+        assert len(log.new_lines()) > RETAINED_BYTES
+    assert path.stat().st_blocks * 512 < 4 * RETAINED_BYTES
     printed = log.read(origin=0)
-    assert (printed.offset, printed.data) == (7 * KEPT, block)
+    assert (printed.offset, printed.data) == (7 * RETAINED_BYTES, block)

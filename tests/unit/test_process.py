@@ -20,10 +20,10 @@ def start():
     """Start a command, and return it with the reading end of its output."""
     started = []
 
-    def start(*argv, **more):
+    def start(*argv, **options):
         reading, writing = os.pipe()
         with open(writing, "wb") as output:
-            process = Process(argv, {"PATH": os.defpath, "A": "b"}, output=output, **more)
+            process = Process(argv, {"PATH": os.defpath, "A": "b"}, output=output, **options)
         started.append((process, open(reading)))  # noqa: SIM115
         return started[-1]
 
@@ -80,7 +80,7 @@ def test_stopping_lets_the_command_clean_up(start, frozen):
     assert "saved\n" in output.read()
 
 
-def test_what_ignores_sigterm_is_killed_after_the_grace(start):
+def test_a_process_that_ignores_sigterm_is_killed_after_the_grace_period(start):
     process, output = start("sh", "-c", "trap '' TERM; " + DAEMON + "exec sleep 60")
     daemon = int(output.readline())
     process.stop(grace=0.05)

@@ -1,4 +1,4 @@
-"""The sequencer, over ranks whose every move the test makes."""
+"""The sequencer, over fake ranks whose outcomes each test scripts."""
 
 import asyncio
 import dataclasses
@@ -25,14 +25,14 @@ from kubecollective_worker.sequencing.interface import EpochEnd, Formation
 from kubecollective_worker.sequencing.output import OMISSION, OutputMerger
 from kubecollective_worker.sequencing.sequencer import Sequencer
 
-QUICK = CallTimeouts(
-    grace=0.01, peer_error=5, death=5, output_interval=0.001, silent_interval=0.004
+SHORT_TIMEOUTS = CallTimeouts(
+    grace=0.01, peer_error=5, rank_death=5, output_interval=0.001, silent_interval=0.004
 )
 CAUSE = RankException("ValueError: no", "the traceback")
-ECHO = RankException(
+PEER_ERROR = RankException(
     "RuntimeError: Connection closed by peer", "", peer_error=True, distributed=True
 )
-KILLED = FailureReport("RankKilled", "signal 9", rank=1, pod="pod-b", log_tail="last words")
+KILLED = FailureReport("RankKilled", "signal 9", rank=1, pod="pod-b", log_tail="the log tail")
 
 
 def returned(value=b"ok", **entered):
@@ -47,22 +47,22 @@ def interrupted(**entered):
     return RankOutcome(Reply(groups=("world",)), entered=entered)
 
 
-class Stage:
-    """A role of scripted ranks, a sequencer over it, and a listener."""
+class FakeRole:
+    """Implements `Ranks` with scripted outcomes, and has a sequencer that runs calls on it."""
 
     def __init__(self, world_size=2):
         self.formation = Formation(1, world_size, 1)
         self.ready = asyncio.Event()
         self.ready.set()
         self.unavailable = ""
-        self.endings = {1: asyncio.Future()}
+        self.epoch_ends = {1: asyncio.Future()}
         self.sent = []
         self.running = {}
         self.live_output = {}
         self.output = []
         self.interrupts = 0
         self.abandoned = []
-        self.sequencer = Sequencer(self, QUICK)
+        self.sequencer = Sequencer(self, SHORT_TIMEOUTS)
 
     def submit(self, payload=b"", **options):
         listener = type("Listener", (), {})()
@@ -79,16 +79,16 @@ class Stage:
     def end(self, failure=None, state_lost=False):
         old, new = self.formation, self.formation.epoch + 1
         self.formation = Formation(new, old.world_size, new if state_lost else old.state_epoch)
-        self.endings[new] = asyncio.Future()
+        self.epoch_ends[new] = asyncio.Future()
         self.running.clear()
-        self.endings[old.epoch].set_result(EpochEnd(failure, state_lost))
+        self.epoch_ends[old.epoch].set_result(EpochEnd(failure, state_lost))
 
-    async def next_call_works(self):
+    async def assert_next_call_succeeds(self):
         count = len(self.sent)
-        answer = self.submit(b"next")
+        future = self.submit(b"next")
         await until(lambda: len(self.sent) > count)
         await self.finish(*[returned()] * self.formation.world_size)
-        assert (await answer).kind is ResultKind.DONE
+        assert (await future).kind is ResultKind.DONE
 
     async def formed(self):
         await self.ready.wait()
@@ -97,7 +97,7 @@ class Stage:
         return self.formation
 
     def execute(self, epoch, rank, request):
-        assert rank not in self.running, "two calls are in flight"
+        assert rank not in self.running, "two calls are running at once"
         self.sent.append((rank, request))
         self.running[rank] = asyncio.Future()
         return self.running[rank]
@@ -106,7 +106,7 @@ class Stage:
         return {rank: OutputChunk(0, self.live_output.get(rank, b"")) for rank in offsets}
 
     def ended(self, epoch):
-        return asyncio.shield(self.endings[epoch])
+        return asyncio.shield(self.epoch_ends[epoch])
 
     def interrupt(self, epoch):
         self.interrupts += 1
@@ -129,51 +129,51 @@ def in_event_loop(test):
 
 @in_event_loop
 async def test_every_rank_sees_one_order_whatever_order_they_answer_in():
-    stage, rng = Stage(world_size=5), random.Random(7)
-    answers = [stage.submit(b"%d" % number) for number in range(50)]
+    role, rng = FakeRole(world_size=5), random.Random(7)
+    futures = [role.submit(b"%d" % number) for number in range(50)]
     for number in range(50):
-        await until(lambda: len(stage.running) == 5)
+        await until(lambda: len(role.running) == 5)
         for rank in rng.sample(range(5), 5):
-            await stage.finish(*[None] * rank, returned(b"%d.%d" % (number, rank)))
+            await role.finish(*[None] * rank, returned(b"%d.%d" % (number, rank)))
             await asyncio.sleep(0)
-    for number, verdict in enumerate(await asyncio.gather(*answers)):
-        assert verdict.values == tuple(b"%d.%d" % (number, rank) for rank in range(5))
-    assert [int(request.payload) for _, request in stage.sent] == sorted([*range(50)] * 5)
+    for number, result in enumerate(await asyncio.gather(*futures)):
+        assert result.values == tuple(b"%d.%d" % (number, rank) for rank in range(5))
+    assert [int(request.payload) for _, request in role.sent] == sorted([*range(50)] * 5)
 
 
 @in_event_loop
-async def test_the_caller_hears_of_an_error_while_another_rank_is_still_blocked():
-    stage = Stage()
-    answer = stage.submit(unwind_seconds=10)
-    await stage.finish(None, raised())
-    verdict = await answer
-    assert (verdict.kind, verdict.rank, verdict.traceback) == (
+async def test_the_caller_gets_an_error_while_another_rank_is_still_blocked():
+    role = FakeRole()
+    future = role.submit(unwind_seconds=10)
+    await role.finish(None, raised())
+    result = await future
+    assert (result.kind, result.rank, result.traceback) == (
         ResultKind.RAISED,
         1,
         "the traceback",
     )
-    assert stage.abandoned == []
+    assert role.abandoned == []
 
 
 @in_event_loop
-async def test_a_rank_that_stays_blocked_costs_the_communicator_before_the_next_call():
-    stage = Stage()
-    stage.submit()
-    await stage.finish(None, raised())
-    await stage.next_call_works()
-    assert (stage.interrupts, stage.abandoned) == (1, [1])
+async def test_the_epoch_is_abandoned_before_the_next_call_if_a_rank_stays_blocked():
+    role = FakeRole()
+    role.submit()
+    await role.finish(None, raised())
+    await role.assert_next_call_succeeds()
+    assert (role.interrupts, role.abandoned) == (1, [1])
 
 
 @pytest.mark.parametrize(("entered", "abandoned"), [(3, []), (4, [1])])
 @in_event_loop
 async def test_an_interrupted_rank_keeps_the_communicator_only_if_in_step(entered, abandoned):
-    stage = Stage()
-    stage.submit(unwind_seconds=10)
-    await stage.finish(raised(world=3))
-    await until(lambda: stage.interrupts)
-    await stage.finish(None, interrupted(world=entered))
-    await stage.next_call_works()
-    assert stage.abandoned == abandoned
+    role = FakeRole()
+    role.submit(unwind_seconds=10)
+    await role.finish(raised(world=3))
+    await until(lambda: role.interrupts)
+    await role.finish(None, interrupted(world=entered))
+    await role.assert_next_call_succeeds()
+    assert role.abandoned == abandoned
 
 
 def member(groups, made=3, **entered):
@@ -185,7 +185,7 @@ def member(groups, made=3, **entered):
     [
         pytest.param([raised(), returned()], 2, True, id="no collectives"),
         pytest.param([raised(), returned(world=1)], 2, False, id="one rank is ahead"),
-        pytest.param([raised(ECHO, world=1), returned(world=1)], 2, False, id="torch raised"),
+        pytest.param([raised(PEER_ERROR, world=1), returned(world=1)], 2, False, id="torch raised"),
         pytest.param([raised()], 2, False, id="one rank is missing"),
         pytest.param([raised()], 1, True, id="a call to one rank"),
         pytest.param([raised(world=1)], 1, False, id="one rank alone entered"),
@@ -201,11 +201,11 @@ def test_ranks_are_in_step_only_when_that_is_certain(outcomes, called, expected)
 
 
 @in_event_loop
-async def test_the_cause_is_blamed_though_its_echo_came_first():
-    stage = Stage()
-    answer = stage.submit()
-    await stage.finish(raised(ECHO), raised(CAUSE))
-    assert (await answer).message == "rank 1 raised ValueError: no"
+async def test_the_root_cause_is_reported_though_a_peer_error_came_first():
+    role = FakeRole()
+    future = role.submit()
+    await role.finish(raised(PEER_ERROR), raised(CAUSE))
+    assert (await future).message == "rank 1 raised ValueError: no"
 
 
 @pytest.mark.parametrize(
@@ -217,73 +217,73 @@ async def test_the_cause_is_blamed_though_its_echo_came_first():
     ],
 )
 @in_event_loop
-async def test_a_dead_rank_is_explained_by_the_role_and_nothing_is_run_twice(
+async def test_a_dead_rank_is_reported_with_the_roles_diagnosis_and_nothing_is_run_twice(
     failure, state_lost, kind
 ):
-    stage = Stage()
-    answer = stage.submit(b"once")
-    await stage.finish(raised(ECHO))
-    stage.running.pop(1).set_exception(ConnectionError())
-    await asyncio.wait([answer], timeout=QUICK.grace * 5)
-    assert not answer.done()
-    stage.end(failure, state_lost)
-    assert ((await answer).kind, answer.result().rank) == (kind, failure and 1)
-    await stage.next_call_works()
-    assert [request.payload for _, request in stage.sent] == [b"once", b"once", b"next", b"next"]
-    assert stage.abandoned == []
+    role = FakeRole()
+    future = role.submit(b"once")
+    await role.finish(raised(PEER_ERROR))
+    role.running.pop(1).set_exception(ConnectionError())
+    await asyncio.wait([future], timeout=SHORT_TIMEOUTS.grace * 5)
+    assert not future.done()
+    role.end(failure, state_lost)
+    assert ((await future).kind, future.result().rank) == (kind, failure and 1)
+    await role.assert_next_call_succeeds()
+    assert [request.payload for _, request in role.sent] == [b"once", b"once", b"next", b"next"]
+    assert role.abandoned == []
 
 
 @in_event_loop
 async def test_a_call_that_expects_lost_state_is_not_run():
-    stage = Stage()
-    stage.end(KILLED, state_lost=True)
-    assert (await stage.submit(seen_epoch=1)).kind is ResultKind.REFORMED
-    assert stage.sent == []
+    role = FakeRole()
+    role.end(KILLED, state_lost=True)
+    assert (await role.submit(seen_epoch=1)).kind is ResultKind.REFORMED
+    assert role.sent == []
 
 
 @in_event_loop
 async def test_a_timeout_names_the_late_ranks_and_interrupts_them():
-    stage = Stage(world_size=4)
-    answer = stage.submit(timeout=0.3)
-    await stage.finish(returned())
-    assert await answer == CallResult(ResultKind.TIMED_OUT, "ranks 1-3 had not finished")
-    await until(lambda: stage.interrupts)
+    role = FakeRole(world_size=4)
+    future = role.submit(timeout=0.3)
+    await role.finish(returned())
+    assert await future == CallResult(ResultKind.TIMED_OUT, "ranks 1-3 had not finished")
+    await until(lambda: role.interrupts)
 
 
 @in_event_loop
 async def test_calls_that_time_out_or_are_cancelled_in_the_queue_never_run():
-    stage = Stage()
-    stage.ready.clear()
-    stage.submit(b"cancelled").cancel()
-    assert "not ready" in (await stage.submit(b"late", timeout=0.01)).message
-    stage.ready.set()
-    await stage.next_call_works()
-    assert {request.payload for _, request in stage.sent} == {b"next"}
+    role = FakeRole()
+    role.ready.clear()
+    role.submit(b"cancelled").cancel()
+    assert "not ready" in (await role.submit(b"late", timeout=0.01)).message
+    role.ready.set()
+    await role.assert_next_call_succeeds()
+    assert {request.payload for _, request in role.sent} == {b"next"}
 
 
 @in_event_loop
 async def test_a_full_queue_refuses_at_once_and_an_unavailable_role_empties_it():
-    stage = Stage()
-    stage.ready.clear()
-    answers = [stage.submit() for _ in range(limits.MAX_QUEUED_CALLS)]
-    assert "the queue is full" in stage.submit().result().message
-    stage.unavailable = "the group has failed"
-    stage.ready.set()
-    assert set(await asyncio.gather(*answers)) == {
-        CallResult(ResultKind.UNAVAILABLE, stage.unavailable)
+    role = FakeRole()
+    role.ready.clear()
+    futures = [role.submit() for _ in range(limits.MAX_QUEUED_CALLS)]
+    assert "the queue is full" in role.submit().result().message
+    role.unavailable = "the group has failed"
+    role.ready.set()
+    assert set(await asyncio.gather(*futures)) == {
+        CallResult(ResultKind.UNAVAILABLE, role.unavailable)
     }
 
 
 @in_event_loop
 async def test_the_queue_is_bounded_in_bytes_too():
-    stage, payload = Stage(), bytes(limits.MAX_ARGUMENT_BYTES)
-    stage.ready.clear()
-    answers = [stage.submit(payload) for _ in range(9)]
-    assert [answer.done() for answer in answers] == [False] * 8 + [True]
+    role, payload = FakeRole(), bytes(limits.MAX_ARGUMENT_BYTES)
+    role.ready.clear()
+    futures = [role.submit(payload) for _ in range(9)]
+    assert [future.done() for future in futures] == [False] * 8 + [True]
 
 
 @pytest.mark.parametrize(
-    ("options", "words"),
+    ("options", "expected_message"),
     [
         ({"python": "2.7"}, "the client runs Python 2.7 and the group runs Python 3."),
         ({"rank": 2}, "there is no rank 2: the ranks are 0 to 1"),
@@ -291,61 +291,61 @@ async def test_the_queue_is_bounded_in_bytes_too():
     ],
 )
 @in_event_loop
-async def test_a_call_that_cannot_work_reaches_no_rank(options, words):
-    stage = Stage()
-    verdict = await stage.submit(**options)
-    assert (verdict.kind, stage.sent) == (ResultKind.REFUSED, [])
-    assert words in verdict.message
+async def test_a_call_that_cannot_work_reaches_no_rank(options, expected_message):
+    role = FakeRole()
+    result = await role.submit(**options)
+    assert (result.kind, role.sent) == (ResultKind.REFUSED, [])
+    assert expected_message in result.message
 
 
 @in_event_loop
 async def test_a_collective_that_one_rank_queued_alone_is_an_error():
-    stage = Stage()
-    answer = stage.submit(rank=1)
-    await stage.finish(None, returned(world=1))
-    assert "rank 1 began a collective in a call to it alone" in (await answer).message
-    await stage.next_call_works()
-    assert stage.abandoned == [1]
+    role = FakeRole()
+    future = role.submit(rank=1)
+    await role.finish(None, returned(world=1))
+    assert "rank 1 began a collective in a call to it alone" in (await future).message
+    await role.assert_next_call_succeeds()
+    assert role.abandoned == [1]
 
 
 @in_event_loop
 async def test_code_is_left_out_only_when_all_ranks_surely_hold_it():
-    stage, code = Stage(world_size=1), {"digest": b"zip"}
+    role, code = FakeRole(world_size=1), {"digest": b"zip"}
     for outcome in (returned(), returned(), raised(), returned()):
-        answer = stage.submit(code=code)
-        await stage.finish(outcome)
-        await answer
-    stage.end()
-    stage.submit(code=code)
-    await stage.finish(returned())
-    assert [bool(request.code) for _, request in stage.sent] == [True, False, False, True, True]
+        future = role.submit(code=code)
+        await role.finish(outcome)
+        await future
+    role.end()
+    role.submit(code=code)
+    await role.finish(returned())
+    assert [bool(request.code) for _, request in role.sent] == [True, False, False, True, True]
 
 
 @in_event_loop
 async def test_output_arrives_while_the_call_runs_and_is_not_repeated():
-    stage = Stage(world_size=1)
-    answer = stage.submit()
-    stage.live_output[0] = b"one\n"
-    await until(lambda: stage.output)
-    await stage.finish(RankOutcome(Reply(b""), OutputChunk(0, b"one\ntwo\n")))
-    await answer
-    assert stage.output == [(0, b"one\n"), (0, b"two\n")]
+    role = FakeRole(world_size=1)
+    future = role.submit()
+    role.live_output[0] = b"one\n"
+    await until(lambda: role.output)
+    await role.finish(RankOutcome(Reply(b""), OutputChunk(0, b"one\ntwo\n")))
+    await future
+    assert role.output == [(0, b"one\n"), (0, b"two\n")]
 
 
 def test_a_gap_in_the_output_is_marked():
-    pieces = []
-    transcript = OutputMerger(lambda rank, data: pieces.append(data))
-    for piece in (
+    emitted = []
+    merger = OutputMerger(lambda rank, data: emitted.append(data))
+    for chunk in (
         OutputChunk(),
         OutputChunk(0, b"abc"),
         OutputChunk(1, b"b"),
         OutputChunk(20, b"z"),
     ):
-        transcript.add(0, piece)
-    assert pieces == [b"abc", OMISSION, b"z"]
+        merger.add(0, chunk)
+    assert emitted == [b"abc", OMISSION, b"z"]
 
 
-def test_a_call_crosses_the_wire_without_the_code_that_the_other_end_holds():
+def test_a_call_is_encoded_without_the_code_that_the_receiver_already_holds():
     call = Call(b"\0payload", {"old": b"OLD ZIP", "new": b"zip"}, rank=0, timeout=2.5, seen_epoch=3)
     data = websocket.encode_call(call, held={"old"})
     assert b"OLD ZIP" not in data
@@ -354,56 +354,58 @@ def test_a_call_crosses_the_wire_without_the_code_that_the_other_end_holds():
         websocket.decode(data[:-1])
 
 
-def queued(outcome):
-    """The function has ended, and its collectives are still on the GPU."""
+def with_gpu_busy(outcome):
+    """The same outcome, but with its collectives still queued on the GPU."""
     return dataclasses.replace(outcome, gpu_busy=True, unfinished=frozenset(outcome.entered))
 
 
 @in_event_loop
 async def test_a_result_is_given_only_after_the_gpu_work_of_every_rank_has_ended():
-    stage = Stage()
-    answer = stage.submit(b"work")
-    await stage.finish(queued(returned(b"", world=1)), returned(b"second", world=1))
-    await until(lambda: len(stage.sent) == 3)
-    rank, request = stage.sent[-1]
-    assert (rank, request.resume, request.payload, answer.done()) == (0, True, b"", False)
-    await stage.finish(returned(b"first", world=1))
-    assert (await answer).values == (b"first", b"second")
+    role = FakeRole()
+    future = role.submit(b"work")
+    await role.finish(with_gpu_busy(returned(b"", world=1)), returned(b"second", world=1))
+    await until(lambda: len(role.sent) == 3)
+    rank, request = role.sent[-1]
+    assert (rank, request.resume, request.payload, future.done()) == (0, True, b"", False)
+    await role.finish(returned(b"first", world=1))
+    assert (await future).values == (b"first", b"second")
 
 
 @in_event_loop
 async def test_a_collective_that_fails_after_its_function_has_returned_fails_the_call():
-    stage = Stage()
-    answer = stage.submit()
-    await stage.finish(queued(returned(b"", world=1)), returned(world=1))
-    await stage.finish(
+    role = FakeRole()
+    future = role.submit()
+    await role.finish(with_gpu_busy(returned(b"", world=1)), returned(world=1))
+    await role.finish(
         raised(RankException("DistBackendError: timed out", "", distributed=True), world=1)
     )
-    assert (await answer).kind is ResultKind.RAISED
-    await stage.next_call_works()
-    assert stage.abandoned == [1]
+    assert (await future).kind is ResultKind.RAISED
+    await role.assert_next_call_succeeds()
+    assert role.abandoned == [1]
 
 
 @in_event_loop
-async def test_nobody_waits_for_gpu_work_that_has_no_peer():
-    stage = Stage()
-    answer = stage.submit()
-    await stage.finish(queued(returned(b"", world=1)), returned())
-    assert "rank 1 returned without a collective" in (await answer).message
-    await until(lambda: stage.abandoned)
-    assert len(stage.sent) == 2
+async def test_the_gpu_work_of_an_unpaired_collective_is_not_waited_for():
+    role = FakeRole()
+    future = role.submit()
+    await role.finish(with_gpu_busy(returned(b"", world=1)), returned())
+    assert "rank 1 returned without a collective" in (await future).message
+    await until(lambda: role.abandoned)
+    assert len(role.sent) == 2
 
 
 @pytest.mark.parametrize(("ends", "abandoned"), [(True, []), (False, [1])])
 @in_event_loop
 async def test_after_an_error_the_communicator_is_kept_only_if_the_gpu_work_ends(ends, abandoned):
-    stage = Stage()
-    stage.sequencer = Sequencer(stage, dataclasses.replace(QUICK, drain=5 if ends else 0.01))
-    answer = stage.submit()
-    await stage.finish(queued(raised(world=1)), raised(world=1))
-    assert (await answer).kind is ResultKind.RAISED
-    await until(lambda: len(stage.sent) == 3)
+    role = FakeRole()
+    role.sequencer = Sequencer(
+        role, dataclasses.replace(SHORT_TIMEOUTS, gpu_drain=5 if ends else 0.01)
+    )
+    future = role.submit()
+    await role.finish(with_gpu_busy(raised(world=1)), raised(world=1))
+    assert (await future).kind is ResultKind.RAISED
+    await until(lambda: len(role.sent) == 3)
     if ends:
-        await stage.finish(raised(world=1))
-    await stage.next_call_works()
-    assert stage.abandoned == abandoned
+        await role.finish(raised(world=1))
+    await role.assert_next_call_succeeds()
+    assert role.abandoned == abandoned

@@ -33,7 +33,7 @@ class HostContainer:
         if self._process:
             if (code := self._process.wait(0)) is None:
                 return False
-            with contextlib.closing(Log(self._log, mark="")) as log:
+            with contextlib.closing(Log(self._log, prefix="")) as log:
                 self._process, self._crash = None, Crash("Error", code, log.tail(), time.time())
             return True
         if time.monotonic() < self._not_before:

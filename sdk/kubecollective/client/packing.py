@@ -43,7 +43,7 @@ def pack(
 
     payload = pickler.dumps((target, args, kwargs), watch=watch)
     call = Call(payload, _own_code.zips(modules), rank, timeout)
-    if reason := policy.refusal(call):
+    if reason := policy.refusal_reason(call):
         raise CallRefused(reason)
     return call
 

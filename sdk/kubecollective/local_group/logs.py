@@ -59,7 +59,7 @@ class LogFollower:
             with contextlib.suppress(FileNotFoundError):
                 for path in sorted(self._folder.iterdir()):
                     if path.name not in self._logs:
-                        self._logs[path.name] = Log(path, mark="")
+                        self._logs[path.name] = Log(path, prefix="")
             for name, log in self._logs.items():
                 while lines := log.new_lines().splitlines():
                     for line in lines:

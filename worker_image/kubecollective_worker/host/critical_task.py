@@ -1,4 +1,4 @@
-"""Background tasks without which a process would look well and do nothing."""
+"""Background tasks whose failure exits the process, which would otherwise look healthy but idle."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from collections.abc import Coroutine
 from typing import Any
 
 
-def critical_task(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-    """Start `work`. If it raises, the process ends, which is a failure that the group can heal."""
-    task = asyncio.create_task(work)
+def critical_task(coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    """Start a task. If it raises, the process exits, which is a failure that the group can heal."""
+    task = asyncio.create_task(coroutine)
     task.add_done_callback(_exit_on_error)
     return task
 
 
 def _exit_on_error(task: asyncio.Task[None]) -> None:
     if not task.cancelled() and task.exception():
-        logging.getLogger(__name__).critical("A vital task failed", exc_info=task.exception())
+        logging.getLogger(__name__).critical("A critical task failed", exc_info=task.exception())
         os._exit(1)

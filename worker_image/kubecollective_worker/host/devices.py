@@ -17,5 +17,5 @@ def visible_devices(inherited: str | None, count: int) -> str:
 
 
 def first_gpu(local_rank: int, ranks_per_pod: int, gpus_per_pod: int) -> int | None:
-    """The rank's device index. Spare GPUs are split evenly; too few are shared by neighbours."""
+    """The rank's device index. Extra GPUs are split evenly; with too few, adjacent ranks share."""
     return local_rank * gpus_per_pod // ranks_per_pod if gpus_per_pod else None

@@ -1,4 +1,4 @@
-"""Changes this process's environment for a while. NCCL and torch take settings in no other way."""
+"""Sets environment variables temporarily. NCCL and torch take some settings in no other way."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 
 @contextlib.contextmanager
 def changed(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set `variables` inside the `with` block, and restore the previous values after it."""
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:

@@ -1,4 +1,4 @@
-"""Opens server sockets, on loopback alone if that is the group's address."""
+"""Binds server sockets, on loopback only if the group's address is a loopback address."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ def is_loopback(host: str) -> bool:
 def bound_socket(host: str, port: int = 0) -> socket.socket:
     """A socket for a server that others reach at `host`: on every interface, or only on loopback.
 
-    Until it listens, it holds the port for a server in another process. The kernel gives that port
-    to nobody by chance, but lets a server that also sets SO_REUSEADDR bind it.
+    Until it listens, it reserves the port for a server in another process. The kernel never picks
+    that port as an ephemeral one, but lets a server that also sets SO_REUSEADDR bind it.
     """
-    holder = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    server = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
-        holder.bind((host if is_loopback(host) else "", port))
+        server.bind((host if is_loopback(host) else "", port))
     except OSError:
-        holder.close()
+        server.close()
         raise
-    return holder
+    return server

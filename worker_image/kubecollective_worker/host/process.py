@@ -1,4 +1,4 @@
-"""A user's command as a process tree that can be stopped whole."""
+"""Runs a user's command under a subreaper, so that its whole process tree can be stopped."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Process:
         cwd: str | Path | None = None,
         output: IO[bytes] | None = None,
     ) -> None:
-        self._shepherd = subprocess.Popen(
+        self._subreaper = subprocess.Popen(
             [sys.executable, "-I", "-S", subreaper.__file__, *argv],
             env=env,
             cwd=cwd,
@@ -33,29 +33,29 @@ class Process:
             # Ray kills an actor's process group with it, which would orphan the tree.
             start_new_session=True,
         )
-        assert self._shepherd.stdin
-        self._leash = self._shepherd.stdin
+        assert self._subreaper.stdin
+        self._control_pipe = self._subreaper.stdin
 
     @property
     def pid(self) -> int:
-        """The process above the command. It ends when the whole tree has."""
-        return self._shepherd.pid
+        """The pid of the subreaper, the command's parent. It exits once the whole tree has."""
+        return self._subreaper.pid
 
     def wait(self, timeout: float | None = None) -> int | None:
         """The exit code (128 + N after signal N), or None if it still runs after `timeout`."""
         try:
-            code = self._shepherd.wait(timeout)
+            code = self._subreaper.wait(timeout)
         except subprocess.TimeoutExpired:
             return None
-        self._leash.close()
+        self._control_pipe.close()
         return code if code >= 0 else 128 - code
 
     def stop(self, grace: float) -> None:
         """Send SIGTERM, then SIGKILL to what is left after `grace` seconds, and wait."""
         with contextlib.suppress(BrokenPipeError, ValueError):
-            self._leash.write(b"\0")
+            self._control_pipe.write(b"\0")
         try:
             self.wait(grace)
         finally:
-            self._leash.close()
+            self._control_pipe.close()
         self.wait()

@@ -1,4 +1,4 @@
-"""What the kernel knows of a process, which needs no help from the process."""
+"""Reads process state from /proc and the cgroup, which works even if the process hangs."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _PF_EXITING = 0x4
 _OOM_COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
 
 
-def _status(pid: int) -> list[bytes]:
+def _stat_fields(pid: int) -> list[bytes]:
     try:
         return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except OSError:
@@ -19,21 +19,24 @@ def _status(pid: int) -> list[bytes]:
 
 
 def gone(pid: int) -> bool:
-    """Whether every thread has ended, so that nothing is left but perhaps the exit code."""
-    fields = _status(pid)
+    """Whether every thread of the process has exited. A zombie counts as gone."""
+    fields = _stat_fields(pid)
     return not fields or (fields[0] == b"Z" and int(fields[17]) <= 1)
 
 
 def state(pid: int) -> Literal["alive", "stopped", "dead"]:
-    """A process that has begun to exit is dead: its peers can see its sockets close before then."""
-    fields = _status(pid)
+    """The process's state. It is "dead" from the moment that it begins to exit.
+
+    Its peers can see its sockets close before the exit is complete.
+    """
+    fields = _stat_fields(pid)
     if not fields or fields[0] in (b"Z", b"X") or int(fields[6]) & _PF_EXITING:
         return "dead"
     return "stopped" if fields[0] == b"T" else "alive"
 
 
 def has_children(pid: int) -> bool:
-    """Whether its main thread has any. True if this kernel does not say."""
+    """Whether the process's main thread has child processes. True if the kernel does not say."""
     try:
         return bool(Path(f"/proc/{pid}/task/{pid}/children").read_bytes())
     except OSError:

@@ -1,4 +1,4 @@
-"""The folder through which the processes of one pod find each other."""
+"""The run directory: the files through which the processes of one pod find each other."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ VARIABLE = "KUBECOLLECTIVE_RUN_DIR"
 
 
 def path() -> Path:
+    """The run directory, which is created if it is missing."""
     folder = Path(os.environ.get(VARIABLE) or f"{tempfile.gettempdir()}/kubecollective")
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     return folder
@@ -25,7 +26,7 @@ def process_file(pid: int, kind: str) -> Path:
 
 
 def sweep() -> None:
-    """Remove the files of the processes that are gone."""
+    """Remove the files of processes that no longer exist."""
     for file in path().iterdir():
         if file.stem.isdigit() and not os.path.exists(f"/proc/{file.stem}"):
             file.unlink(missing_ok=True)
@@ -49,12 +50,13 @@ def draining() -> Path:
 
 
 def delay_shutdown() -> IO[bytes]:
-    """Keep a stopping pod's Ray alive until the result is closed, or this process ends."""
+    """Keep Ray running in a terminating pod until the returned file closes or this process ends."""
     lock = (path() / "lock").open("wb")
     fcntl.flock(lock, fcntl.LOCK_SH)
     return lock
 
 
-def await_shutdown_consent() -> None:
+def wait_until_shutdown_allowed() -> None:
+    """Block until no process holds a `delay_shutdown` lock."""
     with (path() / "lock").open("wb") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

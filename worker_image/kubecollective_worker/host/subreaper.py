@@ -1,8 +1,9 @@
-"""Runs one command, and sees to it that no process of its tree outlives it.
+"""Runs one command, and makes sure that no process of its tree outlives it.
 
-This is a script, started by `process.Process`. It adopts the command's orphans, so even a daemon
-that leaves its session is found. Its standard input is its leash: a byte asks for SIGTERM, and the
-end of input, which also comes when the parent dies, for SIGKILL.
+This is a script, started by `process.Process`. As a child subreaper (see prctl(2)) it adopts the
+command's orphans, so even a daemon that leaves its session is found. Its standard input is the
+control pipe: a byte asks for SIGTERM, and end of file, which also comes when the parent dies, for
+SIGKILL.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ _CANNOT_EXECUTE = 127
 
 
 def descendants(root: int) -> list[int]:
-    """The processes below `root`, nearest first."""
+    """The pids of all descendants of `root`, breadth first."""
     children: dict[int, list[int]] = {}
     for name in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as stat:
@@ -38,16 +39,16 @@ def _signal_tree(*signals: int) -> None:
                 os.kill(pid, number)
 
 
-def _tend(command: int, wakeups: int) -> int:
+def _supervise(command_pid: int, wakeup_reader: int) -> int:
     """Wait for the command, or after SIGTERM for its whole tree. Return the command's status."""
     status: int | None = None
     terminating = False
-    watched = [0, wakeups]
+    watched = [0, wakeup_reader]
     while True:
         try:
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if ended[0] == command:
-                    status = ended[1]
+            while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+                if reaped[0] == command_pid:
+                    status = reaped[1]
         except ChildProcessError:
             assert status is not None
             return status
@@ -64,12 +65,12 @@ def _tend(command: int, wakeups: int) -> int:
 
 def main(argv: list[str]) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    wakeups, wake = os.pipe()
-    os.set_blocking(wake, False)
-    signal.set_wakeup_fd(wake)
+    wakeup_reader, wakeup_writer = os.pipe()
+    os.set_blocking(wakeup_writer, False)
+    signal.set_wakeup_fd(wakeup_writer)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     try:
-        command = os.posix_spawnp(
+        command_pid = os.posix_spawnp(
             argv[0],
             argv,
             os.environ,
@@ -81,7 +82,7 @@ def main(argv: list[str]) -> None:
     except OSError as error:
         print(f"cannot start {argv[0]!r}: {error.strerror}", file=sys.stderr)
         sys.exit(_CANNOT_EXECUTE)
-    code = os.waitstatus_to_exitcode(_tend(command, wakeups))
+    code = os.waitstatus_to_exitcode(_supervise(command_pid, wakeup_reader))
     sys.exit(code if code >= 0 else 128 - code)
 
 

@@ -21,37 +21,43 @@ from typing import NoReturn
 
 ROOT = str(Path(__file__).absolute().parents[2])
 
-_NEEDS = {"head": ["ray", "aiohttp"], "coordinator": ["ray", "aiohttp"], "worker": ["ray", "torch"]}
-_MISSING = {
+_REQUIRED_MODULES = {
+    "head": ["ray", "aiohttp"],
+    "coordinator": ["ray", "aiohttp"],
+    "worker": ["ray", "torch"],
+}
+_MISSING_MODULE_ERRORS = {
     "ray": "NoRay: the image has no Ray. Install `ray[default]` in it.",
     "aiohttp": "NoRay: the image has only a minimal Ray. Install `ray[default]` in it.",
     "torch": "NoTorch: the image has no torch. Install `torch` in it.",
 }
 
 
-def refuse(message: str) -> NoReturn:
-    """End the container. Kubernetes copies the end of its log into the pod's status."""
+def fail(message: str) -> NoReturn:
+    """Exit with `message`. Kubernetes copies the end of the log into the pod's status."""
     print(message, file=sys.stderr)
     sys.exit(os.EX_CONFIG)
 
 
 def check_image(kind: str) -> None:
+    """Exit with an error if the image lacks something that this kind of container needs."""
     if sys.version_info < (3, 10):  # noqa: UP036
-        refuse(f"OldPython: the image has Python {sys.version.split()[0]}. Use 3.10 or later.")
-    for module in _NEEDS[kind]:
+        fail(f"OldPython: the image has Python {sys.version.split()[0]}. Use 3.10 or later.")
+    for module in _REQUIRED_MODULES[kind]:
         if importlib.util.find_spec(module) is None:
-            refuse(_MISSING[module])
-    if kind == "head":  # Ray itself sees to it that the workers have the head's version.
+            fail(_MISSING_MODULE_ERRORS[module])
+    if kind == "head":  # Ray itself checks that the workers have the head's version.
         version = importlib.metadata.version("ray")
         if tuple(map(int, version.split(".")[:2])) < (2, 52):
-            refuse(f"OldRay: the image has Ray {version}, which takes no token. Use 2.52 or later.")
+            fail(f"OldRay: the image has Ray {version}, which takes no token. Use 2.52 or later.")
     if kind != "coordinator" and not shutil.which("ray"):
-        refuse("NoRay: the `ray` command is not on the image's PATH.")
+        fail("NoRay: the `ray` command is not on the image's PATH.")
     if kind != "coordinator" and not shutil.which("bash"):
-        refuse("NoBash: the image has no `bash`, with which KubeRay starts Ray. Install it.")
+        fail("NoBash: the image has no `bash`, with which KubeRay starts Ray. Install it.")
 
 
 def run_ray() -> NoReturn:
+    """Run KubeRay's `ray start` command as a child, until it ends or SIGTERM arrives."""
     from kubecollective_worker.contracts.protocol import POD_STARTED_LABEL, POD_UID_LABEL
     from kubecollective_worker.host import devices, rundir
 
@@ -66,12 +72,12 @@ def run_ray() -> NoReturn:
         POD_STARTED_LABEL: str(time.time_ns()),
     }
 
-    def drain(*_: object) -> NoReturn:
+    def on_sigterm(*_: object) -> NoReturn:
         rundir.draining().touch()
-        rundir.await_shutdown_consent()
+        rundir.wait_until_shutdown_allowed()
         sys.exit(0)
 
-    signal.signal(signal.SIGTERM, drain)
+    signal.signal(signal.SIGTERM, on_sigterm)
     # KubeRay writes this command for a shell. No user's text is in it.
     ray = subprocess.Popen(
         ["bash", "-c", f"ulimit -n hard; exec {os.environ['KUBERAY_GEN_RAY_START_CMD']}"],

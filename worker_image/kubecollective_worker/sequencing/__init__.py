@@ -1,1 +1,9 @@
-"""Puts the calls to a role in one order, and decides what happens after one fails."""
+"""Runs the calls to a role in one order, and recovers the ranks after a call fails.
+
+sequencer    the queue of a role's calls; start here
+execution    runs one call on the ranks, and cleans up if it fails
+policy       pure decisions: may a call run, which rank failed, is the communicator still usable
+multi_role   calls that must start on several roles together
+output       merges what the ranks print during a call
+interface    what all this needs from a role
+"""

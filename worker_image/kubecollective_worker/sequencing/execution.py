@@ -1,7 +1,7 @@
-"""One call, from the moment that it is sent to the ranks until they are fit for the next.
+"""Runs one call: sends it to the ranks, reports the result, and readies them for the next call.
 
-The caller hears of an error as soon as its cause is known. The flight goes on after that, to bring
-the other ranks back, and to give up the communicator if they may be out of step.
+The caller gets an error as soon as its cause is known. Clean-up continues after that: the other
+ranks are interrupted, and the communicator is abandoned if they may be out of step.
 """
 
 from __future__ import annotations
@@ -21,212 +21,237 @@ from kubecollective_worker.sequencing.output import OutputMerger
 
 @dataclass(frozen=True)
 class CallTimeouts:
-    """In seconds."""
+    """The timeouts and polling intervals of a call's execution, in seconds."""
 
     #: After one rank raises, how long the others may take to finish by themselves.
     grace: float = 0.5
-    #: After an echo, how long to wait for its cause.
+    #: After a peer error, how long to wait for the error that caused it.
     peer_error: float = 5.0
-    #: After a rank's process is lost, how long the role may take to say why.
-    death: float = 30.0
+    #: After a rank's process dies, how long to wait for the role's diagnosis.
+    rank_death: float = 30.0
     #: After a call has failed, how long the work that it queued on the GPUs may take to end.
-    drain: float = 30.0
+    gpu_drain: float = 30.0
     #: How often output is read while a call prints, and while it is silent. A read costs CPU
     #: time in every pod.
     output_interval: float = 0.1
     silent_interval: float = 0.8
-    #: How long the last read may take.
+    #: How long the final read of the output may take.
     output_timeout: float = 0.5
 
 
 class CallExecution:
+    """One running call. Its result goes to `future`, which the caller may cancel at any time."""
+
     def __init__(
         self,
         ranks: Ranks,
         formation: Formation,
-        ended: asyncio.Future[EpochEnd],
-        called: Sequence[int],
-        answer: asyncio.Future[CallResult],
-        transcript: OutputMerger,
-        timing: CallTimeouts,
+        epoch_end: asyncio.Future[EpochEnd],
+        called_ranks: Sequence[int],
+        future: asyncio.Future[CallResult],
+        output: OutputMerger,
+        timeouts: CallTimeouts,
     ) -> None:
         self._ranks = ranks
         self._formation = formation
         self._epoch = formation.epoch
-        self._ended = ended
-        self._called = called
-        self._answer = answer
-        self._transcript = transcript
-        self._timing = timing
-        self._waits: list[asyncio.Future[RankOutcome]] = []
+        self._epoch_end = epoch_end
+        self._called_ranks = called_ranks
+        self._future = future
+        self._output = output
+        self._timeouts = timeouts
+        self._rank_futures: list[asyncio.Future[RankOutcome]] = []
         #: In order of arrival.
         self._outcomes: dict[int, RankOutcome] = {}
-        self._dead: set[int] = set()
-        self._troubled = False
+        self._dead_ranks: set[int] = set()
+        self._failed = False
         self._cause_known = False
         self._changed = asyncio.Event()
-        self._relay: asyncio.Task[None] | None = None
+        self._output_task: asyncio.Task[None] | None = None
 
-    def unfinished(self) -> list[int]:
-        return [rank for rank in self._called if rank not in self._outcomes]
+    def unfinished_ranks(self) -> list[int]:
+        return [rank for rank in self._called_ranks if rank not in self._outcomes]
 
-    async def fly(self, request: Request, unwind_seconds: float) -> bool:
-        """Run the call and give its answer. Returns whether it went well on every rank."""
-        self._answer.add_done_callback(self._wake)
-        self._ended.add_done_callback(self._wake)
-        # Most calls are over before their output is worth a read of its own.
-        timer = asyncio.get_running_loop().call_later(self._timing.output_interval, self._listen)
+    async def run(self, request: Request, unwind_seconds: float) -> bool:
+        """Run the call, set its result, and clean up. Return whether it succeeded on every rank."""
+        self._future.add_done_callback(self._wake)
+        self._epoch_end.add_done_callback(self._wake)
+        # Polling starts late: most calls end first, and their outcomes carry the output.
+        timer = asyncio.get_running_loop().call_later(
+            self._timeouts.output_interval, self._start_polling_output
+        )
         try:
-            self._send(self._called, request)
-            await self._until(self._over)
-            if self._went_well() and self._gpu_busy() and not self._unpaired():
+            self._send(self._called_ranks, request)
+            await self._wait_until(self._failed_or_finished)
+            if (
+                self._succeeded()
+                and self._gpu_busy_ranks()
+                and not self._unpaired_collective_error()
+            ):
                 self._resume(request)
-                await self._until(self._over)
-            if self._went_well():
-                return await self._land()
-            await self._explain()
-            await self._settle(request, unwind_seconds)
+                await self._wait_until(self._failed_or_finished)
+            if self._succeeded():
+                return await self._report_success()
+            await self._report_failure()
+            await self._clean_up(request, unwind_seconds)
             return False
         finally:
             timer.cancel()
-            self._ended.remove_done_callback(self._wake)
-            for pending in (*self._waits, self._relay):
+            self._epoch_end.remove_done_callback(self._wake)
+            for pending in (*self._rank_futures, self._output_task):
                 if pending:
                     pending.cancel()
 
     def _send(self, ranks: Sequence[int], request: Request) -> None:
         for rank in ranks:
             self._outcomes.pop(rank, None)
-            wait = asyncio.ensure_future(self._ranks.execute(self._epoch, rank, request))
-            wait.add_done_callback(partial(self._arrive, rank))
-            self._waits.append(wait)
+            future = asyncio.ensure_future(self._ranks.execute(self._epoch, rank, request))
+            future.add_done_callback(partial(self._on_rank_done, rank))
+            self._rank_futures.append(future)
 
     def _resume(self, request: Request) -> None:
-        """The ranks' collectives pair up, so it is worth waiting until they have ended."""
-        self._send(self._gpu_busy(), replace(request, payload=b"", code={}, resume=True))
+        """Have ranks wait for their queued GPU work, which ends only if collectives pair up."""
+        self._send(self._gpu_busy_ranks(), replace(request, payload=b"", code={}, resume=True))
 
-    async def _land(self) -> bool:
-        unpaired = self._unpaired()
-        results = tuple(self._outcomes[rank].reply.result for rank in self._called)
-        await self._give(unpaired or CallResult(ResultKind.DONE, values=results))
-        # Without counts, unequal numbers of operations may be sends, or a stray collective.
+    async def _report_success(self) -> bool:
+        """Return the ranks' values to the caller, or an error if a collective is unpaired."""
+        unpaired_error = self._unpaired_collective_error()
+        values = tuple(self._outcomes[rank].reply.result for rank in self._called_ranks)
+        await self._set_result(unpaired_error or CallResult(ResultKind.DONE, values=values))
+        # If a rank does not count its collectives, unequal numbers of operations may be harmless
+        # sends or an unpaired collective, so the communicator cannot be trusted.
         counted = all(outcome.counted for outcome in self._outcomes.values())
-        if unpaired or not (counted or self._in_step()):
-            await self._abandon()
-        return not unpaired
+        if unpaired_error or not (counted or self._in_step()):
+            await self._abandon_epoch()
+        return not unpaired_error
 
-    async def _explain(self) -> None:
-        """Wait for the cause of the trouble, and tell the caller."""
-        timing = self._timing
-        await self._until(
-            lambda: self._cause_known or bool(self._dead) or self._nothing_to_wait_for(),
-            timing.peer_error,
+    async def _report_failure(self) -> None:
+        """Wait for the root cause of the failure, and report it to the caller."""
+        timeouts = self._timeouts
+        await self._wait_until(
+            lambda: self._cause_known or bool(self._dead_ranks) or self._nothing_to_wait_for(),
+            timeouts.peer_error,
         )
-        await self._until(self._nothing_to_wait_for, timing.grace)
-        if self._dead or not self._cause_known:  # The role may know more than the ranks said.
-            await self._until(self._moot, timing.death if self._dead else timing.grace)
-        if self._answer.done():
+        await self._wait_until(self._nothing_to_wait_for, timeouts.grace)
+        if self._dead_ranks or not self._cause_known:
+            # The role's diagnosis may say more than the ranks' errors.
+            await self._wait_until(
+                self._result_or_epoch_done,
+                timeouts.rank_death if self._dead_ranks else timeouts.grace,
+            )
+        if self._future.done():
             return
         raised = policy.raised_by_rank(self._outcomes)
-        ending = self._ended.result() if self._ended.done() else None
-        if ending and (ending.state_lost or ending.failure or not self._cause_known):
-            verdict = policy.cut_short(ending)
-        elif self._dead:
-            message = f"{name_ranks(self._dead)} stopped answering during this call"
-            verdict = CallResult(ResultKind.RAISED, message, min(self._dead))
+        epoch_end = self._epoch_end.result() if self._epoch_end.done() else None
+        if epoch_end and (epoch_end.state_lost or epoch_end.failure or not self._cause_known):
+            result = policy.epoch_ended_result(epoch_end)
+        elif self._dead_ranks:
+            message = f"{name_ranks(self._dead_ranks)} stopped answering during this call"
+            result = CallResult(ResultKind.RAISED, message, min(self._dead_ranks))
         elif raised:
-            verdict = policy.blame(raised)
+            result = policy.root_cause_result(raised)
         else:
-            verdict = CallResult(ResultKind.UNAVAILABLE, "the call was interrupted on the ranks")
-        await self._give(verdict)
+            result = CallResult(ResultKind.UNAVAILABLE, "the call was interrupted on the ranks")
+        await self._set_result(result)
 
-    async def _settle(self, request: Request, unwind_seconds: float) -> None:
+    async def _clean_up(self, request: Request, unwind_seconds: float) -> None:
+        """After a failure, stop the other ranks, and abandon the epoch unless all are in step."""
         linked = any(outcome.linked for outcome in self._outcomes.values())
-        if (linked or not self._all_back()) and not self._ended.done():
+        if (linked or not self._all_returned()) and not self._epoch_end.done():
             self._ranks.interrupt(self._epoch)
-            await self._until(lambda: self._all_back() or self._ended.done(), unwind_seconds)
-        if self._gpu_busy() and self._in_step() and not self._ended.done():
+            await self._wait_until(
+                lambda: self._all_returned() or self._epoch_end.done(), unwind_seconds
+            )
+        if self._gpu_busy_ranks() and self._in_step() and not self._epoch_end.done():
             self._resume(request)
-            await self._until(lambda: self._all_back() or self._ended.done(), self._timing.drain)
-        if self._dead:  # Abandoning now would hide the failure from the role's own inquest.
-            await self._until(self._ended.done, self._timing.death)
-        if self._gpu_busy() or not self._in_step():
-            await self._abandon()
+            await self._wait_until(
+                lambda: self._all_returned() or self._epoch_end.done(), self._timeouts.gpu_drain
+            )
+        if self._dead_ranks:  # Abandoning now would hide the failure from the role's diagnosis.
+            await self._wait_until(self._epoch_end.done, self._timeouts.rank_death)
+        if self._gpu_busy_ranks() or not self._in_step():
+            await self._abandon_epoch()
 
-    async def _abandon(self) -> None:
-        if not self._ended.done():
+    async def _abandon_epoch(self) -> None:
+        if not self._epoch_end.done():
             self._ranks.abandon(self._epoch)
-            await self._until(self._ended.done)
+            await self._wait_until(self._epoch_end.done)
 
-    async def _give(self, verdict: CallResult) -> None:
-        """Pass on the last of the output, and then the verdict."""
-        if verdict.kind is not ResultKind.DONE and (running := set(self.unfinished()) - self._dead):
-            await self._read(sorted(running), self._timing.output_timeout)
-        if not self._answer.done():
-            self._answer.set_result(verdict)
+    async def _set_result(self, result: CallResult) -> None:
+        """Forward the remaining output, then set the call's result if it has none yet."""
+        if result.kind is not ResultKind.DONE and (
+            running := set(self.unfinished_ranks()) - self._dead_ranks
+        ):
+            await self._read_output(sorted(running), self._timeouts.output_timeout)
+        if not self._future.done():
+            self._future.set_result(result)
 
-    def _listen(self) -> None:
-        self._relay = asyncio.create_task(self._relay_output())
+    def _start_polling_output(self) -> None:
+        self._output_task = asyncio.create_task(self._poll_output())
 
-    async def _relay_output(self) -> None:
-        pause = self._timing.output_interval
-        while not self._moot():
-            before = self._transcript.offsets(self._called)
-            await self._read(self.unfinished(), timeout=None)
-            if self._transcript.offsets(self._called) == before:
-                pause = min(2 * pause, self._timing.silent_interval)
+    async def _poll_output(self) -> None:
+        interval = self._timeouts.output_interval
+        while not self._result_or_epoch_done():
+            before = self._output.offsets(self._called_ranks)
+            await self._read_output(self.unfinished_ranks(), timeout=None)
+            if self._output.offsets(self._called_ranks) == before:
+                interval = min(2 * interval, self._timeouts.silent_interval)
             else:
-                pause = self._timing.output_interval
-            await asyncio.sleep(pause)
+                interval = self._timeouts.output_interval
+            await asyncio.sleep(interval)
 
-    async def _read(self, ranks: Sequence[int], timeout: float | None) -> None:
-        with contextlib.suppress(Exception):  # Output is never worth failing a call for.
-            reading = self._ranks.printed(self._epoch, self._transcript.offsets(ranks))
-            for rank, piece in (await asyncio.wait_for(reading, timeout)).items():
-                self._transcript.add(rank, piece)
+    async def _read_output(self, ranks: Sequence[int], timeout: float | None) -> None:
+        with contextlib.suppress(Exception):  # A failed read must not fail the call.
+            reading = self._ranks.printed(self._epoch, self._output.offsets(ranks))
+            for rank, chunk in (await asyncio.wait_for(reading, timeout)).items():
+                self._output.add(rank, chunk)
 
-    def _arrive(self, rank: int, wait: asyncio.Future[RankOutcome]) -> None:
-        if wait.cancelled() or wait.exception():
-            self._dead.add(rank)
-            self._troubled = True
+    def _on_rank_done(self, rank: int, future: asyncio.Future[RankOutcome]) -> None:
+        if future.cancelled() or future.exception():
+            self._dead_ranks.add(rank)
+            self._failed = True
         else:
-            outcome = self._outcomes[rank] = wait.result()
+            outcome = self._outcomes[rank] = future.result()
             reply = outcome.reply
-            self._troubled |= reply is None or reply.result is None
+            self._failed |= reply is None or reply.result is None
             self._cause_known |= bool(reply and reply.raised and not reply.raised.peer_error)
-            self._transcript.add(rank, outcome.printed)
-        if self._troubled or self._all_back():
+            self._output.add(rank, outcome.printed)
+        if self._failed or self._all_returned():
             self._changed.set()
 
-    def _unpaired(self) -> CallResult | None:
-        return policy.unpaired(self._outcomes, self._formation.world_size)
+    def _unpaired_collective_error(self) -> CallResult | None:
+        return policy.unpaired_collective_error(self._outcomes, self._formation.world_size)
 
     def _in_step(self) -> bool:
-        return policy.in_step(self._outcomes, len(self._called), self._formation.world_size)
+        return policy.in_step(self._outcomes, len(self._called_ranks), self._formation.world_size)
 
-    def _gpu_busy(self) -> list[int]:
+    def _gpu_busy_ranks(self) -> list[int]:
         return [rank for rank, outcome in self._outcomes.items() if outcome.gpu_busy]
 
-    def _went_well(self) -> bool:
-        return self._all_back() and not self._troubled
+    def _succeeded(self) -> bool:
+        return self._all_returned() and not self._failed
 
-    def _over(self) -> bool:
-        return self._troubled or self._nothing_to_wait_for()
+    def _failed_or_finished(self) -> bool:
+        return self._failed or self._nothing_to_wait_for()
 
-    def _all_back(self) -> bool:
-        return len(self._outcomes) + len(self._dead) == len(self._called)
+    def _all_returned(self) -> bool:
+        return len(self._outcomes) + len(self._dead_ranks) == len(self._called_ranks)
 
-    def _moot(self) -> bool:
-        """Whether the caller has gone, or the epoch has."""
-        return self._answer.done() or self._ended.done()
+    def _result_or_epoch_done(self) -> bool:
+        """Whether the call has a result or was cancelled, or its epoch has ended."""
+        return self._future.done() or self._epoch_end.done()
 
     def _nothing_to_wait_for(self) -> bool:
-        return self._all_back() or self._moot()
+        return self._all_returned() or self._result_or_epoch_done()
 
     def _wake(self, _: object) -> None:
         self._changed.set()
 
-    async def _until(self, condition: Callable[[], bool], timeout: float | None = None) -> None:
+    async def _wait_until(
+        self, condition: Callable[[], bool], timeout: float | None = None
+    ) -> None:
+        """Wait for `condition`. On timeout, return without raising."""
+
         async def wait() -> None:
             while not condition():
                 self._changed.clear()

@@ -1,4 +1,4 @@
-"""What the call sequencer needs from a role, and what a rank answers it.
+"""The interface that a role implements so that a `Sequencer` can run calls on it.
 
 The sequencer knows nothing of pods or recovery, so the same one serves a group's coordinator and
 a group of actors on a plain Ray cluster.
@@ -16,11 +16,11 @@ from kubecollective_worker.contracts.protocol import FailureReport
 
 @dataclass(frozen=True)
 class Formation:
-    """A verified communicator."""
+    """An epoch whose communicator has been formed and verified."""
 
     epoch: int
     world_size: int
-    #: The first epoch of the present rank processes. State from before it is partly or all lost.
+    #: The first epoch of the current rank processes. Earlier state is partly or wholly lost.
     state_epoch: int
 
 
@@ -46,10 +46,10 @@ class Ranks(Protocol):
     async def printed(
         self, epoch: int, offsets: Mapping[int, int | None]
     ) -> Mapping[int, OutputChunk]:
-        """Read the output of the latest call, by rank, from an offset or from its start."""
+        """Read each rank's output for the latest call, from its offset (None: from the start)."""
 
     def ended(self, epoch: int) -> Awaitable[EpochEnd]:
-        """Wait until the epoch is over. The wait may be cancelled."""
+        """Wait until the epoch is over. Cancelling the wait is safe."""
 
     def interrupt(self, epoch: int) -> None:
         """Raise `Interrupted` in the running call. This also ends the role's links.
@@ -58,4 +58,4 @@ class Ranks(Protocol):
         """
 
     def abandon(self, epoch: int) -> None:
-        """Free the blocked ranks and form again, at no cost to the restart budget."""
+        """End the epoch, unblock its ranks and form again. Not counted toward `maxRestarts`."""

@@ -1,8 +1,9 @@
-"""Steps that several roles take together, such as the two sides of a broadcast over a link.
+"""Calls that run on several roles together, such as the send and receive of a link broadcast.
 
-Each side arrives as a call to its own role. When all are here they are queued at once, so any two
-steps have the same order in every role. None starts until all can. If one fails, the others are
-interrupted and the links between them form again, so nothing of it pairs with a later step.
+Each role's part arrives as a separate call with the same `Call.step`. When all parts have arrived
+they are queued at once, so any two multi-role calls have the same order in every role. No part
+starts until all can. If one fails, the others are interrupted and the links between the roles form
+again, so that none of its collectives pairs with a later call's.
 """
 
 from __future__ import annotations
@@ -18,93 +19,106 @@ from kubecollective_worker.sequencing.interface import EpochEnd
 from kubecollective_worker.sequencing.sequencer import Listener, Sequencer
 
 
-class Links(Protocol):
-    async def linked(self, roles: Collection[str]) -> None: ...
+class LinkControl(Protocol):
+    """The operations on the links between roles that a multi-role call needs."""
 
-    def unlink(self, roles: Collection[str]) -> None: ...
+    async def linked(self, roles: Collection[str]) -> None:
+        """Wait until the links among `roles` are ready."""
+
+    def unlink(self, roles: Collection[str]) -> None:
+        """Abandon the links among `roles`, so that they form again."""
 
 
 @dataclass
-class _Side:
+class _RoleCall:
+    """One role's part of a multi-role call."""
+
     call: Call
     sequencer: Sequencer
     listener: Listener
-    answer: asyncio.Future[CallResult]
-    #: The sequencer's answer, once the call is queued.
+    future: asyncio.Future[CallResult]
+    #: The sequencer's future, once the call is queued.
     queued: asyncio.Future[CallResult] | None = None
 
 
 class MultiRoleCalls:
-    def __init__(self, links: Links) -> None:
+    """Groups the submitted parts by `Call.step`, and runs each group as one multi-role call."""
+
+    def __init__(self, links: LinkControl) -> None:
         self._links = links
-        self._gathering: dict[str, _Meeting] = {}
+        self._by_step: dict[str, _MultiRoleCall] = {}
 
     def submit(
         self, call: Call, sequencer: Sequencer, listener: Listener
     ) -> asyncio.Future[CallResult]:
-        meeting = self._gathering.setdefault(call.step, _Meeting(self._links, call.step_roles))
-        side = _Side(call, sequencer, listener, asyncio.get_running_loop().create_future())
-        meeting.add(side)
-        if not side.answer.done():
-            side.answer.add_done_callback(lambda _: self._gathering.pop(call.step, None))
-        return side.answer
+        multi_role_call = self._by_step.setdefault(
+            call.step, _MultiRoleCall(self._links, call.step_roles)
+        )
+        part = _RoleCall(call, sequencer, listener, asyncio.get_running_loop().create_future())
+        multi_role_call.add(part)
+        if not part.future.done():
+            part.future.add_done_callback(lambda _: self._by_step.pop(call.step, None))
+        return part.future
 
 
-class _Meeting:
-    def __init__(self, links: Links, roles: tuple[str, ...]) -> None:
+class _MultiRoleCall:
+    """The parts of one multi-role call, which start together and fail together."""
+
+    def __init__(self, links: LinkControl, roles: tuple[str, ...]) -> None:
         self._links, self._roles = links, roles
-        self._sides: list[_Side] = []
-        #: For each side that is ready to start, the end of its role's epoch.
-        self._endings: list[asyncio.Future[EpochEnd]] = []
-        self._linking: asyncio.Task[None] | None = None
-        self._open = asyncio.Event()
+        self._parts: list[_RoleCall] = []
+        #: For each part that is ready to start, the end of its role's epoch.
+        self._epoch_ends: list[asyncio.Future[EpochEnd]] = []
+        self._start_task: asyncio.Task[None] | None = None
+        self._gate_open = asyncio.Event()
         self._started = False
 
-    def add(self, side: _Side) -> None:
-        if any(other.sequencer is side.sequencer for other in self._sides):
-            side.answer.set_result(
-                CallResult(ResultKind.REFUSED, "a role can take only one side of a step")
+    def add(self, part: _RoleCall) -> None:
+        if any(other.sequencer is part.sequencer for other in self._parts):
+            part.future.set_result(
+                CallResult(ResultKind.REFUSED, "a role can have only one call in a step")
             )
             return
-        self._sides.append(side)
-        side.answer.add_done_callback(self._side_ended)
-        if len(self._sides) == len(self._roles):
-            for each in self._sides:
+        self._parts.append(part)
+        part.future.add_done_callback(self._on_part_done)
+        if len(self._parts) == len(self._roles):
+            for each in self._parts:
                 each.queued = each.sequencer.submit(each.call, each.listener, self._gate)
-                each.queued.add_done_callback(partial(_pass_on, each.answer))
+                each.queued.add_done_callback(partial(_copy_result, each.future))
 
-    async def _gate(self, ending: asyncio.Future[EpochEnd]) -> None:
-        self._endings.append(ending)
-        if len(self._endings) == len(self._roles):
-            self._linking = asyncio.create_task(self._start())
-        await self._open.wait()
+    async def _gate(self, epoch_end: asyncio.Future[EpochEnd]) -> None:
+        """The sequencers' `Gate`: hold each part until all are at the front of their queues."""
+        self._epoch_ends.append(epoch_end)
+        if len(self._epoch_ends) == len(self._roles):
+            self._start_task = asyncio.create_task(self._start())
+        await self._gate_open.wait()
 
     async def _start(self) -> None:
         await self._links.linked(self._roles)
-        if any(ending.done() for ending in self._endings):
-            self._end_all("the call was not run, as a role formed again while it waited")
+        if any(epoch_end.done() for epoch_end in self._epoch_ends):
+            self._fail_all("the call was not run, as a role formed again while it waited")
         else:
             self._started = True
-        self._open.set()
+        self._gate_open.set()
 
-    def _end_all(self, why: str) -> None:
-        for side in self._sides:
-            if not (pending := side.queued or side.answer).done():
-                pending.set_result(CallResult(ResultKind.UNAVAILABLE, why))
+    def _fail_all(self, message: str) -> None:
+        for part in self._parts:
+            if not (pending := part.queued or part.future).done():
+                pending.set_result(CallResult(ResultKind.UNAVAILABLE, message))
 
-    def _side_ended(self, answer: asyncio.Future[CallResult]) -> None:
-        if not answer.cancelled() and answer.result().kind is ResultKind.DONE:
+    def _on_part_done(self, future: asyncio.Future[CallResult]) -> None:
+        if not future.cancelled() and future.result().kind is ResultKind.DONE:
             return
-        what = "interrupted" if self._started else "not run"
-        self._end_all(f"the call was {what}, as another side of it failed")
-        if self._linking:
-            self._linking.cancel()
-        self._open.set()
+        outcome = "interrupted" if self._started else "not run"
+        self._fail_all(f"the call was {outcome}, as another role's part of it failed")
+        if self._start_task:
+            self._start_task.cancel()
+        self._gate_open.set()
         if self._started:
             self._started = False
             self._links.unlink(self._roles)
 
 
-def _pass_on(answer: asyncio.Future[CallResult], queued: asyncio.Future[CallResult]) -> None:
-    if not answer.done():
-        answer.set_result(queued.result())
+def _copy_result(future: asyncio.Future[CallResult], queued: asyncio.Future[CallResult]) -> None:
+    if not future.done():
+        future.set_result(queued.result())

@@ -1,4 +1,4 @@
-"""Joins overlapping pieces of the ranks' output into one stream for each, without repeats."""
+"""Merges overlapping chunks of the ranks' output into one stream for each rank."""
 
 from __future__ import annotations
 
@@ -6,25 +6,27 @@ from collections.abc import Callable, Iterable
 
 from kubecollective_worker.contracts.calls import OutputChunk
 
-#: Stands where a rank printed faster than its output could be passed on.
+#: Replaces output that was lost because a rank printed faster than it could be forwarded.
 OMISSION = b"\n[some output is left out here; see kubectl collective logs]\n"
 
 
 class OutputMerger:
+    """Calls `emit(rank, data)` once for each new byte range, and marks gaps with `OMISSION`."""
+
     def __init__(self, emit: Callable[[int, bytes], None]) -> None:
         self._emit = emit
         self._offsets: dict[int, int] = {}
 
     def offsets(self, ranks: Iterable[int]) -> dict[int, int]:
-        """Where to read on from."""
+        """The offset at which the next read of each rank's output should start."""
         return {rank: self._offsets.get(rank, 0) for rank in ranks}
 
-    def add(self, rank: int, piece: OutputChunk) -> None:
-        known = self._offsets.get(rank, 0)
-        new = piece.data[max(known - piece.offset, 0) :]
+    def add(self, rank: int, chunk: OutputChunk) -> None:
+        emitted = self._offsets.get(rank, 0)
+        new = chunk.data[max(emitted - chunk.offset, 0) :]
         if not new:
             return
-        if piece.offset > known:
+        if chunk.offset > emitted:
             self._emit(rank, OMISSION)
         self._emit(rank, new)
-        self._offsets[rank] = piece.offset + len(piece.data)
+        self._offsets[rank] = chunk.offset + len(chunk.data)

@@ -1,4 +1,7 @@
-"""The sequencer's decisions: whether a call may run, whom to blame, and what may be kept."""
+"""Pure decisions about a call: may it run, which rank failed, and are the ranks still in step.
+
+Ranks are "in step" when all have entered the same collectives, so that the next ones pair up.
+"""
 
 from __future__ import annotations
 
@@ -20,8 +23,8 @@ from kubecollective_worker.sequencing.interface import EpochEnd, Formation
 _LOST_STATE = "ctx.state and the actor instances are lost on some ranks or all: set them up again"
 
 
-def refusal(call: Call) -> str:
-    """Say why no group on this Python would take the call, or nothing if one would."""
+def refusal_reason(call: Call) -> str:
+    """Why the call is refused (its Python version or its size), or "" if it is acceptable."""
     if call.python not in ("", PYTHON):
         return (
             f"the client runs Python {call.python} and the group runs Python {PYTHON}. Functions "
@@ -40,8 +43,8 @@ def refusal(call: Call) -> str:
     return ""
 
 
-def objection(call: Call, formation: Formation) -> CallResult | None:
-    """The verdict for a call that must not run on this formation."""
+def check_formation(call: Call, formation: Formation) -> CallResult | None:
+    """The error for a call that must not run on this formation, or None if it may run."""
     if call.rank is not None and not 0 <= call.rank < formation.world_size:
         last = formation.world_size - 1
         return CallResult(
@@ -64,8 +67,8 @@ def raised_by_rank(outcomes: Mapping[int, RankOutcome]) -> dict[int, RankExcepti
     }
 
 
-def blame(raised: Mapping[int, RankException]) -> CallResult:
-    """Name the first rank, in order of arrival, whose error is not just an echo of another's."""
+def root_cause_result(raised: Mapping[int, RankException]) -> CallResult:
+    """The result that names the first rank, in order of arrival, whose error is no peer error."""
     causes = [rank for rank, error in raised.items() if not error.peer_error]
     rank = causes[0] if causes else next(iter(raised))
     error = raised[rank]
@@ -79,9 +82,9 @@ def blame(raised: Mapping[int, RankException]) -> CallResult:
     )
 
 
-def cut_short(ending: EpochEnd) -> CallResult:
-    """The verdict for a call whose epoch ended under it."""
-    failure = ending.failure
+def epoch_ended_result(epoch_end: EpochEnd) -> CallResult:
+    """The result of a call whose epoch ended while it ran."""
+    failure = epoch_end.failure
     why = "the group was reset or stopped"
     if failure:
         who = "the group" if failure.rank is None else f"rank {failure.rank}"
@@ -89,22 +92,24 @@ def cut_short(ending: EpochEnd) -> CallResult:
         why = f"{who} failed{where} ({failure.reason}: {failure.message})"
     message = f"{why} during this call, which may have run in part"
     rank = failure.rank if failure else None
-    if ending.state_lost:
+    if epoch_end.state_lost:
         return CallResult(ResultKind.REFORMED, f"{message}. {_LOST_STATE}", rank)
     if failure:
         return CallResult(ResultKind.RAISED, message, rank, failure.log_tail)
     return CallResult(ResultKind.UNAVAILABLE, message)
 
 
-def unpaired(outcomes: Mapping[int, RankOutcome], world_size: int) -> CallResult | None:
-    """Catch a call that returned although some ranks began a collective and others did not.
+def unpaired_collective_error(
+    outcomes: Mapping[int, RankOutcome], world_size: int
+) -> CallResult | None:
+    """The error for a call that returned although only some ranks began a collective, or None.
 
     NCCL only queues a collective, as `async_op=True` does, so the rank returns as if all were
     well, and its collective would pair with the next call's.
     """
     if len(outcomes) == world_size:
         for group in {group for outcome in outcomes.values() for group in outcome.unfinished}:
-            counts = _counts(outcomes, group)
+            counts = _entered_counts(outcomes, group)
             if behind := [rank for rank in counts if counts[rank] < max(counts.values())]:
                 message = f"{name_ranks(behind)} returned without a collective that others began"
                 return CallResult(ResultKind.RAISED, message, min(behind))
@@ -116,24 +121,24 @@ def unpaired(outcomes: Mapping[int, RankOutcome], world_size: int) -> CallResult
     return None
 
 
-def in_step(outcomes: Mapping[int, RankOutcome], called: int, world_size: int) -> bool:
-    """Whether, after a call that went wrong, the next collectives are sure to pair up rightly."""
-    if len(outcomes) < called:
+def in_step(outcomes: Mapping[int, RankOutcome], called_count: int, world_size: int) -> bool:
+    """Whether the ranks' next collectives are certain to pair up correctly after a failed call."""
+    if len(outcomes) < called_count:
         return False
-    # A link that breaks is no reason to give up the role's own communicator.
+    # An error on a link to another role is no reason to abandon the role's own communicator.
     raised = raised_by_rank(outcomes)
     if any(error.distributed and not outcomes[rank].linked for rank, error in raised.items()):
         return False
-    if called < world_size:
+    if called_count < world_size:
         return not any(any(outcome.entered.values()) for outcome in outcomes.values())
     replies: list[Reply] = [outcome.reply for outcome in outcomes.values() if outcome.reply]
     if len({reply.groups_made for reply in replies}) > 1:
         return False
     entered = {group for outcome in outcomes.values() for group in outcome.entered}
-    return all(len(set(_counts(outcomes, group).values())) <= 1 for group in entered)
+    return all(len(set(_entered_counts(outcomes, group).values())) <= 1 for group in entered)
 
 
-def _counts(outcomes: Mapping[int, RankOutcome], group: str) -> dict[int, int]:
+def _entered_counts(outcomes: Mapping[int, RankOutcome], group: str) -> dict[int, int]:
     """How many operations each rank that could be in the process group has entered in it."""
     named = any(outcome.reply and group in outcome.reply.groups for outcome in outcomes.values())
     return {
