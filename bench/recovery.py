@@ -20,8 +20,10 @@ def kill_warm_rank(group: AppliedGroup, client: kc.Group) -> tuple[float, float]
     """Seconds to the next all-reduce and to the blame, both as a client sees them."""
     restarts, since = group.status.restarts, len(group.history)
     start, healed = warm.kill_rank(client, _STANDBY_SECONDS)
-    blamed = group.sighting(lambda s: s.group.status.restarts > restarts, "the blame", 60, since)
-    return healed - start, blamed.moment - start
+    blamed = group.wait_for_version(
+        lambda s: s.group.status.restarts > restarts, "the blame", 60, since
+    )
+    return healed - start, blamed.received_at - start
 
 
 def job_and_torchrun(cluster: Cluster, namespace: str) -> tuple[list[float], list[float]]:
@@ -43,10 +45,12 @@ def power_off(cluster: LocalCluster, group: AppliedGroup) -> float:
     node, since, start = group.wait_ready().workers[0].pods[0].node, len(group.history), time.time()
     cluster.power_off(node)
     try:
-        seen = group.sighting(lambda s: s.group.status.phase != "Ready", "Ready false", 120, since)
+        seen = group.wait_for_version(
+            lambda s: s.group.status.phase != "Ready", "Ready false", 120, since
+        )
     finally:
         cluster.power_on(node)
-    return seen.moment - start
+    return seen.received_at - start
 
 
 def main() -> None:

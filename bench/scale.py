@@ -14,8 +14,8 @@ from dataclasses import dataclass
 
 from bench.report import bound, verdict
 from hack import isolated, paths
-from hack.simulation import Simulation, simulation
-from hack.simulation.api import Refused
+from hack.simulation import Simulation, running_simulation
+from hack.simulation.api import RequestFailed
 from hack.simulation.replica import Replica
 from hack.waiting import wait_for
 from kubecollective_worker.contracts.protocol import REPORT_WAIT_SECONDS
@@ -52,10 +52,10 @@ def main(arguments: Sequence[str] = ()) -> None:
         subprocess.run([*again, *arguments], cwd=paths.ROOT, check=True)
         return
     if options.only != "huge":
-        with simulation() as world:
+        with running_simulation() as world:
             _many_groups(world, options.groups, options.settled_seconds)
     if options.only != "many":
-        with simulation() as world:
+        with running_simulation() as world:
             _one_huge_group(world)
 
 
@@ -108,7 +108,7 @@ def _newcomer(world: Simulation, namespace: str, name: str) -> float:
     def has_cluster() -> bool:
         try:
             world.call("GET", f"/apis/ray.io/v1/namespaces/{namespace}/rayclusters/{name}")
-        except Refused:
+        except RequestFailed:
             return False
         return True
 

@@ -40,7 +40,7 @@ def life(cluster: Cluster, ranks_per_pod: int, settle: bool = False) -> tuple[fl
                 report.verdict("API writes with a settled group", found, "none", made == 0)
             start = time.time()
             group.delete()
-            return ready, group.wait_gone().moment - start
+            return ready, group.wait_gone().received_at - start
 
 
 def main() -> None:

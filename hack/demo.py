@@ -10,26 +10,27 @@ from rich.console import Console
 import kubecollective as kc
 from hack import paths
 from hack.cluster import running_cluster
-from hack.groups import AppliedGroup, Sighting, applied, on_each_node
+from hack.groups import AppliedGroup, ObservedVersion, applied, on_each_node
 
 console = Console(markup=False, highlight=False, soft_wrap=True)
 
 
-def narrate(group: AppliedGroup, since: int, until: Callable[[Sighting], bool]) -> None:
+def narrate(group: AppliedGroup, since: int, until: Callable[[ObservedVersion], bool]) -> None:
     """Print the conditions as they turn."""
     start, told = time.time(), set()
 
-    def tell(seen: Sighting) -> bool:
+    def tell(seen: ObservedVersion) -> bool:
         terminating = bool(seen.group.metadata.deletion_timestamp)
         for found in seen.group.status.conditions:
             turned = found.status == "True" and found.type != "Reconciling" and not terminating
             if (turned or found.type == "TornDown") and (found.type, found.reason) not in told:
                 told.add((found.type, found.reason))
                 state = f"{found.type}={found.status}"
-                console.print(f"{max(0, seen.moment - start):5.1f} s  {state:24}{found.message}")
+                elapsed = max(0, seen.received_at - start)
+                console.print(f"{elapsed:5.1f} s  {state:24}{found.message}")
         return until(seen)
 
-    group.sighting(tell, "the demo's group", timeout=600, since=since)
+    group.wait_for_version(tell, "the demo's group", timeout=600, since=since)
 
 
 def main() -> None:

@@ -24,10 +24,10 @@ Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Sighting:
+class ObservedVersion:
     """One version of the object, and when the watch delivered it."""
 
-    moment: float
+    received_at: float
     group: CollectiveGroup
     deleted: bool
 
@@ -50,11 +50,11 @@ def on_each_node(role: Json) -> Json:
 
 
 class AppliedGroup:
-    """Keeps every version of the object, so that no short-lived status is missed."""
+    """A group on a cluster. It keeps every version of the object, so that no status is missed."""
 
     def __init__(self, cluster: Cluster, namespace: str, name: str) -> None:
         self.cluster, self.namespace, self.name = cluster, namespace, name
-        self.history: list[Sighting] = []
+        self.history: list[ObservedVersion] = []
         self._changed = threading.Condition()
         path = f"/apis/{API_VERSION}/namespaces/{namespace}/collectivegroups"
         self._watch = subprocess.Popen(
@@ -100,12 +100,12 @@ class AppliedGroup:
         """The first status of the present spec that meets the condition, from `since` in the
         history on, or else from the latest one on."""
 
-        def met(seen: Sighting) -> bool:
+        def met(seen: ObservedVersion) -> bool:
             status = seen.group.status
             current = status.observed_generation == seen.group.metadata.generation
             return current and bool(condition(status))
 
-        return self.sighting(met, what, timeout, since).group.status
+        return self.wait_for_version(met, what, timeout, since).group.status
 
     def wait_ready(self, after_epoch: int = 0, timeout: float = 150) -> GroupStatus:
         status = self.wait(
@@ -117,12 +117,16 @@ class AppliedGroup:
             raise RuntimeError(f"{self.name} has failed: {status.last_failure}")
         return status
 
-    def wait_gone(self, timeout: float = 90) -> Sighting:
-        return self.sighting(lambda seen: seen.deleted, "the deletion", timeout)
+    def wait_gone(self, timeout: float = 90) -> ObservedVersion:
+        return self.wait_for_version(lambda seen: seen.deleted, "the deletion", timeout)
 
-    def sighting(
-        self, met: Callable[[Sighting], bool], what: str, timeout: float, since: int | None = None
-    ) -> Sighting:
+    def wait_for_version(
+        self,
+        met: Callable[[ObservedVersion], bool],
+        what: str,
+        timeout: float,
+        since: int | None = None,
+    ) -> ObservedVersion:
         with self._changed:
             start = max(0, len(self.history) - 1) if since is None else since
             found = self._changed.wait_for(
@@ -150,11 +154,11 @@ class AppliedGroup:
     def _catch_up(self, stored: Json) -> None:
         wanted = Metadata.model_validate(stored["metadata"])
 
-        def caught_up(seen: Sighting) -> bool:
+        def caught_up(seen: ObservedVersion) -> bool:
             metadata = seen.group.metadata
             return metadata.uid == wanted.uid and metadata.generation >= wanted.generation
 
-        self.sighting(caught_up, "the watch", 30)
+        self.wait_for_version(caught_up, "the watch", 30)
 
     def _record(self) -> None:
         assert self._watch.stdout
@@ -163,7 +167,9 @@ class AppliedGroup:
                 event = json.loads(line)
                 group = CollectiveGroup.model_validate(event["object"])
                 with self._changed:
-                    self.history.append(Sighting(time.time(), group, event["type"] == "DELETED"))
+                    self.history.append(
+                        ObservedVersion(time.time(), group, event["type"] == "DELETED")
+                    )
                     self._changed.notify_all()
 
     def _describe(self) -> str:
@@ -188,7 +194,7 @@ class AppliedGroup:
 def applied(
     cluster: Cluster, namespace: str, name: str, spec: Json, **metadata: Any
 ) -> Iterator[AppliedGroup]:
-    """On leaving, its deletion has been asked for."""
+    """Apply a group, and on leaving ask for its deletion, without waiting for it."""
     group = AppliedGroup(cluster, namespace, name)
     try:
         group.apply(spec, **metadata)

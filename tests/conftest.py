@@ -35,7 +35,7 @@ def local_cluster(cluster):
     from hack.cluster import LocalCluster
 
     if not isinstance(cluster, LocalCluster):
-        pytest.skip("only the local cluster can be dealt this fault")
+        pytest.skip("this fault can be injected only into the local cluster")
     return cluster
 
 

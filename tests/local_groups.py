@@ -1,4 +1,4 @@
-"""Groups from `kc.local`, the faults that tests deal them, and what must hold afterwards."""
+"""Groups from `kc.local`, their processes, and what must hold after a fault."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from hack import nccl
 from hack.waiting import wait_for
 from kubecollective_worker.host import procfs, subreaper
 
-PATIENT = {"maxRestarts": 100, "hangTimeoutSeconds": 4, "healthyAfterSeconds": 3600}
+RECOVERY = {"maxRestarts": 100, "hangTimeoutSeconds": 4, "healthyAfterSeconds": 3600}
 
 
 def start_on_nccl(spec, rehearsal=True, host_per_rank=False, **options):
@@ -47,13 +47,13 @@ def gpu_users(folder):
     return found
 
 
-def send(name, *pids):
+def send_signal(name, *pids):
     for pid in pids:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.Signals[f"SIG{name}"])
 
 
-class Subject:
+class RoleUnderTest:
     """One role on NCCL, and how things stood before the fault."""
 
     def __init__(self, group, role="worker"):
@@ -68,7 +68,7 @@ class Subject:
         self.before = group.wait(timeout=240)
         (self._placed,) = (found for found in self.before.workers if found.role == role)
 
-    def blamed(self, *reasons):
+    def wait_for_failure(self, *reasons):
         """The first failure since, once it has one of these reasons."""
 
         def new_failure():
@@ -77,24 +77,26 @@ class Subject:
             return failure if failure and failure.time != earlier else None
 
         with contextlib.suppress(TimeoutError):
-            wait_for(lambda: getattr(new_failure(), "reason", "") in reasons, "blame", 60, 0.05)
+            wait_for(
+                lambda: getattr(new_failure(), "reason", "") in reasons, "the failure", 60, 0.05
+            )
         failure = new_failure()
         assert failure, self.group.status()
         assert failure.reason in reasons, failure
         return failure
 
-    def healed(self, *reasons, rank, charged=(1,), told=False):
-        failure = self.blamed(*reasons)
+    def healed(self, *reasons, rank, restarts=(1,), notified=False):
+        failure = self.wait_for_failure(*reasons)
         if rank is not None:
             pod = [pod for pod in self._placed.pods if pod.first_rank <= rank][-1]
             assert (failure.role, failure.rank, failure.pod) == (self.role.name, rank, pod.name)
-        self.replaced(charged, told)
+        self.replaced(restarts, notified)
         return failure
 
-    def replaced(self, charged=(0,), told=False):
+    def replaced(self, restarts=(0,), notified=False):
         """Every rank has a new process, the sum is right, and no old process is on a GPU."""
         wait_for(lambda: self._ready_after(self.before.epoch), "the next epoch", 240, 0.05)
-        if not told:
+        if not notified:
             with pytest.raises(kc.GroupReformed):
                 self._sum()
         pids, totals, marks = zip(*self._sum(), strict=True)
@@ -102,7 +104,7 @@ class Subject:
         assert marks == (None,) * len(self.pids)
         assert gpu_users(self.group.folder) >= set(pids)
         wait_for(lambda: all(map(procfs.gone, self.pids)), "the old processes to end")
-        assert self.group.status().restarts - self.before.restarts in charged
+        assert self.group.status().restarts - self.before.restarts in restarts
 
     def unharmed(self):
         """Every rank has its process, its state and its communicator."""

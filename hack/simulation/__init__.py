@@ -6,6 +6,6 @@ its API server without harm to anything else. It needs a network namespace to it
     python -m hack.simulation pytest tests/operations
 """
 
-from hack.simulation.world import Simulation, simulation
+from hack.simulation.simulation import Simulation, running_simulation
 
-__all__ = ["Simulation", "simulation"]
+__all__ = ["Simulation", "running_simulation"]

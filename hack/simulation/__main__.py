@@ -4,14 +4,14 @@ import sys
 
 from hack import isolated, tools
 from hack.errors import SetupError
-from hack.simulation import supplies
+from hack.simulation import downloads
 
 try:
     tools.clients()
     tools.servers()
-    supplies.promtool()
-    supplies.ray_cluster_crd()
-    supplies.integration_crds()
+    downloads.promtool()
+    downloads.ray_cluster_crd()
+    downloads.integration_crds()
 except SetupError as error:
     sys.exit(str(error))
 isolated.main(sys.argv[1:])

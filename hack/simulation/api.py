@@ -1,4 +1,4 @@
-"""The administrator's line to the simulation's API server. kubectl is too slow for thousands."""
+"""An administrator's client of the simulation's API server. kubectl is too slow for thousands."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,7 @@ from hack.simulation.control_plane import ControlPlane
 Json = dict[str, Any]
 
 
-class Refused(Exception):
+class RequestFailed(Exception):
     pass
 
 
@@ -33,7 +33,7 @@ class Api:
         request = self.session.request(method, path, json=body, headers={"Content-Type": kind})
         async with request as response:
             if not response.ok:
-                raise Refused(f"{method} {path}: {await response.text()}")
+                raise RequestFailed(f"{method} {path}: {await response.text()}")
             return dict(await response.json())
 
     async def watch(self, path: str) -> AsyncIterator[tuple[str, Json]]:

@@ -18,7 +18,7 @@ from hack.waiting import wait_for
 
 _ETCD = "http://127.0.0.1:2379"
 #: Go collects garbage less often, as long as memory allows.
-_THRIFTY = {"GOGC": "400", "GOMEMLIMIT": "4GiB"}
+_GO_SETTINGS = {"GOGC": "400", "GOMEMLIMIT": "4GiB"}
 #: What service accounts write. Only operators have one here.
 _AUDIT_POLICY = {
     "apiVersion": "audit.k8s.io/v1",
@@ -130,7 +130,7 @@ class ControlPlane:
             self._running[program] = subprocess.Popen(
                 [tools.servers() / "bin" / program, *arguments],
                 cwd=self.folder,
-                env=os.environ | _THRIFTY,
+                env=os.environ | _GO_SETTINGS,
                 stdout=log,
                 stderr=log,
             )
@@ -138,8 +138,8 @@ class ControlPlane:
     def _is_ready(self) -> bool:
         for program, process in self._running.items():
             if process.poll() is not None:
-                last_words = (self.folder / f"{program}.log").read_text()[-2000:]
-                raise SetupError(f"The simulation's {program} ended:\n{last_words}")
+                log_tail = (self.folder / f"{program}.log").read_text()[-2000:]
+                raise SetupError(f"The simulation's {program} ended:\n{log_tail}")
         connection = http.client.HTTPSConnection("127.0.0.1", API_PORT, context=self.trust)
         try:
             connection.request("GET", "/readyz")

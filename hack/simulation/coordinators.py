@@ -1,4 +1,4 @@
-"""Stands in for the coordinators: one server that speaks their protocol at every head's address."""
+"""Fake coordinators: one server that speaks their protocol at every head's address."""
 
 import asyncio
 import contextlib
@@ -21,17 +21,17 @@ from kubecollective_worker.contracts.protocol import (
 )
 
 _FORMATION = (Step.PREPARING, Step.RENDEZVOUS, Step.VERIFYING, Step.LAUNCHING, Step.READY)
-#: Long enough for the operator to hear of each step, as it does from a real coordinator.
+#: Long enough for the operator to see each step, as it does from a real coordinator.
 _STEP_SECONDS = 0.1
 
-Manner = Literal["proper", "deaf", "garbled", "restless"]
+Behavior = Literal["normal", "unresponsive", "garbled", "chatty"]
 
 
 class Coordinator:
-    def __init__(self, manner: Manner) -> None:
-        self.manner = manner
+    def __init__(self, behavior: Behavior) -> None:
+        self.behavior = behavior
         self.report = Report(secrets.token_hex(8))
-        self.instructions = 0
+        self.configure_requests = 0
         self._desired: Desired | None = None
         self._changed = asyncio.Event()
         self._forming: asyncio.Task[None] | None = None
@@ -46,18 +46,18 @@ class Coordinator:
         elif before is None or before.roles != desired.roles:
             self.form()
 
-    def enter(self, step: Step, **news: Any) -> None:
+    def enter(self, step: Step, **changes: Any) -> None:
         """Put every role at that step, and leave it there."""
         if self._forming:
             self._forming.cancel()
-        self._describe(step, **news)
+        self._describe(step, **changes)
 
-    def break_down(self, reason: str, fatal: bool = False) -> None:
+    def fail(self, reason: str, fatal: bool = False) -> None:
         failure = FailureReport(reason, "Rank 0 ended", role="worker", rank=0, time=time.time())
         step = Step.FAILED if fatal else Step.DIAGNOSING
         self.enter(step, last_failure=failure, charged=self.report.charged + 1)
 
-    def fall_idle(self) -> None:
+    def become_idle(self) -> None:
         self.enter(Step.STOPPED, idle=True)
 
     def form(self) -> None:
@@ -71,44 +71,44 @@ class Coordinator:
         self._forming = asyncio.create_task(walk())
 
     async def next_report(self, after: int) -> Report:
-        if self.manner == "restless":
+        if self.behavior == "chatty":
             self._publish()
         if after == self.report.serial:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), protocol.REPORT_WAIT_SECONDS)
         return self.report
 
-    def _describe(self, step: Step, **news: Any) -> None:
+    def _describe(self, step: Step, **changes: Any) -> None:
         assert self._desired
-        met = step not in (Step.WAITING, Step.PREPARING, Step.RENDEZVOUS)
-        verified = met and step is not Step.VERIFYING
+        rendezvous_done = step not in (Step.WAITING, Step.PREPARING, Step.RENDEZVOUS)
+        verified = rendezvous_done and step is not Step.VERIFYING
         roles = tuple(
             RoleReport(
                 role.name,
                 step,
-                news.get("epoch", self.report.epoch),
+                changes.get("epoch", self.report.epoch),
                 joined=len(role.pods) == role.replicas,
                 placement=protocol.placement_digest(role.pods),
-                master_address="127.0.0.1:29500" if met else "",
+                master_address="127.0.0.1:29500" if rendezvous_done else "",
                 verification=VerificationReport(0.01, 0.001, 10**9) if verified else None,
-                trouble=news.get("last_failure"),
+                trouble=changes.get("last_failure"),
             )
             for role in self._desired.roles
         )
         stopped = tuple(replace(role, step=step) for role in self.report.roles)
-        self._publish(roles=roles or stopped, **news)
+        self._publish(roles=roles or stopped, **changes)
 
-    def _publish(self, **news: Any) -> None:
-        self.report = replace(self.report, serial=self.report.serial + 1, **news)
+    def _publish(self, **changes: Any) -> None:
+        self.report = replace(self.report, serial=self.report.serial + 1, **changes)
         self._changed.set()
         self._changed = asyncio.Event()
 
 
 class Coordinators:
     def __init__(self) -> None:
-        #: How the coordinators of the groups with these names behave once they are instructed.
-        self.manners: dict[str, Manner] = {}
-        self.at: defaultdict[str, Coordinator] = defaultdict(lambda: Coordinator("proper"))
+        #: How the coordinators of the groups with these names behave once they are configured.
+        self.behaviors: dict[str, Behavior] = {}
+        self.at: defaultdict[str, Coordinator] = defaultdict(lambda: Coordinator("normal"))
 
     async def serve(self) -> web.AppRunner:
         app = web.Application(client_max_size=8 << 20)
@@ -127,9 +127,9 @@ class Coordinators:
 
     async def _put(self, request: web.Request) -> web.Response:
         coordinator, desired = self._addressed(request), Desired.from_json(await request.json())
-        coordinator.instructions += 1
-        coordinator.manner = self.manners.get(desired.group, "proper")
-        if coordinator.manner == "deaf":
+        coordinator.configure_requests += 1
+        coordinator.behavior = self.behaviors.get(desired.group, "normal")
+        if coordinator.behavior == "unresponsive":
             await asyncio.Event().wait()
         coordinator.configure(desired)
         return _answer(coordinator, coordinator.report)
@@ -140,6 +140,6 @@ class Coordinators:
 
 
 def _answer(coordinator: Coordinator, report: Report) -> web.Response:
-    if coordinator.manner == "garbled":
+    if coordinator.behavior == "garbled":
         return web.Response(body=b"[" * 2**20)
     return web.json_response(asdict(report))

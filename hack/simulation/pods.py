@@ -1,4 +1,4 @@
-"""Stands in for KubeRay, the scheduler and the kubelets: each RayCluster gets running pods.
+"""A fake of KubeRay, the scheduler and the kubelets: each RayCluster gets running pods.
 
 The pods are real objects, made from the operator's own templates. Nothing runs in them.
 """
@@ -8,7 +8,7 @@ import contextlib
 import ipaddress
 import itertools
 
-from hack.simulation.api import Api, Json, Refused
+from hack.simulation.api import Api, Json, RequestFailed
 
 NODES = 512
 #: Each address of 127.0.0.0/8 is on loopback, so each coordinator can have its own.
@@ -27,7 +27,7 @@ class Pods:
         known: set[str] = set()
         waiting: asyncio.Queue[Json] = asyncio.Queue()
 
-        async def notice() -> None:
+        async def watch() -> None:
             async for _, cluster in self._api.watch("/apis/ray.io/v1/rayclusters"):
                 if cluster["metadata"]["uid"] not in known:
                     known.add(cluster["metadata"]["uid"])
@@ -35,10 +35,10 @@ class Pods:
 
         async def populate() -> None:
             while True:
-                with contextlib.suppress(Refused):  # it was deleted meanwhile
+                with contextlib.suppress(RequestFailed):  # it was deleted meanwhile
                     await self._populate(await waiting.get())
 
-        await asyncio.gather(notice(), *(populate() for _ in range(_AT_ONCE)))
+        await asyncio.gather(watch(), *(populate() for _ in range(_AT_ONCE)))
 
     async def _populate(self, cluster: Json) -> None:
         metadata, spec = cluster["metadata"], cluster["spec"]

@@ -1,4 +1,4 @@
-"""A relay to the API server that can forget its connections, as a load balancer or a NAT does."""
+"""A TCP relay to the API server that can silently drop its connections, as a NAT does."""
 
 import asyncio
 import contextlib
@@ -10,24 +10,24 @@ PORT = API_PORT + 1
 
 class Relay:
     def __init__(self) -> None:
-        self._era = 0
+        self._generation = 0
 
     async def serve(self) -> asyncio.Server:
         return await asyncio.start_server(self._connect, "127.0.0.1", PORT)
 
     def stall(self) -> None:
         """The present connections stay open, and carry nothing more. New ones work."""
-        self._era += 1
+        self._generation += 1
 
     async def _connect(self, requests: asyncio.StreamReader, client: asyncio.StreamWriter) -> None:
-        era = self._era
+        generation = self._generation
 
         async def copy(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
             with contextlib.suppress(OSError):
                 while data := await source.read(2**16):
-                    if era == self._era:
+                    if generation == self._generation:
                         sink.write(data)
-            if era == self._era or source is requests:
+            if generation == self._generation or source is requests:
                 sink.close()
 
         with contextlib.closing(client), contextlib.suppress(OSError, asyncio.CancelledError):

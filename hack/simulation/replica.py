@@ -1,4 +1,4 @@
-"""A process of the real operator, and what can be seen of it from outside."""
+"""A process of the real operator, with its probes, metrics and log."""
 
 import http.client
 import json
@@ -29,7 +29,7 @@ class Replica:
             )
 
     def stop(self) -> int:
-        """As a kubelet does. Return its exit code."""
+        """Send SIGTERM, as a kubelet does. Return its exit code."""
         self.process.send_signal(signal.SIGCONT)
         self.process.terminate()
         try:

@@ -48,7 +48,7 @@ def test_a_group_below_its_least_bandwidth_names_the_node_and_waits_for_a_reset(
     before = cluster.kubectl(*nodes)
     with cluster.throttle("node3", MEGABITS):
         group.patch({"suspend": False})
-        status = group.wait(lambda s: reason(s, "Stalled") or s.phase == "Ready", "a verdict")
+        status = group.wait(lambda s: reason(s, "Stalled") or s.phase == "Ready", "the result")
     assert reason(status, "Stalled") == "SlowFabric"
     assert "node3 is slow" in status.condition("Ready").message
     assert (status.last_failure.node, status.restarts) == ("node3", 0)

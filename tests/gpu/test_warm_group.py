@@ -6,7 +6,14 @@ import pytest
 
 import kubecollective as kc
 from hack.waiting import wait_for
-from tests.local_groups import PATIENT, Subject, gpu_users, processes, send, start_on_nccl
+from tests.local_groups import (
+    RECOVERY,
+    RoleUnderTest,
+    gpu_users,
+    processes,
+    send_signal,
+    start_on_nccl,
+)
 
 
 @pytest.fixture(scope="module")
@@ -17,7 +24,7 @@ def group(rehearsal):
             {"role": "rollout", "gpu": {"count": 1}, "defaultProcessGroup": False},
         ],
         "links": [{"name": "weights", "members": [{"role": "trainer"}, {"role": "rollout"}]}],
-        "recovery": PATIENT,
+        "recovery": RECOVERY,
         # This is also a link's timeout, which one test waits for.
         "timeouts": {"rendezvousSeconds": 6 if rehearsal else 20},
     }
@@ -27,7 +34,7 @@ def group(rehearsal):
 
 @pytest.fixture
 def trainer(group):
-    return Subject(group, "trainer")
+    return RoleUnderTest(group, "trainer")
 
 
 def broadcaster():
@@ -54,8 +61,8 @@ def wait_for_standbys(group, rank_pids):
         pids = {pid for pid, title in processes(group.folder).items() if "ray::Rank" in title}
         # A process opens its probe's socket when it has imported torch.
         loaded = {int(path.stem) for path in group.folder.glob("*/run/*.sock")}
-        spare = pids - set(rank_pids)
-        return spare if len(spare & loaded) == len(rank_pids) else None
+        others = pids - set(rank_pids)
+        return others if len(others & loaded) == len(rank_pids) else None
 
     return wait_for(standbys, "the standbys' imports")
 
@@ -91,7 +98,7 @@ def test_a_link_that_times_out_raises_and_costs_no_state(group, trainer):
         torch.distributed.broadcast(weights, group_src=0, group=ctx.link("weights"))
         return weights
 
-    rollout = Subject(group, "rollout")
+    rollout = RoleUnderTest(group, "rollout")
     with pytest.raises(kc.RankError, match=r"the link 'weights' failed .* timed out"):
         rollout.role.run(receive, timeout=120)
     assert link_delivers(group, 8)
@@ -108,7 +115,7 @@ def test_a_link_that_breaks_raises_even_if_its_group_was_kept_from_an_earlier_ca
         (group_folder / "receiving").touch()
         return weights
 
-    rollout, group_folder = Subject(group, "rollout"), group.folder
+    rollout, group_folder = RoleUnderTest(group, "rollout"), group.folder
     rollout.role.run(lambda ctx: ctx.state.update(link=ctx.link("weights")))
     receiving = rollout.role.submit(receive, timeout=120)
     wait_for((group_folder / "receiving").exists, "the broadcast to begin")
@@ -151,12 +158,12 @@ def test_a_killed_rank_is_named_and_standbys_take_over(group, trainer):
             torch.distributed.all_reduce(total)
             total.sum().item()
 
-    rollout = Subject(group, "rollout")
+    rollout = RoleUnderTest(group, "rollout")
     waiting = wait_for_standbys(group, trainer.pids + rollout.pids)
     with pytest.raises(kc.GroupReformed, match="rank 1"):
         trainer.role.run(die_midway, timeout=60)
-    trainer.healed("RankDied", rank=1, told=True)
-    assert set(Subject(group, "trainer").pids) <= waiting
+    trainer.healed("RankDied", rank=1, notified=True)
+    assert set(RoleUnderTest(group, "trainer").pids) <= waiting
     assert link_delivers(group, 9)
     rollout.unharmed()
 
@@ -173,7 +180,7 @@ def test_a_rank_that_skips_a_collective_is_named_with_its_line(trainer):
 
     with pytest.raises(kc.GroupReformed, match="rank 1"):
         trainer.role.run(skip, timeout=60)
-    failure = trainer.healed("Hang", rank=1, told=True)
+    failure = trainer.healed("Hang", rank=1, notified=True)
     assert re.search(r"enter it: rank 1 at \S*test_warm_group.py:\d+ in skip$", failure.message)
 
 
@@ -191,7 +198,7 @@ def test_a_device_side_assert_replaces_the_processes(trainer):
 
     with pytest.raises(kc.GroupReformed, match=r"rank 1 .*device-side assert triggered"):
         trainer.role.run(index_out_of_bounds, timeout=60)
-    assert "index out of bounds" in trainer.healed("DeviceFailed", rank=1, told=True).log_tail
+    assert "index out of bounds" in trainer.healed("DeviceFailed", rank=1, notified=True).log_tail
 
 
 def test_a_link_forms_again_only_while_its_ranks_leave_their_gpus_alone(group, trainer):
@@ -210,9 +217,9 @@ def test_a_link_forms_again_only_while_its_ranks_leave_their_gpus_alone(group, t
         status = group.status()
         return status.ready_ranks == 3 and status.epoch > rollout.before.epoch + 1
 
-    rollout, flag = Subject(group, "rollout"), group.folder / "stop-training"
+    rollout, flag = RoleUnderTest(group, "rollout"), group.folder / "stop-training"
     training = trainer.role.submit(train_then_share, broadcaster(), str(flag), timeout=240)
-    send("KILL", *rollout.pids)
+    send_signal("KILL", *rollout.pids)
     wait_for(rollout_is_back, "the link's next epoch", 120)
     with pytest.raises(kc.GroupReformed):
         rollout.role.run(lambda ctx: None)

@@ -15,7 +15,7 @@ import pytest
 from hack import paths
 from hack.waiting import wait_for
 from kubecollective_worker.host import procfs
-from tests.local_groups import operator_pid, processes, send
+from tests.local_groups import operator_pid, processes, send_signal
 
 #: A namespace in which the host has an outer address, on a link whose both ends are inside.
 WITH_OUTER_ADDRESS = (
@@ -144,7 +144,7 @@ def test_an_unprivileged_callers_end_leaves_nothing_though_its_fork_lives_on(sta
             caller.kill()
             wait_for(lambda: not left(), "the group to go")
     finally:
-        send("KILL", fork)
+        send_signal("KILL", fork)
 
 
 def test_a_job_that_fails_for_good_is_explained_and_is_an_error(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 import kubecollective as kc
 from hack.waiting import wait_for
 from kubecollective_worker.host import procfs
-from tests.local_groups import operator_pid, processes, send
+from tests.local_groups import operator_pid, processes, send_signal
 
 IDLE_SECONDS = 8
 
@@ -96,7 +96,7 @@ def test_an_idle_group_frees_its_processes_and_another_client_brings_it_back(gro
 
 def test_if_its_operator_is_killed_nothing_is_left_and_clients_are_told(group):
     pids = list(processes(group.folder))
-    send("KILL", operator_pid(group.folder))
+    send_signal("KILL", operator_pid(group.folder))
     wait_for(lambda: all(map(procfs.gone, pids)), "the group's processes to end")
     with pytest.raises(kc.GroupUnavailable, match="bare has ended: its operator ended with -9"):
         group.run(lambda ctx: None)

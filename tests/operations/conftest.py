@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from hack.simulation import simulation, supplies
+from hack.simulation import downloads, running_simulation
 from kubecollective.api import GroupStatus
 from tests import status_invariants
 
@@ -14,28 +14,28 @@ _numbers = itertools.count(1)
 
 
 @pytest.fixture(scope="session")
-def world():
-    with simulation() as made:
+def simulation():
+    with running_simulation() as made:
         yield made
 
 
 @pytest.fixture
-def namespace(world):
-    name = world.namespace(f"test{next(_numbers)}")
+def namespace(simulation):
+    name = simulation.namespace(f"test{next(_numbers)}")
     yield name
-    for (where, _), versions in list(world.history.items()):
+    for (where, _), versions in list(simulation.history.items()):
         if where == name and versions[-1].get("status"):
             status_invariants.check(GroupStatus.model_validate(versions[-1]["status"]))
 
 
 @pytest.fixture
-def start(world, namespace):
+def start(simulation, namespace):
     """`start(**settings)` gives a ready replica of the operator, for this test's namespace."""
     with ExitStack() as stack:
 
         def started(**settings):
             settings = {"watch_namespace": namespace} | settings
-            replica = stack.enter_context(world.operator(**settings))
+            replica = stack.enter_context(simulation.operator(**settings))
             replica.wait_until_ready()
             return replica
 
@@ -43,15 +43,15 @@ def start(world, namespace):
 
 
 @pytest.fixture(scope="session")
-def integrations(world):
+def integrations(simulation):
     """`integrations(object)` raises unless the CRD of Flux, Argo CD or Prometheus takes it."""
-    files = [f"--filename={path}" for path in supplies.integration_crds()]
-    world.cluster.kubectl("create", *files)
-    world.cluster.kubectl("wait", "--for=condition=Established", *files)
+    files = [f"--filename={path}" for path in downloads.integration_crds()]
+    simulation.cluster.kubectl("create", *files)
+    simulation.cluster.kubectl("wait", "--for=condition=Established", *files)
 
     def validate(manifest):
         anywhere = manifest | {"metadata": manifest["metadata"] | {"namespace": "default"}}
         strictly = ("create", "--dry-run=server", "--validate=strict", "-f-")
-        world.cluster.kubectl(*strictly, input=json.dumps(anywhere))
+        simulation.cluster.kubectl(*strictly, input=json.dumps(anywhere))
 
     return validate

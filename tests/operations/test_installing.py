@@ -2,7 +2,7 @@
 
 from hack.cluster import chart
 from hack.waiting import wait_for
-from tests.operations.scenes import (
+from tests.operations.steps import (
     SMALL,
     form,
     pod_uids,
@@ -15,70 +15,72 @@ CRD = "crd/collectivegroups.kubecollective.io"
 
 
 def test_an_upgrade_to_new_images_touches_no_group_and_only_new_groups_take_them(
-    world, namespace, start
+    simulation, namespace, start
 ):
     old = start()
-    form(world, namespace, "running")
-    wait_for_ready_event(world, namespace)
-    before, pods = writes(world), pod_uids(world, namespace)
+    form(simulation, namespace, "running")
+    wait_for_ready_event(simulation, namespace)
+    before, pods = writes(simulation), pod_uids(simulation, namespace)
 
     newer = {"image": {"tag": "0.2.0"}, "workerImage": "localhost/worker:0.2.0"}
-    world.install(chart.RELEASE, chart.NAMESPACE, newer)
+    simulation.install(chart.RELEASE, chart.NAMESPACE, newer)
     new = start()
     old.stop()
     wait_for_takeover(new)
-    assert (writes(world), pod_uids(world, namespace)) == (before, pods)
+    assert (writes(simulation), pod_uids(simulation, namespace)) == (before, pods)
 
-    form(world, namespace, "later")
+    form(simulation, namespace, "later")
     for name, version in (("running", "0.1.0"), ("later", "0.2.0")):
         query = ("get", "raycluster", name, "-n", namespace, "-o=jsonpath={..image}")
-        assert all(version in image for image in world.cluster.kubectl(*query).split(" "))
+        assert all(version in image for image in simulation.cluster.kubectl(*query).split(" "))
 
 
-def test_the_owner_of_one_namespace_can_run_an_operator_with_no_right_outside_it(world, namespace):
-    kubectl = world.cluster.kubectl
+def test_the_owner_of_one_namespace_can_run_an_operator_with_no_right_outside_it(
+    simulation, namespace
+):
+    kubectl = simulation.cluster.kubectl
     kubectl(
         *("create", "rolebinding", "owner", "--clusterrole=cluster-admin", "--user=owner"),
         f"--namespace={namespace}",
     )
     values = {"watchNamespace": namespace, "clusterRoles": False, "crd": {"install": False}}
-    world.install("team", namespace, values, "--kube-as-user=owner")
-    other = world.namespace(f"{namespace}-other")
-    world.create(other, SMALL, "theirs")
+    simulation.install("team", namespace, values, "--kube-as-user=owner")
+    other = simulation.namespace(f"{namespace}-other")
+    simulation.create(other, SMALL, "theirs")
 
-    with world.operator("team-kubecollective", namespace) as operator:
+    with simulation.operator("team-kubecollective", namespace) as operator:
         operator.wait_until_ready()
-        form(world, namespace, "ours", spec=SMALL | {"topologyKeys": ["zone"]})
+        form(simulation, namespace, "ours", spec=SMALL | {"topologyKeys": ["zone"]})
         kubectl("delete", "collectivegroup", "ours", "-n", namespace, "--timeout=60s")
         assert not operator.metric("reconcile_errors_total")
         assert {line["level"] for line in operator.log()} == {"INFO"}
-    assert len(world.history[other, "theirs"]) == 1
+    assert len(simulation.history[other, "theirs"]) == 1
 
 
-def test_a_namespace_that_no_operator_serves_is_freed_by_the_documented_cure(
-    world, namespace, start
+def test_a_namespace_that_no_operator_serves_is_freed_by_the_documented_patch(
+    simulation, namespace, start
 ):
-    kubectl, operator = world.cluster.kubectl, start()
-    form(world, namespace, "left")
+    kubectl, operator = simulation.cluster.kubectl, start()
+    form(simulation, namespace, "left")
     operator.stop()
     kubectl("delete", "namespace", namespace, "--wait=false")
     blocked = "--for=condition=NamespaceFinalizersRemaining"
     kubectl("wait", blocked, "namespace", namespace, "--timeout=60s")
 
-    cure = ("--type", "merge", "--patch", '{"metadata":{"finalizers":null}}')
-    kubectl("patch", "collectivegroup", "left", "--namespace", namespace, *cure)
+    no_finalizers = ("--type", "merge", "--patch", '{"metadata":{"finalizers":null}}')
+    kubectl("patch", "collectivegroup", "left", "--namespace", namespace, *no_finalizers)
     kubectl("wait", "--for=delete", "namespace", namespace, "--timeout=90s")
 
 
 def test_uninstalling_in_order_leaves_nothing_and_a_crd_that_comes_late_is_watched(
-    world, namespace, start
+    simulation, namespace, start
 ):
-    kubectl, everything = world.cluster.kubectl, "rayclusters,secrets,networkpolicies,pods"
+    kubectl, everything = simulation.cluster.kubectl, "rayclusters,secrets,networkpolicies,pods"
     operator = start(watch_namespace="")
-    form(world, namespace, "last")
+    form(simulation, namespace, "last")
     kubectl("delete", "collectivegroups", "--all", "--all-namespaces", "--timeout=90s")
     operator.stop()
-    world.cluster.helm("uninstall", chart.RELEASE, "--namespace", chart.NAMESPACE)
+    simulation.cluster.helm("uninstall", chart.RELEASE, "--namespace", chart.NAMESPACE)
     kubectl("delete", CRD)
     kubectl("delete", "secret/kubecollective-key", "lease/kubecollective", "-n", chart.NAMESPACE)
     for where in (namespace, chart.NAMESPACE):
@@ -86,11 +88,11 @@ def test_uninstalling_in_order_leaves_nothing_and_a_crd_that_comes_late_is_watch
         wait_for(lambda listing=listing: not kubectl(*listing), f"{where} to be empty")
     assert "kubecollective" not in kubectl("get", "clusterroles,clusterrolebindings", "-o=name")
 
-    world.install(chart.RELEASE, chart.NAMESPACE, {"crd": {"install": False}})
-    with world.operator(watch_namespace=namespace) as operator:
-        verdict = (503, "the CRD is not installed")
-        wait_for(lambda: operator.get("/readyz") == verdict, "the readiness probe to say why")
+    simulation.install(chart.RELEASE, chart.NAMESPACE, {"crd": {"install": False}})
+    with simulation.operator(watch_namespace=namespace) as operator:
+        answer = (503, "the CRD is not installed")
+        wait_for(lambda: operator.get("/readyz") == answer, "the readiness probe to say why")
         assert operator.get("/healthz") == (200, "ok")
-        world.install(chart.RELEASE, chart.NAMESPACE, {})
+        simulation.install(chart.RELEASE, chart.NAMESPACE, {})
         operator.wait_until_ready()
-        form(world, namespace, "first")
+        form(simulation, namespace, "first")

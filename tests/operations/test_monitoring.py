@@ -9,34 +9,34 @@ import yaml
 from hack.cluster import chart
 from hack.commands import run
 from hack.errors import CommandError
-from hack.simulation import supplies
+from hack.simulation import downloads
 from hack.waiting import wait_for
-from tests.operations.scenes import SMALL, form
+from tests.operations.steps import SMALL, form
 
 MONITORED = {"monitoring": {"serviceMonitor": True, "alerts": True, "labels": {"team": "ml"}}}
 OURS = {"namespace": "ops", "job": "kubecollective"}
 
 
-def render(world, values):
+def render(simulation, values):
     template = ("template", chart.RELEASE, str(chart.FOLDER), "--namespace=ops", "--values=-")
-    text = world.cluster.helm(*template, input=json.dumps(values))
+    text = simulation.cluster.helm(*template, input=json.dumps(values))
     return {each["kind"]: each for each in yaml.load_all(text, yaml.CSafeLoader) if each}
 
 
 @pytest.fixture(scope="module")
-def rendered(world):
-    return render(world, MONITORED)
+def rendered(simulation):
+    return render(simulation, MONITORED)
 
 
-def test_metrics_and_logs_follow_groups_through_their_lives(world, namespace, start, rendered):
+def test_metrics_and_logs_follow_groups_through_their_lives(simulation, namespace, start, rendered):
     operator = start()
-    form(world, namespace, "steady", "shaky", "doomed")
-    world.cluster.kubectl("create", "quota", "full", "--hard=secrets=0", "-n", namespace)
-    world.create(namespace, SMALL | {"timeouts": {"provisioningSeconds": 1}}, "stuck")
-    world.with_coordinator(namespace, "doomed", lambda it: it.break_down("RankDied", fatal=True))
-    world.with_coordinator(namespace, "shaky", lambda it: it.break_down("OOMKilled"))
+    form(simulation, namespace, "steady", "shaky", "doomed")
+    simulation.cluster.kubectl("create", "quota", "full", "--hard=secrets=0", "-n", namespace)
+    simulation.create(namespace, SMALL | {"timeouts": {"provisioningSeconds": 1}}, "stuck")
+    simulation.with_coordinator(namespace, "doomed", lambda it: it.fail("RankDied", fatal=True))
+    simulation.with_coordinator(namespace, "shaky", lambda it: it.fail("OOMKilled"))
     wait_for(lambda: operator.metric("groups", phase="Recovering") == 1, "the recovery to count")
-    world.with_coordinator(namespace, "shaky", lambda it: it.form())
+    simulation.with_coordinator(namespace, "shaky", lambda it: it.form())
 
     wanted = {"Ready": 2, "Failed": 1, "Pending": 1, "Recovering": 0}
     wait_for(lambda: {p: operator.metric("groups", phase=p) for p in wanted} == wanted, str(wanted))
@@ -47,7 +47,7 @@ def test_metrics_and_logs_follow_groups_through_their_lives(world, namespace, st
     assert 0.4 <= operator.metric("recovery_seconds_sum") < 60  # its four steps take 0.4 s
 
     page = operator.get("/metrics")[1]
-    run(supplies.promtool(), "check", "metrics", input=page)
+    run(downloads.promtool(), "check", "metrics", input=page)
     used = set(re.findall(r"kubecollective_\w+", json.dumps(rendered["PrometheusRule"])))
     assert used and used <= set(re.findall(r"(?m)^\w+", page))
 
@@ -71,7 +71,7 @@ def test_the_service_monitor_leads_to_the_operators_port(rendered):
         assert rendered[kind]["metadata"]["labels"]["team"] == "ml"
 
 
-def test_the_prometheus_operators_crds_take_them(world, integrations, rendered):
+def test_the_prometheus_operators_crds_take_them(simulation, integrations, rendered):
     for kind in ("ServiceMonitor", "PrometheusRule"):
         integrations(rendered[kind])
 
@@ -83,20 +83,20 @@ def test_the_prometheus_operators_crds_take_them(world, integrations, rendered):
         ({"clusterRoles": False}, "needs a watchNamespace"),
     ],
 )
-def test_values_that_cannot_work_together_are_refused(world, values, message):
+def test_values_that_cannot_work_together_are_refused(simulation, values, message):
     with pytest.raises(CommandError, match=message):
-        render(world, values)
+        render(simulation, values)
 
 
 #: Each series, when all is well.
-CALM = {
+HEALTHY = {
     "leader": "1+0x40",
     "reconcile_errors_total": "0 1+0x39",
     "queue_depth": "900 900 0+0x38",
     "groups_stalled": "1 1 0+0x38",
     "recovery_seconds_count": "0 1 2+0x38",
 }
-TROUBLES = [
+PROBLEMS = [
     (None, {}),
     ("KubecollectiveNoLeader", {"leader": "0+0x40"}),
     ("KubecollectiveNoLeader", {"leader": "1 1 stale"}),
@@ -107,10 +107,10 @@ TROUBLES = [
 ]
 
 
-def test_each_alert_fires_for_its_own_trouble_and_for_no_other(rendered, tmp_path):
+def test_each_alert_fires_for_its_own_problem_and_for_no_other(rendered, tmp_path):
     rules = rendered["PrometheusRule"]["spec"]
     alerts = {rule["alert"]: rule for rule in rules["groups"][0]["rules"]}
-    assert set(alerts) == {alert for alert, _ in TROUBLES if alert}
+    assert set(alerts) == {alert for alert, _ in PROBLEMS if alert}
     labels = ",".join(f'{key}="{value}"' for key, value in OURS.items())
 
     def case(firing, series):
@@ -123,7 +123,7 @@ def test_each_alert_fires_for_its_own_trouble_and_for_no_other(rendered, tmp_pat
             "interval": "1m",
             "input_series": [
                 {"series": f"kubecollective_{name}{{{labels}}}", "values": values}
-                for name, values in (CALM | series).items()
+                for name, values in (HEALTHY | series).items()
             ],
             "alert_rule_test": [
                 {"eval_time": "30m", "alertname": name, "exp_alerts": expected(name)}
@@ -131,8 +131,8 @@ def test_each_alert_fires_for_its_own_trouble_and_for_no_other(rendered, tmp_pat
             ],
         }
 
-    tests = {"rule_files": ["rules.json"], "tests": [case(*trouble) for trouble in TROUBLES]}
+    tests = {"rule_files": ["rules.json"], "tests": [case(*problem) for problem in PROBLEMS]}
     (tmp_path / "rules.json").write_text(json.dumps(rules))
     (tmp_path / "tests.json").write_text(json.dumps(tests))
-    run(supplies.promtool(), "check", "rules", "rules.json", cwd=tmp_path)
-    assert "SUCCESS" in run(supplies.promtool(), "test", "rules", "tests.json", cwd=tmp_path)
+    run(downloads.promtool(), "check", "rules", "rules.json", cwd=tmp_path)
+    assert "SUCCESS" in run(downloads.promtool(), "test", "rules", "tests.json", cwd=tmp_path)

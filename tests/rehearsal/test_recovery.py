@@ -1,4 +1,4 @@
-"""The faults of tests/e2e/test_recovery.py, dealt to an NCCL role of two pods with two ranks each.
+"""Faults injected, one after the other, into an NCCL role of two pods with two ranks each.
 
 A pod is deleted by SIGTERM, and cut off by stopping all its processes. The tests in tests/gpu have
 the kill in a collective and the skipped collective.
@@ -16,19 +16,26 @@ import kubecollective as kc
 from hack.waiting import wait_for
 from kubecollective_worker.host import subreaper
 from kubecollective_worker.rank.builtin_calls.fabric_check import check_fabric
-from tests.local_groups import PATIENT, Subject, operator_pid, processes, send, start_on_nccl
+from tests.local_groups import (
+    RECOVERY,
+    RoleUnderTest,
+    operator_pid,
+    processes,
+    send_signal,
+    start_on_nccl,
+)
 
 
 @pytest.fixture(scope="module")
 def group():
     role = {"replicas": 2, "ranksPerPod": 2, "gpu": {"count": 4}}
-    with start_on_nccl({"workers": [role], "recovery": PATIENT}, name="phoenix") as group:
+    with start_on_nccl({"workers": [role], "recovery": RECOVERY}, name="recovery") as group:
         yield group
 
 
 @pytest.fixture
-def subject(group):
-    return Subject(group)
+def workers(group):
+    return RoleUnderTest(group)
 
 
 def first_process(group, rank):
@@ -66,17 +73,17 @@ def test_on_one_host_there_is_no_transport_to_report(group):
     assert group.status().verification.transport is None
 
 
-def test_the_fabric_check_and_collectives_on_values_leave_the_group_as_it_was(group, subject):
+def test_the_fabric_check_and_collectives_on_values_leave_the_group_as_it_was(group, workers):
     report = json.loads(plugin(group, "check", "--max-bytes=4096", "-o=json"))
     assert (report["backend"], report["sweep"][-1]["bytes"]) == ("nccl", 4096)
     assert [rank["device"] for rank in report["ranks"]] == ["rehearsal"] * 4
     _, survey = group.run(check_fabric, ["near", "far"], 4, timeout=60)[0][1]
     assert [pair.nodes for pair in survey.pairs] == [("near", "far")]
     assert group.run(lambda ctx: kc.all_gather(ctx.rank)) == [[0, 1, 2, 3]] * 4
-    subject.unharmed()
+    workers.unharmed()
 
 
-def test_sends_on_a_gloo_subgroup_are_no_stray_collective(group, subject):
+def test_sends_on_a_gloo_subgroup_are_no_stray_collective(group, workers):
     def fan_out(ctx):
         import torch
         import torch.distributed as dist
@@ -89,10 +96,10 @@ def test_sends_on_a_gloo_subgroup_are_no_stray_collective(group, subject):
         return value.item()
 
     assert group.run(fan_out, timeout=60) == [7] * 4
-    subject.unharmed()
+    workers.unharmed()
 
 
-def test_a_call_returns_only_when_its_collectives_have_ended(subject):
+def test_a_call_returns_only_when_its_collectives_have_ended(workers):
     def add_late(ctx):
         import time
 
@@ -104,10 +111,10 @@ def test_a_call_returns_only_when_its_collectives_have_ended(subject):
         torch.distributed.all_reduce(total, async_op=True)
         return total
 
-    assert [int(total) for total in subject.role.run(add_late, timeout=60)] == [10] * 4
+    assert [int(total) for total in workers.role.run(add_late, timeout=60)] == [10] * 4
 
 
-def test_a_refused_collective_is_no_hang_and_a_busy_rank_is_not_dead(group, subject):
+def test_a_refused_collective_is_no_hang_and_a_busy_rank_is_not_dead(group, workers):
     def be_refused(ctx):
         import torch
 
@@ -122,16 +129,16 @@ def test_a_refused_collective_is_no_hang_and_a_busy_rank_is_not_dead(group, subj
 
     with pytest.raises(kc.RankError, match="contiguous"):
         group.run(be_refused, timeout=60)
-    send("STOP", subject.pids[0])
-    send("CONT", subject.pids[0])
+    send_signal("STOP", workers.pids[0])
+    send_signal("CONT", workers.pids[0])
     busy = group.rank(2).submit(hold_the_gil, timeout=60)
     wait_for(lambda: "hold_the_gil" in plugin(group, "stacks"), "the busy rank's stack")
     busy.result()
-    subject.unharmed()
+    workers.unharmed()
 
 
 @pytest.mark.parametrize("collective", ["all_reduce", "broadcast"])
-def test_a_collective_that_only_one_rank_began_pairs_with_no_later_call(subject, collective):
+def test_a_collective_that_only_one_rank_began_pairs_with_no_later_call(workers, collective):
     def stray(ctx, collective):
         import torch
 
@@ -142,89 +149,89 @@ def test_a_collective_that_only_one_rank_began_pairs_with_no_later_call(subject,
             torch.distributed.broadcast(tensor, src=0)
 
     with pytest.raises(kc.RankError, match="ranks 1-3 returned without a collective"):
-        subject.role.run(stray, collective, timeout=60)
-    subject.replaced()
+        workers.role.run(stray, collective, timeout=60)
+    workers.replaced()
 
 
-def test_an_idle_rank_is_killed(group, subject):
-    group.rank(3).run(lambda ctx: print("my last words"))
-    send("KILL", subject.pids[3])
-    assert subject.healed("RankDied", rank=3).log_tail.endswith("my last words\n")
+def test_an_idle_rank_is_killed(group, workers):
+    group.rank(3).run(lambda ctx: print("my last line"))
+    send_signal("KILL", workers.pids[3])
+    assert workers.healed("RankDied", rank=3).log_tail.endswith("my last line\n")
     assert "RankDied" in plugin(group, "status")
 
 
-def test_a_rank_is_killed_in_the_rendezvous(group, subject):
+def test_a_rank_is_killed_in_the_rendezvous(group, workers):
     folder = group.rank(1).run(lambda ctx: __import__("os").environ["KUBECOLLECTIVE_RUN_DIR"])
     Path(folder, "die-as-rank-1").touch()
     group.reset()
-    failure = subject.healed("RankDied", rank=1, told=True)
+    failure = workers.healed("RankDied", rank=1, notified=True)
     assert failure.log_tail.endswith("dying as NCCL connects\n")
 
 
-def test_a_stopped_rank_is_replaced(subject):
-    send("STOP", subject.pids[1])
-    subject.healed("RankStopped", rank=1)
+def test_a_stopped_rank_is_replaced(workers):
+    send_signal("STOP", workers.pids[1])
+    workers.healed("RankStopped", rank=1)
 
 
-def test_tensors_of_unequal_sizes_hang_and_nobody_is_accused(subject):
+def test_tensors_of_unequal_sizes_hang_and_no_rank_is_blamed(workers):
     def mismatch(ctx):
         import torch
 
         torch.distributed.all_reduce(torch.ones(10 if ctx.rank == 3 else 1000, device=ctx.device))
 
     with pytest.raises(kc.GroupReformed):
-        subject.role.run(mismatch, timeout=60)
-    failure = subject.healed("Hang", rank=None, told=True)
+        workers.role.run(mismatch, timeout=60)
+    failure = workers.healed("Hang", rank=None, notified=True)
     assert failure.rank is None
     assert "that the ranks agree on it" in failure.message
 
 
-def test_two_ranks_die_at_once_while_the_operator_is_stopped(group, subject):
+def test_two_ranks_die_at_once_while_the_operator_is_stopped(group, workers):
     def die(ctx):
         import os
 
         if ctx.rank in (1, 2):
             os.abort()
 
-    send("STOP", operator_pid(group.folder))
+    send_signal("STOP", operator_pid(group.folder))
     try:
         with pytest.raises(kc.GroupReformed):
             group.run(die, timeout=60)
         assert group.run(lambda ctx: ctx.state, timeout=120) == [{}] * 4
-        assert group.status() == subject.before
+        assert group.status() == workers.before
     finally:
-        send("CONT", operator_pid(group.folder))
-    assert subject.healed("RankCrashed", rank=None, told=True).rank in (1, 2)
+        send_signal("CONT", operator_pid(group.folder))
+    assert workers.healed("RankCrashed", rank=None, notified=True).rank in (1, 2)
 
 
-def test_a_pod_is_told_to_stop(group, subject):
-    send("TERM", first_process(group, 0))
-    subject.healed("PodDeleted", rank=0, charged=(0,))
+def test_a_pod_is_told_to_stop(group, workers):
+    send_signal("TERM", first_process(group, 0))
+    workers.healed("PodDeleted", rank=0, restarts=(0,))
 
 
-def test_a_pod_is_cut_off_and_comes_back(group, subject):
+def test_a_pod_is_cut_off_and_comes_back(group, workers):
     cut_off = subreaper.descendants(first_process(group, 2))
-    send("STOP", *cut_off)
+    send_signal("STOP", *cut_off)
     try:
-        subject.blamed("PodUnreachable")
+        workers.wait_for_failure("PodUnreachable")
         assert group.status().phase == "Recovering"
     finally:
-        send("CONT", *cut_off)
-    subject.healed("PodUnreachable", rank=2)
+        send_signal("CONT", *cut_off)
+    workers.healed("PodUnreachable", rank=2)
 
 
-def test_a_pod_is_killed(group, subject):
+def test_a_pod_is_killed(group, workers):
     pod = first_process(group, 2)
-    send("KILL", pod, *subreaper.descendants(pod))
-    assert subject.healed("ContainerCrashed", rank=2).exit_code == 137
+    send_signal("KILL", pod, *subreaper.descendants(pod))
+    assert workers.healed("ContainerCrashed", rank=2).exit_code == 137
 
 
 @pytest.mark.parametrize(
-    ("victim", "reason"),
+    ("command", "reason"),
     [(r"\S+ \S+entry.py coordinator$", "CoordinatorRestarted"), (r"\S+gcs_server ", "HeadCrashed")],
     ids=["coordinator", "head"],
 )
-def test_a_part_of_the_head_is_killed(group, subject, victim, reason):
-    (pid,) = (pid for pid, title in processes(group.folder).items() if re.match(victim, title))
-    send("KILL", pid)
-    assert subject.healed(reason, rank=None).pod == subject.before.coordinator.pod
+def test_a_part_of_the_head_is_killed(group, workers, command, reason):
+    (pid,) = (pid for pid, title in processes(group.folder).items() if re.match(command, title))
+    send_signal("KILL", pid)
+    assert workers.healed(reason, rank=None).pod == workers.before.coordinator.pod

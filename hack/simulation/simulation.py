@@ -1,4 +1,4 @@
-"""Puts a simulation together. Its stand-ins run on an event loop in a thread of their own."""
+"""Starts and drives a simulation. Its fake pods and coordinators run in a thread of their own."""
 
 import asyncio
 import itertools
@@ -15,7 +15,7 @@ from hack import isolated
 from hack.cluster import LOCAL_IMAGES, Cluster, chart
 from hack.cluster.layout import API_PORT
 from hack.errors import SetupError
-from hack.simulation import relay, supplies
+from hack.simulation import downloads, relay
 from hack.simulation.api import Api, Json
 from hack.simulation.control_plane import ControlPlane
 from hack.simulation.coordinators import Coordinator, Coordinators
@@ -51,7 +51,7 @@ class Simulation:
         return name
 
     def install(self, release: str, namespace: str, values: Json, *options: str) -> None:
-        """Install or upgrade the chart. Its pods stay pending: `operator` plays their part."""
+        """Install or upgrade the chart. Its pods stay pending: `operator` runs in their place."""
         self.cluster.helm(
             *("upgrade", "--install", release, str(chart.FOLDER), f"--namespace={namespace}"),
             *("--reset-values", "--values=-", *options),
@@ -115,8 +115,8 @@ class Simulation:
     def with_coordinator(self, namespace: str, name: str, do: Callable[[Coordinator], T]) -> T:
         return self._on_loop(lambda: do(self.coordinators.at[self._pods.heads[namespace, name]]))
 
-    async def play(self) -> None:
-        """Be the pods, the coordinators and the relay, until cancelled."""
+    async def serve(self) -> None:
+        """Run the fake pods, the fake coordinators and the relay, until cancelled."""
         coordinators, relayed = await self.coordinators.serve(), await self.relay.serve()
         try:
             await asyncio.gather(self._pods.run(), self._record())
@@ -145,8 +145,8 @@ def groups(namespace: str) -> str:
 
 
 @contextmanager
-def simulation() -> Iterator[Simulation]:
-    """With the chart installed, and no operator running yet."""
+def running_simulation() -> Iterator[Simulation]:
+    """Start a simulation, with the chart installed and no operator running yet."""
     if isolated.routed_interfaces():
         raise SetupError("A simulation listens on fixed ports. Run it with -m hack.simulation.")
     with ExitStack() as stack:
@@ -162,12 +162,12 @@ def simulation() -> Iterator[Simulation]:
         plane.start_etcd()
         plane.start_api_server()
         loop = stack.enter_context(_event_loop())
-        world = Simulation(plane, loop)
-        asyncio.run_coroutine_threadsafe(world.play(), loop)
-        world.cluster.kubectl("create", f"--filename={supplies.ray_cluster_crd()}")
-        world.install(chart.RELEASE, chart.NAMESPACE, {}, "--create-namespace")
+        simulation = Simulation(plane, loop)
+        asyncio.run_coroutine_threadsafe(simulation.serve(), loop)
+        simulation.cluster.kubectl("create", f"--filename={downloads.ray_cluster_crd()}")
+        simulation.install(chart.RELEASE, chart.NAMESPACE, {}, "--create-namespace")
         plane.start_controller_manager()  # last, since it looks for new CRDs only now and then
-        yield world
+        yield simulation
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Other projects' programs and CRDs, against which our rules and examples are checked."""
+"""Downloads other projects' programs and CRDs, against which our rules and examples are checked."""
 
 from pathlib import Path
 
