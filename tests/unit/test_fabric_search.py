@@ -11,19 +11,19 @@ from kubecollective_worker.rank.builtin_calls.fabric_check import sizes
 
 
 def simulate(count, slow, seed):
-    """Each pair is a tenth faster or slower by chance, and one in fifty is hit by a hiccup."""
-    chance, rounds = random.Random(seed), []
+    """Each trial is randomly up to 10% faster or slower, and one in fifty is five times slower."""
+    rng, rounds = random.Random(seed), []
 
     def speed(pair):
-        hiccup = 0.2 if chance.random() < 0.02 else 1
-        return (0.4 if slow in pair else 1) * chance.uniform(0.9, 1.1) * hiccup
+        slowdown = 0.2 if rng.random() < 0.02 else 1
+        return (0.4 if slow in pair else 1) * rng.uniform(0.9, 1.1) * slowdown
 
     def measure(pairs):
         rounds.append(pairs)
         return {pair: speed(pair) for pair in pairs}
 
-    _, suspect = search.search(count, measure)
-    return (suspect.index if suspect else None), len(rounds)
+    _, outlier = search.search(count, measure)
+    return (outlier.index if outlier else None), len(rounds)
 
 
 @pytest.mark.parametrize("count", [*range(1, 20), 511, 512])
@@ -46,23 +46,23 @@ def test_any_one_slow_node_among_512_is_found_in_fewer_than_log_n_rounds():
 
 
 @pytest.mark.parametrize("count", [3, 8, 9, 512])
-def test_noise_accuses_nobody(count):
+def test_noise_alone_flags_no_node(count):
     assert {simulate(count, None, seed)[0] for seed in range(50)} == {None}
 
 
-def test_one_lucky_trial_of_the_others_accuses_nobody():
+def test_one_fast_trial_of_the_other_nodes_flags_no_node():
     assert search.slowest({(0, 1): [1, 1, 1], (0, 2): [1, 1, 1], (1, 2): [3, 1, 1]}) is None
 
 
 @pytest.mark.parametrize("unlucky", range(3))
-def test_one_unlucky_trial_of_the_others_hides_nobody(unlucky):
+def test_one_slow_trial_of_the_other_nodes_does_not_hide_a_slow_node(unlucky):
     trials = {(0, 1): [180] * 3, (0, 2): [180] * 3, (1, 2): [1500] * 3}
     trials[1, 2][unlucky] = 194
-    _, suspect = search.search(3, lambda pairs: {pair: trials[pair].pop(0) for pair in pairs})
-    assert suspect == search.Suspect(0, best=180, usual=1500)
+    _, outlier = search.search(3, lambda pairs: {pair: trials[pair].pop(0) for pair in pairs})
+    assert outlier == search.Outlier(0, best=180, usual=1500)
 
 
-def test_two_nodes_cannot_accuse_each_other():
+def test_neither_of_only_two_nodes_is_flagged():
     assert simulate(2, 1, seed=0)[0] is None
 
 

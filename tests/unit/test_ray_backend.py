@@ -3,9 +3,9 @@
 import pytest
 
 from kubecollective_worker.ray_backend import agreement
+from kubecollective_worker.ray_backend.group_state import GroupState, PeerExit, name_ranks
+from kubecollective_worker.ray_backend.inter_pod import tree
 from kubecollective_worker.ray_backend.layout import Layout
-from kubecollective_worker.ray_backend.leaders import tree
-from kubecollective_worker.ray_backend.roster import Departure, Roster, name_ranks
 
 
 @pytest.mark.parametrize("pods", range(2, 35))
@@ -15,26 +15,26 @@ def test_the_tree_merges_every_pod_once_and_in_order(pods):
         assert all(tree(child, pods)[1:] == (pod, False) for child in children)
         return [pod, *(each for child in children for each in below(child))]
 
-    _, other, equal = tree(0, pods)
-    assert equal and tree(other, pods)[1:] == (0, True)
+    _, other, is_top_pair = tree(0, pods)
+    assert is_top_pair and tree(other, pods)[1:] == (0, True)
     assert below(0) + below(other) == list(range(pods))
 
 
 def test_ranks_of_one_pod_need_not_be_adjacent():
     layout = Layout("babcb", rank=2)
     assert layout.pods == [[0, 2, 4], [1], [3]]
-    assert (layout.pod, layout.index, layout.relayed) == (0, 1, True)
+    assert (layout.pod, layout.index, layout.multi_pod) == (0, 1, True)
 
 
 @pytest.mark.parametrize("completed", [3, None])
-def test_a_departure_fails_only_the_collectives_that_the_rank_missed(completed):
-    roster = Roster(rank=0, timeout=1)
-    roster.entered = 3
-    roster.record(1, Departure(completed, "died"))
-    roster.check_collective()
-    roster.entered = 4
+def test_an_exit_fails_only_the_collectives_that_the_rank_missed(completed):
+    state = GroupState(rank=0, timeout=1)
+    state.entered = 3
+    state.record_exit(1, PeerExit(completed, "died"))
+    state.check_collective()
+    state.entered = 4
     with pytest.raises(RuntimeError, match="peer is gone: rank 1 died"):
-        roster.check_collective()
+        state.check_collective()
 
 
 def test_long_calls_that_differ_only_at_the_end_have_different_headers():
@@ -42,5 +42,5 @@ def test_long_calls_that_differ_only_at_the_end_have_different_headers():
     assert first != second and len(first) == len(agreement.header("barrier"))
 
 
-def test_ranks_are_named_in_runs():
+def test_consecutive_ranks_are_named_as_ranges():
     assert [name_ranks([3]), name_ranks([5, 0, 2, 1])] == ["rank 3", "ranks 0-2, 5"]

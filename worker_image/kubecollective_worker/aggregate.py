@@ -1,12 +1,12 @@
-"""Folds the results of very many Ray tasks, moving as few of them as it can.
+"""Combines the results of very many Ray tasks, moving as little data as possible.
 
-Large results are folded by tasks on the node that holds them, and only the nodes' partial results
-cross the network, up a tree. Small results are already in the driver, where Ray keeps them, and
-are folded there.
+To "fold" is to combine several results into one. Large results are folded by tasks on the node that
+holds them, and only the nodes' partial results cross the network, up a tree. Small results are
+already in the driver, where Ray keeps them, and are folded there.
 
-A fold is a task without state, so Ray can run it again after a death and nothing counts twice. To
-do so Ray remembers how each result was made, which takes memory in the driver. So the work goes in
-rounds: each ends by bringing its result to the driver, and Ray then forgets it.
+A fold is a stateless task, so Ray can rerun it after a worker dies and nothing counts twice. For
+that Ray keeps each result's lineage, which takes memory in the driver. So the work goes in rounds:
+each ends by fetching its result to the driver, which lets Ray drop the lineage.
 """
 
 from __future__ import annotations
@@ -24,14 +24,14 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 T = TypeVar("T")
 
-_ROUND = 2048  # large inputs
-_BATCH = 32  # results on one node that are worth a task, if the window holds enough
+_ROUND_INPUTS = 2048  # how many large inputs a round takes
+_FOLD_BATCH = 32  # results on one node that start a fold task, if the window is large enough
 _FAN_IN = 4  # of the tree across nodes
-_CPUS_PER_FOLD = 4  # each fold at once takes a worker process, which is slow to start
-_FIRST_WINDOW = 32  # until the size of a result is known
-_STORE_SHARE = 0.25  # of the cluster's object stores, for results that wait
+_CPUS_PER_FOLD = 4  # each concurrent fold takes a worker process, which is slow to start
+_FIRST_WINDOW = 32  # refs pending at once, until the size of a result is known
+_STORE_FRACTION = 0.25  # of the cluster's object stores, for results not yet folded
 _WAIT_SECONDS = 0.02
-_SMALL_BYTES = 100 << 10  # up to which Ray, by default, sends a result to the driver
+_SMALL_BYTES = 100 << 10  # by default, Ray sends results up to this size to the driver
 _LOCATION_SECONDS = 1.0
 _EMPTY: Any = object()
 
@@ -60,85 +60,102 @@ def aggregate(
 
 
 class _Aggregation:
+    """The state of one `aggregate` call."""
+
     def __init__(
-        self, source: Iterator[Any], combine: Callable[[Any, Any], Any], initial: Any, limit: int
+        self,
+        source: Iterator[Any],
+        combine: Callable[[Any, Any], Any],
+        initial: Any,
+        max_pending: int,
     ) -> None:
         self._source: Iterator[Any] | None = source
         self._combine = combine
         self._total = initial if initial is _EMPTY else copy.deepcopy(initial)
-        self._limit = limit
-        self._largest = 0
-        self._awaits_locations = True
+        self._max_pending = max_pending
+        self._largest_bytes = 0
+        self._wait_for_locations = True
         self._in_round = 0
-        self._held = 0  # inputs and partial results that are not yet part of another
+        self._pending_count = 0  # inputs and partial results that are not yet folded
         self._unfinished: collections.Counter[Any] = collections.Counter()  # a ref may repeat
-        self._folds: dict[Any, tuple[str, int]] = {}  # the node of each, and how many it takes
+        self._folds: dict[Any, tuple[str, int]] = {}  # each running fold's node and input count
         self._waiting: dict[str, list[Any]] = collections.defaultdict(list)  # by node
 
     def run(self) -> Any:
-        while self._source is not None or self._held:
-            self._draw()
+        while self._source is not None or self._pending_count:
+            self._take_inputs()
             if self._unfinished:
-                self._collect()
-                self._fold_on_nodes(at_least=max(2, min(_BATCH, self._window() // 4)))
+                self._collect_finished()
+                self._fold_on_nodes(at_least=max(2, min(_FOLD_BATCH, self._window() // 4)))
             elif not self._fold_on_nodes(at_least=2):
                 self._fold_across_nodes()
         return self._total
 
-    def _draw(self) -> None:
+    def _take_inputs(self) -> None:
         window = self._window()
-        while self._source is not None and self._held < window and self._in_round < _ROUND:
+        while (
+            self._source is not None
+            and self._pending_count < window
+            and self._in_round < _ROUND_INPUTS
+        ):
             ref = next(self._source, _EMPTY)
             if ref is _EMPTY:
                 self._source = None
             elif isinstance(ref, ray.ObjectRef):
                 self._unfinished[ref] += 1
-                self._held += 1
+                self._pending_count += 1
             else:
                 raise TypeError(f"aggregate takes ObjectRefs, and got {type(ref).__name__}.")
 
     def _window(self) -> int:
-        if not self._largest:
-            return min(self._limit, _FIRST_WINDOW)
-        return min(self._limit, max(2, int(self._store_bytes * _STORE_SHARE / self._largest)))
+        """How many refs may be pending at once, given the largest result so far."""
+        if not self._largest_bytes:
+            return min(self._max_pending, _FIRST_WINDOW)
+        return min(
+            self._max_pending,
+            max(2, int(self._store_bytes * _STORE_FRACTION / self._largest_bytes)),
+        )
 
-    def _collect(self) -> None:
-        """Wait for some results, and sort them by where they are."""
+    def _collect_finished(self) -> None:
+        """Wait for some results. Queue the large ones by node, and fold the rest in the driver."""
         refs = list(self._unfinished)
         wanted = max(1, len(refs) // 4)
         ready, rest = ray.wait(refs, num_returns=wanted, timeout=_WAIT_SECONDS, fetch_local=False)
         if rest:
             ready += ray.wait(rest, num_returns=len(rest), timeout=0, fetch_local=False)[0]
-        locations, here = self._locate(ready), []
+        locations, in_driver = self._locate(ready), []
         for ref in ready:
             copies = [ref] * self._unfinished.pop(ref)
             location = locations.get(ref, {})
-            self._largest = max(self._largest, location.get("object_size") or 1)
+            self._largest_bytes = max(self._largest_bytes, location.get("object_size") or 1)
             fold = self._folds.pop(ref, None)
             if fold:
-                self._held -= fold[1] - 1
+                self._pending_count -= fold[1] - 1
             if nodes := location.get("node_ids"):
                 self._waiting[nodes[0]] += copies
                 self._in_round += 0 if fold else len(copies)
             else:
-                here += copies  # small, or an error, which this raises
-        self._fold_here(here)
+                in_driver += copies  # small, or an error, which `ray.get` then raises
+        self._fold_in_driver(in_driver)
 
     def _locate(self, refs: list[Any]) -> dict[Any, dict[str, Any]]:
-        """Where finished results are. Ray may learn a large one's node a moment after it ends.
+        """The locations of finished results. Ray may learn a large one's node a moment late.
 
         It never does if the node has died, or if Ray is set to send larger results to the driver.
-        So only one wait may be in vain.
+        So after one wait has timed out, later calls do not wait.
         """
         deadline = time.monotonic() + _LOCATION_SECONDS
         locations: dict[Any, dict[str, Any]] = get_local_object_locations(refs)
-        while self._awaits_locations and (late := [r for r in locations if _is_late(locations[r])]):
+        while self._wait_for_locations and (
+            late := [r for r in locations if _location_pending(locations[r])]
+        ):
             time.sleep(0.001)
             locations |= get_local_object_locations(late)
-            self._awaits_locations = time.monotonic() < deadline
+            self._wait_for_locations = time.monotonic() < deadline
         return locations
 
     def _fold_on_nodes(self, at_least: int) -> bool:
+        """Start a fold on each free node with `at_least` results. Return whether any started."""
         busy = collections.Counter(node for node, _ in self._folds.values())
         full = [
             node
@@ -151,11 +168,11 @@ class _Aggregation:
         return bool(full)
 
     def _fold_across_nodes(self) -> None:
-        """Go one level up the tree. Each node has one result, and no more can be drawn."""
+        """Go one level up the tree, once each node has one result and the round takes no more."""
         results = [(node, ref) for node, (ref,) in self._waiting.items()]
         self._waiting.clear()
         if len(results) <= _FAN_IN:
-            self._fold_here([ref for _, ref in results])
+            self._fold_in_driver([ref for _, ref in results])
             self._in_round = 0
             return
         for start in range(0, len(results), _FAN_IN):
@@ -163,16 +180,16 @@ class _Aggregation:
             self._start_fold(nodes[0], list(refs))
 
     def _start_fold(self, node: str, refs: list[Any]) -> None:
-        there = NodeAffinitySchedulingStrategy(node, soft=True)  # elsewhere, if the node has died
-        ref = self._task.options(scheduling_strategy=there).remote(*refs)
+        on_node = NodeAffinitySchedulingStrategy(node, soft=True)  # elsewhere, if the node has died
+        ref = self._task.options(scheduling_strategy=on_node).remote(*refs)
         self._folds[ref] = (node, len(refs))
         self._unfinished[ref] = 1
 
-    def _fold_here(self, refs: list[Any]) -> None:
+    def _fold_in_driver(self, refs: list[Any]) -> None:
         for value in ray.get(refs):
             first = self._total is _EMPTY
             self._total = copy.deepcopy(value) if first else self._combine(self._total, value)
-        self._held -= len(refs)
+        self._pending_count -= len(refs)
 
     @functools.cached_property
     def _cpus(self) -> dict[str, float]:
@@ -186,7 +203,7 @@ class _Aggregation:
     def _task(self) -> Any:
         combine = self._combine
 
-        def fold(first: Any, *rest: Any) -> Any:  # nested, so that workers need not import us
+        def fold(first: Any, *rest: Any) -> Any:  # nested, so workers need no import
             # The copy is writable, which an array in the object store is not.
             return functools.reduce(combine, rest, copy.deepcopy(first))
 
@@ -194,6 +211,6 @@ class _Aggregation:
         return ray.remote(num_cpus=0, max_retries=10)(fold)
 
 
-def _is_late(location: dict[str, Any]) -> bool:
+def _location_pending(location: dict[str, Any]) -> bool:
     known = location["node_ids"] or location.get("did_spill")
     return not known and (location["object_size"] or 0) > _SMALL_BYTES

@@ -17,9 +17,11 @@ def two_ray_nodes():
 
         sys.cluster = cluster = Cluster()
         small = {"num_cpus": 0, "object_store_memory": 200 << 20}
-        patient = {"idle_worker_killing_time_threshold_ms": 600_000}  # workers are slow to start
+        keep_workers = {
+            "idle_worker_killing_time_threshold_ms": 600_000
+        }  # workers are slow to start
         cluster.add_node(
-            resources={"a": 100}, include_dashboard=False, _system_config=patient, **small
+            resources={"a": 100}, include_dashboard=False, _system_config=keep_workers, **small
         )
         cluster.add_node(resources={"b": 100}, **small)
         return cluster.address

@@ -1,4 +1,4 @@
-"""Processes that play ranks, forked from one that has already imported torch."""
+"""A pool of rank processes for tests, forked from one that has already imported torch."""
 
 import itertools
 import multiprocessing
@@ -22,7 +22,7 @@ _context.set_forkserver_preload(
 
 
 class Process:
-    """Runs functions, one at a time."""
+    """A child process that runs the functions sent to it, one at a time."""
 
     def __init__(self, environment=()):
         self._pipe, theirs = _context.Pipe()
@@ -53,7 +53,7 @@ class Process:
 
 
 class Ranks:
-    """A layout such as "aab" gives each rank's pod. Processes are kept from test to test."""
+    """A pool of rank processes, reused between tests. A layout like "aab" gives each one's pod."""
 
     def __init__(self, environment=()):
         self._environment = environment

@@ -29,10 +29,10 @@ SHAPES = [(0,), (), (1,), (7,), (3, 5), (2, 3, 4), (65536,), (65537,), (311, 101
 
 
 def random_case(seed, size):
-    draw = random.Random(seed)
+    rng = random.Random(seed)
     kind = KINDS[seed % len(KINDS)]
     complexes = [torch.complex64] if kind in ("all_reduce", "broadcast", "all_gather") else []
-    dtype = draw.choice([*INTEGERS, *FLOATS, *complexes, torch.bool])
+    dtype = rng.choice([*INTEGERS, *FLOATS, *complexes, torch.bool])
     if dtype in INTEGERS:
         ops = ["SUM", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR"]
     elif dtype in FLOATS:
@@ -42,12 +42,12 @@ def random_case(seed, size):
     return {
         "kind": kind,
         "dtype": dtype,
-        "op": draw.choice(ops),
-        "shape": draw.choice(SHAPES),
-        "root": draw.randrange(size),
-        "rows": [[draw.randrange(3) for _ in range(size)] for _ in range(size)],
-        "strides": draw.choice(["dense", "dense", "gaps", "transposed"]),
-        "async_op": draw.random() < 0.3,
+        "op": rng.choice(ops),
+        "shape": rng.choice(SHAPES),
+        "root": rng.randrange(size),
+        "rows": [[rng.randrange(3) for _ in range(size)] for _ in range(size)],
+        "strides": rng.choice(["dense", "dense", "gaps", "transposed"]),
+        "async_op": rng.random() < 0.3,
     }
 
 
@@ -143,7 +143,7 @@ def test_every_rank_gets_the_same_bits_run_after_run(ranks, layout):
 
 
 @pytest.mark.parametrize("layout", ["aaa", "aba"])
-def test_calls_that_gloo_lacks_or_rarely_sees(ranks, layout):
+def test_uneven_in_place_sparse_and_inference_tensors_give_the_right_values(ranks, layout):
     def check(rank):
         parts = [torch.empty(each * 50_000) for each in range(3)]
         dist.all_gather(parts, torch.full((rank * 50_000,), float(rank)))

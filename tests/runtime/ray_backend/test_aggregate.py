@@ -14,7 +14,7 @@ import ray
 import kubecollective as kc
 from kubecollective_worker import aggregate
 
-LARGE = 20_000  # numbers: more than Ray keeps in the driver
+LARGE = 20_000  # elements, which is too large for Ray to send to the driver
 
 
 def one_hots(count, length=LARGE):
@@ -25,14 +25,14 @@ def one_hots(count, length=LARGE):
         return np.eye(1, length, index)[0]
 
     # Each takes a node's whole resource, so that a node needs only one worker for them.
-    makers = [one_hot.options(resources={node: 100}) for node in "ab"]
-    return (makers[index % 2].remote(index) for index in range(count))
+    producers = [one_hot.options(resources={node: 100}) for node in "ab"]
+    return (producers[index % 2].remote(index) for index in range(count))
 
 
 def test_small_large_and_repeated_inputs_count_once_each_over_many_rounds(driver):
     def run():
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(aggregate, "_ROUND", 40)
+            patch.setattr(aggregate, "_ROUND_INPUTS", 40)
             twice, small = ray.put(np.ones(LARGE)), ray.remote(num_cpus=0)(lambda: 10.0).remote()
             refs = itertools.chain([twice, small, twice], one_hots(150))
             return kc.aggregate(refs, operator.iadd, initial=100.0, max_pending=32)
@@ -40,28 +40,28 @@ def test_small_large_and_repeated_inputs_count_once_each_over_many_rounds(driver
     assert driver.call(run).tolist() == [113] * 150 + [112] * (LARGE - 150)
 
 
-def hiding_nodes(looks):
+def lookup_without_nodes(times):
     """Ray's lookup of locations, which omits each result's node the first few times."""
     real, seen = aggregate.get_local_object_locations, collections.Counter()
 
     def lookup(refs):
         seen.update(set(refs))
         return {
-            ref: location | {"node_ids": []} if seen[ref] <= looks else location
+            ref: location | {"node_ids": []} if seen[ref] <= times else location
             for ref, location in real(refs).items()
         }
 
     return lookup
 
 
-def test_large_inputs_are_folded_on_their_own_node_even_if_ray_names_it_late(driver):
+def test_large_inputs_are_folded_on_their_own_node_even_if_ray_reports_it_late(driver):
     def run():
         def node():
             return ray.get_runtime_context().get_node_id()
 
         @ray.remote(num_cpus=0)
         def make():
-            return {"home": node(), "ballast": np.zeros(LARGE), "moves": 0, "count": 1}
+            return {"home": node(), "padding": np.zeros(LARGE), "moves": 0, "count": 1}
 
         def combine(a, b):
             moves = sum(each["moves"] + (each["home"] != node()) for each in (a, b))
@@ -69,7 +69,7 @@ def test_large_inputs_are_folded_on_their_own_node_even_if_ray_names_it_late(dri
 
         refs = (make.options(resources={"ab"[i % 2]: 100}).remote() for i in range(100))
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(aggregate, "get_local_object_locations", hiding_nodes(looks=2))
+            patch.setattr(aggregate, "get_local_object_locations", lookup_without_nodes(times=2))
             return kc.aggregate(refs, combine)
 
     result = driver.call(run)
@@ -77,10 +77,12 @@ def test_large_inputs_are_folded_on_their_own_node_even_if_ray_names_it_late(dri
     assert result["moves"] <= 2  # one partial result from each node
 
 
-def test_large_inputs_whose_node_is_never_named_are_folded_in_the_driver(driver):
+def test_large_inputs_whose_node_is_never_reported_are_folded_in_the_driver(driver):
     def run():
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(aggregate, "get_local_object_locations", hiding_nodes(looks=math.inf))
+            patch.setattr(
+                aggregate, "get_local_object_locations", lookup_without_nodes(times=math.inf)
+            )
             return kc.aggregate(one_hots(40), operator.add)
 
     assert driver.call(run).tolist() == [1] * 40 + [0] * (LARGE - 40)
@@ -103,7 +105,7 @@ def test_a_worker_that_dies_in_the_middle_of_a_fold_changes_nothing(driver, tmp_
     assert (tmp_path / "died").exists()
 
 
-def test_the_iterable_is_held_back_and_the_driver_keeps_no_refs(driver):
+def test_the_iterable_is_consumed_lazily_and_the_driver_keeps_no_refs(driver):
     def run():
         seen = collections.Counter()
         one = ray.remote(num_cpus=0, resources={"a": 100})(lambda: 1)
@@ -113,8 +115,8 @@ def test_the_iterable_is_held_back_and_the_driver_keeps_no_refs(driver):
 
         def inputs():
             before = references()
-            for drawn in range(600):
-                seen["ahead"] = max(seen["ahead"], drawn - seen["folded"])
+            for taken in range(600):
+                seen["ahead"] = max(seen["ahead"], taken - seen["folded"])
                 seen["references"] = max(seen["references"], references() - before)
                 yield one.remote()
 

@@ -1,4 +1,4 @@
-"""Disagreement, death, severing and a full /dev/shm are errors, never garbage or a long wait."""
+"""Mismatched calls, deaths, aborts and a full /dev/shm raise, and never corrupt data or hang."""
 
 import os
 import subprocess
@@ -14,7 +14,7 @@ from hack import syscalls
 from kubecollective_worker import ray_backend
 from tests.runtime.ray_backend.ranks import Ranks, error_of, join, leave, until
 
-FOREVER = 600  # longer than any test waits for an answer, so a timeout cannot pass for a verdict
+FOREVER = 600  # longer than any test waits, so a timeout cannot be mistaken for detection
 
 
 def total(rank):
@@ -31,7 +31,7 @@ def entered(count):
     return lambda: all(pair[0] == count for pair in ray_backend.progress().values())
 
 
-ODD_CALLS = {
+MISMATCHED_CALLS = {
     "all_reduce(MAX, 4 x float32)": lambda t: dist.all_reduce(t, dist.ReduceOp.MAX),
     "all_reduce(SUM, 4 x int32)": lambda t: dist.all_reduce(t.int()),
     "all_reduce(SUM, 5 x float32)": lambda t: dist.all_reduce(torch.ones(5)),
@@ -46,16 +46,19 @@ ODD_CALLS = {
 
 
 @pytest.mark.parametrize("layout", ["aaaa", "aabb", "aabc"])
-def test_ranks_that_disagree_all_hear_who_called_what_and_can_go_on(ranks, layout):
-    def disagree(rank, odd):
+def test_mismatched_calls_are_named_on_every_rank_and_leave_the_group_usable(ranks, layout):
+    def disagree(rank, mismatched):
         tensor = torch.ones(4)
-        message = error_of(ODD_CALLS[odd] if rank == 3 else dist.all_reduce, tensor)
+        message = error_of(MISMATCHED_CALLS[mismatched] if rank == 3 else dist.all_reduce, tensor)
         return message, tensor.tolist()
 
     ranks.form(layout)
-    for odd in ODD_CALLS:
-        for message, values in ranks.each(disagree, odd):
-            assert f"ranks 0-2 called all_reduce(SUM, 4 x float32); rank 3 called {odd}" in message
+    for mismatched in MISMATCHED_CALLS:
+        for message, values in ranks.each(disagree, mismatched):
+            assert (
+                f"ranks 0-2 called all_reduce(SUM, 4 x float32); rank 3 called {mismatched}"
+                in message
+            )
             assert values == [1, 1, 1, 1]
         assert ranks.each(total) == [4] * 4
 
@@ -78,38 +81,38 @@ def test_sizes_that_do_not_match_are_named(ranks, layout):
     assert "rank 1 sent 2 x float32, but rank 2 expected 2 x int32" in received
 
 
-@pytest.mark.parametrize(("layout", "victim"), [("aaa", 0), ("aabb", 3), ("aabb", 2)])
-def test_a_killed_rank_frees_the_others_which_can_form_again(ranks, layout, victim):
+@pytest.mark.parametrize(("layout", "killed"), [("aaa", 0), ("aabb", 3), ("aabb", 2)])
+def test_killing_a_rank_unblocks_the_others_which_can_form_again(ranks, layout, killed):
     def fork_a_child(rank):  # as a DataLoader does; it must not keep the rank's sockets open
         if not (child := os.fork()):
             time.sleep(FOREVER)
         return child
 
     ranks.form(layout, timeout=FOREVER)
-    (child,) = ranks.each(fork_a_child, only=[victim])
-    survivors = [rank for rank in range(len(layout)) if rank != victim]
+    (child,) = ranks.each(fork_a_child, only=[killed])
+    survivors = [rank for rank in range(len(layout)) if rank != killed]
     try:
         for rank in survivors[1:]:
             ranks[rank].start(total_error, rank)
-        ranks[survivors[0]].start(lambda: error_of(dist.recv, torch.empty(1), victim))
-        os.kill(ranks[victim].process.pid, 9)
+        ranks[survivors[0]].start(lambda: error_of(dist.recv, torch.empty(1), killed))
+        os.kill(ranks[killed].process.pid, 9)
         for rank in survivors:
-            assert f"peer is gone: rank {victim} died" in ranks[rank].result()
+            assert f"peer is gone: rank {killed} died" in ranks[rank].result()
     finally:
         os.kill(child, 9)
-    ranks[victim].kill()
+    ranks[killed].kill()
     assert ranks.run(layout, total) == [len(layout)] * len(layout)
 
 
 @pytest.mark.parametrize("layout", ["aaa", "aab"])
-def test_severing_frees_the_blocked_rank_and_its_peers(ranks, layout):
-    def sever_when_blocked(rank):
+def test_an_abort_unblocks_the_rank_and_its_peers(ranks, layout):
+    def abort_when_blocked(rank):
         seen = []
 
         def watch():
             until(entered(2))
             seen.extend(ray_backend.progress().values())
-            ray_backend.sever()
+            ray_backend.abort()
 
         threading.Thread(target=watch).start()
         return total_error(rank), total_error(rank), seen
@@ -117,28 +120,28 @@ def test_severing_frees_the_blocked_rank_and_its_peers(ranks, layout):
     ranks.form(layout, timeout=FOREVER)
     ranks.each(total)
     ranks[2].start(total_error, 2)
-    ((blocked, later, seen),) = ranks.each(sever_when_blocked, only=[0])
+    ((blocked, later, seen),) = ranks.each(abort_when_blocked, only=[0])
     assert "peer is gone" in blocked and "peer is gone" in later
     assert seen == [(2, 1)]
-    assert "peer is gone: rank 0 was severed" in ranks[2].result()
+    assert "peer is gone: rank 0 was aborted" in ranks[2].result()
     assert "peer is gone" in ranks[1].call(total_error, 1)
 
 
 def test_a_timeout_names_the_absent_rank_and_waiting_for_it_costs_little(ranks):
-    def wait_in_vain(rank):
+    def time_out(rank):
         dist.group.WORLD.set_timeout(timedelta(seconds=1 if rank == 0 else FOREVER))
         before = time.process_time()
         return total_error(rank), time.process_time() - before
 
     ranks.form("aaa")
-    (first, used), (second, _) = ranks.each(wait_in_vain, only=[0, 2])
+    (first, used), (second, _) = ranks.each(time_out, only=[0, 2])
     assert "waited in collective 1 for rank 1, which did not enter it" in first
     assert "peer is gone" not in first and "peer is gone" in second
     assert used < 0.25
 
 
-def test_ranks_that_leave_first_fail_nobody_who_does_not_need_them(ranks):
-    def talk(rank):
+def test_ranks_can_still_send_and_receive_after_their_leaders_leave(ranks):
+    def send_and_receive(rank):
         tensor = torch.full((700_000,), float(rank))
         if rank == 1:
             dist.send(tensor, 3)
@@ -149,7 +152,7 @@ def test_ranks_that_leave_first_fail_nobody_who_does_not_need_them(ranks):
 
     ranks.run("aabb", total)
     ranks.each(leave, only=[0, 2])  # the leaders
-    assert ranks.each(talk, only=[1, 3]) == [1, 1]
+    assert ranks.each(send_and_receive, only=[1, 3]) == [1, 1]
     assert "left the group" in ranks[3].call(total_error, 3)
 
 
@@ -157,7 +160,7 @@ def test_the_error_reaches_the_caller_through_ddp(ranks):
     def step(rank):
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
         loss = model(torch.ones(2)).sum()
-        return error_of(loss.backward) if rank == 0 else ray_backend.sever()
+        return error_of(loss.backward) if rank == 0 else ray_backend.abort()
 
     assert "peer is gone: rank 1" in ranks.run("aa", step)[0]
 
@@ -172,7 +175,7 @@ def test_a_full_dev_shm_is_an_error_and_no_memory_outlives_a_group(two_ray_nodes
         import ctypes
 
         with open(f"/proc/{pid}/ns/mnt") as namespace:
-            syscalls.unshare(0x200)  # CLONE_FS, without which a process with threads cannot
+            syscalls.unshare(0x200)  # CLONE_FS, which setns needs in a process with threads
             assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
 
     def used():

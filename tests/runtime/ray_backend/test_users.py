@@ -1,4 +1,4 @@
-"""What is built on a backend works on ours: DDP, FSDP, ray.util.collective and torch's tests."""
+"""DDP, FSDP, ray.util.collective and torch's own tests work on the ray backend."""
 
 import subprocess
 import sys

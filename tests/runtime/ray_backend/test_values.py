@@ -54,7 +54,7 @@ def test_a_named_op_reduces_every_leaf_and_keeps_its_type(on_three_ranks):
     on_three_ranks(check)
 
 
-def test_any_picklable_value_travels_and_a_function_combines_in_rank_order(on_three_ranks):
+def test_any_picklable_value_can_be_sent_and_a_function_combines_in_rank_order(on_three_ranks):
     def check(rank):
         @dataclasses.dataclass
         class Report:

@@ -3,7 +3,7 @@
     python -m hack.isolated python -m tests.runtime.ray_backend.torch_suite [PATTERN]
 
 The suite is imported as if for Gloo, so that it selects every test that Gloo gets, and is then
-pointed at ours. A test that fails is run on Gloo too. It counts against us if it passes there.
+pointed at ours. A test that fails is run on Gloo too, and counts only if it passes there.
 """
 
 import argparse

@@ -19,13 +19,13 @@ class Ray(Backend):
         self, options: GroupOptions, on_abort: Callable[[Callable[[], None]], None]
     ) -> Any:
         group = ray_backend.create(options.store, options.rank, options.size, options.timeout)
-        on_abort(lambda: ray_backend.sever(group))
+        on_abort(lambda: ray_backend.abort(group))
         return group
 
     def abort_named_groups(self) -> None:
         for group in named_groups().values():
             if group.name() == self.name:
-                ray_backend.sever(group)
+                ray_backend.abort(group)
 
     def counts(self) -> Mapping[Hashable, Counts]:
         return {name: Counts(*counts) for name, counts in ray_backend.progress().items()}

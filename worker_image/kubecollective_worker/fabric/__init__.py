@@ -1,1 +1,1 @@
-"""Measures the network between the pods of a role, and finds the node that slows it."""
+"""Measures the network between the pods of a role, and finds a node that is slow."""

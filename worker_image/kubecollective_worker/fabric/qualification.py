@@ -10,11 +10,11 @@ from kubecollective_worker.fabric.findings import SlowNode
 
 
 def qualify(
-    info: RankInfo, group: Any, device: Any, pod_nodes: Sequence[str], least: int
+    info: RankInfo, group: Any, device: Any, pod_nodes: Sequence[str], min_bandwidth: int
 ) -> tuple[int, SlowNode | None]:
-    """The bus bandwidth, and if that is below `least`, the node that stands out."""
-    from kubecollective_worker.fabric.measuring import Fabric
+    """Measure the bus bandwidth. If it is below `min_bandwidth`, also look for a slow node."""
+    from kubecollective_worker.fabric.measuring import FabricBenchmark
 
-    fabric = Fabric(info, group, device)
+    fabric = FabricBenchmark(info, group, device)
     bandwidth = fabric.time_all_reduce(fabric.large_bytes).bus_bandwidth
-    return bandwidth, fabric.survey(pod_nodes).slow if bandwidth < least else None
+    return bandwidth, fabric.survey(pod_nodes).slow if bandwidth < min_bandwidth else None

@@ -1,7 +1,7 @@
-"""Which pairs to measure, and which node they accuse. All of it is pure.
+"""Chooses the pairs of nodes to measure, and finds the slow node from the results. No I/O.
 
 A slow node makes every pair that it is in slow, and a healthy one has at least one fast pair. So
-two partners for each node are enough, and a ring gives everybody two in at most three rounds,
+two partners for each node are enough, and a ring gives every node two in at most three rounds,
 however many nodes there are.
 """
 
@@ -14,16 +14,18 @@ from dataclasses import dataclass
 Pair = tuple[int, int]
 Speeds = Mapping[Pair, float]
 
-#: Up to so many nodes, every pair is measured, which fills the whole matrix.
+#: With up to this many nodes, every pair is measured, which fills the whole matrix.
 ALL_PAIRS_UP_TO = 8
-#: A node stands out if even its best pair is below this share of the others' median.
+#: A node is slow if even its best pair is below this fraction of the others' median.
 SLOW_SHARE = 0.6
-#: Of each pair. Noise slows a trial now and then, which alone would accuse a node, or hide one.
+#: Trials of each pair. With one, noise could make a healthy node look slow, or hide a slow one.
 TRIALS = 3
 
 
 @dataclass(frozen=True)
-class Suspect:
+class Outlier:
+    """A node, by index, that is much slower than the others."""
+
     index: int
     #: In bytes per second: its best pair, and the median of the pairs without it.
     best: float
@@ -42,10 +44,10 @@ def rounds(count: int) -> list[list[Pair]]:
     return [found for found in by_sum if found]
 
 
-def slowest(trials: Mapping[Pair, Sequence[float]]) -> Suspect | None:
-    """The node that stands out, if any. With two nodes, nothing tells which one is at fault.
+def slowest(trials: Mapping[Pair, Sequence[float]]) -> Outlier | None:
+    """The slow node, if there is one. With only two nodes, nothing tells which is at fault.
 
-    Its best trial is held against the others' median one, so no lucky trial of theirs accuses it.
+    Its best trial is compared with the others' median, so one fast trial of theirs cannot flag it.
     """
     best: dict[int, float] = {}
     for pair, speeds in trials.items():
@@ -55,12 +57,12 @@ def slowest(trials: Mapping[Pair, Sequence[float]]) -> Suspect | None:
         return None
     index = min(best, key=best.__getitem__)
     usual = statistics.median(s for pair in trials if index not in pair for s in trials[pair])
-    return Suspect(index, best[index], usual) if best[index] < SLOW_SHARE * usual else None
+    return Outlier(index, best[index], usual) if best[index] < SLOW_SHARE * usual else None
 
 
 def search(
     count: int, measure: Callable[[Sequence[Pair]], Speeds]
-) -> tuple[Speeds, Suspect | None]:
+) -> tuple[Speeds, Outlier | None]:
     """The best speed of each pair, and the slow node. `measure` runs one round."""
     trials: dict[Pair, list[float]] = {}
     for _ in range(TRIALS):

@@ -1,16 +1,26 @@
 """The `ray` backend of torch.distributed: shared memory inside a pod, Ray between pods.
 
-From the top down:
+A "pod" here is any set of ranks that can share memory. Its lowest rank is its "leader".
 
-    process_group   what torch calls
-    calls           turns tensors into headers and raw memory
-    work            keeps asynchronous calls in order
-    collectives     each collective, as an agreement and then steps on two levels
-    pod             the lower level: ranks that share memory
-    leaders         the upper level: a tree and a ring over one rank of each pod
-    postman         tagged messages between any two ranks, and news of those that left
-    gateway, relay  the way out of a pod, and the way in
-    rendezvous      builds all that
+A collective goes down through these modules:
+
+    process_group      the `ProcessGroup` that torch calls
+    work               its `Work` handles, and the queue that orders asynchronous collectives
+    operations         validates the tensors, and gets their raw memory from `staging`
+    collectives        each algorithm: check that ranks agree (`agreement`), then move the data
+    intra_pod          the steps inside a pod, through shared memory (`segment`, `semaphore`)
+    inter_pod          the steps between leaders, over a tree or a ring, as messages
+
+A message, from `send` or from `inter_pod`, goes through these:
+
+    transport          matches sends with receives, between any two ranks
+    ipc                carries chunks between the processes of one pod
+    gateway            a thread in the leader, which sends chunks to other pods through Ray
+    relay              a Ray actor in each pod, which receives them
+
+`rendezvous` builds all of this when a group forms, with `descriptor_server`. `layout` says which
+ranks share a pod, and `group_state` which have exited. `ray_collective` adapts the backend to
+`ray.util.collective`.
 
 Importing this package imports neither torch nor Ray. A relay runs without torch, and a group
 that fits in one pod runs without Ray.
@@ -26,7 +36,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .process_group import RayProcessGroup
 
-__all__ = ["create", "progress", "register", "sever"]
+__all__ = ["abort", "create", "progress", "register"]
 
 
 def register() -> None:
@@ -44,13 +54,13 @@ def register() -> None:
 def create(store: Any, rank: int, world_size: int, timeout: timedelta) -> RayProcessGroup:
     """Form a group with the other ranks that call this with the same c10d store."""
     from .process_group import RayProcessGroup
-    from .rendezvous import join, swap_through
+    from .rendezvous import join, store_exchange
 
-    swap = swap_through(store, rank, world_size, timeout)
-    return RayProcessGroup(store, join(swap, rank, timeout.total_seconds()))
+    exchange = store_exchange(store, rank, world_size, timeout)
+    return RayProcessGroup(store, join(exchange, rank, timeout.total_seconds()))
 
 
-def sever(group: RayProcessGroup | None = None) -> None:
+def abort(group: RayProcessGroup | None = None) -> None:
     """Make every blocked and later operation of `group`, or of all groups, raise. Thread-safe."""
     for each in _live_groups() if group is None else [group]:
         each.abort()

@@ -1,23 +1,25 @@
-"""What each rank believes that a collective is, and what to say when they differ.
+"""Detects and reports ranks that call different collectives, or the same with other arguments.
 
-Every collective starts with the same steps whatever its kind and size, and those steps compare
-headers. So ranks that disagree find out together, before any tensor changes, and stay in step.
+A header describes a call, such as "all_reduce(SUM, 4 x float32)". Every collective starts with the
+same steps whatever its kind and size, and those steps compare headers. So ranks that disagree find
+out together, before any tensor changes, and stay in step.
 """
 
 import functools
 import hashlib
 from collections.abc import Mapping, Sequence
 
-from .roster import name_ranks
+from .group_state import name_ranks
 from .segment import HEADER_BYTES
 
 
 class Disagreement(RuntimeError):
-    """Raised on every rank. The group can still be used."""
+    """The ranks made mismatched calls. It is raised on all, and the group can still be used."""
 
 
 @functools.lru_cache(maxsize=1024)
 def header(call: str) -> bytes:
+    """Encode a call's description in `HEADER_BYTES`. A longer one ends in a digest."""
     encoded = call.encode()
     if len(encoded) > HEADER_BYTES:
         suffix = f"... (digest {hashlib.sha256(encoded).hexdigest()[:16]})".encode()
@@ -26,12 +28,13 @@ def header(call: str) -> bytes:
 
 
 def describe(count: int | Sequence[int], dtype: object) -> str:
+    """Format element counts and a dtype, as in "4 x float32"."""
     if not isinstance(count, int) and len(set(count)) == 1:
         count = count[0]
     return f"{count} x {str(dtype).removeprefix('torch.')}"
 
 
-def callers(ranks: Sequence[int], headers: Sequence[bytes]) -> dict[bytes, list[int]]:
+def ranks_by_header(ranks: Sequence[int], headers: Sequence[bytes]) -> dict[bytes, list[int]]:
     found: dict[bytes, list[int]] = {}
     for rank, each in zip(ranks, headers, strict=True):
         found.setdefault(each.rstrip(), []).append(rank)
@@ -39,18 +42,21 @@ def callers(ranks: Sequence[int], headers: Sequence[bytes]) -> dict[bytes, list[
 
 
 def disagreement(subject: str, calls: Mapping[bytes, Sequence[int]]) -> Disagreement:
-    said = "; ".join(
+    details = "; ".join(
         f"{name_ranks(ranks)} called {call.decode(errors='replace')}"
         for call, ranks in sorted(calls.items(), key=lambda item: min(item[1]))
     )
     return Disagreement(
-        f"Ranks disagree on {subject}: {said}. "
+        f"Ranks disagree on {subject}: {details}. "
         "Every rank must make the same calls in the same order."
     )
 
 
 def check_sizes(number: int, sizes: Sequence[tuple[Sequence[int], Sequence[int]]]) -> None:
-    """`sizes[rank]` has the bytes that the rank sends to each rank, and expects from each."""
+    """Raise unless each rank sends what its peer expects in collective `number`.
+
+    `sizes[rank]` has the bytes that the rank sends to each rank, and expects from each.
+    """
     for source, (sent, _) in enumerate(sizes):
         for destination, (_, expected) in enumerate(sizes):
             if sent[destination] != expected[source]:

@@ -1,7 +1,7 @@
-"""What C++ finds when it asks one of our groups for the backend of a device.
+"""The c10d `Backend` that C++ gets when it asks a `RayProcessGroup` for a device's backend.
 
 torch calls a group's own methods for nearly everything, but its hooks and the `torch.ops.c10d`
-operators go to a registered `Backend`. This one hands every collective back to the group.
+operators go to a registered `Backend`. This one forwards every collective to the group.
 """
 
 import weakref

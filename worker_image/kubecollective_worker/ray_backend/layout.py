@@ -4,7 +4,10 @@ from collections.abc import Sequence
 
 
 class Layout:
-    """Pods are in the order of their lowest ranks, and that rank is the pod's leader."""
+    """The ranks grouped into pods by locality, as seen from `rank`.
+
+    Pods are in the order of their lowest ranks, and that rank is the pod's leader.
+    """
 
     def __init__(self, localities: Sequence[str], rank: int) -> None:
         members: dict[str, list[int]] = {}
@@ -15,6 +18,6 @@ class Layout:
         self.world_size = len(localities)
         self.rank = rank
         self.pod = self.pod_of[rank]
-        self.neighbours = self.pods[self.pod]  # this rank included
-        self.index = self.neighbours.index(rank)
-        self.relayed = len(self.pods) > 1
+        self.pod_ranks = self.pods[self.pod]  # the ranks of this pod, this one included
+        self.index = self.pod_ranks.index(rank)  # in the pod; 0 for the leader
+        self.multi_pod = len(self.pods) > 1

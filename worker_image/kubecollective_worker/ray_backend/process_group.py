@@ -15,13 +15,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from . import calls, device_backend
+from . import device_backend, operations
 from .agreement import Disagreement, describe, header
-from .postman import Receipt
-from .rendezvous import Membership
+from .rendezvous import GroupComponents
 from .segment import BROKEN, COMPLETED, DESTROYED, ENTERED
-from .staging import Stage
-from .work import Sequencer, Work
+from .staging import TensorStaging
+from .transport import RecvRequest
+from .work import CollectiveQueue, Work
 
 LIVE_GROUPS: list["RayProcessGroup"] = []
 
@@ -32,7 +32,7 @@ _Method = Callable[..., Work]
 
 
 def _overloaded(options: type) -> Callable[[_Method], _Method]:
-    """Let torch's own binding turn its short forms, like `allreduce(tensor)`, into the full one."""
+    """Support a method's short overloads, like `allreduce(tensor)`, through torch's binding."""
 
     def decorate(method: _Method) -> _Method:
         @functools.wraps(method)
@@ -47,120 +47,138 @@ def _overloaded(options: type) -> Callable[[_Method], _Method]:
 
 
 class RayProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
-    def __init__(self, store: Any, membership: Membership) -> None:
-        super().__init__(membership.layout.rank, membership.layout.world_size)
+    def __init__(self, store: Any, components: GroupComponents) -> None:
+        super().__init__(components.layout.rank, components.layout.world_size)
         self._store = store
-        self._membership: Membership | None = membership
-        self._layout = membership.layout
-        self._roster = membership.roster
-        self._timeout = membership.roster.timeout
-        self._sequencer = Sequencer()
+        self._components: GroupComponents | None = components
+        self._layout = components.layout
+        self._state = components.state
+        self._timeout = components.state.timeout
+        self._pending = CollectiveQueue()
         self._name = next(_names)
         self._description = "undefined"
         self._device_backend = device_backend.attach(self)
         LIVE_GROUPS.append(self)
-        # Again for each group, so that it runs before the exit handler of a Ray imported since.
-        atexit.unregister(_leave_all)
-        atexit.register(_leave_all)
+        # Re-register each time, so that it runs before the exit handler of a Ray imported since.
+        atexit.unregister(_shut_down_all)
+        atexit.register(_shut_down_all)
 
     # Collectives
 
     @_overloaded(c10d.AllreduceOptions)
     def allreduce(self, tensors: Any, opts: Any) -> Work:
-        tensor = _one(tensors)
-        return self._call("all_reduce", opts, tensors, calls.reduce, tensor, opts.reduceOp.op, None)
+        tensor = _single(tensors)
+        return self._call(
+            "all_reduce", opts, tensors, operations.reduce, tensor, opts.reduceOp.op, None
+        )
 
     @_overloaded(c10d.AllreduceCoalescedOptions)
     def allreduce_coalesced(self, tensors: Any, opts: Any) -> Work:
         op = opts.reduceOp.op
-        return self._call("all_reduce", opts, tensors, calls.all_reduce_many, tensors, op)
+        return self._call("all_reduce", opts, tensors, operations.all_reduce_coalesced, tensors, op)
 
     @_overloaded(c10d.ReduceOptions)
     def reduce(self, tensors: Any, opts: Any) -> Work:
-        args = (_one(tensors), opts.reduceOp.op, opts.rootRank)
-        return self._call("reduce", opts, tensors, calls.reduce, *args)
+        args = (_single(tensors), opts.reduceOp.op, opts.rootRank)
+        return self._call("reduce", opts, tensors, operations.reduce, *args)
 
     @_overloaded(c10d.BroadcastOptions)
     def broadcast(self, tensors: Any, opts: Any) -> Work:
-        return self._call("broadcast", opts, tensors, calls.broadcast, _one(tensors), opts.rootRank)
+        return self._call(
+            "broadcast", opts, tensors, operations.broadcast, _single(tensors), opts.rootRank
+        )
 
     @_overloaded(c10d.AllgatherOptions)
     def allgather(self, outputs: Any, inputs: Any, opts: Any) -> Work:
-        outputs = _one(outputs)
-        return self._call("all_gather", opts, outputs, calls.all_gather, outputs, _one(inputs))
+        outputs = _single(outputs)
+        return self._call(
+            "all_gather", opts, outputs, operations.all_gather, outputs, _single(inputs)
+        )
 
     def all_gather_single(self, output: Any, tensor: Any, opts: Any = None) -> Work:
-        return self._call("all_gather", opts, [output], calls.all_gather, output, tensor)
+        return self._call("all_gather", opts, [output], operations.all_gather, output, tensor)
 
     def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
-        args = (calls.all_gather, outputs, inputs)
-        return self._call("all_gather", opts, outputs, calls.several, *args)
+        args = (operations.all_gather, outputs, inputs)
+        return self._call("all_gather", opts, outputs, operations.coalesced, *args)
 
     def allgather_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
-        args = (calls.all_gather, zip(*outputs, strict=True), inputs)
-        return self._call("all_gather", opts, [*itertools.chain(*outputs)], calls.several, *args)
+        args = (operations.all_gather, zip(*outputs, strict=True), inputs)
+        return self._call(
+            "all_gather", opts, [*itertools.chain(*outputs)], operations.coalesced, *args
+        )
 
     @_overloaded(c10d.ReduceScatterOptions)
     def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any) -> Work:
-        args = (calls.reduce_scatter, outputs, inputs, [opts.reduceOp.op] * len(outputs))
+        args = (operations.reduce_scatter, outputs, inputs, [opts.reduceOp.op] * len(outputs))
         if len(outputs) == len(inputs) == 1:
             return self.reduce_scatter_single(outputs[0], inputs[0], opts)
-        return self._call("reduce_scatter", opts, outputs, calls.several, *args)
+        return self._call("reduce_scatter", opts, outputs, operations.coalesced, *args)
 
     def reduce_scatter_single(self, output: Any, tensor: Any, opts: Any = None) -> Work:
         args = (output, tensor, _op(opts))
-        return self._call("reduce_scatter", opts, [output], calls.reduce_scatter, *args)
+        return self._call("reduce_scatter", opts, [output], operations.reduce_scatter, *args)
 
     def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
-        args = (calls.reduce_scatter, outputs, inputs, [_op(opts)] * len(outputs))
-        return self._call("reduce_scatter", opts, outputs, calls.several, *args)
+        args = (operations.reduce_scatter, outputs, inputs, [_op(opts)] * len(outputs))
+        return self._call("reduce_scatter", opts, outputs, operations.coalesced, *args)
 
     @_overloaded(c10d.GatherOptions)
     def gather(self, outputs: Any, inputs: Any, opts: Any) -> Work:
         outputs = outputs[0] if outputs else []
-        args = (outputs, _one(inputs), opts.rootRank)
-        return self._call("gather", opts, outputs, calls.gather, *args)
+        args = (outputs, _single(inputs), opts.rootRank)
+        return self._call("gather", opts, outputs, operations.gather, *args)
 
     def gather_single(self, output: Any, tensor: Any, opts: Any) -> Work:
-        return self._call("gather", opts, [output], calls.gather, output, tensor, opts.rootRank)
+        return self._call(
+            "gather", opts, [output], operations.gather, output, tensor, opts.rootRank
+        )
 
     @_overloaded(c10d.ScatterOptions)
     def scatter(self, outputs: Any, inputs: Any, opts: Any) -> Work:
-        args = (_one(outputs), inputs[0] if inputs else [], opts.rootRank)
-        return self._call("scatter", opts, outputs, calls.scatter, *args)
+        args = (_single(outputs), inputs[0] if inputs else [], opts.rootRank)
+        return self._call("scatter", opts, outputs, operations.scatter, *args)
 
     def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
-        return self._call("all_to_all", opts, outputs, calls.all_to_all, outputs, inputs)
+        return self._call("all_to_all", opts, outputs, operations.all_to_all, outputs, inputs)
 
     def all_to_all_single(
         self, output: Any, tensor: Any, output_rows: Any, input_rows: Any, opts: Any = None
     ) -> Work:
         args = (output, tensor, output_rows, input_rows)
-        return self._call("all_to_all", opts, [output], calls.all_to_all_single, *args)
+        return self._call("all_to_all", opts, [output], operations.all_to_all_single, *args)
 
     @_overloaded(c10d.BarrierOptions)
     def barrier(self, opts: Any) -> Work:
-        return self._call("barrier", opts, [], calls.barrier)
+        return self._call("barrier", opts, [], operations.barrier)
 
-    # What earlier versions of torch call them
+    # Their names in earlier versions of torch
     _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     _reduce_scatter_base = reduce_scatter_single
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
-    # Messages
+    # Point-to-point
 
     def send(self, tensors: Any, destination: int, tag: Hashable = 0) -> Work:
-        tensor, stage, postman = _one(tensors), Stage(), self._member().postman
+        tensor, staging, transport = (
+            _single(tensors),
+            TensorStaging(),
+            self._usable_components().transport,
+        )
         self._check_peer(destination)
         with _profiled("send", tensors):
-            data = stage.memory(tensor, write=False)
-            postman.send(destination, tag, data, describe(tensor.numel(), tensor.dtype))
+            data = staging.memory(tensor, write=False)
+            transport.send(destination, tag, data, describe(tensor.numel(), tensor.dtype))
         return Work(tensors).finish()
 
     def recv(self, tensors: Any, source: int | None, tag: Hashable = 0) -> Work:
-        tensor, stage, postman = _one(tensors), Stage(), self._member().postman
+        tensor, staging, transport = (
+            _single(tensors),
+            TensorStaging(),
+            self._usable_components().transport,
+        )
         if source is not None:
             self._check_peer(source)
         sender = "any rank" if source is None else f"rank {source}"
@@ -168,15 +186,15 @@ class RayProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         def wait(work: Work, seconds: float | None) -> None:
             if not work.done.wait(seconds := seconds or self._timeout):
                 waited = f"rank {self.rank()} waited for a message from {sender}"
-                postman.leave(BROKEN, f"Timed out after {seconds:g} s: {waited}.")
+                transport.leave(BROKEN, f"Timed out after {seconds:g} s: {waited}.")
                 work.done.wait()
 
-        def arrived(receipt: Receipt) -> None:
+        def on_received(request: RecvRequest) -> None:
             try:
-                if receipt.error:
-                    raise receipt.error
-                stage.commit()
-                work.source = receipt.source or 0
+                if request.error:
+                    raise request.error
+                staging.commit()
+                work.source = request.source or 0
             except Exception as error:
                 work.finish(error)
             else:
@@ -184,9 +202,12 @@ class RayProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
         work = Work(tensors, wait)
         with _profiled("recv" if source is not None else "recvAnySource", tensors):
-            _await_device(tensors)
-            into, content = stage.memory(tensor, read=False), describe(tensor.numel(), tensor.dtype)
-            postman.expect(Receipt(source, tag, into, content, arrived))
+            _synchronize_streams(tensors)
+            into, content = (
+                staging.memory(tensor, read=False),
+                describe(tensor.numel(), tensor.dtype),
+            )
+            transport.post_recv(RecvRequest(source, tag, into, content, on_received))
         return work
 
     def recv_anysource(self, tensors: Any, tag: Hashable = 0) -> Work:
@@ -195,7 +216,7 @@ class RayProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
-        """A barrier in which rank 0 names the ranks that did not come, in the words of Gloo's."""
+        """A barrier in which rank 0 names the ranks that did not arrive, with Gloo's messages."""
         seconds = self._timeout if timeout is None else timeout.total_seconds()
         token, tag = [torch.empty(0, device="cpu")], "monitored barrier"
         if self.rank():
@@ -220,7 +241,7 @@ class RayProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             reason = f"[Rank 0]: {who} failed to pass monitoredBarrier in {seconds * 1000:.0f} ms"
             if seconds <= 0:
                 reason = "Rank 0 timed out in monitoredBarrier: give a timeout above 0."
-            self._member().postman.leave(BROKEN, reason)
+            self._usable_components().transport.leave(BROKEN, reason)
             raise RuntimeError(reason)
         for rank in works:
             self.send(token, rank, tag)
@@ -228,27 +249,27 @@ class RayProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     # Life cycle
 
     def progress(self) -> tuple[int, int]:
-        completed = self._roster.completed  # first, so that it is never the greater
-        return self._roster.entered, completed
+        completed = self._state.completed  # read first, so that it never exceeds `entered`
+        return self._state.entered, completed
 
     def abort(self) -> None:
-        if membership := self._membership:
-            reason = f"The group was severed on rank {self.rank()}, as it is when a peer is gone."
-            membership.postman.leave(BROKEN, reason)
+        if components := self._components:
+            reason = f"The group was aborted on rank {self.rank()}, as happens when a peer is gone."
+            components.transport.leave(BROKEN, reason)
 
     def shutdown(self) -> None:
-        """Finish the queued collectives, leave, and let go of the shared memory."""
-        self._sequencer.close()
-        membership, self._membership = self._membership, None
-        if membership:
-            membership.postman.leave(DESTROYED, "The group has been destroyed.")
-            membership.postman.join()
+        """Finish the queued collectives, leave the group, and release the shared memory."""
+        self._pending.close()
+        components, self._components = self._components, None
+        if components:
+            components.transport.leave(DESTROYED, "The group has been destroyed.")
+            components.transport.join()
             LIVE_GROUPS.remove(self)
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._timeout = self._roster.timeout = timeout.total_seconds()
+        self._timeout = self._state.timeout = timeout.total_seconds()
 
-    # What a ProcessGroup otherwise asks of the C++ backends registered with it
+    # Methods that a ProcessGroup normally delegates to its registered C++ backends
 
     supports_coalescing = supports_splitting = False
     _device_types = (torch.device("cpu"), torch.device("cuda"))
@@ -279,22 +300,22 @@ class RayProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._store
 
     def _get_sequence_number_for_group(self) -> int:
-        return self._roster.entered
+        return self._state.entered
 
     def _set_sequence_number_for_group(self) -> None:
-        """Every rank counts from 0."""
+        """Nothing to do: every rank counts from 0."""
 
     def eager_connect_single_device(self, device: Any) -> None:
-        """A group is connected from the start."""
+        """Nothing to do: a group is connected from the start."""
 
     def _start_coalescing(self, device: Any) -> None:
-        """Calls run as they come."""
+        """Nothing to do: calls are not batched."""
 
     def _end_coalescing(self, device: Any) -> Work:
-        return self._sequencer.submit(lambda: None, [])
+        return self._pending.submit(lambda: None, [])
 
     def _wait_for_pending_works(self) -> None:
-        self._sequencer.drain()
+        self._pending.drain()
 
     # Running a collective
 
@@ -305,55 +326,57 @@ class RayProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._start(name, opts, results, prepare, args)
 
     def _start(self, name: str, opts: Any, results: Any, prepare: Any, args: Any) -> Work:
-        sequencer, timeout = self._sequencer, self._timeout
+        pending, timeout = self._pending, self._timeout
         if opts is not None and (given := opts.timeout.total_seconds()) > 0:
             timeout = given
         if getattr(opts, "asyncOp", True):
-            _await_device(args)
-            return sequencer.submit(lambda: self._run(name, timeout, prepare, args), results)
-        with sequencer.turn:
-            if sequencer.queue:
-                sequencer.drain()
+            _synchronize_streams(args)
+            return pending.submit(lambda: self._run(name, timeout, prepare, args), results)
+        with pending.lock:
+            if pending.queue:
+                pending.drain()
             self._run(name, timeout, prepare, args)
         return _DONE
 
     def _run(self, name: str, timeout: float, prepare: Any, args: Any) -> None:
-        layout, roster, counters, postman, collectives = self._member()
-        stage, refusal = Stage(), None
-        roster.timeout = timeout
-        roster.entered = counters[ENTERED] = roster.entered + 1
+        layout, state, counters, transport, collectives = self._usable_components()
+        staging, invalid_call = TensorStaging(), None
+        state.timeout = timeout
+        state.entered = counters[ENTERED] = state.entered + 1
         try:
-            if roster.departed:
-                roster.check_collective()
+            if state.exited:
+                state.check_collective()
             try:
                 try:
-                    step = prepare(layout, stage, *args)
+                    operation = prepare(layout, staging, *args)
                 except ValueError as error:
-                    # Take part all the same. The others would pair this call with our next one.
-                    refusal = f"{name}, which is invalid: {error}"
-                    collectives.barrier(header(refusal))
+                    # Still take part, or the peers would pair this call with our next one.
+                    invalid_call = f"{name}, which is invalid: {error}"
+                    collectives.barrier(header(invalid_call))
                 else:
-                    step(collectives)
+                    operation(collectives)
             except Disagreement as error:
-                problem: Exception | None = error
+                mismatch: Exception | None = error
             else:
-                problem = RuntimeError(f"Every rank called {refusal}.") if refusal else None
-            if layout.relayed:
-                collectives.settle()
+                mismatch = (
+                    RuntimeError(f"Every rank called {invalid_call}.") if invalid_call else None
+                )
+            if layout.multi_pod:
+                collectives.flush()
         except BaseException as error:
             # This rank is out of step now, so its peers must not wait for it.
-            postman.leave(BROKEN, f"The group failed earlier: {error or repr(error)}")
+            transport.leave(BROKEN, f"The group failed earlier: {error or repr(error)}")
             raise
-        roster.completed = counters[COMPLETED] = roster.entered
-        if problem:
-            raise problem
-        stage.commit()
+        state.completed = counters[COMPLETED] = state.entered
+        if mismatch:
+            raise mismatch
+        staging.commit()
 
-    def _member(self) -> Membership:
-        membership = self._membership
-        if membership is None or self._roster.broken:
-            raise RuntimeError(self._roster.broken or "The group has been destroyed.")
-        return membership
+    def _usable_components(self) -> GroupComponents:
+        components = self._components
+        if components is None or self._state.broken:
+            raise RuntimeError(self._state.broken or "The group has been destroyed.")
+        return components
 
     def _check_peer(self, rank: int) -> None:
         if not 0 <= rank < self.size() or rank == self.rank():
@@ -362,13 +385,13 @@ class RayProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
                 f"name another rank from 0 to {self.size() - 1}."
             )
 
-    def _disown(self) -> None:
-        self._membership = None
-        self._sequencer = Sequencer()
-        self._roster.broken = "The group belongs to the process that this one was forked from."
+    def _invalidate_after_fork(self) -> None:
+        self._components = None
+        self._pending = CollectiveQueue()
+        self._state.broken = "The group belongs to the process that this one was forked from."
 
 
-def _one(items: Any) -> Any:
+def _single(items: Any) -> Any:
     if len(items) != 1:
         raise ValueError(f"The ray backend takes one tensor for each call, not {len(items)}.")
     return items[0]
@@ -385,29 +408,29 @@ def _profiled(name: str, tensors: Any) -> Any:
     return torch._C._profiler._RecordFunctionFast(f"ray:{name}", inputs)
 
 
-def _await_device(values: Any) -> None:
-    """Another thread will copy these tensors, and it does not share the caller's CUDA stream."""
+def _synchronize_streams(values: Any) -> None:
+    """Wait for the tensors' CUDA streams, which the thread that copies them does not share."""
     if torch.cuda.is_initialized():
         for value in values:
             if isinstance(value, list | tuple):
-                _await_device(value)
+                _synchronize_streams(value)
             elif isinstance(value, torch.Tensor) and value.is_cuda:
                 torch.cuda.current_stream(value.device).synchronize()
 
 
-def _leave_all() -> None:
+def _shut_down_all() -> None:
     for group in list(LIVE_GROUPS):
         entered, completed = group.progress()
-        if entered != completed or group._sequencer.queue:
+        if entered != completed or group._pending.queue:
             group.abort()
         group.shutdown()
     if gateway := sys.modules.get(f"{__package__}.gateway"):
         gateway.finish_all()
 
 
-def _disown_all() -> None:
+def _invalidate_all_after_fork() -> None:
     while LIVE_GROUPS:
-        LIVE_GROUPS.pop()._disown()
+        LIVE_GROUPS.pop()._invalidate_after_fork()
 
 
-os.register_at_fork(after_in_child=_disown_all)
+os.register_at_fork(after_in_child=_invalidate_all_after_fork)

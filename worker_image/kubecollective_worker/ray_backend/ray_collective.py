@@ -1,4 +1,4 @@
-"""The backend as `ray.util.collective` sees it, for groups of the user's own actors."""
+"""Adapts the backend to `ray.util.collective`, for groups of the user's own actors."""
 
 import time
 from typing import Any
@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from ray.util.collective.collective_group.base_collective_group import BaseGroup
 
-from .board import Board
 from .process_group import RayProcessGroup
 from .rendezvous import join
+from .rendezvous_store import RendezvousStore
 
 _RENDEZVOUS_SECONDS = 120.0
 
@@ -25,23 +25,26 @@ def register() -> None:
 
 
 class RayGroup(BaseGroup):  # type: ignore[misc]
-    """Ray wraps each tensor argument in a list. NumPy and CuPy arrays are changed in place."""
+    """A `ray.util.collective` group over a `RayProcessGroup`.
+
+    Ray wraps each tensor argument in a list. NumPy and CuPy arrays are changed in place.
+    """
 
     def __init__(self, world_size: int, rank: int, group_name: str) -> None:
         super().__init__(world_size, rank, group_name)
-        board = _meet(f"kubecollective-rendezvous-{group_name}", world_size, rank)
+        store = _rendezvous_store(f"kubecollective-rendezvous-{group_name}", world_size, rank)
 
-        def swap(step: str, value: Any) -> Any:
-            return ray.get(board.swap.remote(step, rank, value), timeout=_RENDEZVOUS_SECONDS)
+        def exchange(step: str, value: Any) -> Any:
+            return ray.get(store.exchange.remote(step, rank, value), timeout=_RENDEZVOUS_SECONDS)
 
         try:
-            self._group = RayProcessGroup(None, join(swap, rank, _RENDEZVOUS_SECONDS))
+            self._group = RayProcessGroup(None, join(exchange, rank, _RENDEZVOUS_SECONDS))
             self._group.setGroupName(group_name)
-            self.barrier()  # nobody needs the board any more
+            self.barrier()  # after this, no rank needs the store
         finally:
             if rank == 0:
-                ray.kill(board)
-        self.barrier()  # nor will anybody find it when forming the next group of this name
+                ray.kill(store)
+        self.barrier()  # after this, the next group of this name cannot find the old store
         self._group.set_timeout(dist.default_pg_timeout)
 
     @classmethod
@@ -86,9 +89,10 @@ class RayGroup(BaseGroup):  # type: ignore[misc]
         self._group.recv(_tensors(tensor), recv_options.src_rank).wait()
 
 
-def _meet(name: str, world_size: int, rank: int) -> Any:
+def _rendezvous_store(name: str, world_size: int, rank: int) -> Any:
+    """Start the named store actor on rank 0, and wait for it on the other ranks."""
     if rank == 0:
-        return ray.remote(num_cpus=0)(Board).options(name=name).remote(world_size)
+        return ray.remote(num_cpus=0)(RendezvousStore).options(name=name).remote(world_size)
     deadline = time.monotonic() + _RENDEZVOUS_SECONDS
     while time.monotonic() < deadline:
         try:

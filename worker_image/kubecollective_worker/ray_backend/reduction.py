@@ -20,16 +20,21 @@ _COMPLEX = (torch.complex64, torch.complex128)
 
 
 class Reduction(NamedTuple):
+    """A reduce op for one dtype."""
+
     name: str
     dtype: torch.dtype
     combine: Callable[..., Any]
 
     def view(self, memory: memoryview) -> torch.Tensor:
-        """A tensor that autograd knows nothing of. The memory must not be empty."""
+        """View `memory`, which must not be empty, as a tensor outside autograd."""
         return torch.frombuffer(memory, dtype=self.dtype)
 
     def fold(self, operands: Sequence[torch.Tensor], out: torch.Tensor) -> None:
-        """Combine from left to right, which fixes the bits. `out` may be one of the first two."""
+        """Reduce `operands` into `out`, which may be one of the first two.
+
+        The order is always left to right, so the result is reproducible bit for bit.
+        """
         if len(operands) == 1:
             out.copy_(operands[0])
             return
@@ -38,6 +43,7 @@ class Reduction(NamedTuple):
             self.combine(out, operand, out=out)
 
     def finish(self, memory: memoryview, world_size: int) -> None:
+        """Turn the sum into a mean, if the op is AVG."""
         if self.name == "AVG" and memory:
             rounding = "trunc" if self.dtype in _INTEGERS else None
             self.view(memory).div_(world_size, rounding_mode=rounding)
@@ -45,7 +51,7 @@ class Reduction(NamedTuple):
 
 @functools.cache
 def reduction(op: Any, dtype: torch.dtype) -> Reduction:
-    """`op` is a `ReduceOp.RedOpType`."""
+    """The `Reduction` for a `ReduceOp.RedOpType`. Raises ValueError if `dtype` lacks that op."""
     if dtype in _INTEGERS:
         known = {**_ARITHMETIC, **_BITWISE}
         if dtype == torch.bool:

@@ -1,4 +1,4 @@
-"""Forms a group: finds out who shares a pod, connects each pod, and joins the pods through Ray."""
+"""Forms a group: finds the ranks that share a pod, connects them, and links pods through Ray."""
 
 import contextlib
 import json
@@ -9,37 +9,38 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import segment
-from .admission import Reception, Ticket, enter
 from .collectives import Collectives
+from .descriptor_server import DescriptorEndpoint, DescriptorServer, fetch_resources
+from .group_state import GroupState, name_ranks
+from .inter_pod import InterPodCollectives
+from .intra_pod import IntraPodCollectives
 from .layout import Layout
-from .leaders import Leaders
-from .pod import Pod
-from .postman import Postman
-from .roster import Roster, name_ranks
+from .transport import PointToPointTransport
 
 LOCALITY_VARIABLE = "KUBECOLLECTIVE_LOCALITY"
 
-# Publishes this rank's JSON value for a step, and returns every rank's.
-Swap = Callable[[str, Any], list[Any]]
+#: Publishes this rank's JSON value for a step, and returns every rank's.
+Exchange = Callable[[str, Any], list[Any]]
 
 
-class Membership(NamedTuple):
-    """One rank's working parts."""
+class GroupComponents(NamedTuple):
+    """The objects that implement one rank's part of a formed group."""
 
     layout: Layout
-    roster: Roster
+    state: GroupState
     counters: memoryview
-    postman: Postman
+    transport: PointToPointTransport
     collectives: Collectives
 
 
-def swap_through(store: Any, rank: int, world_size: int, timeout: timedelta) -> Swap:
+def store_exchange(store: Any, rank: int, world_size: int, timeout: timedelta) -> Exchange:
+    """An `Exchange` through a c10d store."""
     if not 0 <= rank < world_size:
         raise ValueError(f"rank must be from 0 to {world_size - 1}, not {rank}")
     # torch uses the same prefix again after destroy_process_group, so old keys may be there.
     formation = store.add(f"ray/formations/{rank}", 1)
 
-    def swap(step: str, value: Any) -> list[Any]:
+    def exchange(step: str, value: Any) -> list[Any]:
         keys = [f"ray/{formation}/{step}/{each}" for each in range(world_size)]
         store.set(keys[rank], json.dumps(value))
         try:
@@ -50,11 +51,11 @@ def swap_through(store: Any, rank: int, world_size: int, timeout: timedelta) -> 
             raise
         return [json.loads(each) for each in store.multi_get(keys)]
 
-    return swap
+    return exchange
 
 
 def locality() -> str:
-    """Equal for processes that have the same kernel, network namespace, /dev/shm and user."""
+    """An id shared by processes with the same kernel, network namespace, /dev/shm and user."""
     parts = [
         Path("/proc/sys/kernel/random/boot_id").read_text().strip(),
         os.stat("/proc/self/ns/net").st_ino,
@@ -65,54 +66,63 @@ def locality() -> str:
     return "/".join(map(str, parts))
 
 
-def join(swap: Swap, rank: int, timeout: float) -> Membership:
-    with contextlib.ExitStack() as undo:
-        with contextlib.closing(Reception(timeout)) as reception:
-            cards = swap("cards", [locality(), *reception.ticket])
-            layout = Layout([card[0] for card in cards], rank)
-            ranks, relayed = layout.neighbours, layout.relayed
-            ticket = Ticket(*cards[ranks[0]][1:])
-            own, problem = None, None
+def join(exchange: Exchange, rank: int, timeout: float) -> GroupComponents:
+    """Form the group with the other ranks. If any rank fails to, all raise."""
+    with contextlib.ExitStack() as cleanup:
+        with contextlib.closing(DescriptorServer(timeout)) as server:
+            peers = exchange("peers", [locality(), *server.endpoint])
+            layout = Layout([peer[0] for peer in peers], rank)
+            ranks, multi_pod = layout.pod_ranks, layout.multi_pod
+            endpoint = DescriptorEndpoint(*peers[ranks[0]][1:])
+            relay, failure = None, None
             try:
                 if layout.index:
-                    premises, readers = enter(ticket, ranks, layout.index, relayed, timeout)
+                    resources, readers = fetch_resources(
+                        endpoint, ranks, layout.index, multi_pod, timeout
+                    )
                 else:
-                    if relayed:
-                        from .relay import own_line
+                    if multi_pod:
+                        from .relay import own_relay
 
-                        own = own_line(timeout)
-                        own.actor.attach.remote(ticket, ranks, timeout)
-                    premises, readers = reception.host(ranks, relayed)
+                        relay = own_relay(timeout)
+                        relay.actor.attach.remote(endpoint, ranks, timeout)
+                    resources, readers = server.serve(ranks, multi_pod)
                 for reader in readers:
-                    undo.callback(reader.close)
-            except Exception as error:  # every rank must hear of it, or they would wait
-                problem = _describe(rank, layout, error)
+                    cleanup.callback(reader.close)
+            except Exception as error:  # publish it, or the other ranks would wait
+                failure = _describe_failure(rank, layout, error)
 
-        outcomes = swap("outcomes", {"problem": problem, "relay": own and own.name})
-        if problems := [outcome["problem"] for outcome in outcomes if outcome["problem"]]:
-            raise RuntimeError(f"The ray backend cannot form its group: {problems[0]}.")
-        undo.pop_all()
+        outcomes = exchange("outcomes", {"failure": failure, "relay": relay and relay.name})
+        if failures := [outcome["failure"] for outcome in outcomes if outcome["failure"]]:
+            raise RuntimeError(f"The ray backend cannot form its group: {failures[0]}.")
+        cleanup.pop_all()
 
     gateway = None
-    if own:
+    if relay:
         from .gateway import Gateway
 
-        addresses = [(outcomes[pod[0]]["relay"], cards[pod[0]][1]) for pod in layout.pods]
-        gateway = Gateway(layout, premises, readers[1], addresses)
-    roster = Roster(rank, timeout)
-    machine = cards[rank][0].split("/")[0]
-    nearby = [each for each in layout.pods if cards[each[0]][0].startswith(machine)]
-    pod = Pod(premises, roster, busy=sum(len(each) + relayed for each in nearby))
-    postman = Postman(layout, roster, premises, readers[0], gateway)
-    leaders = Leaders(layout, roster, postman) if gateway else None
-    return Membership(
-        layout, roster, pod.counters, postman, Collectives(layout, roster, pod, leaders)
+        addresses = [(outcomes[pod[0]]["relay"], peers[pod[0]][1]) for pod in layout.pods]
+        gateway = Gateway(layout, resources, readers[1], addresses)
+    state = GroupState(rank, timeout)
+    machine = peers[rank][0].split("/")[0]
+    pods_on_machine = [each for each in layout.pods if peers[each[0]][0].startswith(machine)]
+    intra_pod = IntraPodCollectives(
+        resources, state, process_count=sum(len(each) + multi_pod for each in pods_on_machine)
+    )
+    transport = PointToPointTransport(layout, state, resources, readers[0], gateway)
+    inter_pod = InterPodCollectives(layout, state, transport) if gateway else None
+    return GroupComponents(
+        layout,
+        state,
+        intra_pod.counters,
+        transport,
+        Collectives(layout, state, intra_pod, inter_pod),
     )
 
 
-def _describe(rank: int, layout: Layout, error: Exception) -> str:
+def _describe_failure(rank: int, layout: Layout, error: Exception) -> str:
     if isinstance(error, TimeoutError):
-        return f"rank {rank} timed out while connecting {name_ranks(layout.neighbours)}"
-    if isinstance(error, ConnectionError) and layout.relayed and not layout.index:
+        return f"rank {rank} timed out while connecting {name_ranks(layout.pod_ranks)}"
+    if isinstance(error, ConnectionError) and layout.multi_pod and not layout.index:
         return f"rank {rank} needs Ray to reach the other pods; set RAY_ADDRESS ({error})"
     return f"rank {rank}: {str(error).rstrip('.')}"

@@ -1,7 +1,7 @@
-"""The memory that the ranks of one pod share, and where everything lies in it.
+"""The layout and allocation of the shared memory segment of one pod.
 
-The file never has a name: it travels as a descriptor, so the kernel frees it when the last
-process lets go, however that process ends.
+The file never has a name: it is passed as a descriptor, so the kernel frees it when the last
+process closes it, however that process ends.
 """
 
 import mmap
@@ -16,15 +16,16 @@ from .semaphore import Semaphore
 DIRECTORY = "/dev/shm"
 HEADER_BYTES = 256
 SLOT_BYTES = 512 << 10  # both slots of a rank fit in a core's second-level cache
-RELAY_CELL_BYTES = 1 << 20
-_RANK_CELL_BYTES = 128 << 10
+RELAY_CHUNK_BYTES = 1 << 20
+_RANK_CHUNK_BYTES = 128 << 10
 
-# Indexes into `Seat.counters`. Peers rely on them only after the rank's inbox has closed.
+# Indexes into `RankRegion.counters`. Peers rely on them only after the rank's inbox has closed.
 ENTERED, COMPLETED, STATE = range(3)
+# The values of the STATE counter.
 PRESENT, DESTROYED, BROKEN = range(3)
 
 
-class Cell(NamedTuple):
+class ChunkBuffer(NamedTuple):
     """Holds one chunk of a message until the receiver posts `free`."""
 
     free: Semaphore
@@ -32,28 +33,30 @@ class Cell(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Seat:
-    """One rank's part. Only that rank writes to it, semaphores apart."""
+class RankRegion:
+    """One rank's part of the segment. Only that rank writes to it, except for the semaphores."""
 
     counters: memoryview
     arrivals: list[Semaphore]  # one for each round of the barrier
-    headers: list[memoryview]  # two, like the slots, used in turn
+    headers: list[memoryview]  # two, like the slots, used alternately
     slots: list[memoryview]
 
 
 class Segment:
-    def __init__(self, descriptor: int, ranks: int, relayed: bool) -> None:
-        memory = mmap.mmap(descriptor, size(ranks, relayed))
+    """A mapping of the segment: a region for each rank, then the outboxes of ranks and relay."""
+
+    def __init__(self, descriptor: int, ranks: int, multi_pod: bool) -> None:
+        memory = mmap.mmap(descriptor, size(ranks, multi_pod))
         memory.madvise(mmap.MADV_DONTDUMP)
         self._rest = memoryview(memory)
-        self.seats = [self._seat(_rounds(ranks)) for _ in range(ranks)]
+        self.regions = [self._region(_barrier_rounds(ranks)) for _ in range(ranks)]
         self.outboxes = [
-            [Cell(self._semaphore(), self._take(cell)) for cell in cells]
-            for cells in _outbox_sizes(ranks, relayed)
+            [ChunkBuffer(self._semaphore(), self._take(count)) for count in buffer_sizes]
+            for buffer_sizes in _outbox_sizes(ranks, multi_pod)
         ]
 
-    def _seat(self, rounds: int) -> Seat:
-        return Seat(
+    def _region(self, rounds: int) -> RankRegion:
+        return RankRegion(
             counters=self._take(semaphore.SIZE).cast("q"),
             arrivals=[self._semaphore() for _ in range(rounds)],
             headers=[self._take(HEADER_BYTES) for _ in range(2)],
@@ -68,15 +71,15 @@ class Segment:
         return taken
 
 
-def size(ranks: int, relayed: bool) -> int:
-    seat = semaphore.SIZE * (1 + _rounds(ranks)) + 2 * (HEADER_BYTES + SLOT_BYTES)
-    cells = [cell for outbox in _outbox_sizes(ranks, relayed) for cell in outbox]
-    return ranks * seat + sum(cells) + len(cells) * semaphore.SIZE
+def size(ranks: int, multi_pod: bool) -> int:
+    region_bytes = semaphore.SIZE * (1 + _barrier_rounds(ranks)) + 2 * (HEADER_BYTES + SLOT_BYTES)
+    buffer_sizes = [count for outbox in _outbox_sizes(ranks, multi_pod) for count in outbox]
+    return ranks * region_bytes + sum(buffer_sizes) + len(buffer_sizes) * semaphore.SIZE
 
 
-def allocate(ranks: int, relayed: bool) -> int:
-    """Make a segment ready for use, and return its descriptor."""
-    needed = size(ranks, relayed)
+def allocate(ranks: int, multi_pod: bool) -> int:
+    """Create and initialize a segment, and return its file descriptor."""
+    needed = size(ranks, multi_pod)
     try:
         with tempfile.TemporaryFile(dir=DIRECTORY) as file:
             # Claim every page now. Touching one that tmpfs cannot supply would be a bus error.
@@ -87,19 +90,19 @@ def allocate(ranks: int, relayed: bool) -> int:
             f"cannot take {needed / 2**20:.1f} MiB from {DIRECTORY} ({error.strerror}). "
             f"Free some of it, or mount a larger {DIRECTORY}"
         ) from error
-    segment = Segment(descriptor, ranks, relayed)
-    for seat in segment.seats:
-        for arrival in seat.arrivals:
+    segment = Segment(descriptor, ranks, multi_pod)
+    for region in segment.regions:
+        for arrival in region.arrivals:
             arrival.initialize(0)
     for outbox in segment.outboxes:
-        for cell in outbox:
-            cell.free.initialize(1)
+        for chunk_buffer in outbox:
+            chunk_buffer.free.initialize(1)
     return descriptor
 
 
-def _rounds(ranks: int) -> int:
+def _barrier_rounds(ranks: int) -> int:
     return (ranks - 1).bit_length()
 
 
-def _outbox_sizes(ranks: int, relayed: bool) -> list[list[int]]:
-    return [[_RANK_CELL_BYTES] * 2] * ranks + [[RELAY_CELL_BYTES] * 3] * relayed
+def _outbox_sizes(ranks: int, multi_pod: bool) -> list[list[int]]:
+    return [[_RANK_CHUNK_BYTES] * 2] * ranks + [[RELAY_CHUNK_BYTES] * 3] * multi_pod

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from .roster import POLL_SECONDS
+from .group_state import POLL_SECONDS
 
 SIZE = 64  # a sem_t is 32 bytes; the rest keeps each on a cache line of its own
 
@@ -31,7 +31,7 @@ class Semaphore:
             raise OSError(ctypes.get_errno(), "cannot make a semaphore in shared memory")
 
     def spin(self, seconds: float) -> bool:
-        """Try for a moment. It never yields, which on a busy machine costs whole time slices."""
+        """Poll for up to `seconds`. Never yield: on a busy machine that costs whole time slices."""
         try_wait, now = self.try_wait, time.perf_counter
         end = now() + seconds
         while try_wait():
@@ -40,6 +40,6 @@ class Semaphore:
         return True
 
     def sleep(self) -> bool:
-        """Wait in the kernel for one polling interval at most."""
+        """Block in the kernel for up to `POLL_SECONDS`, and return whether it was acquired."""
         until = _Timespec(*divmod(time.time_ns() + int(POLL_SECONDS * 1e9), 10**9))
         return not _libc.sem_timedwait(self._pointer, until)

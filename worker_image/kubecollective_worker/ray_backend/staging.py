@@ -1,6 +1,6 @@
-"""Tensors as plain host memory.
+"""Exposes tensors as contiguous host memory.
 
-A dense CPU tensor is used where it lies. Any other (strided, conjugated, on a GPU, a subclass) is
+A contiguous CPU tensor is used in place. Any other (strided, conjugated, on a GPU, a subclass) is
 copied to the host first, and back afterwards.
 """
 
@@ -17,16 +17,17 @@ _view: Callable[[int, int, int], memoryview] = ctypes.PYFUNCTYPE(
 )(("PyMemoryView_FromMemory", ctypes.pythonapi))
 
 
-class Stage:
-    """Lends out the memory of one operation's tensors. It is valid while this object lives."""
+class TensorStaging:
+    """Host memory for one operation's tensors. The memory is valid while this object lives."""
 
-    __slots__ = ("_held", "_outputs")
+    __slots__ = ("_keep_alive", "_outputs")
 
     def __init__(self) -> None:
-        self._held: list[torch.Tensor] = []
+        self._keep_alive: list[torch.Tensor] = []
         self._outputs: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def memory(self, tensor: Any, read: bool = True, write: bool = True) -> memoryview:
+        """The tensor's bytes. If it needs a copy, `read` fills that and `write` copies it back."""
         if not (
             type(tensor) in _PLAIN
             and tensor.is_cpu
@@ -40,11 +41,11 @@ class Stage:
             return memoryview(bytearray())
         if not address or not tensor.untyped_storage().nbytes():
             raise ValueError("the tensor's storage has been freed")
-        self._held.append(tensor)
+        self._keep_alive.append(tensor)
         return _view(address, size, _WRITABLE)
 
     def commit(self) -> None:
-        """Copy the results back to the tensors that were staged."""
+        """Copy the results back to the tensors that needed a copy."""
         for tensor, copy in self._outputs:
             with torch.inference_mode():  # which may write to any tensor, whatever autograd thinks
                 tensor.copy_(copy)
@@ -52,8 +53,8 @@ class Stage:
     def _copy(self, tensor: Any, read: bool, write: bool) -> torch.Tensor:
         if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_quantized:
             raise ValueError("only dense tensors that hold data can be sent; convert it first")
-        steps = zip(tensor.shape, tensor.stride(), strict=True)
-        if write and any(size > 1 and not stride for size, stride in steps):
+        dimensions = zip(tensor.shape, tensor.stride(), strict=True)
+        if write and any(size > 1 and not stride for size, stride in dimensions):
             raise ValueError("cannot write to an expanded tensor; call .contiguous() on it")
         copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
         if read:

@@ -1,4 +1,4 @@
-"""Asynchronous calls: the handle that torch waits on, and the queue that keeps them in order."""
+"""Asynchronous collectives: the `Work` that torch waits on, and the queue that orders them."""
 
 import collections
 import threading
@@ -40,13 +40,13 @@ class Work(dist.Work):  # type: ignore[misc]
     def get_future(self) -> Any:
         # Only an exception from a callback reaches C++ as an error. DDP would take one given to
         # `set_exception` for the result.
-        gate = torch.futures.Future()
-        future = gate.then(lambda _: self.result())
+        trigger = torch.futures.Future()
+        future = trigger.then(lambda _: self.result())
         with self._lock:
             if not self.done.is_set():
-                self._futures.append(gate)
+                self._futures.append(trigger)
                 return future
-        gate.set_result(None)
+        trigger.set_result(None)
         return future
 
     def result(self) -> Any:
@@ -68,24 +68,24 @@ class Work(dist.Work):  # type: ignore[misc]
     _source_rank = source_rank
 
 
-class _Depth(threading.local):
+class _CallbackDepth(threading.local):
     depth = 0  # how many futures' callbacks this thread is inside
 
 
-class Sequencer:
+class CollectiveQueue:
     """Runs a group's collectives one at a time, in the order of the calls.
 
-    Whoever holds `turn` may run them. A blocking call takes it, works off the queue and runs on its
-    own thread, which saves two wake-ups. Asynchronous calls are left to a thread.
+    Whoever holds `lock` may run them. A blocking call takes it, drains the queue and runs on the
+    caller's thread, which saves two wake-ups. Asynchronous calls run on a background thread.
     """
 
     def __init__(self) -> None:
-        self.turn = threading.RLock()
+        self.lock = threading.RLock()
         self.queue: collections.deque[tuple[Callable[[], None], Work]] = collections.deque()
-        self._bell = threading.Semaphore(0)
+        self._wakeup = threading.Semaphore(0)
         self._thread: threading.Thread | None = None
-        self._starting = threading.Lock()
-        self._callbacks = _Depth()
+        self._start_lock = threading.Lock()
+        self._callbacks = _CallbackDepth()
         self._closed = False
 
     def submit(self, run: Callable[[], None], result: Any) -> Work:
@@ -95,15 +95,15 @@ class Sequencer:
             # A future's callback, such as a DDP hook, may wait for this on the thread it needs.
             self.drain()
             return work
-        with self._starting:
+        with self._start_lock:
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, name="ray-work", daemon=True)
                 self._thread.start()
-        self._bell.release()
+        self._wakeup.release()
         return work
 
     def drain(self) -> None:
-        with self.turn:
+        with self.lock:
             while self.queue:
                 run, work = self.queue.popleft()
                 try:
@@ -118,7 +118,7 @@ class Sequencer:
     def close(self) -> None:
         self._closed = True
         self.drain()
-        self._bell.release()
+        self._wakeup.release()
         if self._thread and not self._callbacks.depth:
             self._thread.join()
 
@@ -137,5 +137,5 @@ class Sequencer:
 
     def _serve(self) -> None:
         while not self._closed:
-            self._bell.acquire()
+            self._wakeup.acquire()
             self.drain()

@@ -1,4 +1,4 @@
-"""Tensors, NumPy arrays and CuPy arrays, all as tensors and back again."""
+"""Converts torch, NumPy and CuPy arrays to tensors and back."""
 
 import sys
 from typing import Any, Literal
@@ -11,21 +11,21 @@ _SHARED_DTYPES = "?bBhilqefdFD"  # the type codes that torch has too
 
 
 def library_of(value: Any) -> Library | None:
-    """Where a plain dense array comes from. Anything else is an ordinary value, to be pickled."""
+    """The library of a plain dense array. None for any other value, which is then pickled."""
     if type(value) in (torch.Tensor, torch.nn.Parameter):
         if value.layout is torch.strided and not (value.is_quantized or value.is_nested):
             return "torch" if value.is_cpu else "torch on a GPU" if value.is_cuda else None
         return None
     names: tuple[Library, ...] = ("numpy", "cupy")
     for name in names:
-        # A library that was never imported has made no arrays.
+        # Import neither: if the library is not imported yet, the value cannot be its array.
         if type(value) is getattr(sys.modules.get(name), "ndarray", None):
             return name if value.dtype.char in _SHARED_DTYPES and value.dtype.isnative else None
     return None
 
 
 def to_tensor(array: Any) -> torch.Tensor:
-    """For reading only: it may share the array's memory."""
+    """The array as a tensor. Do not write to it: it may share the array's memory."""
     if isinstance(array, torch.Tensor):
         return array.detach()
     # torch takes neither negative strides nor, without a warning, read-only memory.
@@ -35,7 +35,7 @@ def to_tensor(array: Any) -> torch.Tensor:
 
 
 def from_tensor(tensor: torch.Tensor, library: Library) -> Any:
-    """A copy with memory of its own. On a GPU, it is on this rank's."""
+    """Copy a tensor to a new array of `library`. A GPU array goes on this rank's GPU."""
     copy = tensor.to("cpu" if library in ("torch", "numpy") else "cuda", copy=True)
     if library == "cupy":
         import cupy

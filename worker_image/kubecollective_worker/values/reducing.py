@@ -1,7 +1,8 @@
-"""Reductions of nested values.
+"""Reduces nested values across ranks, leaf by leaf.
 
-Arrays that the backend can reduce go to it, joined by dtype. Other leaves are gathered and folded
-in rank order by Python's own operators, so integers stay exact and a `Counter` adds up.
+Arrays that the backend can reduce are concatenated by dtype and reduced by it. Other leaves are
+gathered and folded in rank order by Python's own operators, so integers stay exact and a `Counter`
+adds up.
 """
 
 import collections
@@ -20,7 +21,7 @@ import torch.distributed as dist
 from kubecollective_worker.ray_backend.agreement import Disagreement
 
 from . import arrays
-from .wire import Wire
+from .exchange import ValueExchange
 
 Op = str | Callable[[Any, Any], Any]
 
@@ -51,45 +52,49 @@ _NATIVE_DTYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 
 
-def name(op: Op) -> str:
+def op_name(op: Op) -> str:
     return "a function" if callable(op) else str(op)
 
 
-def check(op: Op) -> None:
+def check_op(op: Op) -> None:
     if not callable(op) and not (isinstance(op, str) and op in _OPS):
         raise ValueError(f"Unknown op {op!r}: use {', '.join(_OPS)}, or a function of two values.")
 
 
-def reduce(wire: Wire, value: Any, op: Op, root: int | None) -> Any:
-    """With no `root`, an all-reduce."""
-    call = f"{'all_reduce' if root is None else 'reduce'}({name(op)})"
+def reduce(exchange: ValueExchange, value: Any, op: Op, root: int | None) -> Any:
+    """Reduce `value` to `root`, or to all ranks if that is None."""
+    call = f"{'all_reduce' if root is None else 'reduce'}({op_name(op)})"
 
     def collect(mine: Any) -> list[Any] | None:
-        return wire.all_gather(call, mine) if root is None else wire.gather(call, mine, root)
+        return (
+            exchange.all_gather(call, mine) if root is None else exchange.gather(call, mine, root)
+        )
 
     if callable(op):
         values = collect(value)
         return values and fold(values, op)
 
     def prepare() -> list[str]:
-        check(op)
-        wire.checked(root or 0)
-        return outline(value)
+        check_op(op)
+        exchange.check_rank(root or 0)
+        return describe_leaves(value)
 
     whole_call = call if root is None else f"{call}(to rank {root})"
-    lines, digests = wire.announce(whole_call, prepare, lambda lines: [_digest(lines)])
+    lines, digests = exchange.agree(whole_call, prepare, lambda lines: [_digest(lines)])
     if len({digest[0] for digest in digests}) > 1:
-        _compare(wire.all_gather(call, lines))
+        _check_same_structure(exchange.all_gather(call, lines))
 
     leaves = [leaf for _, leaf in _walk(value)]
-    tensors = {i: arrays.to_tensor(leaf) for i, leaf in enumerate(leaves) if _native(leaf, op)}
-    results = _reduce_tensors(wire, tensors, op, root)
+    tensors = {
+        i: arrays.to_tensor(leaf) for i, leaf in enumerate(leaves) if _backend_can_reduce(leaf, op)
+    }
+    results = _reduce_tensors(exchange, tensors, op, root)
     others = [i for i in range(len(leaves)) if i not in tensors]
     gathered = collect([leaves[i] for i in others]) if others else None
-    if root not in (None, wire.rank):
+    if root not in (None, exchange.rank):
         return None
     for i, tensor in results.items():
-        tensor = tensor / wire.size if op == "mean" else tensor
+        tensor = tensor / exchange.size if op == "mean" else tensor
         results[i] = arrays.from_tensor(tensor, arrays.library_of(leaves[i]) or "torch")
     for i, column in zip(others, zip(*gathered or [], strict=True), strict=True):
         results[i] = _fold_leaves(column, op)
@@ -97,29 +102,29 @@ def reduce(wire: Wire, value: Any, op: Op, root: int | None) -> Any:
 
 
 def fold(values: Sequence[Any], op: Op) -> Any:
-    """Combine the ranks' values here."""
+    """Reduce the ranks' gathered values locally."""
     if callable(op):
         return functools.reduce(op, values)
-    _compare([outline(value) for value in values])
+    _check_same_structure([describe_leaves(value) for value in values])
     columns = zip(*([leaf for _, leaf in _walk(value)] for value in values), strict=True)
     return _rebuild(values[0], (_fold_leaves(column, op) for column in columns))
 
 
-def outline(value: Any) -> list[str]:
-    """A line for each leaf, with all that must be equal on every rank."""
+def describe_leaves(value: Any) -> list[str]:
+    """A line for each leaf, with the path, shape and dtype that must match on every rank."""
     return [f"{_describe(leaf)} at value{path}" for path, leaf in _walk(value)]
 
 
 def _describe(leaf: Any) -> str:
     if arrays.library_of(leaf) or (hasattr(leaf, "dtype") and getattr(leaf, "ndim", 0) > 0):
-        native = "an array" if arrays.library_of(leaf) else f"a {type(leaf).__name__}"
-        return f"{native} of {list(leaf.shape)} x {str(leaf.dtype).removeprefix('torch.')}"
+        kind = "an array" if arrays.library_of(leaf) else f"a {type(leaf).__name__}"
+        return f"{kind} of {list(leaf.shape)} x {str(leaf.dtype).removeprefix('torch.')}"
     return "None" if leaf is None else "a plain value"
 
 
-def _compare(outlines: Sequence[list[str]]) -> None:
-    for rank, lines in enumerate(outlines):
-        for first, other in itertools.zip_longest(outlines[0], lines, fillvalue="nothing more"):
+def _check_same_structure(descriptions: Sequence[list[str]]) -> None:
+    for rank, lines in enumerate(descriptions):
+        for first, other in itertools.zip_longest(descriptions[0], lines, fillvalue="nothing more"):
             if first != other:
                 raise Disagreement(
                     f"Ranks disagree on what to reduce: rank 0 has {first}, but rank {rank} has "
@@ -131,7 +136,7 @@ def _digest(lines: list[str]) -> int:
     return int.from_bytes(hashlib.sha256(repr(lines).encode()).digest()[:7], "little")
 
 
-def _native(leaf: Any, op: str) -> bool:
+def _backend_can_reduce(leaf: Any, op: str) -> bool:
     if _OPS[op][0] is None or not arrays.library_of(leaf):
         return False
     dtype = getattr(torch, str(leaf.dtype).removeprefix("torch."))
@@ -139,21 +144,25 @@ def _native(leaf: Any, op: str) -> bool:
 
 
 def _reduce_tensors(
-    wire: Wire, tensors: dict[int, torch.Tensor], op: str, root: int | None
+    exchange: ValueExchange, tensors: dict[int, torch.Tensor], op: str, root: int | None
 ) -> dict[int, Any]:
     results: dict[int, Any] = {}
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors.values()):
-        alike = {i: tensor for i, tensor in tensors.items() if tensor.dtype == dtype}
-        joined = torch.cat([tensor.reshape(-1).to(wire.device) for tensor in alike.values()])
+        same_dtype = {i: tensor for i, tensor in tensors.items() if tensor.dtype == dtype}
+        joined = torch.cat(
+            [tensor.reshape(-1).to(exchange.device) for tensor in same_dtype.values()]
+        )
         options = dist.AllreduceOptions() if root is None else dist.ReduceOptions()
         options.reduceOp, options.asyncOp = _OPS[op][0], False
         if root is not None:
             options.rootRank = root
-        method = wire.group.allreduce if root is None else wire.group.reduce
+        method = exchange.group.allreduce if root is None else exchange.group.reduce
         if work := method([joined], options):
             work.wait()
-        parts = joined.split([tensor.numel() for tensor in alike.values()])
-        results |= {i: part.view(alike[i].shape) for i, part in zip(alike, parts, strict=True)}
+        parts = joined.split([tensor.numel() for tensor in same_dtype.values()])
+        results |= {
+            i: part.view(same_dtype[i].shape) for i, part in zip(same_dtype, parts, strict=True)
+        }
     return results
 
 
@@ -162,7 +171,7 @@ def _fold_leaves(leaves: Sequence[Any], op: str) -> Any:
         return None  # as for a parameter without a gradient
     if op != "mean":
         return functools.reduce(_OPS[op][1], leaves)
-    # Multiplying makes floats of an array's integers, whose sum could overflow.
+    # Convert integer arrays to floats first, since their sum could overflow.
     floats = [leaf * 1.0 if hasattr(leaf, "dtype") else leaf for leaf in leaves]
     return functools.reduce(operator.add, floats) / len(leaves)
 
@@ -183,12 +192,13 @@ def _walk(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield from _walk(value[key], f"{path}[{key!r}]")
 
 
-def _rebuild(like: Any, leaves: Iterator[Any]) -> Any:
-    if (keys := _keys(like)) is None:
+def _rebuild(template: Any, leaves: Iterator[Any]) -> Any:
+    """A value with the structure of `template` and the given leaves."""
+    if (keys := _keys(template)) is None:
         return next(leaves)
-    children = [_rebuild(like[key], leaves) for key in keys]
-    if isinstance(like, dict):
-        rebuilt = copy.copy(like)
+    children = [_rebuild(template[key], leaves) for key in keys]
+    if isinstance(template, dict):
+        rebuilt = copy.copy(template)
         rebuilt.update(zip(keys, children, strict=True))
         return rebuilt
-    return getattr(like, "_make", type(like))(children)
+    return getattr(template, "_make", type(template))(children)

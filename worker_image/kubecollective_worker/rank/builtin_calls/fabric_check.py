@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kubecollective_worker.fabric.findings import Survey, Timing
-from kubecollective_worker.fabric.measuring import Fabric
+from kubecollective_worker.fabric.measuring import FabricBenchmark
 from kubecollective_worker.rank.context import Context
 
 _SIZE_FACTOR = 8
@@ -16,10 +16,10 @@ def check_fabric(
     ctx: Context, pod_nodes: Sequence[str], max_bytes: int | None
 ) -> tuple[dict[str, Any], tuple[list[Timing], Survey] | None]:
     """Return the rank's device and versions. Rank 0 also returns the measurements."""
-    fabric = Fabric(ctx.seat, ctx.group, ctx.device)
+    fabric = FabricBenchmark(ctx.seat, ctx.group, ctx.device)
     sweep = [fabric.time_all_reduce(size) for size in sizes(max_bytes or fabric.large_bytes)]
     survey = fabric.survey(pod_nodes)
-    return fabric.equipment(), None if ctx.rank else (sweep, survey)
+    return fabric.describe_platform(), None if ctx.rank else (sweep, survey)
 
 
 def sizes(largest: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""A value as one tensor of bytes: its pickle, then its arrays.
+"""Serializes a value as one byte tensor: its pickle, followed by its arrays.
 
 Arrays stay out of the pickle, so those on a GPU need not pass through the host under NCCL.
 """
@@ -17,26 +17,26 @@ _ALIGNMENT = 16  # enough to view the bytes as any dtype
 
 def pack(value: Any, device: torch.device) -> torch.Tensor:
     try:
-        skeleton, tensors = _dump(pickle.Pickler, value)
+        pickled, tensors = _pickle_without_arrays(pickle.Pickler, value)
     except (pickle.PicklingError, AttributeError):
         from ray.cloudpickle import CloudPickler  # for lambdas, and classes sent with a call
 
-        skeleton, tensors = _dump(CloudPickler, value)
-    head = bytearray(len(skeleton).to_bytes(_ALIGNMENT, "little") + skeleton)
+        pickled, tensors = _pickle_without_arrays(CloudPickler, value)
+    head = bytearray(len(pickled).to_bytes(_ALIGNMENT, "little") + pickled)
     sizes = [_padded(len(head)), *(_padded(tensor.nbytes) for tensor in tensors)]
-    parcel = torch.zeros(sum(sizes), dtype=torch.uint8, device=device)
-    parcel[: len(head)] = torch.frombuffer(head, dtype=torch.uint8)
+    packed = torch.zeros(sum(sizes), dtype=torch.uint8, device=device)
+    packed[: len(head)] = torch.frombuffer(head, dtype=torch.uint8)
     for start, tensor in zip(itertools.accumulate(sizes), tensors, strict=False):
-        parcel[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
-    return parcel
+        packed[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+    return packed
 
 
-def unpack(parcel: torch.Tensor) -> Any:
-    length = int.from_bytes(to_bytes(parcel[:_ALIGNMENT]), "little")
-    body = parcel[_padded(_ALIGNMENT + length) :]
+def unpack(packed: torch.Tensor) -> Any:
+    length = int.from_bytes(to_bytes(packed[:_ALIGNMENT]), "little")
+    body = packed[_padded(_ALIGNMENT + length) :]
     loaded: dict[int, Any] = {}
 
-    class Unpickler(pickle.Unpickler):
+    class ArrayUnpickler(pickle.Unpickler):
         def persistent_load(self, reference: Any) -> Any:
             number, start, size, dtype, shape, library, parameter = reference
             if number not in loaded:
@@ -47,7 +47,7 @@ def unpack(parcel: torch.Tensor) -> Any:
                 )
             return loaded[number]
 
-    return Unpickler(io.BytesIO(to_bytes(parcel[_ALIGNMENT : _ALIGNMENT + length]))).load()
+    return ArrayUnpickler(io.BytesIO(to_bytes(packed[_ALIGNMENT : _ALIGNMENT + length]))).load()
 
 
 def to_bytes(tensor: torch.Tensor) -> bytearray:
@@ -56,12 +56,12 @@ def to_bytes(tensor: torch.Tensor) -> bytearray:
     return copy
 
 
-def _dump(base: Any, value: Any) -> tuple[bytes, list[torch.Tensor]]:
+def _pickle_without_arrays(base: Any, value: Any) -> tuple[bytes, list[torch.Tensor]]:
     tensors: list[torch.Tensor] = []
-    seen: dict[int, tuple[Any, Any]] = {}  # holds each array, so that its id stays its own
+    seen: dict[int, tuple[Any, Any]] = {}  # keeps each array alive, so its id is not reused
     end = 0
 
-    class Pickler(base):  # type: ignore[misc]
+    class ArrayPickler(base):  # type: ignore[misc]
         def persistent_id(self, each: Any) -> Any:
             nonlocal end
             if (library := arrays.library_of(each)) is None:
@@ -69,14 +69,14 @@ def _dump(base: Any, value: Any) -> tuple[bytes, list[torch.Tensor]]:
             if id(each) not in seen:
                 tensor = arrays.to_tensor(each)
                 parameter = each.requires_grad if isinstance(each, torch.nn.Parameter) else None
-                place = (len(tensors), end, tensor.nbytes, tensor.dtype, tuple(tensor.shape))
-                seen[id(each)] = each, (*place, library, parameter)
+                location = (len(tensors), end, tensor.nbytes, tensor.dtype, tuple(tensor.shape))
+                seen[id(each)] = each, (*location, library, parameter)
                 tensors.append(tensor)
                 end += _padded(tensor.nbytes)
             return seen[id(each)][1]
 
     file = io.BytesIO()
-    Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
+    ArrayPickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
     return file.getvalue(), tensors
 
 

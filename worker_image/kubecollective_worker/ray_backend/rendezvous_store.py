@@ -1,4 +1,4 @@
-"""An actor that stands in for a c10d store while a `ray.util.collective` group forms.
+"""A Ray actor that replaces the c10d store while a `ray.util.collective` group forms.
 
 It dies with rank 0, so it is never stale. It has a module to itself so that it imports no torch.
 """
@@ -7,12 +7,13 @@ import asyncio
 from typing import Any
 
 
-class Board:
+class RendezvousStore:
     def __init__(self, world_size: int) -> None:
         self._world_size = world_size
         self._steps: dict[str, tuple[dict[int, Any], asyncio.Event]] = {}
 
-    async def swap(self, step: str, rank: int, value: Any) -> list[Any]:
+    async def exchange(self, step: str, rank: int, value: Any) -> list[Any]:
+        """Publish a rank's value for `step`, and return all ranks' values once all are in."""
         values, complete = self._steps.setdefault(step, ({}, asyncio.Event()))
         values[rank] = value
         if len(values) == self._world_size:

@@ -1,8 +1,8 @@
 """Collectives among the ranks of one pod, through shared memory.
 
-Every rank has two slots and uses them in turn. One rule makes that safe: what a rank writes before
-a barrier, the others may read until the next barrier. So each chunk costs one barrier, and memory
-use does not grow with the tensor.
+Every rank has two slots and alternates between them (double buffering); `parity` says which is
+current. One rule makes that safe: what a rank writes before a barrier, the others may read until
+the next barrier. So each chunk costs one barrier, and memory use does not grow with the tensor.
 """
 
 import os
@@ -12,15 +12,15 @@ from typing import NamedTuple
 
 import torch
 
-from .mail import Bytes, Premises
+from .group_state import GroupState, name_ranks
+from .ipc import Bytes, SharedResources
 from .reduction import Reduction
-from .roster import Roster, name_ranks
 from .segment import ENTERED, HEADER_BYTES, SLOT_BYTES
 from .semaphore import Semaphore
 
-# Waking from sleep takes longer than a small collective, so a rank with a core polls first.
+# Waking from sleep takes longer than a small collective, so a rank with its own core spins first.
 _SPIN_SECONDS = 200e-6
-_FULL_SPIN_EVERY = 16  # waits, while polling keeps failing
+_FULL_SPIN_EVERY = 16  # while spinning keeps failing, only every 16th wait spins in full
 _LENGTH = struct.Struct("q")
 _CACHED_VIEWS = 512
 
@@ -34,44 +34,46 @@ class Transfer(NamedTuple):
     into: memoryview | None  # None on a rank that does not want them
 
 
-class Pod:
-    def __init__(self, premises: Premises, roster: Roster, busy: int) -> None:
-        """`busy` counts the group's processes that share this machine's cores."""
-        self.index = premises.index
-        self.size = len(premises.ranks)
-        self._ranks = premises.ranks
-        self._roster = roster
-        self._seats = seats = premises.segment.seats
-        self.counters = seats[self.index].counters
-        self._headers = [[seat.headers[turn] for seat in seats] for turn in range(2)]
-        self._slots = [[seat.slots[turn] for seat in seats] for turn in range(2)]
-        self._turn = 0
+class IntraPodCollectives:
+    """The steps of a collective inside a pod. All ranks of the pod must make the same calls."""
+
+    def __init__(self, resources: SharedResources, state: GroupState, process_count: int) -> None:
+        """`process_count` is how many of the group's processes share this machine's cores."""
+        self.index = resources.index
+        self.size = len(resources.ranks)
+        self._ranks = resources.ranks
+        self._state = state
+        self._regions = regions = resources.segment.regions
+        self.counters = regions[self.index].counters
+        self._headers = [[region.headers[parity] for region in regions] for parity in range(2)]
+        self._slots = [[region.slots[parity] for region in regions] for parity in range(2)]
+        self._parity = 0
         self._rounds = [  # of a dissemination barrier
-            (seats[(self.index + (1 << step)) % self.size].arrivals[step].post, arrival)
-            for step, arrival in enumerate(seats[self.index].arrivals)
+            (regions[(self.index + (1 << step)) % self.size].arrivals[step].post, arrival)
+            for step, arrival in enumerate(regions[self.index].arrivals)
         ]
         self._others = [(self.index + step) % self.size for step in range(1, self.size)]
-        self._spin = _SPIN_SECONDS if busy <= len(os.sched_getaffinity(0)) else 0.0
-        self._misses = 0
+        self._spin = _SPIN_SECONDS if process_count <= len(os.sched_getaffinity(0)) else 0.0
+        self._failed_spins = 0
         self._scratch = memoryview(bytearray(SLOT_BYTES))
         self._views: dict[tuple[torch.dtype, int, int], list[list[torch.Tensor]]] = {}
 
     def barrier(self) -> int:
-        """Wait for all, and return the turn whose slots can now be read."""
+        """Wait for all ranks of the pod, and return the parity of the slots that are readable."""
         for post, arrival in self._rounds:
             post()
             if arrival.try_wait() and not self._spin_for(arrival):
-                self._roster.wait(arrival.sleep, self._awaited)
-        turn = self._turn
-        self._turn = turn ^ 1
-        return turn
+                self._state.wait(arrival.sleep, self._describe_awaited)
+        parity = self._parity
+        self._parity = parity ^ 1
+        return parity
 
-    def begin(self, header: bytes, data: Bytes = b"") -> bool:
-        """Show the others a header and up to a slot of data. Say whether all headers are equal."""
-        turn = self._turn
-        headers = self._headers[turn]
+    def publish(self, header: bytes, data: Bytes = b"") -> bool:
+        """Publish a header and up to a slot of data. Return whether all ranks' headers match."""
+        parity = self._parity
+        headers = self._headers[parity]
         headers[self.index][:] = header
-        self._slots[turn][self.index][: len(data)] = data
+        self._slots[parity][self.index][: len(data)] = data
         self.barrier()
         for other in self._others:  # noqa: SIM110 - a generator would cost a tenth of the call
             if headers[other].tobytes() != header:
@@ -79,30 +81,32 @@ class Pod:
         return True
 
     def headers(self) -> list[bytes]:
-        """What each rank just gave to `begin`."""
-        return [header.tobytes() for header in self._headers[self._turn ^ 1]]
+        """The header that each rank just published."""
+        return [header.tobytes() for header in self._headers[self._parity ^ 1]]
 
-    def fold(self, size: int, reduction: Reduction) -> memoryview:
-        """Reduce the data that each rank just gave to `begin`. Valid until the next call."""
+    def reduce_published(self, size: int, reduction: Reduction) -> memoryview:
+        """Reduce the data that each rank just published. The result lasts until the next call."""
         if size:
-            *slots, (scratch,) = self._typed(reduction, 0, size)
-            reduction.fold(slots[self._turn ^ 1], scratch)
+            *slots, (scratch,) = self._tensor_views(reduction, 0, size)
+            reduction.fold(slots[self._parity ^ 1], scratch)
         return self._scratch[:size]
 
-    def share(self, data: Bytes) -> list[Bytes]:
-        """Give every rank what each rank has, whatever the sizes."""
+    def all_gather_bytes(self, data: Bytes) -> list[Bytes]:
+        """Return every rank's `data`. The sizes may differ."""
         fits = len(data) <= SLOT_BYTES
-        self.begin(_LENGTH.pack(len(data)).ljust(HEADER_BYTES), data if fits else b"")
-        turn = self._turn ^ 1
-        sizes = [_LENGTH.unpack_from(header)[0] for header in self._headers[turn]]
+        self.publish(_LENGTH.pack(len(data)).ljust(HEADER_BYTES), data if fits else b"")
+        parity = self._parity ^ 1
+        sizes = [_LENGTH.unpack_from(header)[0] for header in self._headers[parity]]
         if max(sizes) <= SLOT_BYTES:
-            return [bytes(slot[:size]) for slot, size in zip(self._slots[turn], sizes, strict=True)]
+            return [
+                bytes(slot[:size]) for slot, size in zip(self._slots[parity], sizes, strict=True)
+            ]
         shared = [memoryview(bytearray(size)) for size in sizes]
         self.exchange([Transfer(i, len(into), data, into) for i, into in enumerate(shared)])
         return list(shared)
 
     def exchange(self, transfers: Sequence[Transfer]) -> None:
-        """Each rank streams its transfers through its slots, and the others take what they want."""
+        """Run `transfers`: each source streams through its slots, and the receivers copy out."""
         ends = [0] * self.size
         offered: list[tuple[int, memoryview]] = []
         wanted: list[tuple[int, int, memoryview]] = []
@@ -116,7 +120,7 @@ class Pod:
                 wanted.append((source, ends[source], into))
             ends[source] += size
         for start in range(0, max(ends) if self.size > 1 else 0, SLOT_BYTES):
-            slots = self._slots[self._turn]
+            slots = self._slots[self._parity]
             for position, view in offered:
                 for in_slot, in_view in _overlap(start, position, len(view)):
                     slots[self.index][in_slot] = view[in_view]
@@ -126,91 +130,93 @@ class Pod:
                     view[in_view] = slots[source][in_slot]
 
     def reduce(self, data: memoryview, into: memoryview | None, reduction: Reduction) -> None:
-        """Give the reduction of all ranks' `data` to those with an `into`, which may be `data`.
+        """Reduce all ranks' `data` into `into`, which may be `data`, or None to get no result.
 
         Each rank reduces one share of every chunk. Its slot carries its part of the others' shares
-        and, in the place of its own share, its result from the chunk before. A pair does better:
-        each leaves its result on top of the other's part, which has no third reader. That halves
-        the cache lines that must change cores.
+        and, in the place of its own share, its result from the chunk before. With two ranks, each
+        instead writes its result over the other's part, which has no third reader. That halves the
+        cache lines that must move between cores.
         """
         if self.size == 1:
             if into is not None and into is not data:
                 into[:] = data
             return
-        me, share = self.index, _share(self.size)
+        me, share = self.index, _share_bytes(self.size)
         chunk, own, pair = share * self.size, me * share, self.size == 2
         offsets = [(other, other * share) for other in self._others]
         for start in range(0, len(data) + chunk, chunk):
-            slots = self._slots[self._turn]
+            slots = self._slots[self._parity]
             for _, offset in offsets:
                 part = data[start + offset : start + offset + share]
                 slots[me][offset : offset + len(part)] = part
-            turn = self.barrier()
+            parity = self.barrier()
             if start and into is not None:
                 for other, offset in offsets:
                     part = into[start - chunk + offset : start - chunk + offset + share]
-                    results = self._slots[turn ^ 1][me] if pair else slots[other]
+                    results = self._slots[parity ^ 1][me] if pair else slots[other]
                     part[:] = results[offset : offset + len(part)]
             if mine := data[start + own : start + own + share]:
-                views = self._typed(reduction, own, len(mine))
-                operands = views[turn].copy()
+                views = self._tensor_views(reduction, own, len(mine))
+                operands = views[parity].copy()
                 operands[me] = reduction.view(mine)
-                when, where = (turn, 1 - me) if pair else (turn ^ 1, me)
-                reduction.fold(operands, views[when][where])
+                result_parity, result_index = (parity, 1 - me) if pair else (parity ^ 1, me)
+                reduction.fold(operands, views[result_parity][result_index])
                 if into is not None:
-                    result = self._slots[when][where][own : own + len(mine)]
+                    result = self._slots[result_parity][result_index][own : own + len(mine)]
                     into[start + own : start + own + share] = result
 
     def reduce_scatter(
         self, parts: Sequence[memoryview], into: memoryview, reduction: Reduction
     ) -> None:
         """Give rank i the reduction of all ranks' `parts[i]`."""
-        me, share = self.index, _share(self.size)
+        me, share = self.index, _share_bytes(self.size)
         for start in range(0, max(map(len, parts)), share):
-            slot = self._slots[self._turn][me]
+            slot = self._slots[self._parity][me]
             for other in self._others:
                 part = parts[other][start : start + share]
                 slot[other * share : other * share + len(part)] = part
-            turn = self.barrier()
+            parity = self.barrier()
             if mine := parts[me][start : start + share]:
-                views = self._typed(reduction, me * share, len(mine))
-                operands = views[turn].copy()
+                views = self._tensor_views(reduction, me * share, len(mine))
+                operands = views[parity].copy()
                 operands[me] = reduction.view(mine)
                 reduction.fold(operands, views[-1][0])  # not straight `into`, which may be a part
                 into[start : start + share] = self._scratch[: len(mine)]
 
     def _spin_for(self, arrival: Semaphore) -> bool:
-        """Polling that keeps failing may hold the very core that the peer needs: cut it short."""
-        brief = self._misses > 1 and self._misses % _FULL_SPIN_EVERY
+        """Spin on `arrival`, only briefly after repeated failures: the peer may need this core."""
+        brief = self._failed_spins > 1 and self._failed_spins % _FULL_SPIN_EVERY
         arrived = arrival.spin(self._spin / 20 if brief else self._spin)
-        self._misses = 0 if arrived else self._misses + 1
+        self._failed_spins = 0 if arrived else self._failed_spins + 1
         return arrived
 
-    def _typed(self, reduction: Reduction, offset: int, size: int) -> list[list[torch.Tensor]]:
-        """Tensors over a range of every slot, for each turn, and then one over the scratch."""
+    def _tensor_views(
+        self, reduction: Reduction, offset: int, size: int
+    ) -> list[list[torch.Tensor]]:
+        """Tensors over a byte range of every slot, by parity, and last one over the scratch."""
         key = (reduction.dtype, offset, size)
         if key not in self._views:
             if len(self._views) >= _CACHED_VIEWS:
                 self._views.clear()
-            with torch.inference_mode(False):  # or they could be written only in that mode
+            with torch.inference_mode(False):  # or they would be writable only in inference mode
                 self._views[key] = [
                     *([reduction.view(s[offset : offset + size]) for s in t] for t in self._slots),
                     [reduction.view(self._scratch[:size])],
                 ]
         return self._views[key]
 
-    def _awaited(self) -> str:
-        seats = zip(self._ranks, self._seats, strict=True)
-        late = [rank for rank, seat in seats if seat.counters[ENTERED] < self._roster.entered]
+    def _describe_awaited(self) -> str:
+        regions = zip(self._ranks, self._regions, strict=True)
+        late = [rank for rank, region in regions if region.counters[ENTERED] < self._state.entered]
         return f"{name_ranks(late)}, which did not enter it" if late else "the other ranks"
 
 
-def _share(ranks: int) -> int:
+def _share_bytes(ranks: int) -> int:
     return SLOT_BYTES // ranks // 64 * 64
 
 
 def _overlap(start: int, position: int, size: int) -> Iterator[tuple[slice, slice]]:
-    """Where the chunk at `start` of a stream meets the buffer at `position`, in each of them."""
+    """Where the stream's chunk at `start` overlaps the buffer at `position`, as a slice of each."""
     low, high = max(start, position), min(start + SLOT_BYTES, position + size)
     if low < high:
         yield slice(low - start, high - start), slice(low - position, high - position)

@@ -1,0 +1,85 @@
+"""Tracks which ranks have exited a group, and decides when a blocked rank must stop waiting.
+
+An exit is no error in itself: the rank may have finished the last collective a moment before its
+peers. So each exit records how many collectives the rank had completed, and fails only later ones.
+"""
+
+import time
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+POLL_SECONDS = 0.02  # how often a blocked rank checks for exits and timeouts
+_GRACE_SECONDS = 2.0  # to finish the current collective, when a lost pod's count is unknown
+
+
+class PeerExit(NamedTuple):
+    """How and when another rank left the group."""
+
+    completed: int | None  # its count of collectives; None if its whole pod is unreachable
+    reason: str  # completes the sentence "rank 3 ..."
+    clean: bool = False  # it destroyed the group, and did not die or fail
+
+
+class GroupState:
+    """One rank's view of its group: its own counts of collectives, and its peers' exits."""
+
+    def __init__(self, rank: int, timeout: float) -> None:
+        self.rank = rank
+        self.timeout = timeout
+        self.entered = 0
+        self.completed = 0
+        self.broken: str | None = None  # why this rank can no longer use the group
+        self.exited: dict[int, PeerExit] = {}
+        # For each exited rank: `entered`, and the time, when this rank learned of the exit.
+        self._noticed: dict[int, tuple[int, float]] = {}
+
+    def record_exit(self, rank: int, peer_exit: PeerExit) -> None:
+        if rank not in self.exited:
+            self._noticed[rank] = (self.entered, time.monotonic())
+            self.exited = {**self.exited, rank: peer_exit}  # readers need no lock
+
+    def peer_gone_error(self, rank: int) -> RuntimeError:
+        return RuntimeError(f"A peer is gone: rank {rank} {self.exited[rank].reason}.")
+
+    def check_usable(self) -> None:
+        if self.broken:
+            raise RuntimeError(self.broken)
+
+    def check_collective(self) -> None:
+        """Raise if the collective that this rank has entered can no longer complete."""
+        self.check_usable()
+        for rank, peer_exit in self.exited.items():
+            if peer_exit.completed is None:
+                entered, when = self._noticed[rank]
+                missed = self.entered > entered or time.monotonic() > when + _GRACE_SECONDS
+            else:
+                missed = self.entered > peer_exit.completed
+            if missed:
+                raise self.peer_gone_error(rank)
+
+    def wait(self, attempt: Callable[[], bool], describe_awaited: Callable[[], str]) -> None:
+        """Inside a collective, repeat `attempt` until it succeeds. Raise on an exit or a timeout.
+
+        `attempt` should block for `POLL_SECONDS`.
+        """
+        deadline = time.monotonic() + self.timeout
+        while not attempt():
+            self.check_collective()
+            if time.monotonic() > deadline:
+                raise RuntimeError(
+                    f"The timeout of {self.timeout:g} s passed while rank {self.rank} waited in "
+                    f"collective {self.entered} for {describe_awaited()}."
+                )
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Format ranks as "rank 3" or "ranks 0-2, 5"."""
+    runs: list[list[int]] = []
+    for rank in sorted(ranks):
+        if runs and runs[-1][1] == rank - 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    if len(runs) == 1 and runs[0][0] == runs[0][1]:
+        return f"rank {runs[0][0]}"
+    return "ranks " + ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in runs)
