@@ -5,11 +5,15 @@
 Ray listens on every interface, finds its own address by routing toward a public DNS server, and
 asks the cloud metadata addresses even with usage statistics off. In here it does none of that.
 
-A user who may not make a namespace gets the command run without one if there is no route out
-anyway, or with `--if-possible` first. That is for `kc.local`, which by itself keeps Ray on loopback
-and away from those addresses.
+It needs no root where the kernel allows user namespaces. A user who may not make a namespace gets
+the command run without one if there is no route out anyway, or with `--if-possible` first. That is
+for `kc.local`, which by itself keeps Ray on loopback and away from those addresses.
+
+Where mounts are allowed the command also gets an empty /dev/shm, so that a test for leaked shared
+memory sees nothing of a suite that runs beside it.
 """
 
+import contextlib
 import fcntl
 import os
 import site
@@ -49,11 +53,22 @@ def main(command: list[str]) -> None:
         if (routed_interfaces() and not optional) or _can_leave_the_network():
             _leave_the_network()
     except OSError as error:
-        sys.exit(f"Cannot make a network namespace ({error}). Run this as root.")
+        sys.exit(f"Cannot make a network namespace ({error}). {_remedy()}")
     try:
         os.execvpe(command[0], command, environment)
     except OSError as error:
         sys.exit(f"Cannot run {command[0]}: {error.strerror}.")
+
+
+def _remedy() -> str:
+    if os.geteuid() == 0:
+        return "In a container, root needs the capabilities SYS_ADMIN and NET_ADMIN for that."
+    return (
+        "Without root that takes a user namespace, which this host forbids. Run this as root, or "
+        "allow user namespaces: see the sysctls user.max_user_namespaces, "
+        "kernel.unprivileged_userns_clone and kernel.apparmor_restrict_unprivileged_userns, and in "
+        "a container its seccomp profile."
+    )
 
 
 def _ray_environment() -> dict[str, str]:
@@ -94,6 +109,10 @@ def _leave_the_network() -> None:
         Path("/proc/self/gid_map").write_text(f"{gid} {gid} 1")
     with socket.socket() as any_socket:
         fcntl.ioctl(any_socket, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+    with contextlib.suppress(OSError):
+        syscalls.unshare(syscalls.CLONE_NEWNS)
+        syscalls.mount("none", "/", flags=syscalls.MS_REC | syscalls.MS_PRIVATE)
+        syscalls.mount("tmpfs", "/dev/shm", "tmpfs", options="mode=1777")
 
 
 if __name__ == "__main__":

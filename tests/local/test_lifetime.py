@@ -109,7 +109,9 @@ def test_a_listener_on_every_interface_would_be_seen(start):
     assert listening_addresses(listener.pid) == {"0.0.0.0"}
 
 
-def test_a_job_listens_only_on_loopback_and_ctrl_c_lets_it_save_and_leaves_nothing(start, scratch):
+def test_a_job_listens_only_on_loopback_and_ctrl_c_lets_it_save_and_leaves_nothing(
+    start, scratch, request
+):
     shared = set(os.listdir("/dev/shm"))
     plugin = start(*WITH_OUTER_ADDRESS, "kubectl-collective", "local", "-f", "-")
     role = {"replicas": 2, "command": ["python", "-c", JOB]}
@@ -121,12 +123,14 @@ def test_a_job_listens_only_on_loopback_and_ctrl_c_lets_it_save_and_leaves_nothi
     assert listening_addresses(plugin.pid) == {"127.0.0.1"}
 
     left = leftovers(scratch)
+    its_shared_memory = os.open(f"/proc/{plugin.pid}/root/dev/shm", os.O_RDONLY)  # outlives it
+    request.addfinalizer(lambda: os.close(its_shared_memory))
     plugin.send_signal(signal.SIGINT)
     read_from_both_ranks(plugin, "saved a checkpoint")
     plugin.send_signal(signal.SIGINT)  # The ranks would take all of their five minutes.
     assert plugin.wait(60) == 130
     assert left() == []
-    assert set(os.listdir("/dev/shm")) <= shared
+    assert set(os.listdir(its_shared_memory)) <= shared
 
 
 @pytest.mark.parametrize("end", ["exit", "SIGKILL"])
