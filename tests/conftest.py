@@ -5,6 +5,7 @@
 
 import os
 import signal
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
@@ -39,9 +40,28 @@ def local_cluster(cluster):
     return cluster
 
 
+@pytest.fixture(scope="session")
+def new_namespace(cluster):
+    """`with new_namespace() as name`. Leaving starts to delete its groups, and does not wait.
+
+    Their pods stop while the next test runs. Only the end of the session waits for them.
+    """
+
+    @contextmanager
+    def create():
+        name = namespaces.enter_context(cluster.namespace())
+        try:
+            yield name
+        finally:
+            cluster.kubectl("delete", "collectivegroups", "--all", "-n", name, "--wait=false")
+
+    with ExitStack() as namespaces:
+        yield create
+
+
 @pytest.fixture
-def namespace(cluster):
-    with cluster.namespace() as name:
+def namespace(new_namespace):
+    with new_namespace() as name:
         yield name
 
 

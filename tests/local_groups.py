@@ -3,6 +3,8 @@
 import contextlib
 import os
 import signal
+import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -53,8 +55,40 @@ def send_signal(name, *pids):
             os.kill(pid, signal.Signals[f"SIG{name}"])
 
 
+def first_process(group, rank):
+    """The pid of the first process of the rank's pod."""
+    log = group.rank(rank).run(lambda ctx: __import__("os").environ["KUBECOLLECTIVE_POD_LOG"])
+    return int(log.split("/")[2])
+
+
+def plugin(group, *arguments):
+    """The output of a plugin command on this group."""
+    environment = os.environ | {"KUBECOLLECTIVE_LOCAL": str(group.folder)}
+    command = ["kubectl-collective", arguments[0], group.name, *arguments[1:]]
+    return subprocess.check_output(command, env=environment, text=True)
+
+
+def wait_until_tidy(group, rank_processes):
+    """Each pod holds one agent, so many rank processes, and no file of a process that is gone."""
+
+    def tidy(first, run_dir):
+        titles, inside = processes(group.folder), subreaper.descendants(first)
+        pod = {pid: titles[pid] for pid in inside if pid in titles}
+        owners = {int(path.name.partition(".")[0]) for path in Path(run_dir).glob("[0-9]*")}
+        return (
+            sum(title.startswith("ray::Rank") for title in pod.values()) == rank_processes
+            and sum(title.startswith("ray::Agent") for title in pod.values()) == 1
+            and owners <= set(pod)
+        )
+
+    for pod in group.wait(timeout=240).workers[0].pods:
+        first = first_process(group, pod.first_rank)
+        run_dir = group.rank(pod.first_rank).run(lambda _: os.environ["KUBECOLLECTIVE_RUN_DIR"])
+        wait_for(partial(tidy, first, run_dir), f"pod {pod.name} to hold nothing left over")
+
+
 class RoleUnderTest:
-    """One role on NCCL, and how things stood before the fault."""
+    """A role of a local group, with its processes and status from before the fault."""
 
     def __init__(self, group, role="worker"):
         def leave_mark(ctx):
@@ -85,26 +119,42 @@ class RoleUnderTest:
         assert failure.reason in reasons, failure
         return failure
 
-    def healed(self, *reasons, rank, restarts=(1,), notified=False):
+    def healed(self, *reasons, rank, **expected):
+        """The failure has one of these reasons and names this rank. Then as `recovered`."""
         failure = self.wait_for_failure(*reasons)
         if rank is not None:
             pod = [pod for pod in self._placed.pods if pod.first_rank <= rank][-1]
-            assert (failure.role, failure.rank, failure.pod) == (self.role.name, rank, pod.name)
-        self.replaced(restarts, notified)
+            found = (failure.role, failure.rank, failure.pod, failure.node)
+            assert found == (self.role.name, rank, pod.name, pod.node)
+        self.recovered(**expected)
         return failure
 
-    def replaced(self, restarts=(0,), notified=False):
-        """Every rank has a new process, the sum is right, and no old process is on a GPU."""
-        wait_for(lambda: self._ready_after(self.before.epoch), "the next epoch", 240, 0.05)
-        if not notified:
+    def recovered(self, lost=None, restarts=(1,), notified=False):
+        """The sum is right again, and only the ranks in `lost` have new processes and no state.
+
+        By default all have, as on NCCL. `restarts` holds the allowed rises in `status.restarts`,
+        and `notified` says that the client has had its GroupReformed already.
+        """
+        ranks = range(len(self.pids))
+        lost = ranks if lost is None else lost
+        self.wait_for_next_epoch()
+        if lost and not notified:
             with pytest.raises(kc.GroupReformed):
                 self._sum()
         pids, totals, marks = zip(*self._sum(), strict=True)
-        assert totals == (self._total,) * len(self.pids)
-        assert marks == (None,) * len(self.pids)
-        assert gpu_users(self.group.folder) >= set(pids)
-        wait_for(lambda: all(map(procfs.gone, self.pids)), "the old processes to end")
+        assert totals == (self._total,) * len(ranks)
+        assert marks == tuple(None if rank in lost else rank for rank in ranks)
+        if self._placed.backend == "nccl":
+            assert gpu_users(self.group.folder) >= set(pids)
+        wait_for(lambda: all(procfs.gone(self.pids[rank]) for rank in lost), "the old ranks to end")
         assert self.group.status().restarts - self.before.restarts in restarts
+
+    def wait_for_next_epoch(self):
+        def ready():
+            status = self.group.status()
+            return status.phase == "Ready" and status.epoch > self.before.epoch and status
+
+        return wait_for(ready, "the next epoch", 240, 0.05)
 
     def unharmed(self):
         """Every rank has its process, its state and its communicator."""
@@ -114,10 +164,6 @@ class RoleUnderTest:
     @property
     def _total(self):
         return sum(range(1, len(self.pids) + 1))
-
-    def _ready_after(self, epoch):
-        status = self.group.status()
-        return status.phase == "Ready" and status.epoch > epoch
 
     def _sum(self):
         def add(ctx):

@@ -34,8 +34,8 @@ def apply(cluster, namespace):
 
 
 @pytest.fixture(scope="module")
-def module_namespace(cluster):
-    with cluster.namespace() as name:
+def module_namespace(new_namespace):
+    with new_namespace() as name:
         yield name
 
 

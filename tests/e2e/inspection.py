@@ -1,4 +1,4 @@
-"""What the tests look for in a group's pods and namespace."""
+"""Inspects a group's pods and namespace, and sends signals to its processes."""
 
 import json
 import re

@@ -17,7 +17,7 @@ done 2>/dev/null
 
 
 def kill(cluster):
-    """SIGKILL every replica, and spare their successors the back-off and the wait for the Lease."""
+    """SIGKILL every replica, and let the next ones skip the back-off and the wait for the Lease."""
 
     def killed():
         return "killed" in cluster.on_node(cluster.nodes[0], "sh", "-c", _KILL, check=False)

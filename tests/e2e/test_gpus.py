@@ -47,7 +47,7 @@ def test_gpu_pods_find_their_product_and_a_missing_cuda_is_named(local_cluster, 
 def test_a_rehearsal_of_nccl_in_pods_reports_its_transport_and_heals(
     local_cluster, namespace, apply
 ):
-    """These are the faults that only a kubelet can deal. tests/rehearsal has the others."""
+    """These are the faults that only a kubelet can cause. tests/rehearsal has the others."""
 
     def add(ctx):
         import os

@@ -1,5 +1,6 @@
-"""Jobs: unchanged torchrun scripts, their ends, and their failures."""
+"""Jobs in pods: unchanged torchrun scripts, and how jobs end. tests/local has their restarts."""
 
+import contextlib
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -8,10 +9,12 @@ from pathlib import Path
 import pytest
 import yaml
 
+import kubecollective as kc
 from hack import paths
 from hack.groups import on_each_node
 from hack.waiting import wait_for
-from tests.e2e.inspection import evict, logs, pids, pod_of, reason
+from tests.e2e.inspection import evict, logs, reason
+from tests.plugin_processes import Plugin
 
 EXAMPLE = paths.ROOT / "examples/ddp"
 SPEC = yaml.safe_load((EXAMPLE / "group.yaml").read_text())["spec"]
@@ -104,49 +107,29 @@ def test_fsdp_accelerate_and_lightning_train_across_two_nodes(job):
     group.wait_gone()
 
 
-def test_a_job_restarts_in_place_names_its_culprit_and_stops_gently(job):
-    def order(rank, what):
-        pod = pod_of(group, rank).name
-        group.exec(pod, "sh", "-c", 'echo "$1" >/tmp/order', "-", what)
+def test_a_job_is_not_evicted_until_it_fails_and_its_log_tail_outlives_its_pod(
+    apply, namespace, tmp_path
+):
+    script = "until [ -e /tmp/fail ]; do sleep 0.1; done; echo last line; exit 3"
+    spec = {"workers": [{"command": ["sh", "-c", script]}], "recovery": {"maxRestarts": 0}}
+    group = apply("job", spec | {"releaseAfterFinishedSeconds": 600})
+    with contextlib.closing(Plugin(["kubectl", "collective", "-n", namespace], tmp_path)) as plugin:
+        follower = plugin.start("logs", "job", "-f")
+        waiter = plugin.start("wait", "job", "--for=Succeeded")
+        (pod,) = (pod.name for pod in group.wait_ready().workers[0].pods)
+        assert "disruption budget" in evict(group, pod, check=False)
 
-    def restarted(count):
-        group.wait(lambda s: s.phase == "Ready" and s.restarts == count, f"restart {count}")
-        for pod in pods:
-            line = f"restart {count} total 3"
-            wait_for(lambda pod=pod, line=line: line in logs(group, pod), line)
-            assert len(pids(group, pod, "sleep 98765")) == 1
-            assert pids(group, pod, "ray::Rank") == []
-        return group.status.last_failure
+        group.exec(pod, "touch", "/tmp/fail")
+        assert "| last line" in "".join(waiter.communicate(timeout=60))
+        assert waiter.returncode == 1
+        assert "[rank 0] last line" in follower.communicate(timeout=60)[0]
+        wait_for(lambda: not group.kubectl("get", "pdb", "-o=name"), "the budget's deletion")
+        assert [found["metadata"]["name"] for found in group.pods("worker")] == [pod]
 
-    worker = role("sh", "-c", "python /code/faulty.py; exit $?", ranksPerPod=1)
-    recovery = {"failOnExitCodes": [42], "hangTimeoutSeconds": 5}
-    group = job("faulty", SPEC | {"workers": [worker], "recovery": recovery})
-    pods = [pod.name for pod in group.wait_ready().workers[0].pods]
-    restarted(0)
-    assert "disruption budget" in evict(group, pods[0], check=False)
-
-    order(1, "7")
-    failure = restarted(1)
-    assert (failure.reason, failure.rank, failure.exit_code) == ("NonZeroExit", 1, 7)
-    assert (failure.pod, failure.log_tail.splitlines()[-1]) == (pods[1], "giving up")
-
-    order(0, "hang")
-    failure = restarted(2)
-    assert (failure.reason, failure.rank) == ("Hang", 0)
-    assert re.search(r"rank 0 at /code/faulty.py:\d+ in dawdle", failure.message)
-
-    order(0, "linger")
-    wait_for(lambda: "lingering" in logs(group, pods[0]), "rank 0 to await SIGTERM", interval=0.05)
-    send = pids(group, pods[1], "python /code/faulty.py")
-    group.exec(pods[1], "bash", "-c", 'kill -KILL "$1"', "-", *send)
-    restarted(3)
-    assert "[rank 0] saved a checkpoint" in logs(group, pods[0])
-
-    order(1, "42")
-    status = finished(group)
-    assert (status.phase, reason(status, "Stalled")) == ("Failed", "FatalExitCode")
-    assert status.condition("Succeeded").status == "False"
-    assert [pod.name for pod in status.workers[0].pods] == pods
-    for pod in pods:
-        wait_for(lambda pod=pod: not pids(group, pod, "sleep|python /code"), "the job's end")
-    wait_for(lambda: not group.kubectl("get", "pdb", "-o=name"), "the budget to let go")
+        group.apply(spec)
+        group.wait(lambda s: reason(s, "TornDown") == "TornDown", "the pods' release")
+        assert "| last line" in plugin("wait", "job", "--for=Succeeded", code=1)
+        assert "rank 0" in plugin("status", "job").partition("Last failure")[2]
+        assert "[rank 0] last line" in plugin("logs", "job", "-f")
+    with pytest.raises(kc.GroupUnavailable, match="group job has failed"):
+        kc.connect("job", namespace)

@@ -1,4 +1,4 @@
-"""A group that cannot start says why, stalls at its deadline, and goes on when that is mended."""
+"""A group that cannot start says why, stalls at its deadline, and goes on when that is fixed."""
 
 import json
 
@@ -8,7 +8,7 @@ from hack.cluster import kuberay
 from hack.waiting import wait_for
 from tests.e2e.inspection import reason
 
-IMPATIENT = {"provisioningSeconds": 5}
+SHORT_DEADLINE = {"provisioningSeconds": 5}
 
 
 def says(group, expected, words):
@@ -20,10 +20,10 @@ def says(group, expected, words):
     wait_for(lambda: expected in [e["reason"] for e in group.events()], f"the Event {expected}")
 
 
-def test_quota_and_then_scheduling_stall_a_group_until_each_is_mended(cluster, namespace, apply):
+def test_quota_and_then_scheduling_stall_a_group_until_each_is_fixed(cluster, namespace, apply):
     cluster.kubectl("-n", namespace, "create", "quota", "few", "--hard=pods=0")
     role = {"nodeSelector": {"example.com/pool": namespace}}
-    group = apply("patient", {"workers": [role], "timeouts": IMPATIENT})
+    group = apply("stalled", {"workers": [role], "timeouts": SHORT_DEADLINE})
     says(group, "QuotaExceeded", "exceeded quota: few")
     group.wait(lambda s: reason(s, "Stalled") == "QuotaExceeded", "Stalled")
 
@@ -38,7 +38,7 @@ def test_quota_and_then_scheduling_stall_a_group_until_each_is_mended(cluster, n
 
 def test_a_bad_image_is_named_for_what_is_wrong_with_it(cluster, apply):
     def with_image(name, image):
-        timeouts = IMPATIENT | {"teardownSeconds": 3600}
+        timeouts = SHORT_DEADLINE | {"teardownSeconds": 3600}
         return apply(name, {"image": image, "workers": [{}], "timeouts": timeouts})
 
     absent = with_image("absent", "localhost/no-such-image:1")

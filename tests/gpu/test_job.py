@@ -48,7 +48,7 @@ def test_it_restarts_with_the_right_blame_and_leaves_the_gpus_free(job):
     assert (status.phase, status.restarts, left) == ("Succeeded", 2, set())
     assert (killed.reason, killed.rank, killed.exit_code) == ("RankDied", 1, 137)
     assert (timed_out.reason, timed_out.rank) == ("Hang", 0)
-    assert re.search(r"timed out.* rank 0 at \S*train.py:\d+ in dawdle$", timed_out.message)
+    assert re.search(r"timed out.* rank 0 at \S*train.py:\d+ in hang$", timed_out.message)
 
 
 def test_its_ddp_and_fsdp_losses_are_those_of_torchrun(job, rehearsal):

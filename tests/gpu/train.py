@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 
-def dawdle():
+def hang():
     time.sleep(600)
 
 
@@ -45,7 +45,7 @@ dist.barrier(group)
 if fault == "kill" and dist.get_rank() == 1:
     os.kill(os.getpid(), 9)
 if fault == "timeout" and dist.get_rank() == 0:
-    dawdle()
+    hang()
 dist.barrier(group)
 
 train("ddp", DistributedDataParallel)

@@ -7,7 +7,6 @@ the kill in a collective and the skipped collective.
 import json
 import os
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -19,7 +18,9 @@ from kubecollective_worker.rank.builtin_calls.fabric_check import check_fabric
 from tests.local_groups import (
     RECOVERY,
     RoleUnderTest,
+    first_process,
     operator_pid,
+    plugin,
     processes,
     send_signal,
     start_on_nccl,
@@ -38,21 +39,8 @@ def workers(group):
     return RoleUnderTest(group)
 
 
-def first_process(group, rank):
-    """The pid of the first process of the rank's pod."""
-    log = group.rank(rank).run(lambda ctx: __import__("os").environ["KUBECOLLECTIVE_POD_LOG"])
-    return int(log.split("/")[2])
-
-
-def plugin(group, *arguments):
-    environment = os.environ | {"KUBECOLLECTIVE_LOCAL": str(group.folder)}
-    command = ["kubectl-collective", arguments[0], group.name, *arguments[1:]]
-    return subprocess.check_output(command, env=environment, text=True)
-
-
 def test_local_rank_selects_the_first_of_a_ranks_own_gpus(group, tmp_path):
     def binding(ctx):
-        import os
 
         indexes = [device.index for device in ctx.devices]
         return os.environ["CUDA_VISIBLE_DEVICES"], os.environ["LOCAL_RANK"], indexes
@@ -150,7 +138,7 @@ def test_a_collective_that_only_one_rank_began_pairs_with_no_later_call(workers,
 
     with pytest.raises(kc.RankError, match="ranks 1-3 returned without a collective"):
         workers.role.run(stray, collective, timeout=60)
-    workers.replaced()
+    workers.recovered(restarts=(0,))
 
 
 def test_an_idle_rank_is_killed(group, workers):
@@ -188,7 +176,6 @@ def test_tensors_of_unequal_sizes_hang_and_no_rank_is_blamed(workers):
 
 def test_two_ranks_die_at_once_while_the_operator_is_stopped(group, workers):
     def die(ctx):
-        import os
 
         if ctx.rank in (1, 2):
             os.abort()

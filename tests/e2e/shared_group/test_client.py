@@ -1,5 +1,6 @@
 """The client on the real cluster: from a laptop, from a pod, and from the group's own Ray."""
 
+import dataclasses
 import json
 import subprocess
 import sys
@@ -20,11 +21,6 @@ LAPTOP = (
 
 
 @pytest.fixture(scope="module")
-def home(module_namespace):
-    return module_namespace
-
-
-@pytest.fixture(scope="module")
 def laptop(cluster, home, tmp_path_factory):
     """Runs a script with a kubeconfig whose context names the namespace."""
     kubeconfig = tmp_path_factory.mktemp("laptop") / "kubeconfig"
@@ -40,13 +36,6 @@ def laptop(cluster, home, tmp_path_factory):
     return run
 
 
-@pytest.fixture(scope="module")
-def group(cluster, home):
-    cluster.kubectl("apply", "-n", home, "-k", str(EXAMPLES / "actor"))
-    with kc.connect("tally", home, timeout=180) as group:
-        yield group
-
-
 def head_of(cluster, group):
     query = "-o=jsonpath={.status.coordinator.pod}"
     return cluster.kubectl("get", "cg", group.name, "-n", group.namespace, query)
@@ -55,6 +44,19 @@ def head_of(cluster, group):
 def test_the_actor_example_counts_on_from_one_client_to_the_next(group, laptop):
     assert laptop(EXAMPLES / "actor/client.py") == ["subtotals: [4, 6]", "total: 10"]
     assert laptop(EXAMPLES / "actor/client.py") == ["subtotals: [8, 12]", "total: 20"]
+
+
+def test_a_notebooks_class_comes_back_as_the_same_class_through_the_images_own_pickler(group):
+    """The quick worker image has no cloudpickle, so its ranks use the copy in Ray."""
+
+    @dataclasses.dataclass
+    class Point:
+        x: int
+
+    async def shift(ctx, point):
+        return Point(point.x + ctx.rank)
+
+    assert group.run(shift, Point(5), timeout=60) == [Point(5), Point(6)]
 
 
 def test_large_values_and_output_pass_through_the_port_forward(group, capsys):
@@ -131,24 +133,6 @@ def test_creating_the_same_group_again_only_connects(cluster, group):
     stored = json.loads(cluster.kubectl("get", "cg", group.name, "-n", group.namespace, "-o=json"))
     with kc.create(group.name, stored["spec"], group.namespace) as again:
         assert again.call("total") == group.call("total")
-
-
-def test_a_client_finds_the_new_head_and_is_told_once(cluster, group):
-    group.call("add", [5])
-    head = head_of(cluster, group)
-    cluster.kubectl("delete", "pod", head, "-n", group.namespace)
-    with pytest.raises(kc.GroupReformed):
-        group.call("total", timeout=180)
-    assert group.call("total", timeout=60) == [0, 0]
-    assert head_of(cluster, group) != head
-
-
-def test_delete_returns_when_the_pods_are_gone(cluster, group):
-    group.delete()
-    selector = f"--selector=kubecollective.io/group={group.name}"
-    assert cluster.kubectl("get", "pods", "-n", group.namespace, selector, "-o=name") == ""
-    with pytest.raises(kc.GroupUnavailable, match="there is no CollectiveGroup"):
-        group.call("total")
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""What calls promise, on one warm group: order, errors, interruption, own code and lost state."""
+"""What calls promise, on a warm group: order, errors, interruption, own code and lost state."""
 
 import concurrent.futures
 import contextlib
@@ -14,34 +14,18 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-import yaml
 
 import kubecollective as kc
-from hack import paths
 from kubecollective.client import packing
 from kubecollective.client.own_code import OwnCode
 from kubecollective_worker.contracts import limits
 from kubecollective_worker.pickling import pickler
 
 RANKS = 3
-PYTHON = ("env", "PYTHONPATH=/kubecollective", "python")
-ACTOR = paths.ROOT / "examples/actor"
-
-
-@pytest.fixture(scope="module")
-def warm(cluster, module_namespace, apply_for_module):
-    cluster.kubectl(
-        "create", "configmap", "tally", "-n", module_namespace, f"--from-file={ACTOR}/tally.py"
-    )
-    spec = yaml.safe_load((ACTOR / "group.yaml").read_text())["spec"]
-    spec["workers"][0] |= {"replicas": 1, "ranksPerPod": RANKS}
-    applied = apply_for_module("calls", spec)
-    applied.wait_ready()
-    return applied
 
 
 @pytest.fixture(scope="module", autouse=True)
-def functions_travel_by_value():
+def pickle_functions_by_value():
     """As from a notebook. Otherwise each rank would import this module, and pytest."""
     pickler.cloudpickle.register_pickle_by_value(sys.modules[__name__])
     yield
@@ -49,12 +33,10 @@ def functions_travel_by_value():
 
 
 @pytest.fixture
-def connect(warm, monkeypatch):
+def connect(local_group, monkeypatch):
     monkeypatch.setattr(packing, "_own_code", OwnCode())
     with contextlib.ExitStack() as stack:
-        yield lambda output=None: stack.enter_context(
-            kc.connect("calls", warm.namespace, output=output)
-        )
+        yield lambda output=None: stack.enter_context(kc.connect(output=output))
 
 
 @pytest.fixture
@@ -63,16 +45,14 @@ def group(connect):
 
 
 @pytest.fixture
-def start_client(warm, tmp_path):
+def start_client(local_group, tmp_path):
     """Starts a script as a process of its own, in which `group` is connected."""
     processes = []
 
     def start(script, **modules):
         folder = tmp_path / str(len(processes))
         folder.mkdir()
-        modules["main"] = (
-            f"import kubecollective as kc\ngroup = kc.connect('calls', '{warm.namespace}')\n"
-        )
+        modules["main"] = "import kubecollective as kc\ngroup = kc.connect()\n"
         modules["main"] += textwrap.dedent(script)
         for name, text in modules.items():
             (folder / f"{name}.py").write_text(text)
@@ -165,30 +145,14 @@ def test_a_flood_of_output_is_cut_with_a_note_and_keeps_its_end(connect):
 
 
 @pytest.mark.slow
-def test_eight_callers_making_ten_thousand_all_reduces_get_none_wrong(cluster, warm):
-    script = """
-        from concurrent.futures import ThreadPoolExecutor
-        import kubecollective as kc
+def test_eight_callers_making_ten_thousand_all_reduces_get_none_wrong(connect):
+    def right_sums(caller):
+        client, numbers = clients[caller % 4], range(caller, 10_000, 8)
+        return sum(client.run(total, x) == [3 * x + 3] * RANKS for x in numbers)
 
-        def total(ctx, x):
-            import torch
-
-            value = torch.tensor(x + ctx.rank)
-            torch.distributed.all_reduce(value)
-            return value.item()
-
-        def right(caller):
-            numbers = range(caller, 10_000, 8)
-            return sum(clients[caller % 4].run(total, x) == [3 * x + 3] * 3 for x in numbers)
-
-        clients = [kc.connect() for _ in range(4)]
-        print(sum(ThreadPoolExecutor(8).map(right, range(8))))
-    """
-    head = (warm.status.coordinator.pod, "-n", warm.namespace, "-c", "ray-head")
-    assert (
-        cluster.kubectl("exec", *head, "--", *PYTHON, "-c", textwrap.dedent(script)).strip()
-        == "10000"
-    )
+    clients = [connect() for _ in range(4)]
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        assert sum(pool.map(right_sums, range(8))) == 10_000
 
 
 def test_one_clients_calls_run_in_the_order_in_which_it_made_them(group):
@@ -308,7 +272,7 @@ def test_mistakes_are_explained(group):
         group.run(lambda ctx: group)
 
 
-def test_a_broken_connection_is_mended_between_calls_and_no_call_is_sent_twice(connect):
+def test_a_broken_connection_is_reopened_between_calls_and_no_call_is_sent_twice(connect):
     def count_and_sleep(ctx):
         ctx.state["runs"] += 1
         sleep_loudly(ctx)

@@ -12,11 +12,11 @@ from hack.waiting import wait_for
 from kubecollective_worker.contracts.protocol import PORT
 from tests.e2e.inspection import look_inside, reason
 
-SPEC = {"workers": [{}], "head": {"dashboard": True}}
+SPEC = {"workers": [{}], "head": {"dashboard": True}, "recovery": {"standby": False}}
 LABELS = {"ray.io/priority-class-name": "high", "volcano.sh/queue-name": "a", "team": "b"}
 ROUTES = ["PUT /v1/desired", "GET /v1/report", "POST /v1/reset", "GET /v1/stacks", "GET /v1/calls"]
 
-KNOCK = """
+CALL_ROUTES = """
 import http.client, sys
 port, token, *routes = sys.argv[1:]
 headers = {"Authorization": f"Bearer {token}"} if token else {}
@@ -56,17 +56,20 @@ def tokens(group):
 
 
 def test_every_route_and_ray_port_needs_this_groups_own_token(group, apply_for_module):
-    def knock(port, token, *routes):
-        head, command = group.status.coordinator.pod, ("python3", "-ISc", KNOCK, str(port), token)
+    def statuses(port, token, *routes):
+        head, command = (
+            group.status.coordinator.pod,
+            ("python3", "-ISc", CALL_ROUTES, str(port), token),
+        )
         return group.exec(head, *command, *routes, container="coordinator").split()
 
     apply_for_module("other", {"image": "localhost/no-such-image:1", "workers": [{}]})
     wait_for(lambda: "other" in tokens(group), "the other group's token")
     own, other = tokens(group)["shared"], tokens(group)["other"]
-    assert knock(PORT, own, "GET /v1/report") == knock(8265, own, "GET /api/jobs/") == ["200"]
+    assert statuses(PORT, own, "GET /v1/report") == statuses(8265, own, "GET /api/jobs/") == ["200"]
     for token in ("", other):
-        assert knock(PORT, token, *ROUTES) == ["401"] * len(ROUTES)
-        assert knock(8265, token, "GET /api/jobs/")[0] in ("401", "403")
+        assert statuses(PORT, token, *ROUTES) == ["401"] * len(ROUTES)
+        assert statuses(8265, token, "GET /api/jobs/")[0] in ("401", "403")
     (worker,) = group.pods("worker")
     answers = group.exec(
         worker["metadata"]["name"], "python3", "-c", CALL_RAY, worker["status"]["podIP"]
@@ -127,3 +130,11 @@ def test_a_suspended_group_stays_so_until_it_is_resumed(group):
     group.apply(SPEC)
     resumed = group.wait_ready(after_epoch=status.epoch)
     assert (resumed.restarts, resumed.last_failure) == (0, None)
+
+
+def test_the_clients_delete_returns_when_the_pods_are_gone(group):
+    client = kc.connect(group.name, group.namespace)
+    client.delete()
+    assert group.pods() == []
+    with pytest.raises(kc.GroupUnavailable, match="there is no CollectiveGroup"):
+        client.run(lambda ctx: None)
