@@ -5,8 +5,11 @@ BIN := .local/venv/bin
 CLUSTER_TOOL := $(BIN)/python -m hack.cluster
 ON_CLUSTER := $(CLUSTER_TOOL) run $(BIN)/python -m
 ISOLATED := $(BIN)/python -m hack.isolated python -m
-# runtime is last because its Ray cluster stays up until pytest ends.
-WITHOUT_CLUSTER := unit local rehearsal gpu runtime
+NOT_IN_SUITE_CLUSTER := unit local rehearsal gpu runtime operations kueue fabric images
+
+# Each suite waits for much of its time, and has a network of its own. So three fill two cores.
+JOBS ?= 3
+SIDE_BY_SIDE = --no-print-directory --jobs=$(JOBS) --output-sync=target
 
 # A GPU host may be offline, so there the Python that has torch and Ray is used as it is.
 OWN_PYTHON = $(shell $(PYTHON) -c 'from importlib.util import find_spec as has; \
@@ -25,6 +28,8 @@ export KUBECOLLECTIVE_TEST_CLUSTER := $(CLUSTER)
 endif
 
 .PHONY: help setup lock generate lint test demo demo-local up redeploy down bench soak
+.PHONY: suite-unit suite-local suite-nccl suite-runtime suite-operations suite-cluster downloads
+.PHONY: test-quick quick-local quick-runtime
 .PHONY: test-slow test-gpu test-kueue test-torch-suite test-kuberay-1.5 test-images push-images
 
 help: ## List the targets
@@ -49,11 +54,40 @@ lint: setup ## Check style, types, import borders, generated files and the chart
 	$(BIN)/python -m hack.reference --check
 	$(BIN)/python -m hack.tools helm lint --strict charts/kubecollective
 
-test: lint ## Lint, then run all tests but those of the targets test-*
-	$(ISOLATED) pytest $(addprefix tests/,$(WITHOUT_CLUSTER))
+test: setup ## Lint, and run every suite-* target, JOBS of them at a time
+	@$(MAKE) $(SIDE_BY_SIDE) suite-cluster lint suite-operations suite-unit suite-local suite-nccl \
+	  suite-runtime
+
+test-quick: setup ## Lint, unit tests and some real Ray and torch. Needs no root and no cluster
+	@$(MAKE) $(SIDE_BY_SIDE) --keep-going lint suite-unit quick-local quick-runtime
+
+quick-local: setup
+	$(ISOLATED) pytest -m 'not slow' tests/local/shared_group
+
+quick-runtime: setup
+	$(ISOLATED) pytest tests/runtime/test_actor_groups.py
+
+suite-unit: setup ## Run the tests that start neither Ray nor Kubernetes
+	$(BIN)/python -m hack.isolated --if-possible python -m pytest tests/unit
+
+suite-local: setup ## Run the tests on kc.local with Gloo
+	$(ISOLATED) pytest -m 'not slow' tests/local
+
+suite-nccl: setup ## Run the tests on kc.local with NCCL, or with its rehearsal
+	$(ISOLATED) pytest tests/rehearsal tests/gpu
+
+suite-runtime: setup ## Run the tests on plain Ray
+	$(ISOLATED) pytest tests/runtime
+
+suite-operations: downloads ## Run the operator against a real API server and simulated pods
 	$(BIN)/python -m hack.simulation pytest tests/operations
-	$(ON_CLUSTER) pytest -m 'not slow' \
-	  $(addprefix --ignore=tests/,$(WITHOUT_CLUSTER) operations kueue fabric images)
+
+suite-cluster: downloads ## Run all other tests, on a cluster
+	$(ON_CLUSTER) pytest -m 'not slow' $(addprefix --ignore=tests/,$(NOT_IN_SUITE_CLUSTER))
+
+# The two suites above both install with apt, which cannot run twice at once. So one's part is first.
+downloads: setup
+	@$(BIN)/python -m hack.simulation true
 
 demo: setup ## Form a group on two nodes, verify it and tear it down
 	@$(ON_CLUSTER) hack.demo
@@ -77,10 +111,11 @@ else
 	$(ON_CLUSTER) bench $(ARGS)
 endif
 
-soak: setup ## Deal random faults to a group that does checked all-reduces
+soak: setup ## Inject random faults into a group that does checked all-reduces
 	$(ON_CLUSTER) bench.soak $(ARGS)
 
-test-slow: setup ## Run the longest tests on a cluster, and find a slow node among three
+test-slow: setup ## Run the longest tests, and find a slow node among three
+	$(ISOLATED) pytest -m slow tests/local
 	$(ON_CLUSTER) pytest -m slow tests/e2e
 	$(BIN)/python -m pytest tests/fabric
 
