@@ -1,4 +1,4 @@
-"""Specs with their verdicts, which both the models and the API server must reach."""
+"""Valid and invalid specs. The models and the API server must agree on each."""
 
 
 def role(**fields):
@@ -102,7 +102,7 @@ ACCEPTED = {
     "the longest label key": group(topologyKeys=["a" * 253 + "/" + "B" * 63]),
 }
 
-# Name: (spec, the field to blame, words of the cure). Both validators give the same message.
+# Name: (spec, the field in the error, part of the message). Both validators give that message.
 BROKEN_RULES = {
     "a link to no role": (linked({"role": "c"}), "links", "use a role from workers"),
     "a link to a job": (linked({"role": "b"}, second={"command": ["x"]}), "links", "warm roles"),
@@ -203,7 +203,7 @@ for owner, container, spec_with in [
     ("workers[0]", "worker", role),
     ("head", "ray-head", lambda **fields: group(head=fields)),
 ]:
-    for name, (fields, field, cure) in {
+    for name, (fields, field, hint) in {
         "selector key": ({"nodeSelector": {"a b": "c"}}, "nodeSelector", "label key"),
         "selector value": ({"nodeSelector": {"a": "b c"}}, "nodeSelector[a]", "label value"),
         "label key": (
@@ -237,9 +237,9 @@ for owner, container, spec_with in [
             f"name this container {container}",
         ),
     }.items():
-        BROKEN_RULES[f"{name} in {owner}"] = (spec_with(**fields), f"{owner}.{field}", cure)
+        BROKEN_RULES[f"{name} in {owner}"] = (spec_with(**fields), f"{owner}.{field}", hint)
 
-# Name: (spec, the field to blame). Each validator has its own words for these.
+# Name: (spec, the field in the error). The two validators word these errors differently.
 MALFORMED = {
     "no workers": ({}, "workers"),
     "empty workers": ({"workers": []}, "workers"),

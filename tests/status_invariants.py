@@ -1,4 +1,4 @@
-"""The contract of a group's status, as one function that tests run on every status they see."""
+"""The invariants of a group's status, as one function that tests run on every status they see."""
 
 from datetime import datetime
 
@@ -22,17 +22,20 @@ PHASES = {
 
 def check(status: GroupStatus, previous: GroupStatus | None = None) -> None:
     """Raise AssertionError if `status` is wrong, or cannot come straight after `previous`."""
-    broken = [*_broken(status), *(_broken_since(previous, status) if previous else ())]
-    if broken:
-        before = f"\nbefore: {_brief(previous)}" if previous else ""
-        raise AssertionError(f"{'; '.join(broken)}\nstatus: {_brief(status)}{before}")
+    violations = [
+        *_violations(status),
+        *(_transition_violations(previous, status) if previous else ()),
+    ]
+    if violations:
+        before = f"\nbefore: {_summary(previous)}" if previous else ""
+        raise AssertionError(f"{'; '.join(violations)}\nstatus: {_summary(status)}{before}")
 
 
-def _broken(status):
-    if status == GroupStatus():  # The operator has not looked at the group yet.
+def _violations(status):
+    if status == GroupStatus():  # The operator has not written a status yet.
         return
     true = {condition.type for condition in status.conditions if condition.status == "True"}
-    yield from _form(status)
+    yield from _condition_fields(status)
     yield from _kstatus(status, true)
     yield from _readiness(status, true)
     yield from _phase(status, true)
@@ -40,7 +43,7 @@ def _broken(status):
         yield from _rank_table(role, complete=status.phase == "Ready")
 
 
-def _form(status):
+def _condition_fields(status):
     if len({condition.type for condition in status.conditions}) < len(status.conditions):
         yield "a condition is there twice"
     for condition in status.conditions:
@@ -97,7 +100,7 @@ def _phase(status, true):
 
 
 def _rank_table(role, complete):
-    """While a pod is missing the table has a gap of just that pod's size, and nothing overlaps."""
+    """Ranks never overlap. They may have a gap only while a pod is missing."""
     firsts = [pod.first_rank for pod in role.pods]
     if len({pod.name for pod in role.pods}) < len(firsts):
         yield f"role {role.role} lists a pod twice"
@@ -109,12 +112,12 @@ def _rank_table(role, complete):
             yield f"the ranks of role {role.role} are not contiguous"
 
 
-def _broken_since(previous, status):
+def _transition_violations(previous, status):
     if status.epoch < previous.epoch:
         yield "the epoch went back"
     if status.observed_generation < previous.observed_generation:
         yield "observedGeneration went back"
-    if _granted(status) < status.epoch and status.coordinator:
+    if _epoch_limit(status) < status.epoch and status.coordinator:
         yield "the epoch is beyond those that were granted"
     if status.spec_hash not in (None, previous.spec_hash):  # A new spec starts afresh.
         return
@@ -127,19 +130,19 @@ def _broken_since(previous, status):
             continue
         if old.status == new.status:
             yield f"the time of {new.type} moved, and its status did not"
-        elif _time(new) < _time(old):
+        elif _transition_time(new) < _transition_time(old):
             yield f"the time of {new.type} went back"
 
 
-def _granted(status):
+def _epoch_limit(status):
     return status.coordinator.epoch_limit if status.coordinator else 0
 
 
-def _time(condition):
+def _transition_time(condition):
     return datetime.fromisoformat(condition.last_transition_time.replace("Z", "+00:00"))
 
 
-def _brief(status):
+def _summary(status):
     conditions = (
         f"{c.type}={c.status} ({c.reason}, {c.last_transition_time})" for c in status.conditions
     )

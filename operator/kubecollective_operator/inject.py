@@ -1,4 +1,7 @@
-"""Copies the runtime into a pod: `python -m kubecollective_operator.inject FOLDER`."""
+"""The init container of a group's pods: copies the SDK and the runtime into a shared volume.
+
+Usage: `python -m kubecollective_operator.inject FOLDER`.
+"""
 
 from __future__ import annotations
 

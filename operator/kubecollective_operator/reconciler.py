@@ -1,4 +1,4 @@
-"""The operator's whole loop for one group: observe, plan, report, act."""
+"""Reconciles one group: observe it, make a plan, write the status, and apply the actions."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import random
 from dataclasses import dataclass
 
 from kubecollective.api import CollectiveGroup, GroupStatus
-from kubecollective_operator.controller.workqueue import Key
+from kubecollective_operator.controller.workqueue import GroupKey
 from kubecollective_operator.kube import api_server
 from kubecollective_operator.manifests.disruption import budget_name, disruption_budget
 from kubecollective_operator.manifests.event import event
@@ -17,11 +17,11 @@ from kubecollective_operator.manifests.secret import token_secret
 from kubecollective_operator.model import names
 from kubecollective_operator.model.observation import Cause, Observation
 from kubecollective_operator.model.settings import Settings
-from kubecollective_operator.observe.coordinators import Coordinators
+from kubecollective_operator.observe.coordinators import CoordinatorConnections
 from kubecollective_operator.observe.observer import Observer
 from kubecollective_operator.plan import actions, plan
-from kubecollective_operator.plan.announcements import announcements
-from kubecollective_operator.plan.milestones import Formed, Recovered, milestone
+from kubecollective_operator.plan.events import events_for
+from kubecollective_operator.plan.time_to_ready import BecameReady, Recovered, ready_transition
 from kubecollective_operator.telemetry import metrics
 
 RESYNC_SECONDS = 900
@@ -37,53 +37,55 @@ _NO_KUBERAY = Cause(
 class Reconciler:
     api: api_server.ApiServer
     observer: Observer
-    coordinators: Coordinators
+    coordinators: CoordinatorConnections
     settings: Settings
 
-    async def reconcile(self, key: Key) -> float | None:
-        seen = await self.observer.observe(key)
-        if seen is None:
+    async def reconcile(self, key: GroupKey) -> float | None:
+        """Return the seconds until the next reconcile, or None if the group is gone."""
+        observed = await self.observer.observe(key)
+        if observed is None:
             return None
-        planned = plan(seen)
+        planned = plan(observed)
         try:
-            # The status goes first: a grant of epochs must be stored before it is used.
-            version = await self._report(key, seen, planned.status)
+            # Write the status first: a grant of epochs must be stored before it is used.
+            version = await self._write_status(key, observed, planned.status)
             for action in planned.actions:
-                await self._act(key, seen.group, version, action)
+                await self._apply(key, observed.group, version, action)
         except api_server.ApiStatusError as error:
             if error.status not in (api_server.CONFLICT, api_server.NOT_FOUND):
                 raise
             return 0.1  # The group changed after it was read.
-        return planned.again or RESYNC_SECONDS * random.uniform(0.5, 1)
+        return planned.requeue_after or RESYNC_SECONDS * random.uniform(0.5, 1)
 
-    async def _report(self, key: Key, seen: Observation, status: GroupStatus) -> str:
-        """Store the status if it changed, and announce the change. Return the group's version."""
-        group, version = seen.group, seen.group.metadata.resource_version
+    async def _write_status(self, key: GroupKey, observed: Observation, status: GroupStatus) -> str:
+        """Write the status if it changed, with its Events and metrics.
+
+        Returns the group's resourceVersion.
+        """
+        group, version = observed.group, observed.group.metadata.resource_version
         if status == group.status:
             return version
         version = await self.api.replace_field(
             api_server.GROUPS, *key, version, "/status", status.to_dict()
         )
-        match milestone(group.status, status, seen.now):
-            case Formed(seconds):
+        match ready_transition(group.status, status, observed.now):
+            case BecameReady(seconds):
                 metrics.TIME_TO_READY.observe(seconds)
             case Recovered(reason, seconds):
-                metrics.recovered(reason, seconds)
-        for news in announcements(group.status, status):
-            _log.info("%s: %s", news.reason, news.message)
+                metrics.observe_recovery(reason, seconds)
+        for change in events_for(group.status, status):
+            _log.info("%s: %s", change.reason, change.message)
             try:
                 await self.api.create(
                     api_server.EVENTS,
-                    event(group, news.reason, news.message, news.warning, seen.now),
+                    event(group, change.reason, change.message, change.warning, observed.now),
                 )
-            except (
-                api_server.ApiStatusError
-            ) as error:  # A namespace that is being deleted takes no Events.
+            except api_server.ApiStatusError as error:  # as in a namespace that is being deleted
                 _log.debug("Cannot create an Event: %s", error)
         return version
 
-    async def _act(
-        self, key: Key, group: CollectiveGroup, version: str, action: actions.Action
+    async def _apply(
+        self, key: GroupKey, group: CollectiveGroup, version: str, action: actions.Action
     ) -> None:
         api, namespace = self.api, key.namespace
         others = [name for name in group.metadata.finalizers if name != names.FINALIZER]
@@ -97,20 +99,23 @@ class Reconciler:
                 await self._create_cluster(key, group)
             case actions.DeleteCluster(cluster):
                 await api.delete(api_server.RAY_CLUSTERS, namespace, cluster.name, cluster.uid)
-            case actions.Resize(cluster, role, replicas, remove):
+            case actions.ResizeRole(cluster, role, replicas, remove):
                 patch = resize_patch(list(cluster.replicas).index(role), role, replicas, remove)
                 await api.patch(api_server.RAY_CLUSTERS, namespace, cluster.name, patch)
             case actions.RemovePod(pod):
-                await api.delete(api_server.PODS, namespace, pod.name, pod.uid, at_once=True)
-            case actions.Shield(cluster, wanted=True):
-                await api.create(api_server.BUDGETS, disruption_budget(group, cluster))
-            case actions.Shield(cluster, wanted=False):
-                await api.delete(api_server.BUDGETS, namespace, budget_name(cluster))
-            case actions.Instruct(desired):
-                self.coordinators.instruct(key, desired)
+                await api.delete(api_server.PODS, namespace, pod.name, pod.uid, force=True)
+            case actions.SetDisruptionBudget(cluster, present=True):
+                await api.create(api_server.DISRUPTION_BUDGETS, disruption_budget(group, cluster))
+            case actions.SetDisruptionBudget(cluster, present=False):
+                await api.delete(api_server.DISRUPTION_BUDGETS, namespace, budget_name(cluster))
+            case actions.SendDesiredState(desired):
+                self.coordinators.send_desired_state(key, desired)
 
-    async def _create_cluster(self, key: Key, group: CollectiveGroup) -> None:
-        """A refusal is no error of ours: the next plan shows it to the user, and tries again."""
+    async def _create_cluster(self, key: GroupKey, group: CollectiveGroup) -> None:
+        """Create the Secret, the NetworkPolicy and the RayCluster.
+
+        A rejection is not a reconcile error. The next plan shows it in the status, and retries.
+        """
         secret = token_secret(group, self.observer.token(group))
         cluster = ray_cluster(group, self.settings, secret["metadata"]["name"])
         try:
@@ -120,9 +125,11 @@ class Reconciler:
         except api_server.ApiStatusError as error:
             reason = "QuotaExceeded" if "quota" in error.message else "CreationRefused"
             missing = error.status == api_server.NOT_FOUND
-            self.observer.refusals[key] = _NO_KUBERAY if missing else Cause(reason, error.message)
+            self.observer.creation_errors[key] = (
+                _NO_KUBERAY if missing else Cause(reason, error.message)
+            )
         else:
-            self.observer.refusals.pop(key, None)
+            self.observer.creation_errors.pop(key, None)
 
 
 _FINALIZERS = "/metadata/finalizers"

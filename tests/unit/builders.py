@@ -1,4 +1,4 @@
-"""Small valid values for the tests of the pure core. Keywords change only what a test is about."""
+"""Builders of small valid objects for unit tests. Keywords set only what a test is about."""
 
 from kubecollective.api import CollectiveGroup, Metadata, validate_spec
 from kubecollective_operator.model import names
@@ -17,7 +17,7 @@ WEIGHTS = {"name": "weights", "members": [{"role": "worker", "ranks": [0]}, {"ro
 
 
 def spec(*roles, **fields):
-    """A spec that the API server would take, from roles and fields as a user writes them."""
+    """A valid spec, from roles and fields as a user writes them."""
     return validate_spec({"workers": list(roles or [WARM]), **fields})
 
 
@@ -38,7 +38,7 @@ def waiting(name, reason, message=""):
 
 
 def placed(count=2, ranks_per_pod=2):
-    """Pods as a coordinator is told of them."""
+    """Pods with their ranks, as they appear in the desired state."""
     return tuple(
         protocol.DesiredPod(f"pod-{index}", f"uid-{index}", f"node-{index}", index * ranks_per_pod)
         for index in range(count)

@@ -1,3 +1,5 @@
+"""The API models: defaults, validation, and reading objects of other versions."""
+
 import pickle
 
 import pytest
@@ -8,9 +10,9 @@ from tests.spec_cases import ACCEPTED, BROKEN_RULES, EVERY_FIELD, MALFORMED, gro
 
 
 def problems(spec):
-    with pytest.raises(InvalidSpec) as refusal:
+    with pytest.raises(InvalidSpec) as raised:
         validate_spec(spec)
-    return refusal.value.problems
+    return raised.value.problems
 
 
 @pytest.mark.parametrize(
@@ -30,7 +32,7 @@ def test_ranks_and_backend_follow_the_gpus(fields, ranks, world_size, gpus, back
     assert spec.backend_of(only) == backend
 
 
-def test_a_named_backend_holds_for_every_role_and_the_world_spans_them():
+def test_an_explicit_backend_applies_to_every_role_and_world_size_sums_the_roles():
     spec = validate_spec(EVERY_FIELD | {"backend": "gloo"})
     assert [spec.backend_of(each) for each in spec.workers] == ["gloo", "gloo"]
     assert spec.world_size == 17
@@ -42,11 +44,11 @@ def test_a_valid_spec_survives_a_round_trip(spec):
     assert GroupSpec.model_validate(parsed.to_dict()) == parsed
 
 
-@pytest.mark.parametrize(("spec", "field", "cure"), BROKEN_RULES.values(), ids=BROKEN_RULES)
-def test_a_broken_rule_names_the_field_and_the_cure(spec, field, cure):
+@pytest.mark.parametrize(("spec", "field", "hint"), BROKEN_RULES.values(), ids=BROKEN_RULES)
+def test_a_broken_rule_names_the_field_and_the_fix(spec, field, hint):
     (problem,) = problems(spec)
     assert problem.startswith(f"spec.{field}: ")
-    assert cure in problem
+    assert hint in problem
 
 
 @pytest.mark.parametrize(("spec", "field"), MALFORMED.values(), ids=MALFORMED)
@@ -59,10 +61,10 @@ def test_every_rule_has_a_case_that_breaks_it():
     assert [r for r in RULES if not any(p.endswith(r.message) for p in reported)] == []
 
 
-def test_all_broken_rules_are_reported_together_and_cross_processes():
-    with pytest.raises(InvalidSpec) as refusal:
+def test_all_broken_rules_are_reported_together_and_the_error_can_be_pickled():
+    with pytest.raises(InvalidSpec) as raised:
         validate_spec({"backend": "nccl", **role(command=[])})
-    lines = str(pickle.loads(pickle.dumps(refusal.value))).splitlines()
+    lines = str(pickle.loads(pickle.dumps(raised.value))).splitlines()
     assert [line.split(":")[0].strip() for line in lines[1:]] == [
         "spec.backend",
         "spec.workers[0].command",
@@ -82,7 +84,7 @@ def test_nonsense_is_an_invalid_spec_and_not_a_crash(spec):
     assert problems(spec)[0].startswith("spec")
 
 
-def test_python_spelling_is_taken_and_sent_as_kubernetes_spelling():
+def test_snake_case_fields_are_accepted_and_sent_as_camel_case():
     spec = validate_spec({"workers": ({"ranks_per_pod": 2, "node_selector": {"a_b": "c"}},)})
     assert CollectiveGroup(metadata={"name": "demo"}, spec=spec).to_manifest() == {
         "apiVersion": "kubecollective.io/v1alpha1",
@@ -113,6 +115,6 @@ def test_an_empty_status_has_observed_no_generation():
     ("given", "expected"),
     [(None, 0), (1500, 1500), ("7", 7), ("100G", 10**11), ("2.5k", 2500), ("1.5Mi", 1572864)],
 )
-def test_the_least_bandwidth_is_read_as_kubernetes_reads_a_quantity(given, expected):
+def test_the_minimum_bandwidth_is_parsed_as_a_kubernetes_quantity(given, expected):
     spec = validate_spec({"workers": [{}], "verification": {"minBusBandwidth": given}})
     assert spec.verification.min_bytes_per_second == expected

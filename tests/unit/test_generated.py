@@ -1,3 +1,5 @@
+"""The generated CRD and API reference."""
+
 import json
 
 import yaml
@@ -24,7 +26,8 @@ def test_every_field_of_ours_has_a_description():
 
 
 def test_the_crd_fits_the_annotation_of_a_client_side_apply():
-    assert len(json.dumps(yaml.safe_load(CRD.read_text()))) < 262_144
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    assert len(json.dumps(yaml.load(CRD.read_text(), loader))) < 262_144
 
 
 def test_the_reference_gives_types_bounds_and_defaults():

@@ -1,4 +1,4 @@
-"""What a local group makes of a manifest and of this host, before any process starts."""
+"""How a local group reads its manifest and adapts it to this host, before any process starts."""
 
 import asyncio
 import io
@@ -22,7 +22,7 @@ from kubecollective.local_group.logs import LogFollower
 from kubecollective.plugin import manifest
 from kubecollective_operator.local.cluster import HostCluster
 
-CLEAN = (paths.ROOT / "examples/smallest.yaml").read_text()
+VALID = (paths.ROOT / "examples/smallest.yaml").read_text()
 
 
 def read(text, encoding="utf-8"):
@@ -32,10 +32,10 @@ def read(text, encoding="utf-8"):
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        (CLEAN.replace("\n", "\r\n"), "utf-8-sig"),
-        (CLEAN, "utf-16"),
-        (f"---\nkind: ConfigMap\n---\n{CLEAN}---\n", "utf-8"),
-        (f"{CLEAN}status: {{phase: Ready}}\n", "utf-8"),
+        (VALID.replace("\n", "\r\n"), "utf-8-sig"),
+        (VALID, "utf-16"),
+        (f"---\nkind: ConfigMap\n---\n{VALID}---\n", "utf-8"),
+        (f"{VALID}status: {{phase: Ready}}\n", "utf-8"),
     ],
 )
 def test_a_manifest_reads_the_same_however_it_was_saved(text, encoding):
@@ -46,41 +46,41 @@ def test_a_manifest_reads_the_same_however_it_was_saved(text, encoding):
 
 
 def test_a_date_in_a_command_stays_text():
-    _, spec = read(CLEAN.replace("ranksPerPod: 2", "command: [echo, 2026-01-31]"))
+    _, spec = read(VALID.replace("ranksPerPod: 2", "command: [echo, 2026-01-31]"))
     assert spec.workers[0].command == ["echo", "2026-01-31"]
 
 
 @pytest.mark.parametrize(
-    ("text", "words"),
+    ("text", "message"),
     [
         ("", "holds 0"),
-        (f"{CLEAN}---\n{CLEAN}", "holds 2"),
-        (CLEAN.replace("  workers", "\tworkers"), "not valid YAML"),
-        (CLEAN.replace("ranksPerPod", "replicas"), "'replicas' stands twice"),
-        (CLEAN.replace("v1alpha1", "v2"), "apiVersion must be"),
-        (CLEAN.replace("spec:", "specs:"), "unknown field 'specs'"),
-        (CLEAN.replace("ranksPerPod", "ranksperpod"), "ranksperpod: unknown field"),
-        (f"{CLEAN}  env: &loop [*loop]\n", "nested too deeply"),
-        ("[" * 3000, "nested too deeply"),
+        (f"{VALID}---\n{VALID}", "holds 2"),
+        (VALID.replace("  workers", "\tworkers"), "not valid YAML"),
+        (VALID.replace("ranksPerPod", "replicas"), "'replicas' appears twice"),
+        (VALID.replace("v1alpha1", "v2"), "apiVersion must be"),
+        (VALID.replace("spec:", "specs:"), "unknown field 'specs'"),
+        (VALID.replace("ranksPerPod", "ranksperpod"), "ranksperpod: unknown field"),
+        (f"{VALID}  env: &loop [*loop]\n", "nested too deeply"),
+        ("[\n" * 3000, "nested too deeply"),  # On one line, PyYAML takes seconds to scan it.
         ("#" * (manifest.MAX_BYTES + 1), "larger than 3 MiB"),
     ],
     ids=lambda value: value[-20:],
 )
-def test_a_bad_manifest_is_refused_with_its_cause(text, words):
-    with pytest.raises((kc.Error, InvalidSpec), match=words):
+def test_a_bad_manifest_is_refused_with_its_cause(text, message):
+    with pytest.raises((kc.Error, InvalidSpec), match=message):
         read(text)
 
 
 @pytest.mark.parametrize(
-    ("variable", "words"),
+    ("variable", "message"),
     [
         ({"name": "RATE", "value": 0.1}, r"env\[0\].value: must be text"),
         ({"value": "x"}, r"env\[0\].name"),
         ({"name": "A", "valeu": "x"}, r"env\[0\].valeu: unknown field"),
     ],
 )
-def test_a_variable_that_the_api_server_would_refuse_is_refused(variable, words):
-    with pytest.raises(InvalidSpec, match=words):
+def test_a_variable_that_the_api_server_would_refuse_is_refused(variable, message):
+    with pytest.raises(InvalidSpec, match=message):
         kc.local({"workers": [{"env": [variable]}]})
 
 
@@ -90,7 +90,7 @@ def test_a_name_that_the_api_server_would_refuse_is_refused(name):
         kc.local({"workers": [{}]}, name=name)
 
 
-def test_the_fields_that_choose_nodes_are_named_and_the_rest_is_kept():
+def test_fields_that_choose_nodes_are_dropped_with_a_warning_and_the_rest_is_kept():
     _, spec = read((paths.ROOT / "examples/gpu.yaml").read_text())
     kept, warning = host.adapt_spec(spec)
     assert kept == validate_spec({"workers": [{"replicas": 2, "gpu": {"count": 8}}]})
@@ -99,14 +99,14 @@ def test_the_fields_that_choose_nodes_are_named_and_the_rest_is_kept():
     )
 
 
-def test_a_variable_that_would_lead_away_from_loopback_is_named_and_dropped():
+def test_a_variable_that_selects_another_interface_is_dropped_with_a_warning():
     variables = [{"name": name, "value": "eth0"} for name in ("OWN", "NCCL_SOCKET_IFNAME")]
     kept, warning = host.adapt_spec(validate_spec({"workers": [{"env": variables}]}))
     assert kept.workers[0].env == variables[:1]
     assert warning.endswith(": spec.workers[0].env[1] (NCCL_SOCKET_IFNAME)")
 
 
-def test_a_spec_object_is_held_to_the_rules_too():
+def test_a_spec_given_as_an_object_is_validated_too():
     with pytest.raises(InvalidSpec, match="two entries have the same role"):
         kc.local(GroupSpec(workers=[Role(), Role()]))
 
@@ -143,7 +143,9 @@ def test_too_few_gpus_are_refused_at_once(monkeypatch, visible, shown):
         kc.local({"workers": [{"replicas": 2, "gpu": {}}]})
 
 
-def test_without_a_choice_the_gpus_are_those_that_the_driver_lists(monkeypatch, tmp_path):
+def test_without_cuda_visible_devices_the_gpus_are_those_that_nvidia_smi_lists(
+    monkeypatch, tmp_path
+):
     listing = "GPU 0: H100 (UUID: GPU-a)\\n  MIG 1g.10gb Device 0\\nGPU 1: H100\\nGPU 2: H100\\n"
     (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nprintf '{listing}'")
     (tmp_path / "nvidia-smi").chmod(0o755)

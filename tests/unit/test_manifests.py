@@ -1,3 +1,5 @@
+"""The objects that the operator creates for a group, their names, and the spec hash."""
+
 import copy
 import json
 import random
@@ -34,18 +36,18 @@ def named(*entries):
 
 
 MERGES = {
-    "maps merge, and theirs wins": (
+    "maps merge, and the override wins": (
         {"nodeSelector": {"a": "1", "b": "1"}},
         {"nodeSelector": {"b": "2", "c": "2"}},
         {"nodeSelector": {"a": "1", "b": "2", "c": "2"}},
     ),
     "a plain list is replaced": ({"drop": ["ALL"]}, {"drop": ["NET_RAW"]}, {"drop": ["NET_RAW"]}),
-    "containers merge by name, and ours stay first": (
+    "containers merge by name, and the defaults stay first": (
         {"containers": named(("worker", {"image": "a", "tty": True}))},
         {"containers": named(("proxy", {}), ("worker", {"image": "b"}))},
         {"containers": named(("worker", {"image": "b", "tty": True}), ("proxy", {}))},
     ),
-    "a variable is replaced whole, and theirs keep their order": (
+    "a variable is replaced whole, and the overrides keep their order": (
         {"env": named(("A", {"value": "1"}), ("B", {"value": "1"}))},
         {"env": named(("C", {"value": "2"}), ("A", {"valueFrom": {}}))},
         {"env": named(("B", {"value": "1"}), ("C", {"value": "2"}), ("A", {"valueFrom": {}}))},
@@ -78,12 +80,12 @@ MERGES = {
 }
 
 
-@pytest.mark.parametrize(("ours", "theirs", "merged"), MERGES.values(), ids=MERGES)
-def test_a_template_merges_as_kubernetes_users_expect(ours, theirs, merged):
-    before = copy.deepcopy((ours, theirs))
-    assert merge(ours, theirs) == merged
-    assert merge(merged, theirs) == merged
-    assert (ours, theirs) == before
+@pytest.mark.parametrize(("defaults", "overrides", "merged"), MERGES.values(), ids=MERGES)
+def test_a_template_merges_as_kubernetes_users_expect(defaults, overrides, merged):
+    before = copy.deepcopy((defaults, overrides))
+    assert merge(defaults, overrides) == merged
+    assert merge(merged, overrides) == merged
+    assert (defaults, overrides) == before
 
 
 def test_a_gpu_role_gets_its_limit_selector_and_toleration_beside_the_users_own():
@@ -178,7 +180,7 @@ def test_building_the_manifests_changes_neither_the_group_nor_the_next_manifest(
     assert (custom, groups()) == (before, plain)
 
 
-def test_the_disruption_budget_covers_every_pod_and_spares_none():
+def test_the_disruption_budget_covers_every_pod_and_allows_no_eviction():
     budget = disruption_budget(
         group(WARM, {"role": "b"}), ObservedCluster("demo", "uid", "group-uid")
     )
@@ -189,11 +191,11 @@ def test_the_disruption_budget_covers_every_pod_and_spares_none():
 
 
 def test_every_object_name_gives_a_cluster_name_of_its_own_that_kuberay_takes():
-    chance = random.Random(0)
+    rng = random.Random(0)
     given = {"a", "7", "7up", "a.b", "a-b", "a" * 41, "a" * 42, "a" * 62 + "b", "a" * 63}
     while len(given) < 2000:
-        middle = chance.choices(["a", "0", "-a", ".0"], k=chance.randint(0, 31))
-        given.add(chance.choice("a0") + "".join(middle))
+        middle = rng.choices(["a", "0", "-a", ".0"], k=rng.randint(0, 31))
+        given.add(rng.choice("a0") + "".join(middle))
     made = {names.cluster_name(name) for name in given}
     assert len(made) == len(given)
     assert all(re.fullmatch(r"[a-z]([-a-z0-9]{0,39}[a-z0-9])?", name) for name in made)

@@ -1,4 +1,4 @@
-"""Reading Kubernetes' objects, which lack most of their fields when they are new."""
+"""Parsing Kubernetes objects, which lack most of their fields when they are new."""
 
 import pytest
 
@@ -29,19 +29,24 @@ def test_a_pod_that_was_just_made_has_only_its_identity():
     assert pod() == ObservedPod("p", "u", "trainer", "cluster")
 
 
-def test_a_pod_that_only_bears_our_labels_is_not_ours():
+def test_a_pod_with_our_labels_and_no_raycluster_is_ignored():
     assert pod(ownerReferences=[]) is None
 
 
-def test_a_pod_is_leaving_once_it_is_deleted_or_has_failed():
-    assert pod(deletionTimestamp="2030-01-01T00:00:00Z").leaving
-    assert pod({"phase": "Failed"}).leaving
-    assert not pod({"phase": "Running"}).leaving
+def test_a_pod_is_terminating_once_it_is_deleted_or_has_failed():
+    assert pod(deletionTimestamp="2030-01-01T00:00:00Z").terminating
+    assert pod({"phase": "Failed"}).terminating
+    assert not pod({"phase": "Running"}).terminating
 
 
-def test_the_schedulers_words_are_kept():
-    refusal = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "m"}
-    assert pod({"conditions": [refusal]}).unschedulable == Cause("Unschedulable", "m")
+def test_the_schedulers_message_is_kept():
+    condition = {
+        "type": "PodScheduled",
+        "status": "False",
+        "reason": "Unschedulable",
+        "message": "m",
+    }
+    assert pod({"conditions": [condition]}).unschedulable == Cause("Unschedulable", "m")
 
 
 @pytest.mark.parametrize(
@@ -76,6 +81,6 @@ def test_a_cluster_that_somebody_made_by_hand_has_no_owner():
 
 
 @pytest.mark.parametrize(("status", "ready"), [("True", True), ("Unknown", False)])
-def test_a_node_that_has_gone_quiet_is_not_ready(status, ready):
+def test_a_node_whose_ready_condition_is_unknown_is_not_ready(status, ready):
     node = {"metadata": {}, "status": {"conditions": [{"type": "Ready", "status": status}]}}
     assert ObservedNode.parse(node).ready is ready

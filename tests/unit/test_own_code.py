@@ -1,4 +1,4 @@
-"""What a client sends of its own modules, and how a rank keeps callers apart."""
+"""Which of its own modules a client sends, and how a rank keeps callers' modules separate."""
 
 import importlib
 import io
@@ -44,7 +44,7 @@ def in_notebook(source):
     return namespace["f"]
 
 
-def test_imports_are_followed_through_functions_and_packages_go_whole(project):
+def test_imports_are_followed_through_functions_and_packages_are_sent_whole(project):
     project(
         {
             "my_entry.py": "import json, pytest\ndef f():\n    from my_package.a import x",
@@ -81,7 +81,7 @@ def test_imports_are_followed_through_functions_and_packages_go_whole(project):
         "class Local:\n    def m(self):\n        import my_module\ndef f(ctx): return Local()",
     ],
 )
-def test_a_notebook_function_takes_along_the_module_that_it_uses(project, source):
+def test_a_notebook_function_sends_the_module_that_it_uses(project, source):
     text = "import functools\ndef g(): ...\n@functools.cache\ndef cached(): ...\nclass Thing: ..."
     project({"my_module.py": text})
     call = packing.pack(in_notebook(source), (), {}, None, None)
@@ -106,7 +106,7 @@ def test_edits_of_the_same_size_in_the_same_instant_are_all_seen(project, tmp_pa
         assert contents(code.zips(["my_package"])) == {"my_package/__init__.py": f"x = {number}"}
 
 
-def test_files_that_come_and_go_are_seen_and_nothing_is_read_meanwhile(
+def test_added_and_removed_files_are_seen_and_an_unchanged_package_is_not_read_again(
     project, tmp_path, monkeypatch
 ):
     project({"my_package/__init__.py": "", "my_package/old.py": ""})
@@ -118,7 +118,7 @@ def test_files_that_come_and_go_are_seen_and_nothing_is_read_meanwhile(
     assert set(contents(code.zips([]))) == {"my_package/__init__.py", "my_package/new.py"}
 
 
-def test_too_much_code_is_refused_and_does_not_spoil_later_calls(project, tmp_path):
+def test_too_much_code_is_refused_and_does_not_break_later_calls(project, tmp_path):
     project({"my_huge.py": "", "my_small.py": ""})
     os.truncate(tmp_path / "my_huge.py", 33 * 2**20)
     code = OwnCode()
@@ -132,7 +132,7 @@ def test_a_pickle_made_by_rays_copy_of_cloudpickle_loads_without_ray():
     assert pickler.loads(data) is sys.modules["json"]
 
 
-def test_an_old_cloudpickle_in_the_image_is_passed_over_for_rays(tmp_path):
+def test_rays_cloudpickle_is_used_in_place_of_an_old_one_in_the_image(tmp_path):
     (tmp_path / "cloudpickle.py").write_text("__version__ = '1.6.0'")
     script = (
         "import sys; from kubecollective_worker.pickling.pickler import loads; "

@@ -16,13 +16,13 @@ def test_a_link_forms_again_with_either_of_its_roles_and_leaves_the_other_alone(
     assert [each.epoch for each in (*status.workers, *status.links)] == [1, 4, 5]
 
 
-def test_a_link_that_cannot_form_stalls_the_group_in_its_own_words_and_spends_nothing():
+def test_a_link_that_cannot_form_stalls_the_group_with_its_error_and_counts_no_restart():
     world = World(WARM, ROLLOUT, links=[WEIGHTS])
-    world.link_trouble = "no route"
+    world.link_error = "no route"
     assert world.settle().wait(120).reason("Stalled") == "LinkFailed"
     assert (world.message(), world.status.restarts) == ("Link weights: no route", 0)
-    world.link_trouble = ""
-    assert world.wait(30).holds("Ready")
+    world.link_error = ""
+    assert world.wait(30).is_true("Ready")
 
 
 @pytest.mark.parametrize("replicas", [1, 3], ids=["shrunk", "grown"])
@@ -31,15 +31,15 @@ def test_one_role_is_resized_in_place_and_is_not_ready_until_it_has_its_new_size
     trainers, rollouts = world.status.workers
     world.edit(WARM, ROLLOUT | {"replicas": replicas}, links=[WEIGHTS])
     world.reconcile()
-    assert not world.holds("Ready")
+    assert not world.is_true("Ready")
     status = world.settle().status
     assert (status.phase, status.world_size, status.restarts) == ("Ready", 4 + replicas, 0)
     assert status.workers[0] == trainers
     assert status.workers[1].pods[:2] == rollouts.pods[:replicas]
-    assert (len(world.workers), world.did(CreateCluster)) == (2 + replicas, [])
+    assert (len(world.workers), world.actions_of(CreateCluster)) == (2 + replicas, [])
 
 
-def test_a_job_is_replaced_whole_when_any_role_is_resized():
+def test_all_pods_of_a_job_are_replaced_when_any_role_is_resized():
     world = World.ready(JOB, ROLLOUT)
     world.edit(JOB, ROLLOUT | {"replicas": 3})
-    assert (world.settle().status.world_size, len(world.did(CreateCluster))) == (7, 1)
+    assert (world.settle().status.world_size, len(world.actions_of(CreateCluster))) == (7, 1)

@@ -1,4 +1,4 @@
-"""From apply to Ready, and what a group says when it cannot get there."""
+"""From apply to Ready, and the status of a group that cannot become Ready."""
 
 import json
 from dataclasses import replace
@@ -7,28 +7,28 @@ import pytest
 
 from kubecollective_operator.model.observation import (
     Cause,
-    Contact,
+    ConnectionState,
     Crash,
     ObservedCluster,
     ObservedContainer,
     ObservedNode,
 )
 from kubecollective_operator.plan import plan
-from kubecollective_operator.plan.actions import AddFinalizer, CreateCluster, Instruct, Plan
+from kubecollective_operator.plan.actions import AddFinalizer, CreateCluster, Plan, SendDesiredState
 from kubecollective_worker.contracts.protocol import MAX_MESSAGE, Step
 from tests.status_invariants import STEPS
 from tests.unit.builders import JOB, WARM, crashed, waiting
 from tests.unit.world import World
 
 
-def test_nothing_is_made_before_the_finalizer_is_stored():
-    seen = World().observe()
-    metadata = seen.group.metadata.model_copy(update={"finalizers": []})
-    bare = seen.group.model_copy(update={"metadata": metadata})
-    assert plan(replace(seen, group=bare)).actions == (AddFinalizer(),)
+def test_nothing_is_created_before_the_finalizer_is_stored():
+    observed = World().observe()
+    metadata = observed.group.metadata.model_copy(update={"finalizers": []})
+    bare = observed.group.model_copy(update={"metadata": metadata})
+    assert plan(replace(observed, group=bare)).actions == (AddFinalizer(),)
 
 
-def test_a_new_group_goes_through_each_phase_and_announces_each_step_once():
+def test_a_new_group_goes_through_each_phase_with_one_event_for_each_step():
     world = World().settle()
     phases = list(dict.fromkeys(status.phase for status in world.statuses))
     assert phases == ["Pending", "Provisioning", "Initializing", "Ready"]
@@ -36,7 +36,7 @@ def test_a_new_group_goes_through_each_phase_and_announces_each_step_once():
     assert [reason for reason in reasons if reason in (*STEPS, "Ready")] == [*STEPS, "Ready"]
     assert len(set(reasons)) == len(reasons)
     assert not any(event.warning for event in world.events)
-    assert len(world.did(CreateCluster)) == 1
+    assert len(world.actions_of(CreateCluster)) == 1
 
 
 def test_a_ready_group_shows_its_ranks_and_what_was_measured():
@@ -59,20 +59,22 @@ def test_a_settled_group_causes_no_write_and_no_polling(role):
 
 def test_a_new_operator_keeps_the_status_until_the_coordinator_has_answered():
     world = World.ready()
-    world.seen["contact"] = Contact()
-    assert world.reconcile().again
+    world.overrides["connection"] = ConnectionState()
+    assert world.reconcile().requeue_after
     assert (world.statuses, world.actions) == ([], [])
 
 
-@pytest.mark.parametrize("fatal_turn", range(4))
-def test_an_operator_that_dies_between_writing_and_acting_makes_nothing_twice(fatal_turn):
+@pytest.mark.parametrize("crash_step", range(4))
+def test_an_operator_that_crashes_between_the_status_and_the_actions_creates_nothing_twice(
+    crash_step,
+):
     world = World()
-    for turn in range(fatal_turn + 1):
-        world.reconcile(acts=turn != fatal_turn)
+    for step in range(crash_step + 1):
+        world.reconcile(apply_actions=step != crash_step)
         world.tick()
     world.settle()
     assert (world.status.phase, world.epochs, world.status.restarts) == ("Ready", [1], 0)
-    assert len(world.did(CreateCluster)) == 1
+    assert len(world.actions_of(CreateCluster)) == 1
 
 
 def test_a_report_about_pods_that_are_gone_does_not_keep_the_group_ready():
@@ -87,7 +89,7 @@ def test_a_report_about_pods_that_are_gone_does_not_keep_the_group_ready():
 def test_pods_in_one_zone_get_adjacent_ranks():
     world = World({"replicas": 4}, topologyKeys=["zone"])
     zones = {"a": "west", "b": "east", "c": "west", "d": "east"}
-    world.seen["nodes"] = {node: ObservedNode({"zone": zone}) for node, zone in zones.items()}
+    world.overrides["nodes"] = {node: ObservedNode({"zone": zone}) for node, zone in zones.items()}
     world.reconcile()
     for node in zones:
         world.add_pod("worker", node=node)
@@ -104,8 +106,8 @@ def test_the_status_does_not_change_for_each_pod_that_comes_up():
     for _ in range(63):
         world.add_pod("worker")
         world.reconcile()
-    assert (world.statuses, world.did(Instruct)) == ([], [])
-    assert world.settle().holds("Ready")
+    assert (world.statuses, world.actions_of(SendDesiredState)) == ([], [])
+    assert world.settle().is_true("Ready")
 
 
 def test_the_status_of_512_pods_with_long_names_and_a_long_failure_fits_in_256_kib():
@@ -132,7 +134,7 @@ def containers(*found):
     return {"containers": found}
 
 
-POD_TROUBLES = {
+POD_PROBLEMS = {
     "no node has the GPUs": (
         {"node": "", "unschedulable": Cause("Unschedulable", "2 Insufficient nvidia.com/gpu")},
         "Unschedulable",
@@ -176,15 +178,15 @@ POD_TROUBLES = {
 }
 
 
-@pytest.mark.parametrize(("fields", "reason", "words"), POD_TROUBLES.values(), ids=POD_TROUBLES)
-def test_a_pod_that_cannot_start_is_named_with_the_cause_in_its_own_words(fields, reason, words):
+@pytest.mark.parametrize(("fields", "reason", "text"), POD_PROBLEMS.values(), ids=POD_PROBLEMS)
+def test_a_pod_that_cannot_start_is_named_with_the_original_message(fields, reason, text):
     world = starting()
     pod = world.workers[1]
     world.change_pod(pod, **fields)
     world.reconcile()
     assert (world.reason(), world.reason("Provisioned")) == (reason, reason)
     assert pod.name in world.message()
-    assert words in world.message()
+    assert text in world.message()
     assert (world.events[-1].reason, world.events[-1].warning) == (reason, True)
 
 
@@ -197,7 +199,7 @@ def test_a_pod_that_cannot_start_is_named_with_the_cause_in_its_own_words(fields
     ],
     ids=["being created", "initializing", "running again after a crash"],
 )
-def test_a_container_that_is_on_its_way_is_no_trouble(container):
+def test_a_container_that_is_still_starting_is_not_reported_as_a_problem(container):
     world = starting()
     world.change_pod(world.workers[0], containers=(container,))
     world.reconcile()
@@ -213,7 +215,7 @@ def test_a_head_whose_image_is_at_fault_is_named_first_and_is_not_replaced():
     assert world.cluster
 
 
-def test_a_very_long_cause_is_cut():
+def test_a_very_long_message_is_truncated():
     world = starting()
     world.change_pod(world.workers[0], unschedulable=Cause("Unschedulable", "x" * 100_000))
     world.reconcile()
@@ -229,8 +231,10 @@ def test_refused_pods_are_reported_once_however_often_kuberay_tries(why, reason)
     world.reconcile()
     world.statuses.clear()
     for suffix in ("x7k2p", "9qb4z"):
-        refusal = Cause("FailedCreateWorkerPod", f'pods "demo-worker-{suffix}" is forbidden: {why}')
-        world.cluster = replace(world.cluster, refusal=refusal)
+        creation_error = Cause(
+            "FailedCreateWorkerPod", f'pods "demo-worker-{suffix}" is forbidden: {why}'
+        )
+        world.cluster = replace(world.cluster, creation_error=creation_error)
         world.reconcile()
     assert (world.reason(), len(world.statuses)) == (reason, 1)
     assert why in world.message()
@@ -240,15 +244,15 @@ def test_a_kuberay_that_makes_no_pods_is_named_within_30_seconds():
     world = World()
     world.kuberay_works = False
     assert world.settle().reason() == "WaitingForPods"
-    assert world.wait(30 - world.reconcile().again).reason() == "KubeRayMissing"
+    assert world.wait(30 - world.reconcile().requeue_after).reason() == "KubeRayMissing"
 
 
 def test_a_cluster_that_is_refused_is_tried_again():
     world = World()
-    world.seen["refusal"] = Cause("KubeRayMissing", "Install KubeRay.")
+    world.overrides["creation_error"] = Cause("KubeRayMissing", "Install KubeRay.")
     planned = world.reconcile()
     assert (world.reason(), planned.actions) == ("KubeRayMissing", (CreateCluster(),))
-    assert planned.again
+    assert planned.requeue_after
 
 
 def test_somebody_elses_cluster_of_the_same_name_is_never_touched():
@@ -261,31 +265,31 @@ def test_somebody_elses_cluster_of_the_same_name_is_never_touched():
     assert world.cluster
 
 
-def test_a_group_stalls_at_its_deadline_and_goes_on_when_the_cause_is_mended():
+def test_a_group_stalls_at_its_deadline_and_continues_when_the_cause_is_fixed():
     world = World(timeouts={"provisioningSeconds": 100})
     world.kuberay_works = False
-    assert world.settle().wait(99).holds("Reconciling")
+    assert world.settle().wait(99).is_true("Reconciling")
     assert world.wait(1).reason("Stalled") == "KubeRayMissing"
     assert (world.events[-1].reason, world.events[-1].warning) == ("Stalled", True)
-    assert world.reconcile().again
+    assert world.reconcile().requeue_after
     world.kuberay_works = True
-    assert world.settle().holds("Ready")
+    assert world.settle().is_true("Ready")
 
 
-def test_ranks_that_keep_failing_to_join_stall_at_the_rendezvous_deadline_and_spend_nothing():
+def test_ranks_that_keep_failing_to_join_stall_at_the_rendezvous_deadline_with_no_restart():
     world = World(timeouts={"rendezvousSeconds": 60})
     world.stuck_at = Step.RENDEZVOUS
-    world.settle().fail_rank(reason="NoCUDA", charge=False)
+    world.settle().fail_rank(reason="NoCUDA", counted=False)
     assert world.settle().reason("Reconciling") == "NoCUDA"
     assert (world.wait(60).reason("Stalled"), world.status.restarts) == ("NoCUDA", 0)
     world.stuck_at = None
-    assert world.settle().holds("Ready")
+    assert world.settle().is_true("Ready")
 
 
 def test_ranks_whose_processes_never_start_stall_at_the_provisioning_deadline():
     world = World(timeouts={"provisioningSeconds": 300})
     world.stuck_at = Step.PREPARING
-    assert world.settle().wait(300).holds("Stalled")
+    assert world.settle().wait(300).is_true("Stalled")
 
 
 def test_an_actor_may_take_longer_to_load_than_a_rendezvous_may():
@@ -294,8 +298,10 @@ def test_an_actor_may_take_longer_to_load_than_a_rendezvous_may():
     assert world.settle().wait(800).reason("Reconciling") == "Launching"
 
 
-def test_a_new_coordinator_gets_a_moment_to_listen_before_it_is_called_unreachable():
+def test_a_new_coordinator_has_time_to_start_before_it_is_reported_unreachable():
     world = starting()
-    world.seen["contact"] = Contact(error="connection refused", since=world.now)
+    world.overrides["connection"] = ConnectionState(
+        error="connection refused", error_since=world.now
+    )
     assert world.wait(5).reason() == "WaitingForPods"
     assert world.wait(20).reason() == "CoordinatorUnreachable"

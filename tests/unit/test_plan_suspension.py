@@ -1,4 +1,4 @@
-"""Groups that hold no pods for a while: suspended, idle, or in a queue."""
+"""Groups that have no pods for a while: suspended, idle, or in a queue."""
 
 import pytest
 
@@ -8,13 +8,13 @@ from tests.unit.builders import JOB, ROLLOUT, WARM
 from tests.unit.world import World
 
 
-def test_a_group_that_is_applied_suspended_makes_nothing_and_is_at_rest():
+def test_a_group_that_is_applied_suspended_creates_nothing_and_is_not_polled():
     world = World(suspend=True).settle().wait(86_400)
     assert (world.status.phase, world.actions) == ("Suspended", [])
     assert world.reconcile() == Plan(world.status)
 
 
-def test_suspending_frees_the_pods_and_resuming_costs_nothing_however_long_it_was():
+def test_suspending_frees_the_pods_and_resuming_counts_no_restart_however_long_it_was():
     world = World.ready()
     world.edit(suspend=True)
     assert (world.settle().status.phase, world.pods) == ("Suspended", [])
@@ -24,11 +24,11 @@ def test_suspending_frees_the_pods_and_resuming_costs_nothing_however_long_it_wa
     assert not any(event.warning for event in world.events)
 
 
-@pytest.mark.parametrize("turns", range(1, 6))
-def test_a_group_can_be_resumed_at_any_step_of_its_suspension(turns):
+@pytest.mark.parametrize("steps", range(1, 6))
+def test_a_group_can_be_resumed_at_any_step_of_its_suspension(steps):
     world = World.ready()
     world.edit(suspend=True)
-    for _ in range(turns):
+    for _ in range(steps):
         world.reconcile()
         world.tick()
     world.edit()
@@ -41,7 +41,7 @@ def test_an_idle_group_sleeps_until_a_client_wakes_it_and_one_wake_up_counts_onc
         world.wait(60).coordinator.go_idle()
         assert (world.settle().wait(3600).reason("Suspended"), world.pods) == ("Idle", [])
         world.wake()
-        assert world.settle().holds("Ready")
+        assert world.settle().is_true("Ready")
 
 
 def test_a_wake_up_that_comes_while_the_ranks_are_still_stopping_is_not_lost():
@@ -50,7 +50,7 @@ def test_a_wake_up_that_comes_while_the_ranks_are_still_stopping_is_not_lost():
     world.coordinator.go_idle()
     world.settle().wake()
     world.wait(2).stuck_at = None
-    assert world.settle().holds("Ready")
+    assert world.settle().is_true("Ready")
 
 
 def test_a_client_cannot_wake_a_group_whose_spec_suspends_it():
@@ -70,22 +70,22 @@ def test_no_deadline_runs_in_a_queue_and_each_starts_at_admission():
     assert (world.reason("Reconciling"), world.reason("Admitted")) == ("Queued", "Queued")
     world.kuberay_works = False
     world.admit()
-    assert world.settle().wait(899).holds("Reconciling")
-    assert world.wait(1).holds("Stalled")
+    assert world.settle().wait(899).is_true("Reconciling")
+    assert world.wait(1).is_true("Stalled")
 
 
-def test_a_preempted_job_goes_back_into_its_queue_and_spends_nothing():
+def test_a_preempted_job_goes_back_into_its_queue_and_counts_no_restart():
     world = queued(JOB)
     world.admit()
     world.settle().admit(False)
-    assert (world.settle().reason(), world.has_budget) == ("Queued", False)
+    assert (world.settle().reason(), world.has_disruption_budget) == ("Queued", False)
     world.admit()
     status = world.settle().status
     assert (status.phase, status.restarts, status.last_failure) == ("Ready", 0, None)
-    assert len(world.did(CreateCluster)) == 1
+    assert len(world.actions_of(CreateCluster)) == 1
 
 
-def test_a_queued_group_that_grows_is_admitted_anew():
+def test_an_admitted_group_that_grows_is_queued_again():
     world = queued(WARM, ROLLOUT)
     world.admit()
     world.settle().edit(WARM, ROLLOUT | {"replicas": 3})

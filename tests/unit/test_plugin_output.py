@@ -1,4 +1,4 @@
-"""What the client and the plugin make of a status, of stacks and of output."""
+"""How the client and the plugin show a status, stacks and the ranks' output."""
 
 import io
 import subprocess
@@ -45,7 +45,7 @@ def shown(subject):
     return [" ".join(line.split()) for line in console.file.getvalue().splitlines()]
 
 
-def test_status_shows_ranks_by_node_and_the_blame_in_the_users_own_words():
+def test_status_shows_ranks_by_node_and_the_last_failure_without_reading_it_as_markup():
     pods = [
         {"name": "pod-a", "node": "node2", "firstRank": 0},
         {"name": "pod-b", "node": "node1", "firstRank": 2},
@@ -67,7 +67,7 @@ def test_status_shows_links():
     assert shown(group(links=[link]))[-1] == "weights True 3 gloo 7"
 
 
-def test_status_says_when_the_operator_has_not_looked():
+def test_status_says_when_the_operator_has_not_observed_the_spec():
     assert "The operator has not acted on the present spec yet." in shown(group(generation=2))
 
 
@@ -77,7 +77,7 @@ def test_the_status_of_an_earlier_spec_is_neither_ready_nor_failed():
     assert not readiness.blocked_reason(group(2, phase="Failed", conditions=true("Stalled")))
 
 
-def test_a_failed_group_is_hopeless_with_its_reason_and_its_blame():
+def test_a_stalled_group_is_blocked_with_its_reason_and_its_last_failure():
     stalled = true("Stalled", reason="BudgetSpent", message="it failed 4 times")
     why = readiness.blocked_reason(group(conditions=stalled, lastFailure=FAILURE))
     assert "BudgetSpent: it failed 4 times. Last failure: OOMKilled (role worker, rank 0" in why
@@ -100,17 +100,13 @@ def test_equal_stacks_are_grouped_and_the_odd_one_comes_last():
         {"role": "w", "rank": rank, "pod": f"p{rank // 2}", "stack": "x" if rank == 1 else "y"}
         for rank in (3, 2, 1, 0)
     ]
-    places = [(place.stack, place.ranks, place.pods) for place in stacks.group_by_stack(entries)]
-    assert places == [("y", [0, 2, 3], ["p0", "p1"]), ("x", [1], ["p0"])]
+    groups = [(each.stack, each.ranks, each.pods) for each in stacks.group_by_stack(entries)]
+    assert groups == [("y", [0, 2, 3], ["p0", "p1"]), ("x", [1], ["p0"])]
 
 
 def test_durations_are_read_as_kubectl_reads_them():
-    assert [cli.parse_duration(text) for text in ("90", "1.5s", "1h30m", "20ms")] == [
-        90,
-        1.5,
-        5400,
-        0.02,
-    ]
+    parsed = [cli.parse_duration(text) for text in ("90", "1.5s", "1h30m", "20ms")]
+    assert parsed == [90, 1.5, 5400, 0.02]
     for text in ("", "soon", "-1s", "5d"):
         with pytest.raises(typer.BadParameter):
             cli.parse_duration(text)

@@ -1,4 +1,4 @@
-"""From the folder on a laptop to its copy in a pod."""
+"""`kubectl collective run`: which files are uploaded, and how the copy in a pod is updated."""
 
 import os
 import random
@@ -52,13 +52,13 @@ def test_a_folder_that_its_repository_ignores_can_still_be_sent(tmp_path):
     assert set(gather(tmp_path / "scratch")) == {"a.py"}
 
 
-def test_virtualenvs_caches_and_pipes_stay_behind(tmp_path):
+def test_virtualenvs_caches_and_pipes_are_not_sent(tmp_path):
     write(tmp_path, {"env/pyvenv.cfg": "", "__pycache__/a.pyc": "", "a.py": ""})
     os.mkfifo(tmp_path / "pipe")
     assert set(gather(tmp_path)) == {"a.py"}
 
 
-def test_a_folder_over_the_limit_is_refused_with_the_culprit(tmp_path):
+def test_a_folder_over_the_limit_is_refused_and_its_largest_entry_is_named(tmp_path):
     write(tmp_path, {"a.py": "x", "weights/model.bin": ""})
     os.truncate(tmp_path / "weights/model.bin", 2**36)
     with pytest.raises(CallRefused, match=r"32 MiB.* in weights\. .*\.gitignore"):

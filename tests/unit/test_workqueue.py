@@ -1,9 +1,15 @@
+"""The operator's work queue: ordering, retries and shutdown."""
+
 import asyncio
 
-from kubecollective_operator.controller.workqueue import Key, WorkQueue
-from kubecollective_operator.kube.api_server import ApiUnavailable
+import pytest
+from prometheus_client import REGISTRY
 
-A, B = Key("team", "a"), Key("team", "b")
+from kubecollective_operator.controller.election import NotLeader
+from kubecollective_operator.controller.workqueue import GroupKey, WorkQueue
+from kubecollective_operator.kube.api_server import ApiStatusError, ApiUnavailable
+
+A, B = GroupKey("team", "a"), GroupKey("team", "b")
 
 
 class Reconciles:
@@ -53,6 +59,31 @@ def test_a_reconcile_that_raises_is_logged_and_tried_again(caplog):
     assert "the API server is away" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (ApiStatusError(403, "forbidden"), "ApiError"),
+        (ApiUnavailable("it timed out"), "Unavailable"),
+        (NotLeader(), "NotLeader"),
+        (KeyError("a bug"), "Unexpected"),
+    ],
+)
+def test_a_failed_reconcile_is_counted_under_its_documented_cause(error, cause):
+    def count():
+        return REGISTRY.get_sample_value("kubecollective_reconcile_errors_total", {"cause": cause})
+
+    async def scenario():
+        reconciles = Reconciles()
+        reconciles.queue.add(A)
+        (await reconciles.next(A)).set_exception(error)
+        reconciles.queue.add(A)
+        await reconciles.next(A)
+
+    before = count()
+    asyncio.run(scenario())
+    assert count() == before + 1
+
+
 def test_an_event_does_not_wait_for_the_time_that_the_last_plan_asked_for():
     async def scenario():
         reconciles = Reconciles()
@@ -66,7 +97,7 @@ def test_an_event_does_not_wait_for_the_time_that_the_last_plan_asked_for():
     asyncio.run(scenario())
 
 
-def test_news_goes_before_routine_and_routine_is_not_starved():
+def test_urgent_items_go_first_and_routine_ones_are_not_starved():
     async def scenario():
         queue, order, done = WorkQueue(), [], asyncio.Event()
 
@@ -76,11 +107,11 @@ def test_news_goes_before_routine_and_routine_is_not_starved():
                 done.set()
 
         for number in range(50):
-            queue.add(Key("routine", str(number)), urgent=False)
-        queue.add(Key("promoted", "it"), urgent=False)
-        queue.add(Key("promoted", "it"))
+            queue.add(GroupKey("routine", str(number)), urgent=False)
+        queue.add(GroupKey("promoted", "it"), urgent=False)
+        queue.add(GroupKey("promoted", "it"))
         for number in range(50):
-            queue.add(Key("news", str(number)))
+            queue.add(GroupKey("urgent", str(number)))
         running = asyncio.create_task(queue.run(reconcile, 1))
         await asyncio.wait_for(done.wait(), 10)
         running.cancel()

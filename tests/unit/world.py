@@ -1,7 +1,8 @@
 """One group in a simulated cluster, run by the real plan and the real state machine.
 
-Nothing here decides anything: it stands in for the API server, KubeRay and the ranks. Every plan
-that is made in a `World` is held to the status contract, and must be a fixed point.
+Nothing here decides anything: it fakes the API server, KubeRay and the ranks. Every plan that is
+made in a `World` is checked against the status invariants, and planning again from its status must
+give the same status.
 """
 
 import itertools
@@ -10,7 +11,7 @@ from dataclasses import replace
 from kubecollective.api import WAKE_ANNOTATION, GroupStatus
 from kubecollective_operator.model import names
 from kubecollective_operator.model.observation import (
-    Contact,
+    ConnectionState,
     Observation,
     ObservedCluster,
     ObservedPod,
@@ -18,7 +19,7 @@ from kubecollective_operator.model.observation import (
 )
 from kubecollective_operator.model.timestamps import timestamp
 from kubecollective_operator.plan import actions, plan
-from kubecollective_operator.plan.announcements import announcements
+from kubecollective_operator.plan.events import events_for
 from kubecollective_worker.contracts.protocol import (
     LinkReport,
     Report,
@@ -36,8 +37,8 @@ MEASURED = VerificationReport(
 )
 
 
-class Coordinator:
-    """The state machine, with ranks that do each step at once, unless it is `stuck_at`."""
+class FakeCoordinator:
+    """The real state machine, with ranks that finish each step at once except `world.stuck_at`."""
 
     def __init__(self, world, instance):
         self.world, self.instance = world, instance
@@ -55,30 +56,34 @@ class Coordinator:
         if (before := self.state.desired) and (before.stop or desired.stop):
             desired = replace(before, stop=True, digest=desired.digest)
         self.send(state_machine.Configured(desired))
-        self._look_at_pods()
+        self._sync_membership()
 
-    def _look_at_pods(self):
-        alive = {pod.uid for pod in self.world.pods if not pod.leaving}
-        for wanted in self.state.desired.roles if self.state.desired else ():
-            joined = sum(pod.uid in alive for pod in wanted.pods) == wanted.replicas
-            membership = placement_digest(wanted.pods) if joined else ""
-            self.send(state_machine.MembershipChanged(wanted.name, membership))
+    def _sync_membership(self):
+        alive = {pod.uid for pod in self.world.pods if not pod.terminating}
+        for desired_role in self.state.desired.roles if self.state.desired else ():
+            joined = sum(pod.uid in alive for pod in desired_role.pods) == desired_role.replicas
+            membership = placement_digest(desired_role.pods) if joined else ""
+            self.send(state_machine.MembershipChanged(desired_role.name, membership))
         return alive
 
-    def work(self):
-        """Take each role and link one step further."""
-        alive = self._look_at_pods()
-        for wanted in self.state.desired.roles if self.state.desired else ():
-            role = self.state.roles[wanted.name]
+    def advance(self):
+        """Move each role and link one step further."""
+        alive = self._sync_membership()
+        for desired_role in self.state.desired.roles if self.state.desired else ():
+            role = self.state.roles[desired_role.name]
             if role.step is Step.DIAGNOSING:
-                self.blame(wanted.name, self._lost_pod(wanted, alive), charge=False)
+                self.report_failure(
+                    desired_role.name, self._lost_pod(desired_role, alive), counted=False
+                )
             elif role.step not in (Step.READY, self.world.stuck_at):
                 self.send(
-                    state_machine.Done(wanted.name, role.epoch, role.step, "10.0.0.2:5", MEASURED)
+                    state_machine.Done(
+                        desired_role.name, role.epoch, role.step, "10.0.0.2:5", MEASURED
+                    )
                 )
         for name, link in self.state.links.items():
-            if link.step is Step.RENDEZVOUS and (trouble := self.world.link_trouble):
-                self.send(state_machine.LinkBroken(name, link.epoch, trouble))
+            if link.step is Step.RENDEZVOUS and (error := self.world.link_error):
+                self.send(state_machine.LinkBroken(name, link.epoch, error))
             elif link.step is Step.RENDEZVOUS:
                 self.send(state_machine.LinkFormed(name, link.epoch, "10.0.0.2:6"))
 
@@ -86,11 +91,11 @@ class Coordinator:
         self.idle = True
         self.configure(replace(self.state.desired, stop=True))
 
-    def blame(self, role, failure, charge=True):
+    def report_failure(self, role, failure, counted=True):
         epoch = self.state.roles[role].epoch
         self.send(state_machine.EpochBroken(role, epoch))
         self.send(
-            state_machine.Diagnosed(role, epoch, replace(failure, time=self.world.now), charge)
+            state_machine.Diagnosed(role, epoch, replace(failure, time=self.world.now), counted)
         )
 
     def report(self):
@@ -126,8 +131,8 @@ class Coordinator:
         )
 
     @staticmethod
-    def _lost_pod(wanted, alive):
-        name = next((pod.name for pod in wanted.pods if pod.uid not in alive), "")
+    def _lost_pod(desired_role, alive):
+        name = next((pod.name for pod in desired_role.pods if pod.uid not in alive), "")
         return builders.failure("PodDeleted", message="Its pod was told to stop.", pod=name)
 
 
@@ -136,21 +141,23 @@ class World:
         self.now = builders.START
         self.group = builders.group(*roles, **fields)
         self.cluster, self.pods, self.coordinator = None, [], None
-        self.has_budget = False
-        #: Fields of the observation that a test sets itself, such as `nodes` or `contact`.
-        self.seen = {}
-        #: What does not work: the making of pods, their stopping, or one step of the ranks.
+        self.has_disruption_budget = False
+        #: Fields of the observation that a test sets itself, such as `nodes` or `connection`.
+        self.overrides = {}
+        #: Faults to simulate: pods are not created, pods do not stop, a step hangs, or a link
+        #: fails.
         self.kuberay_works = self.pods_stop = True
-        self.stuck_at, self.link_trouble = None, ""
-        #: The queue that holds each new cluster back until `admit`.
+        self.stuck_at, self.link_error = None, ""
+        #: If set, each new RayCluster waits in this queue until `admit`.
         self.queue = ""
-        #: All that has happened: each epoch that was begun, status, Event and action.
+        #: The history: every epoch that was started, and every status, Event and action.
         self.epochs, self.statuses, self.events, self.actions = [], [], [], []
         self._serial = itertools.count(1)
 
     @classmethod
     def ready(cls, *roles, **fields):
-        """A group that has just turned Ready, with its history of Events and actions cleared."""
+        """Return a group that has just become Ready, with its history of Events and actions
+        cleared."""
         world = cls(*roles, **fields).settle()
         assert world.status.phase == "Ready"
         world.statuses, world.events, world.actions = [], [], []
@@ -172,7 +179,7 @@ class World:
     def gone(self):
         return not self.group.metadata.finalizers
 
-    def holds(self, kind):
+    def is_true(self, kind):
         return self.status.condition(kind) and self.status.condition(kind).status == "True"
 
     def reason(self, kind="Ready"):
@@ -181,7 +188,7 @@ class World:
     def message(self, kind="Ready"):
         return self.status.condition(kind).message
 
-    def did(self, kind):
+    def actions_of(self, kind):
         return [action for action in self.actions if isinstance(action, kind)]
 
     # What users and faults do.
@@ -208,48 +215,59 @@ class World:
         if pod.role is None:
             self.coordinator = None
 
-    def fail_rank(self, role="worker", charge=True, **fields):
+    def fail_rank(self, role="worker", counted=True, **fields):
         self.now += 2
-        self.coordinator.blame(role, builders.failure(role=role, **fields), charge)
+        self.coordinator.report_failure(role, builders.failure(role=role, **fields), counted)
 
     def finish_job(self, role="worker"):
         epoch = self.coordinator.state.roles[role].epoch
         self.coordinator.send(state_machine.Done(role, epoch, Step.READY))
 
     def restart_coordinator(self):
-        self.coordinator = Coordinator(self, f"instance{next(self._serial)}")
+        self.coordinator = FakeCoordinator(self, f"instance{next(self._serial)}")
 
     # What the operator does.
 
     def observe(self):
-        contact = Contact(self.coordinator.report()) if self.head else Contact()
-        fields = {"secret": builders.SECRET, "contact": contact, "has_budget": self.has_budget}
+        connection = ConnectionState(self.coordinator.report()) if self.head else ConnectionState()
+        fields = {
+            "secret": builders.SECRET,
+            "connection": connection,
+            "has_disruption_budget": self.has_disruption_budget,
+        }
         return Observation(
-            self.now, self.group, cluster=self.cluster, pods=tuple(self.pods), **fields | self.seen
+            self.now,
+            self.group,
+            cluster=self.cluster,
+            pods=tuple(self.pods),
+            **fields | self.overrides,
         )
 
-    def reconcile(self, acts=True):
-        """Plan, store the status and act. Without `acts` the operator dies after the write."""
-        seen, before = self.observe(), self.status
-        planned = plan(seen)
+    def reconcile(self, apply_actions=True):
+        """Plan, store the status and apply the actions.
+
+        Without `apply_actions`, the operator crashes after it has written the status.
+        """
+        observed, before = self.observe(), self.status
+        planned = plan(observed)
         stored = GroupStatus.model_validate(planned.status.to_dict())
         assert stored == planned.status, "the status does not survive being stored"
         status_invariants.check(stored, before)
         self.group = self.group.model_copy(update={"status": stored})
-        assert plan(replace(seen, group=self.group)).status == stored, "the plan is no fixed point"
+        assert plan(replace(observed, group=self.group)).status == stored, "the plan is not stable"
         if stored != before:
             self.statuses.append(stored)
-            self.events += announcements(before, stored)
-        for action in planned.actions if acts else ():
+            self.events += events_for(before, stored)
+        for action in planned.actions if apply_actions else ():
             self.actions.append(action)
-            self._act(action)
+            self._apply(action)
         return planned
 
-    def _act(self, action):
+    def _apply(self, action):
         match action:
             case actions.RemoveFinalizer():
                 self._change_metadata(finalizers=[])
-            case actions.CreateCluster() if not self.seen.get("refusal"):
+            case actions.CreateCluster() if not self.overrides.get("creation_error"):
                 metadata = self.group.metadata
                 self.cluster = ObservedCluster(
                     name=names.cluster_name(metadata.name),
@@ -262,24 +280,24 @@ class World:
                     queue=self.queue,
                     suspended=bool(self.queue),
                 )
-            case actions.Resize(cluster, role, replicas, remove):
+            case actions.ResizeRole(cluster, role, replicas, remove):
                 sizes = {**self.cluster.replicas, role: replicas}
                 self.cluster = replace(cluster, replicas=sizes)
                 for pod in (pod for pod in self.workers if pod.name in remove):
-                    self.change_pod(pod, leaving=True)
+                    self.change_pod(pod, terminating=True)
             case actions.DeleteCluster():
-                self.cluster, self.has_budget = None, False
+                self.cluster, self.has_disruption_budget = None, False
             case actions.RemovePod(pod):
                 self.remove_pod(pod)
-            case actions.Shield(wanted=wanted):
-                self.has_budget = wanted
-            case actions.Instruct(desired):
+            case actions.SetDisruptionBudget(present=present):
+                self.has_disruption_budget = present
+            case actions.SendDesiredState(desired):
                 self.coordinator.configure(desired)
 
     # What Kubernetes, KubeRay and the ranks do.
 
     def add_pod(self, role, **fields):
-        """A running pod of a role, or with None the head."""
+        """Add a running pod to a role, or the head pod if `role` is None."""
         number = next(self._serial)
         fields = {"node": f"node{number % 2}", "ip": "10.0.0.1", "created": self.now} | fields
         name = f"{self.cluster.name}-{role or 'head'}-{number:05}"
@@ -288,21 +306,22 @@ class World:
             self.restart_coordinator()
 
     def tick(self):
+        """Let Kubernetes, KubeRay and the ranks each take one step."""
         running = self.cluster and not self.cluster.suspended
         for pod in list(self.pods):
-            if pod.leaving and self.pods_stop:
+            if pod.terminating and self.pods_stop:
                 self.remove_pod(pod)
             elif not running or pod.cluster_uid != self.cluster.uid:
-                self.change_pod(pod, leaving=True)
+                self.change_pod(pod, terminating=True)
         if running and self.kuberay_works:
             for role, replicas in [(None, 1), *self.cluster.replicas.items()]:
                 for _ in range(replicas - sum(pod.role == role for pod in self.pods)):
                     self.add_pod(role)
         if self.head:
-            self.coordinator.work()
+            self.coordinator.advance()
 
     def settle(self):
-        """Let everything take its turn until nothing changes. No time passes."""
+        """Reconcile and tick until nothing changes. No time passes."""
         for _ in range(50):
             before = self._snapshot()
             self.reconcile()
@@ -312,12 +331,13 @@ class World:
         raise AssertionError("the group never settles")
 
     def wait(self, seconds):
+        """Move the clock forward, and settle."""
         self.now += seconds
         return self.settle()
 
     def _snapshot(self):
         state = self.coordinator and self.coordinator.state
-        return self.group, self.cluster, list(self.pods), state, self.has_budget
+        return self.group, self.cluster, list(self.pods), state, self.has_disruption_budget
 
     def _change_metadata(self, **fields):
         metadata = self.group.metadata.model_copy(update=fields)

@@ -1,12 +1,15 @@
-"""Which groups there are, as the watch tells it. Every replica keeps this, ready to take over."""
+"""The names and phases of all groups, from the watch.
+
+Every replica keeps this index, so that a new leader can queue all groups at once.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
 from typing import NamedTuple
 
-from kubecollective_operator.controller.workqueue import Key
-from kubecollective_operator.model.observation import Json, condition
+from kubecollective_operator.controller.workqueue import GroupKey
+from kubecollective_operator.model.observation import Json, find_condition
 from kubecollective_operator.telemetry import metrics
 
 _PHASES = (
@@ -15,29 +18,29 @@ _PHASES = (
 )
 
 
-class _Entry(NamedTuple):
+class _GroupSummary(NamedTuple):
     phase: str
     stalled: bool
 
 
 class GroupIndex:
     def __init__(self) -> None:
-        self._entries: dict[Key, _Entry] = {}
+        self._entries: dict[GroupKey, _GroupSummary] = {}
 
-    def groups(self) -> list[Key]:
-        """Those that are not ready come first."""
+    def unready_first(self) -> list[GroupKey]:
+        """Return all groups, with those that are not Ready first."""
         return sorted(self._entries, key=lambda key: self._entries[key].phase == "Ready")
 
-    def note(self, key: Key, group: Json) -> None:
+    def update(self, key: GroupKey, group: Json) -> None:
         phase = group.get("status", {}).get("phase", "Pending")
-        stalled = phase != "Failed" and condition(group, "Stalled", "True") is not None
-        self._entries[key] = _Entry(phase, stalled)
+        stalled = phase != "Failed" and find_condition(group, "Stalled", "True") is not None
+        self._entries[key] = _GroupSummary(phase, stalled)
 
-    def forget(self, key: Key) -> None:
+    def remove(self, key: GroupKey) -> None:
         self._entries.pop(key, None)
 
-    def publish(self, leading: bool) -> None:
-        """The others publish zeros, so that a sum over the replicas is right."""
+    def publish_metrics(self, leading: bool) -> None:
+        """Set the group gauges. A follower sets zeros, so that a sum over the replicas is right."""
         entries = list(self._entries.values()) if leading else []
         counts = Counter(entry.phase for entry in entries)
         for phase in _PHASES:

@@ -1,9 +1,9 @@
-"""The operator's probes and its metrics page.
+"""The operator's HTTP server: /readyz, /healthz and /metrics.
 
-Ready means that this replica does its job, or could take over. Live means that a restart would not
-help: so it stays true through an outage of the API server, and turns false when the API server
-answers and the watches still do not. Any answer shows that the event loop runs, and if one of the
-operator's tasks ends, so does the process.
+/readyz passes if this replica leads, or could take over. /healthz fails only if a restart would
+help: it passes during an outage of the API server, and fails when the API server answers and the
+watches still do not. Any response shows that the event loop runs, and if one of the operator's
+tasks ends, the process exits.
 """
 
 from __future__ import annotations
@@ -13,37 +13,37 @@ import time
 import prometheus_client
 from aiohttp import web
 
-from kubecollective_operator.controller.election import Election
+from kubecollective_operator.controller.election import LeaderElection
 from kubecollective_operator.controller.group_index import GroupIndex
 from kubecollective_operator.controller.watches import Watches
 from kubecollective_operator.model.settings import Settings
 
 
 async def serve(
-    election: Election, watches: Watches, census: GroupIndex, settings: Settings
+    election: LeaderElection, watches: Watches, groups: GroupIndex, settings: Settings
 ) -> web.AppRunner:
-    excused_at = time.monotonic()
+    last_healthy = time.monotonic()
 
-    def unready() -> str:
-        if election.trouble:
-            return election.trouble
+    def unready_reason() -> str:
+        if election.error:
+            return election.error
         if not watches.started:
             return "the CRD is not installed"
-        behind = watches.behind()
-        return f"the watch of {' and '.join(behind)} is not up to date" if behind else ""
+        stale = watches.stale()
+        return f"the watch of {' and '.join(stale)} is not up to date" if stale else ""
 
     async def readyz(_: web.Request) -> web.Response:
-        return _verdict(unready())
+        return _probe_response(unready_reason())
 
     async def healthz(_: web.Request) -> web.Response:
-        nonlocal excused_at
-        if election.trouble or not watches.started or not watches.behind():
-            excused_at = time.monotonic()
-        overdue = time.monotonic() - excused_at > 2 * settings.watch_seconds
-        return _verdict(unready() if overdue else "")
+        nonlocal last_healthy
+        if election.error or not watches.started or not watches.stale():
+            last_healthy = time.monotonic()
+        overdue = time.monotonic() - last_healthy > 2 * settings.watch_seconds
+        return _probe_response(unready_reason() if overdue else "")
 
     async def metrics(_: web.Request) -> web.Response:
-        census.publish(election.is_leader)
+        groups.publish_metrics(election.is_leader)
         content = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
         return web.Response(body=prometheus_client.generate_latest(), headers=content)
 
@@ -57,5 +57,5 @@ async def serve(
     return runner
 
 
-def _verdict(trouble: str) -> web.Response:
-    return web.Response(status=503 if trouble else 200, text=trouble or "ok")
+def _probe_response(error: str) -> web.Response:
+    return web.Response(status=503 if error else 200, text=error or "ok")

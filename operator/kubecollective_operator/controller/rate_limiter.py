@@ -1,4 +1,4 @@
-"""Lets a burst through at once, and holds whatever goes on and on to a steady rate."""
+"""A token bucket: allows a burst at once, and after that a steady rate."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from dataclasses import dataclass
 class RateLimiter:
     burst: int
     per_second: float
-    _paid_until: float = 0.0
+    _bucket_full_at: float = 0.0
 
     def delay(self) -> float:
-        """Count one more, and return how long to wait before the next."""
+        """Count one operation, and return how many seconds to wait before the next."""
         now = time.monotonic()
-        self._paid_until = max(self._paid_until, now) + 1 / self.per_second
-        return max(0.0, self._paid_until - now - self.burst / self.per_second)
+        self._bucket_full_at = max(self._bucket_full_at, now) + 1 / self.per_second
+        return max(0.0, self._bucket_full_at - now - self.burst / self.per_second)

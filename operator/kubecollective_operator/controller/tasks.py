@@ -1,4 +1,4 @@
-"""Runs jobs that must live and die together."""
+"""Runs several asyncio tasks, and cancels them all when one of them ends."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from collections.abc import Awaitable, Callable, Iterable
 
 
 async def until_one_ends(
-    jobs: Iterable[Awaitable[object]], before_cancelling: Callable[[], None] = lambda: None
+    awaitables: Iterable[Awaitable[object]], before_cancelling: Callable[[], None] = lambda: None
 ) -> None:
-    """Return or raise as the first to end does, once the others have been stopped."""
-    tasks = [asyncio.ensure_future(job) for job in jobs]
+    """Wait for the first to end, and cancel the others. Raises the first one's exception."""
+    tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
     try:
         for ended in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
             ended.result()

@@ -1,6 +1,7 @@
-"""The operator's edge to kopf, which only watches.
+"""Watches groups and their pods with kopf. No other module imports kopf.
 
-kopf's other kinds of handler write annotations and finalizers onto the objects that they watch.
+Only kopf's event handlers are used. Its other handlers write annotations and finalizers onto the
+objects that they watch.
 """
 
 from __future__ import annotations
@@ -17,22 +18,22 @@ import kopf
 
 from kubecollective.api import API_VERSION, GROUP, GROUP_LABEL, PLURAL, VERSION
 from kubecollective_operator.controller.tasks import until_one_ends
-from kubecollective_operator.controller.workqueue import Key
+from kubecollective_operator.controller.workqueue import GroupKey
 from kubecollective_operator.kube import api_server
-from kubecollective_operator.kube.login import Login
+from kubecollective_operator.kube.credentials import ApiCredentials
 from kubecollective_operator.model import names
 from kubecollective_operator.model.settings import Settings
 
 _log = logging.getLogger(__name__)
 
-#: Is given the group, the object, and the kind of event: None if it comes from a listing.
-Listener = Callable[[Key, api_server.Json, str | None], None]
+#: Takes the group's key, the object, and the event type, which is None for the initial list.
+EventHandler = Callable[[GroupKey, api_server.Json, str | None], None]
 
 _WATCHED = (PLURAL, "pods")
 
 
 class _NoDiffs(kopf.DiffBaseStorage):
-    """kopf would copy each object three times, for diffs that no handler of ours asks for."""
+    """Turns off kopf's diffs, which copy each object three times and which no handler uses."""
 
     def build(self, **_: Any) -> kopf.BodyEssence:
         return {}
@@ -45,43 +46,45 @@ class _NoDiffs(kopf.DiffBaseStorage):
 
 
 class Watches:
-    """The API server ends each watch after `watch_seconds`, and it is opened again.
+    """The watches on groups and pods, and whether they are up to date.
 
-    So a watch that has silently died is given up soon after that. And one that was read to its end
-    has missed nothing until then, which is what the probes ask for: kopf itself cannot tell.
+    The API server ends each watch after `watch_seconds`, and kopf opens it again. So a watch whose
+    connection has silently died times out soon after that, and one that was read to its end has
+    missed no event until then. The probes need to know this, and kopf cannot tell.
     """
 
-    def __init__(self, login: Login, settings: Settings) -> None:
-        self._login, self._settings = login, settings
+    def __init__(self, credentials: ApiCredentials, settings: Settings) -> None:
+        self._credentials, self._settings = credentials, settings
         self._complete_at: dict[str, float] = {}
         self.started = False
 
-    def behind(self) -> list[str]:
-        """The resources whose news may not be reaching us."""
+    def stale(self) -> list[str]:
+        """Return the resources whose watch has not completed recently, and may be missing
+        events."""
         recently = time.monotonic() - 3 * self._settings.watch_seconds
         return [name for name in _WATCHED if self._complete_at.get(name, recently) <= recently]
 
-    async def run(self, group_changed: Listener, pod_changed: Listener) -> None:
-        """Watch until the process is told to stop. kopf takes over the signals."""
+    async def run(self, group_changed: EventHandler, pod_changed: EventHandler) -> None:
+        """Watch until the process is told to stop. kopf installs its own signal handlers."""
         await self._wait_for_crd()
         self.started = True
         registry = kopf.OperatorRegistry()
 
         @kopf.on.login(registry=registry)
-        async def login(**_: Any) -> kopf.AiohttpSession:
-            session = self._login.session(self._note_completion)
-            return kopf.AiohttpSession(server=self._login.server, aiohttp_session=session)
+        async def on_login(**_: Any) -> kopf.AiohttpSession:
+            session = self._credentials.session(self._record_completion)
+            return kopf.AiohttpSession(server=self._credentials.server, aiohttp_session=session)
 
         @kopf.on.event(GROUP, VERSION, PLURAL, registry=registry)
         async def on_group(event: kopf.RawEvent, **_: Any) -> None:
             metadata = event["object"]["metadata"]
-            key = Key(metadata["namespace"], metadata["name"])
+            key = GroupKey(metadata["namespace"], metadata["name"])
             group_changed(key, dict(event["object"]), event["type"])
 
         @kopf.on.event("", "v1", "pods", labels={GROUP_LABEL: kopf.PRESENT}, registry=registry)
         async def on_pod(event: kopf.RawEvent, **_: Any) -> None:
             metadata = event["object"]["metadata"]
-            key = Key(metadata["namespace"], metadata["labels"][GROUP_LABEL])
+            key = GroupKey(metadata["namespace"], metadata["labels"][GROUP_LABEL])
             pod_changed(key, dict(event["object"]), event["type"])
 
         namespace = self._settings.watch_namespace
@@ -114,8 +117,8 @@ class Watches:
         return settings
 
     async def _wait_for_crd(self) -> None:
-        """kopf looks once for the resources, and never watches one that comes later."""
-        api = api_server.ApiServer(self._login)
+        """Wait until the CRD is served. kopf discovers resources once, and misses a later one."""
+        api = api_server.ApiServer(self._credentials)
         try:
             for attempt in itertools.count():
                 try:
@@ -133,7 +136,7 @@ class Watches:
         finally:
             await api.close()
 
-    async def _note_completion(
+    async def _record_completion(
         self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
     ) -> aiohttp.ClientResponse:
         response, resource = await send(request), request.url.name

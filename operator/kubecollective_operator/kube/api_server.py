@@ -1,4 +1,4 @@
-"""The few requests that the operator makes to the API server, in plain JSON."""
+"""The operator's requests to the API server, with plain JSON objects."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ import aiohttp
 from pydantic_core import from_json
 
 from kubecollective.api import API_VERSION, PLURAL
-from kubecollective_operator.kube.login import Login
+from kubecollective_operator.kube.credentials import ApiCredentials
 
 Json = dict[str, Any]
 
 GROUPS = f"/apis/{API_VERSION}/namespaces/{{namespace}}/{PLURAL}"
 RAY_CLUSTERS = "/apis/ray.io/v1/namespaces/{namespace}/rayclusters"
-BUDGETS = "/apis/policy/v1/namespaces/{namespace}/poddisruptionbudgets"
+DISRUPTION_BUDGETS = "/apis/policy/v1/namespaces/{namespace}/poddisruptionbudgets"
 NETWORK_POLICIES = "/apis/networking.k8s.io/v1/namespaces/{namespace}/networkpolicies"
 WORKLOADS = "/apis/kueue.x-k8s.io/v1beta2/namespaces/{namespace}/workloads"
 LEASES = "/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
@@ -30,13 +30,13 @@ DISCOVERY = "/apis"
 FORBIDDEN, NOT_FOUND, CONFLICT = 403, 404, 409
 _THROTTLED = 429
 _TRANSIENT = {_THROTTLED, 502, 503, 504}
-_LONGEST_PAUSE = 30
-#: A write may wait longer, for admission webhooks.
-_SILENT_READ_SECONDS = 10
+_MAX_RETRY_AFTER_SECONDS = 30
+#: Only for GET. A write may take longer, because of admission webhooks.
+_GET_READ_TIMEOUT_SECONDS = 10
 
 
 class ApiStatusError(Exception):
-    """The API server has considered the request, and refused it."""
+    """The API server rejected the request."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(f"{status}: {message}")
@@ -44,17 +44,24 @@ class ApiStatusError(Exception):
 
 
 class ApiUnavailable(Exception):
-    """The API server is out of reach or overloaded. That says nothing about any group."""
+    """The API server is unreachable or overloaded. That says nothing about any group."""
 
 
 class ApiServer:
     def __init__(
-        self, login: Login, fence: Callable[[], None] = lambda: None, timeout: float = 30
+        self,
+        credentials: ApiCredentials,
+        check_leader: Callable[[], None] = lambda: None,
+        timeout: float = 30,
     ) -> None:
-        """`fence` is called just before each write, and raises if it must not be sent."""
-        self._server, self._session, self._fence = login.server, login.session(), fence
+        """`check_leader` is called just before each write, and raises if it must not be sent."""
+        self._server, self._session, self._check_leader = (
+            credentials.server,
+            credentials.session(),
+            check_leader,
+        )
         self._timeout = timeout
-        self._quiet_until = 0.0
+        self._throttled_until = 0.0
 
     async def close(self) -> None:
         await self._session.close()
@@ -67,10 +74,13 @@ class ApiServer:
                 return None
             raise
 
-    async def select(
+    async def list_objects(
         self, kind: str, namespace: str, selector: str, not_older_than: str = ""
     ) -> list[Json]:
-        """Given a version, the API server answers from its cache, and leaves etcd alone."""
+        """List the objects that match a label selector.
+
+        With a resourceVersion in `not_older_than`, the API server reads its cache and not etcd.
+        """
         query = {"labelSelector": selector}
         if not_older_than:
             query |= {"resourceVersion": not_older_than, "resourceVersionMatch": "NotOlderThan"}
@@ -87,18 +97,18 @@ class ApiServer:
         return True
 
     async def update(self, kind: str, body: Json) -> None:
-        """Replace the object, if it is still at the version that `body` names."""
+        """Replace the object, if it still has the resourceVersion in `body`."""
         metadata = body["metadata"]
         await self._request("PUT", kind, metadata["namespace"], metadata["name"], body=body)
 
     async def delete(
-        self, kind: str, namespace: str, name: str, uid: str = "", at_once: bool = False
+        self, kind: str, namespace: str, name: str, uid: str = "", force: bool = False
     ) -> None:
-        """Delete the object, unless it is gone, or another one than `uid` has its name."""
+        """Delete the object. Does nothing if it is gone, or has another uid than `uid`."""
         options: Json = {"propagationPolicy": "Background"}
         if uid:
             options["preconditions"] = {"uid": uid}
-        if at_once:
+        if force:
             options["gracePeriodSeconds"] = 0
         try:
             await self._request("DELETE", kind, namespace, name, body=options)
@@ -107,14 +117,14 @@ class ApiServer:
                 raise
 
     async def patch(self, kind: str, namespace: str, name: str, operations: list[Json]) -> str:
-        """Apply a JSON patch. Return the object's new version."""
+        """Apply a JSON patch. Return the object's new resourceVersion."""
         patched = from_json(await self._request("PATCH", kind, namespace, name, body=operations))
         return str(patched["metadata"]["resourceVersion"])
 
     async def replace_field(
         self, kind: str, namespace: str, name: str, version: str, path: str, value: object
     ) -> str:
-        """Set one field, if the object is still at `version`. Return its new version."""
+        """Set one field, if the object's resourceVersion is still `version`. Return the new one."""
         operations: list[Json] = [
             {"op": "replace", "path": "/metadata/resourceVersion", "value": version},
             {"op": "add", "path": path, "value": value},
@@ -131,31 +141,33 @@ class ApiServer:
         body: object = None,
         query: dict[str, str] | None = None,
     ) -> bytes:
-        while (pause := self._quiet_until - time.monotonic()) > 0:  # noqa: ASYNC110
+        while (pause := self._throttled_until - time.monotonic()) > 0:  # noqa: ASYNC110
             await asyncio.sleep(pause)
         if method != "GET":
-            self._fence()
+            self._check_leader()
         path = f"{kind.format(namespace=namespace)}/{name}".rstrip("/")
-        content = "application/json-patch+json" if method == "PATCH" else "application/json"
-        silence = _SILENT_READ_SECONDS if method == "GET" else None
+        content_type = "application/json-patch+json" if method == "PATCH" else "application/json"
+        read_timeout = _GET_READ_TIMEOUT_SECONDS if method == "GET" else None
         try:
             async with self._session.request(
                 method,
                 self._server + path,
                 params=query,
                 json=body,
-                headers={"Accept": "application/json", "Content-Type": content},
-                timeout=aiohttp.ClientTimeout(total=self._timeout, sock_read=silence),
+                headers={"Accept": "application/json", "Content-Type": content_type},
+                timeout=aiohttp.ClientTimeout(total=self._timeout, sock_read=read_timeout),
             ) as response:
                 data = await response.read()
         except (aiohttp.ClientError, OSError, asyncio.TimeoutError) as error:
             raise ApiUnavailable(f"{method} {path}: {str(error) or 'it timed out'}") from error
         if response.status < 300:
             return data
-        if response.status == _THROTTLED:  # All requests wait, not only the one that was told to.
-            asked = response.headers.get("Retry-After", "")
-            pause = min(int(asked), _LONGEST_PAUSE) if asked.isdecimal() else 1
-            self._quiet_until = max(self._quiet_until, time.monotonic() + pause)
+        if response.status == _THROTTLED:  # Pause all requests, not only this one.
+            retry_after = response.headers.get("Retry-After", "")
+            pause = (
+                min(int(retry_after), _MAX_RETRY_AFTER_SECONDS) if retry_after.isdecimal() else 1
+            )
+            self._throttled_until = max(self._throttled_until, time.monotonic() + pause)
         if response.status in _TRANSIENT:
             raise ApiUnavailable(f"{method} {path}: {response.status}: {_message(data)}")
         raise ApiStatusError(response.status, _message(data))

@@ -1,5 +1,5 @@
-"""The operator for one group on this host, which `kc.local` starts as a process of its own.
+"""The operator for one group on this host, which `kc.local` starts as a separate process.
 
-The plan and the manifests are those of a cluster. A folder stands for the API server, and
-processes of this host for KubeRay and the kubelets.
+It uses the same plan and manifests as on a cluster. A folder takes the place of the API server, and
+`cluster` and `container` do the work of KubeRay and the kubelet.
 """

@@ -1,4 +1,4 @@
-"""A RayCluster's pods as processes of this host. This does what KubeRay does on a cluster."""
+"""Runs a RayCluster's pods as processes on this host, in place of KubeRay."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from kubecollective_worker.host import network
 from kubecollective_worker.pod import loopback_ray
 
 _NO_IMAGES = Settings(namespace="", runtime_image="", worker_image="", gpu_worker_image="")
-#: The pods share one network, so every port that Ray would fix is left to the kernel.
+#: The pods share this host's network, so the kernel chooses every port that Ray would fix.
 _RAY_OPTIONS = {
     "node-ip-address": environment.HOST,
     "node-manager-port": "0",
@@ -41,7 +41,7 @@ _pod_numbers = itertools.count()
 @dataclass(frozen=True)
 class _HostPod:
     observed: ObservedPod
-    #: Its entry in the RayCluster.
+    #: Its head or worker group spec in the RayCluster.
     group: Json
     gpus: Sequence[str]
     containers: Sequence[HostContainer]
@@ -55,16 +55,18 @@ class HostCluster:
         manifest["metadata"]["uid"] = str(uuid.uuid4())
         self.observed = replace(ObservedCluster.parse(manifest), created=time.time())
         self._folder = folder
-        self._held = [network.bound_socket(environment.HOST) for _ in range(2)]
-        self._ports = environment.Ports(*(held.getsockname()[1] for held in self._held))
-        self._pods = [self._pod(None, manifest["spec"]["headGroupSpec"], ())]
+        self._reserved_ports = [network.bound_socket(environment.HOST) for _ in range(2)]
+        self._ports = environment.Ports(
+            *(reserved.getsockname()[1] for reserved in self._reserved_ports)
+        )
+        self._pods = [self._new_pod(None, manifest["spec"]["headGroupSpec"], ())]
         free = iter(gpus)
         for role, entry in zip(
             group.spec.workers, manifest["spec"]["workerGroupSpecs"], strict=True
         ):
             for _ in range(role.replicas):
                 self._pods.append(
-                    self._pod(role.role, entry, list(itertools.islice(free, role.gpu_count)))
+                    self._new_pod(role.role, entry, list(itertools.islice(free, role.gpu_count)))
                 )
 
     def observe_pods(self) -> tuple[ObservedPod, ...]:
@@ -73,32 +75,32 @@ class HostCluster:
             for pod in self._pods
         )
 
-    def tend(self) -> bool:
-        """Start the containers that are due, and note those that ended. True if any did either."""
+    def sync(self) -> bool:
+        """Start containers that should run, and record those that exited. True if any changed."""
         head, *workers = self._pods
-        changes = [container.tend() for container in head.containers]
+        changes = [container.sync() for container in head.containers]
         containers = [container for pod in workers for container in pod.containers]
         if all(each.observe().running for each in containers) or self._head_listens():
-            changes += [container.tend() for container in containers]
+            changes += [container.sync() for container in containers]
         return any(changes)
 
     async def replace(self, uid: str) -> None:
         for index, pod in enumerate(self._pods):
             if pod.observed.uid == uid:
                 await _stop([pod])
-                self._pods[index] = self._pod(pod.observed.role, pod.group, pod.gpus)
+                self._pods[index] = self._new_pod(pod.observed.role, pod.group, pod.gpus)
 
     async def stop(self) -> None:
         await _stop(self._pods)
-        for held in self._held:
-            held.close()
+        for reserved in self._reserved_ports:
+            reserved.close()
 
     def _head_listens(self) -> bool:
-        """Ray retries only slowly if a worker comes first."""
+        """Whether Ray's GCS is up. A worker that starts before it retries only slowly."""
         with socket.socket() as probe:
             return probe.connect_ex((environment.HOST, self._ports.gcs)) == 0
 
-    def _pod(self, role: str | None, group: Json, gpus: Sequence[str]) -> _HostPod:
+    def _new_pod(self, role: str | None, group: Json, gpus: Sequence[str]) -> _HostPod:
         number = next(_pod_numbers)
         pod = ObservedPod(
             name=f"{self.observed.name}-{role or 'head'}-{number}",
@@ -112,13 +114,13 @@ class HostCluster:
         )
         home = self._folder.path / str(number)
         runtime, token = self._folder.runtime, self._folder.token.read_text()
-        place = environment.Place(pod.uid, home, runtime, self._ports, gpus, token)
+        settings = environment.HostPodSettings(pod.uid, home, runtime, self._ports, gpus, token)
         start = self._ray_start(group["rayStartParams"], home, is_head=role is None)
         containers = [
             HostContainer(
                 container["name"],
                 command=[sys.executable, str(runtime / _ENTRY), container["command"][-1]],
-                variables=environment.variables(container, place)
+                variables=environment.variables(container, settings)
                 | {"KUBERAY_GEN_RAY_START_CMD": start},
                 log=self._folder.logs / f"{role or 'head'}.{pod.name}.{container['name']}",
             )
@@ -129,15 +131,21 @@ class HostCluster:
 
     def _ray_start(self, parameters: Mapping[str, str], home: Path, is_head: bool) -> str:
         port = self._ports.gcs
-        place = (
+        head_options = (
             {"head": "true", "port": port} if is_head else {"address": f"{environment.HOST}:{port}"}
         )
-        options = {**parameters, **_RAY_OPTIONS, **place, "temp-dir": home / "ray", "block": "true"}
-        words = [
+        options = {
+            **parameters,
+            **_RAY_OPTIONS,
+            **head_options,
+            "temp-dir": home / "ray",
+            "block": "true",
+        }
+        arguments = [
             f"--{name}" if value == "true" else f"--{name}={value}"
             for name, value in options.items()
         ]
-        return shlex.join([sys.executable, loopback_ray.__file__, "start", *words])
+        return shlex.join([sys.executable, loopback_ray.__file__, "start", *arguments])
 
 
 async def _stop(pods: Sequence[_HostPod]) -> None:

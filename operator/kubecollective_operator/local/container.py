@@ -1,4 +1,4 @@
-"""One container of a local pod, as a process tree. This does what a kubelet does on a cluster."""
+"""Runs one container of a local pod as a process tree, in place of the kubelet."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from kubecollective_operator.model.observation import Crash, ObservedContainer
 from kubecollective_worker.host.logs import Log
 from kubecollective_worker.host.process import Process
 
-#: A container that ends is started again, but no more often than this.
+#: A container that exits is restarted, but at most once in this time.
 _RESTART_SECONDS = 5.0
 
 
@@ -28,8 +28,8 @@ class HostContainer:
     def observe(self) -> ObservedContainer:
         return ObservedContainer(self._name, running=self._process is not None, crash=self._crash)
 
-    def tend(self) -> bool:
-        """Note its end, or start it if it is due. True if it did either."""
+    def sync(self) -> bool:
+        """Record that the process exited, or start it if it is time to. True if it did either."""
         if self._process:
             if (code := self._process.wait(0)) is None:
                 return False
@@ -44,7 +44,7 @@ class HostContainer:
         return True
 
     async def stop(self) -> None:
-        """At once: the coordinator has given the ranks their time already."""
+        """Kill the process tree. The coordinator has already given the ranks their grace period."""
         process, self._process = self._process, None
         if process:
             await asyncio.to_thread(process.stop, 0)

@@ -1,4 +1,4 @@
-"""The environment of a local container: the caller's, then the pod spec's, then this host's own."""
+"""Builds the environment variables and the folders of a local pod's containers."""
 
 from __future__ import annotations
 
@@ -30,11 +30,11 @@ class Ports:
 
 
 @dataclass(frozen=True)
-class Place:
-    """What one pod has on this host."""
+class HostPodSettings:
+    """The identity, folders, ports and GPUs of one local pod."""
 
     uid: str
-    #: Holds its temporary files, Ray's among them.
+    #: The folder for its temporary files, including Ray's.
     home: Path
     runtime: Path
     ports: Ports
@@ -43,11 +43,14 @@ class Place:
 
 
 def install_runtime(runtime: Path) -> None:
-    """Link our packages alone, because a pod puts their folder first on its PYTHONPATH."""
+    """Fill the runtime folder with links to our packages, and scripts for `python` and `ray`.
+
+    No other package is linked, because a pod puts this folder first on its PYTHONPATH.
+    """
     (runtime / "bin").mkdir(parents=True)
     for package in (kubecollective, kubecollective_worker):
         (runtime / package.__name__).symlink_to(package.__path__[0])
-    # A link would lead out of a virtualenv.
+    # Scripts, because Python that is started through a symlink would not find its virtualenv.
     for name, arguments in {"python": "", "python3": "", "ray": "-m ray.scripts.scripts"}.items():
         script = runtime / "bin" / name
         script.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} {arguments} "$@"\n')
@@ -56,42 +59,47 @@ def install_runtime(runtime: Path) -> None:
 
 def make_home(home: Path) -> None:
     (home / "tmp").mkdir(parents=True)
-    # A Ray head that finds this file in its home asks no cloud's metadata address.
+    # With this file in its home, a Ray head does not query the clouds' metadata addresses.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
 
 
-def variables(container: Json, place: Place) -> dict[str, str]:
+def variables(container: Json, pod: HostPodSettings) -> dict[str, str]:
+    """Return a container's environment.
+
+    Later ones win: the caller's variables, defaults, the pod spec's, and those that must be set for
+    this host.
+    """
     inherited = {
         name: value for name, value in os.environ.items() if name not in RESERVED_VARIABLES
     }
     defaults = {
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
         "PYTHONUSERBASE": site.getuserbase(),  # which would otherwise move with the head's HOME
-        "TMPDIR": str(place.home / "tmp"),
-        "TORCH_FR_DUMP_TEMP_FILE": str(place.home / "tmp" / "flight-recorder-"),
+        "TMPDIR": str(pod.home / "tmp"),
+        "TORCH_FR_DUMP_TEMP_FILE": str(pod.home / "tmp" / "flight-recorder-"),
     }
-    own = {
-        rundir.VARIABLE: str(place.home / "run"),
-        "CUDA_VISIBLE_DEVICES": ",".join(place.gpus),
-        "KUBECOLLECTIVE_COORDINATOR": f"{HOST}:{place.ports.coordinator}",
-        "KUBECOLLECTIVE_POD_UID": place.uid,
-        "RAY_AUTH_TOKEN": place.token,
+    overrides = {
+        rundir.VARIABLE: str(pod.home / "run"),
+        "CUDA_VISIBLE_DEVICES": ",".join(pod.gpus),
+        "KUBECOLLECTIVE_COORDINATOR": f"{HOST}:{pod.ports.coordinator}",
+        "KUBECOLLECTIVE_POD_UID": pod.uid,
+        "RAY_AUTH_TOKEN": pod.token,
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite the name: use loopback, on Linux too
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would copy the whole project.
-        "RAY_TMPDIR": str(place.home),
+        "RAY_TMPDIR": str(pod.home),
     }
-    address = {"RAY_ADDRESS": f"{HOST}:{place.ports.gcs}"}
-    own |= {
-        names.HEAD_CONTAINER: {"HOME": str(place.home), "DASHBOARD_METRIC_PORT": "0"},
+    address = {"RAY_ADDRESS": f"{HOST}:{pod.ports.gcs}"}
+    overrides |= {
+        names.HEAD_CONTAINER: {"HOME": str(pod.home), "DASHBOARD_METRIC_PORT": "0"},
         names.COORDINATOR_CONTAINER: address
-        | {"KUBECOLLECTIVE_HOST": HOST, "KUBECOLLECTIVE_PORT": str(place.ports.coordinator)},
+        | {"KUBECOLLECTIVE_HOST": HOST, "KUBECOLLECTIVE_PORT": str(pod.ports.coordinator)},
         names.WORKER_CONTAINER: address,
     }[container["name"]]
-    found = inherited | defaults | _declared(container["env"]) | own
-    return found | {"PATH": os.pathsep.join([str(place.runtime / "bin"), found["PATH"]])}
+    merged = inherited | defaults | _from_pod_spec(container["env"]) | overrides
+    return merged | {"PATH": os.pathsep.join([str(pod.runtime / "bin"), merged["PATH"]])}
 
 
-def _declared(entries: Sequence[Json]) -> dict[str, str]:
+def _from_pod_spec(entries: Sequence[Json]) -> dict[str, str]:
     values: dict[str, str] = {}
     for entry in entries:
         if "valueFrom" not in entry:
@@ -100,5 +108,6 @@ def _declared(entries: Sequence[Json]) -> dict[str, str]:
 
 
 def _expand(text: str, earlier: Mapping[str, str]) -> str:
-    """As a kubelet does: `$(NAME)` is an earlier variable if there is one, and `$$` is `$`."""
+    """Expand `$(NAME)` to an earlier variable, if there is one, and `$$` to `$`, as a kubelet
+    does."""
     return _REFERENCE.sub(lambda m: "$" if m[1] is None else earlier.get(m[1], m[0]), text)

@@ -1,4 +1,4 @@
-"""Observes, plans, reports and acts for one local group, until the group is deleted."""
+"""The reconcile loop and the entry point of a local group's operator."""
 
 from __future__ import annotations
 
@@ -14,49 +14,51 @@ from typing import Any
 
 from kubecollective.api import WAKE_ANNOTATION, CollectiveGroup
 from kubecollective.client.local_folder import GroupFolder
-from kubecollective_operator.controller.workqueue import Key
+from kubecollective_operator.controller.workqueue import GroupKey
 from kubecollective_operator.local import environment
 from kubecollective_operator.local.cluster import HostCluster
 from kubecollective_operator.model import names
 from kubecollective_operator.model.observation import (
-    Contact,
+    ConnectionState,
     Observation,
     coordinator_address,
     live_head,
 )
 from kubecollective_operator.model.timestamps import timestamp
-from kubecollective_operator.observe.coordinators import Coordinators
+from kubecollective_operator.observe.coordinators import CoordinatorConnections
 from kubecollective_operator.plan import actions, plan
 
-#: How often the caller, the folder and the containers are looked at.
+#: How often the calling process, the folder and the containers are checked.
 _POLL_SECONDS = 0.1
 
 
 class LocalOperator:
-    def __init__(self, folder: GroupFolder, caller: int, gpus: Sequence[str]) -> None:
-        self._folder, self._caller, self._gpus = folder, caller, gpus
+    def __init__(self, folder: GroupFolder, caller_pid: int, gpus: Sequence[str]) -> None:
+        self._folder, self._caller_pid, self._gpus = folder, caller_pid, gpus
         self._group = CollectiveGroup.model_validate_json(folder.document.read_bytes())
-        self._key = Key(self._group.metadata.namespace, self._group.metadata.name)
+        self._key = GroupKey(self._group.metadata.namespace, self._group.metadata.name)
         self._token = folder.token.read_text()
         self._secret = names.secret_name(self._key.name, self._token)
         self._changed = asyncio.Event()
-        self._coordinators = Coordinators(lambda _: self._changed.set(), fence=lambda: None)
+        self._coordinators = CoordinatorConnections(
+            lambda _: self._changed.set(), check_leader=lambda: None
+        )
         self._cluster: HostCluster | None = None
-        self._gone = False
+        self._finished = False
 
     async def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
         environment.install_runtime(self._folder.runtime)
-        self._edit(finalizers=[names.FINALIZER])
+        self._update_metadata(finalizers=[names.FINALIZER])
         try:
-            while not self._gone:
+            while not self._finished:
                 self._changed.clear()
                 planned = plan(self._observe())
                 self._store(self._group.model_copy(update={"status": planned.status}))
                 for action in planned.actions:
-                    await self._act(action)
-                await self._wait(planned.again)
+                    await self._apply(action)
+                await self._wait(planned.requeue_after)
         finally:
             await self._coordinators.close()
             if self._cluster:
@@ -65,24 +67,25 @@ class LocalOperator:
     def _observe(self) -> Observation:
         pods = self._cluster.observe_pods() if self._cluster else ()
         if head := live_head(pods):
-            contact = self._coordinators.contact(self._key, coordinator_address(head), self._token)
+            connection = self._coordinators.state(self._key, coordinator_address(head), self._token)
         else:
-            self._coordinators.hang_up(self._key)
-            contact = Contact()
+            self._coordinators.disconnect(self._key)
+            connection = ConnectionState()
         return Observation(
             now=time.time(),
             group=self._group,
             secret=self._secret,
             cluster=self._cluster.observed if self._cluster else None,
             pods=pods,
-            contact=contact,
+            connection=connection,
         )
 
-    async def _act(self, action: actions.Action) -> None:
-        """A host has no drain to shield a job from, and its spec never changes."""
+    async def _apply(self, action: actions.Action) -> None:
+        """Apply one action. Disruption budgets and resizing are ignored: a host is not drained, and
+        a local group's spec never changes."""
         match action:
-            case actions.Instruct(desired):
-                self._coordinators.instruct(self._key, desired)
+            case actions.SendDesiredState(desired):
+                self._coordinators.send_desired_state(self._key, desired)
                 return
             case actions.CreateCluster():
                 self._cluster = HostCluster(self._group, self._folder, self._secret, self._gpus)
@@ -92,7 +95,7 @@ class LocalOperator:
             case actions.RemovePod(pod) if self._cluster:
                 await self._cluster.replace(pod.uid)
             case actions.RemoveFinalizer():
-                self._gone = True
+                self._finished = True
             case _:
                 return
         self._changed.set()
@@ -107,25 +110,28 @@ class LocalOperator:
             self._poll()
 
     def _poll(self) -> None:
-        # A pipe would not tell of the caller's end while a process that it forked lives on.
-        if os.getppid() != self._caller or self._folder.deletion.exists():
+        # Check the parent's pid, because a pipe would stay open in a process that the caller
+        # forked.
+        if os.getppid() != self._caller_pid or self._folder.deletion.exists():
             self._delete()
         if self._folder.wake.exists():
-            self._edit(annotations={WAKE_ANNOTATION: self._folder.wake.read_text()})
-        if self._cluster and self._cluster.tend():
+            self._update_metadata(annotations={WAKE_ANNOTATION: self._folder.wake.read_text()})
+        if self._cluster and self._cluster.sync():
             self._changed.set()
 
     def _on_signal(self) -> None:
-        """The first asks for a teardown in order. One during a teardown cuts it short."""
-        self._gone = bool(self._group.metadata.deletion_timestamp or self._folder.deletion.exists())
+        """Start a graceful teardown. A signal during a teardown ends the group at once."""
+        self._finished = bool(
+            self._group.metadata.deletion_timestamp or self._folder.deletion.exists()
+        )
         self._delete()
         self._changed.set()
 
     def _delete(self) -> None:
         if not self._group.metadata.deletion_timestamp:
-            self._edit(deletion_timestamp=timestamp(time.time()))
+            self._update_metadata(deletion_timestamp=timestamp(time.time()))
 
-    def _edit(self, **fields: Any) -> None:
+    def _update_metadata(self, **fields: Any) -> None:
         metadata = self._group.metadata.model_copy(update=fields)
         self._store(self._group.model_copy(update={"metadata": metadata}))
 
@@ -137,12 +143,12 @@ class LocalOperator:
 
 
 def main() -> None:
-    """The arguments are the group's folder, its caller's process id, and its GPUs."""
-    path, caller, *gpus = sys.argv[1:]
+    """Run the operator. Its arguments are the group's folder, the caller's pid, and the GPUs."""
+    path, caller_pid, *gpus = sys.argv[1:]
     folder = GroupFolder(Path(path))
 
     async def run() -> None:
-        await LocalOperator(folder, int(caller), gpus).run()
+        await LocalOperator(folder, int(caller_pid), gpus).run()
 
     try:
         asyncio.run(run())

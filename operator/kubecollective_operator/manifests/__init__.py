@@ -1,1 +1,1 @@
-"""Pure builders of the objects that belong to a group."""
+"""Pure functions that build the Kubernetes objects of a group, one file for each kind."""

@@ -1,4 +1,4 @@
-"""The disruption budget that shields a running job from a drain."""
+"""The PodDisruptionBudget that keeps a node drain from evicting a running job's pods."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ def budget_name(cluster: ObservedCluster) -> str:
 
 
 def disruption_budget(group: CollectiveGroup, cluster: ObservedCluster) -> dict[str, Any]:
-    """It belongs to the RayCluster, so it goes whenever the pods do."""
+    """Build the budget. The RayCluster owns it, so it is deleted together with the pods."""
     owner = {"apiVersion": "ray.io/v1", "kind": "RayCluster", "name": cluster.name}
     return {
         "apiVersion": "policy/v1",

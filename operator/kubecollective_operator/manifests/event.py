@@ -1,4 +1,4 @@
-"""An Event about a group."""
+"""The Kubernetes Event object for a group. `plan/events.py` decides which Events to emit."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 from kubecollective.api import API_VERSION, KIND, CollectiveGroup
 from kubecollective_operator.model.timestamps import timestamp
 
-_LONGEST_MESSAGE = 1024
+_MAX_MESSAGE_LENGTH = 1024
 
 
 def event(
@@ -27,7 +27,7 @@ def event(
         },
         "type": "Warning" if warning else "Normal",
         "reason": reason,
-        "message": message[:_LONGEST_MESSAGE],
+        "message": message[:_MAX_MESSAGE_LENGTH],
         "source": {"component": "kubecollective"},
         "firstTimestamp": timestamp(now),
         "lastTimestamp": timestamp(now),

@@ -1,4 +1,4 @@
-"""Merges a user's pod template over ours, as a strategic merge patch would."""
+"""Merges a user's pod template over the operator's, like a strategic merge patch."""
 
 from __future__ import annotations
 
@@ -18,39 +18,41 @@ _UNIONS = {"env", "volumes", "volumeMounts", "seccompProfile"}
 _PROBE_HANDLERS = {"exec", "grpc", "httpGet", "tcpSocket"}
 
 
-def merge(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, Any]:
-    """Maps merge, named entries merge by name, and any other value of theirs replaces ours.
+def merge(defaults: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge maps by key and named list entries by name. Any other override replaces the default.
 
-    Tolerations add up, unlike in a patch: nobody who adds one means to drop the one for GPUs.
+    Unlike in a patch, tolerations are appended: a user who adds one still needs the one for GPUs.
     """
-    merged = dict(ours)
-    for field, value in theirs.items():
-        base = ours.get(field)
+    merged = dict(defaults)
+    for field, value in overrides.items():
+        base = defaults.get(field)
         if isinstance(base, list) and field in _MERGE_KEYS:
             merged[field] = _merge_entries(field, base, value)
         elif isinstance(base, list) and field == "tolerations":
             merged[field] = base + [toleration for toleration in value if toleration not in base]
-        elif isinstance(base, dict) and not _is_whole(field, value):
+        elif isinstance(base, dict) and not _is_replaced_whole(field, value):
             merged[field] = merge(base, value)
         else:
             merged[field] = value
     return merged
 
 
-def _is_whole(field: str, value: Mapping[str, Any]) -> bool:
+def _is_replaced_whole(field: str, value: Mapping[str, Any]) -> bool:
     return field in _UNIONS or (field.endswith("Probe") and bool(_PROBE_HANDLERS & value.keys()))
 
 
 def _merge_entries(
-    field: str, ours: list[dict[str, Any]], theirs: list[dict[str, Any]]
+    field: str, defaults: list[dict[str, Any]], overrides: list[dict[str, Any]]
 ) -> list[dict[str, Any]]:
     key = _MERGE_KEYS[field]
-    own = {entry[key]: entry for entry in ours}
-    given = {entry.get(key): entry for entry in theirs}
+    default_by_key = {entry[key]: entry for entry in defaults}
+    override_by_key = {entry.get(key): entry for entry in overrides}
     if field in _UNIONS:
-        # Theirs keep their order, because a variable can only refer to those before it.
-        return [entry for name, entry in own.items() if name not in given] + theirs
-    # Ours keep their places, because KubeRay takes the first container for Ray.
-    return [merge(entry, given.get(name, {})) for name, entry in own.items()] + [
-        entry for entry in theirs if entry.get(key) not in own
-    ]
+        # The overrides keep their order, because a variable can only refer to those before it.
+        return [
+            entry for name, entry in default_by_key.items() if name not in override_by_key
+        ] + overrides
+    # The defaults stay first, because KubeRay treats the first container as Ray's.
+    return [
+        merge(entry, override_by_key.get(name, {})) for name, entry in default_by_key.items()
+    ] + [entry for entry in overrides if entry.get(key) not in default_by_key]

@@ -1,7 +1,8 @@
 """The NetworkPolicy of a group.
 
-The sockets of the store, of Gloo and of NCCL take no token, so only the group's own pods may reach
-them. The two ports that are open to all do take it.
+The sockets of torch's store, Gloo and NCCL have no authentication, so only the group's own pods may
+reach them. The two ports that are open to all, the coordinator's and the dashboard's, require the
+group's token.
 """
 
 from __future__ import annotations

@@ -23,11 +23,11 @@ _RAY_SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Ray would hold a stopping pod for 30 s. The runtime has stopped the ranks by then.
     "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0",
-    # Ray would kill a rank of its own choice. The kernel's choice can be named in the status.
+    # Ray would choose a rank to kill. The kernel's OOM kill can be reported in the status.
     "RAY_memory_monitor_refresh_ms": "0",
     # Ray would run the ranks, and the agent that sends the heartbeats, at a low priority.
     "RAY_worker_niceness": "0",
-    # Ray would bury the last words of a rank that crashes under its own stack.
+    # Ray would print its own stack over the last output of a rank that crashes.
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
     # Every rank sees all of its pod's GPUs.
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
@@ -35,18 +35,18 @@ _RAY_SETTINGS = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
 }
-#: CUDA images ask for all GPUs, and get them in a container that has no GPU limit.
+#: CUDA images request all GPUs, and would get them in a container that has no GPU limit.
 _NO_GPUS = {"NVIDIA_VISIBLE_DEVICES": "void"}
 
 
 def head_template(group: CollectiveGroup, settings: Settings, secret: str) -> dict[str, Any]:
     head = group.spec.head
-    own_images = (
+    template_images = (
         container["image"]
         for container in head.template.get("spec", {}).get("containers", [])
         if container["name"] == names.HEAD_CONTAINER and container.get("image")
     )
-    image = next(own_images, group.spec.image or settings.worker_image)
+    image = next(template_images, group.spec.image or settings.worker_image)
     ray = _container(group, names.HEAD_CONTAINER, "head", image, secret, _NO_GPUS)
     ray |= _probes(GCS_PORT) | {"resources": head.resources}
     address = {"RAY_ADDRESS": f"127.0.0.1:{GCS_PORT}", **_NO_GPUS}
@@ -94,16 +94,18 @@ def _template(
     group: CollectiveGroup,
     settings: Settings,
     spec: dict[str, Any],
-    users: dict[str, Any],
+    user_template: dict[str, Any],
     required: dict[str, Any],
 ) -> dict[str, Any]:
-    """Our defaults, then the user's template, then what the group cannot work without."""
+    """Merge the defaults, then the user's template, then the settings that are required."""
     defaults = {
-        "automountServiceAccountToken": bool(users.get("spec", {}).get("serviceAccountName")),
+        "automountServiceAccountToken": bool(
+            user_template.get("spec", {}).get("serviceAccountName")
+        ),
         "enableServiceLinks": False,
         "terminationGracePeriodSeconds": group.spec.timeouts.teardown_seconds,
         "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
-        "initContainers": [_injector(settings)],
+        "initContainers": [_inject_container(settings)],
         "volumes": [
             {"name": "kubecollective", "emptyDir": {}},
             {"name": "kubecollective-ray", "emptyDir": {}},
@@ -115,14 +117,14 @@ def _template(
         "labels": names.labels(group),
         "annotations": {"ray.io/overwrite-container-cmd": "true"},
     }
-    template = merge(merge({"spec": defaults | spec}, users), {"metadata": metadata})
+    template = merge(merge({"spec": defaults | spec}, user_template), {"metadata": metadata})
     template = merge(template, required)
-    # Only of our own images is it known that they work as this user.
-    ours = (settings.worker_image, settings.gpu_worker_image)
+    # Only the default worker images are known to work as a non-root user.
+    default_images = (settings.worker_image, settings.gpu_worker_image)
     if "runAsUser" not in template["spec"]["securityContext"]:
         template["spec"]["containers"] = [
             merge({"securityContext": _NON_ROOT}, container)
-            if container["image"] in ours
+            if container["image"] in default_images
             and "runAsUser" not in container.get("securityContext", {})
             else container
             for container in template["spec"]["containers"]
@@ -130,7 +132,7 @@ def _template(
     return template
 
 
-def _injector(settings: Settings) -> dict[str, Any]:
+def _inject_container(settings: Settings) -> dict[str, Any]:
     return {
         "name": "inject-runtime",
         "image": settings.runtime_image,
@@ -145,7 +147,7 @@ def _injector(settings: Settings) -> dict[str, Any]:
 
 
 def _container(
-    group: CollectiveGroup, name: str, kind: str, image: str, secret: str, more: dict[str, str]
+    group: CollectiveGroup, name: str, kind: str, image: str, secret: str, extra_env: dict[str, str]
 ) -> dict[str, Any]:
     metadata = group.metadata
     service = f"{names.cluster_name(metadata.name)}-head-svc.{metadata.namespace}.svc"
@@ -155,7 +157,7 @@ def _container(
         "KUBECOLLECTIVE_COORDINATOR": f"{service if kind == 'worker' else '127.0.0.1'}:{PORT}",
         "KUBECOLLECTIVE_RUN_DIR": _RUN_DIR,
         **_RAY_SETTINGS,
-        **more,
+        **extra_env,
     }
     references = {
         "KUBECOLLECTIVE_POD_UID": {"fieldRef": {"fieldPath": "metadata.uid"}},
@@ -178,9 +180,10 @@ def _container(
 
 
 def _probes(port: int) -> dict[str, Any]:
-    """KubeRay's own probes start late and need the dashboard, and it adds any that is missing.
+    """Return TCP probes, so that KubeRay does not add its own.
 
-    The liveness probe all but never fires: the container ends by itself when Ray does.
+    KubeRay's start late and need the dashboard. The liveness probe is set so that it almost never
+    fails, because the container exits by itself when Ray does.
     """
     connect = {"tcpSocket": {"port": port}}
     return {

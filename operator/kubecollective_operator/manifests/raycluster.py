@@ -1,4 +1,4 @@
-"""The RayCluster of a group. It is created whole, and only a role's size is ever edited."""
+"""The RayCluster of a group. After its creation, only a role's replicas are ever patched."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def ray_cluster(group: CollectiveGroup, settings: Settings, secret: str) -> dict
 
 
 def resize_patch(index: int, role: str, replicas: int, remove: Sequence[str]) -> list[Any]:
-    """Touch only these fields, so that what other controllers have added stays."""
+    """Return a JSON patch of one role's size. It keeps what other controllers have added."""
     path = f"/spec/workerGroupSpecs/{index}"
     values = {
         **dict.fromkeys(("replicas", "minReplicas", "maxReplicas"), replicas),
@@ -68,7 +68,7 @@ def resize_patch(index: int, role: str, replicas: int, remove: Sequence[str]) ->
 
 
 def _log_monitor(group: CollectiveGroup) -> dict[str, str]:
-    # Only Ray jobs need the log monitor. KubeRay would take "false" for a switch, and drop it.
+    # Only Ray jobs need the log monitor. KubeRay would read "false" as a flag, and drop it.
     return {} if group.spec.head.dashboard else {"include-log-monitor": "0"}
 
 

@@ -1,4 +1,4 @@
-"""The Secret through which a group's pods and clients get its token."""
+"""The Secret from which a group's pods and clients read the group's token."""
 
 from __future__ import annotations
 

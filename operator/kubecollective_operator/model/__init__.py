@@ -1,1 +1,1 @@
-"""Plain values that every layer of the operator shares."""
+"""Dataclasses, names and settings that all layers of the operator share."""

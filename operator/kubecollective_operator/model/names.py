@@ -1,4 +1,4 @@
-"""The names and labels by which the operator knows its own objects."""
+"""The names, labels and annotations of the objects that the operator creates, and the spec hash."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ WORKER_CONTAINER = "worker"
 HEAD_CONTAINER = "ray-head"
 COORDINATOR_CONTAINER = "coordinator"
 
-#: KubeRay cuts the front off a longer name to name the head's Service, so two could collide.
-_LONGEST_CLUSTER_NAME = 41
-#: These say how to look after the pods, not what they are. A running group takes them in place.
-_POLICY = (
+#: KubeRay drops the start of a longer name in the head's Service name, so two could collide.
+_MAX_CLUSTER_NAME_LENGTH = 41
+#: Spec fields that a running group applies without new pods, so the spec hash leaves them out.
+_IN_PLACE_FIELDS = (
     "recovery",
     "timeouts",
     "suspend",
@@ -37,23 +37,30 @@ def digest(value: object) -> str:
 
 
 def spec_hash(spec: GroupSpec) -> str:
-    """Defaults are left out, so a field that a later release adds changes no group's hash."""
-    shape = spec.model_dump(mode="json", exclude_defaults=True, exclude=set(_POLICY))
+    """Hash the spec fields whose change replaces the group's pods.
+
+    Defaults are left out, so a field that a later release adds changes no group's hash.
+    """
+    hashed = spec.model_dump(mode="json", exclude_defaults=True, exclude=set(_IN_PLACE_FIELDS))
     if len(spec.workers) > 1 and not spec.is_job:  # Such a group's roles are resized in place.
-        for role in shape["workers"]:
+        for role in hashed["workers"]:
             role.pop("replicas", None)
-    return digest(shape)
+    return digest(hashed)
 
 
 def cluster_name(group_name: str) -> str:
-    """The group's own name if KubeRay can take it, and otherwise one derived from it."""
-    if len(group_name) <= _LONGEST_CLUSTER_NAME and re.fullmatch(r"[a-z][-a-z0-9]*", group_name):
+    """Return the RayCluster's name: the group's own if KubeRay accepts it, or else a derived
+    one."""
+    if len(group_name) <= _MAX_CLUSTER_NAME_LENGTH and re.fullmatch(r"[a-z][-a-z0-9]*", group_name):
         return group_name
     return f"cg-{group_name.replace('.', '-')[:29]}-{digest(group_name)[:8]}"
 
 
 def secret_name(group_name: str, token: str) -> str:
-    """The operator cannot read Secrets. With this name, that one exists proves what it holds."""
+    """Return the name of the token's Secret, which includes a hash of the token.
+
+    The operator may not read Secrets. If one with this name exists, it holds the right token.
+    """
     return f"{cluster_name(group_name)}-token-{digest(token)[:10]}"
 
 
@@ -62,6 +69,7 @@ def labels(group: CollectiveGroup) -> dict[str, str]:
 
 
 def child_metadata(group: CollectiveGroup, name: str) -> dict[str, Any]:
+    """Return the metadata of an object that the group owns."""
     owner = {
         "apiVersion": API_VERSION,
         "kind": KIND,

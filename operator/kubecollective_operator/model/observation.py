@@ -1,4 +1,4 @@
-"""All that a plan may know about one group, as plain values."""
+"""`Observation`, the only input of a plan: one group, its children and its coordinator's report."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True)
 class Cause:
-    """Why something is as it is: one CamelCase word, and a sentence."""
+    """The reason, as one CamelCase word, and the message of a condition or an Event."""
 
     reason: str
     message: str
@@ -25,7 +25,7 @@ class Cause:
 
 @dataclass(frozen=True)
 class Crash:
-    """How a container last ended."""
+    """How a container last terminated."""
 
     reason: str
     exit_code: int
@@ -44,20 +44,20 @@ class ObservedContainer:
     @classmethod
     def parse(cls, status: Json, init: bool) -> ObservedContainer:
         state = status.get("state", {})
-        ended = state.get("terminated") or status.get("lastState", {}).get("terminated")
+        terminated = state.get("terminated") or status.get("lastState", {}).get("terminated")
         if init and state.get("terminated", {}).get("exitCode") == 0:
-            ended = None
+            terminated = None
         waiting = state.get("waiting")
         return cls(
             name=status["name"],
             running="running" in state,
             waiting=waiting and Cause(waiting.get("reason", ""), waiting.get("message", "")),
-            crash=ended
+            crash=terminated
             and Crash(
-                ended.get("reason", "Error"),
-                ended["exitCode"],
-                ended.get("message", ""),
-                seconds(ended.get("finishedAt")),
+                terminated.get("reason", "Error"),
+                terminated["exitCode"],
+                terminated.get("message", ""),
+                seconds(terminated.get("finishedAt")),
             ),
         )
 
@@ -72,8 +72,8 @@ class ObservedPod:
     created: float = 0.0
     node: str = ""
     ip: str = ""
-    #: It is being deleted, or has ended for good.
-    leaving: bool = False
+    #: It is being deleted, or is in the phase Failed.
+    terminating: bool = False
     unschedulable: Cause | None = None
     containers: tuple[ObservedContainer, ...] = ()
     #: Where its coordinator listens, if it is the head.
@@ -86,7 +86,7 @@ class ObservedPod:
 
     @classmethod
     def parse(cls, pod: Json) -> ObservedPod | None:
-        """None for a pod that only bears our labels, and belongs to no RayCluster."""
+        """Parse a pod. Returns None for one that has our labels but belongs to no RayCluster."""
         metadata, status = pod["metadata"], pod.get("status", {})
         owners = [o for o in metadata.get("ownerReferences", []) if o["kind"] == "RayCluster"]
         if not owners:
@@ -100,8 +100,8 @@ class ObservedPod:
             created=seconds(metadata.get("creationTimestamp")),
             node=pod["spec"].get("nodeName", ""),
             ip=status.get("podIP", ""),
-            leaving="deletionTimestamp" in metadata or status.get("phase") == "Failed",
-            unschedulable=condition(pod, "PodScheduled", "False"),
+            terminating="deletionTimestamp" in metadata or status.get("phase") == "Failed",
+            unschedulable=find_condition(pod, "PodScheduled", "False"),
             containers=tuple(
                 ObservedContainer.parse(container, init=kind == "initContainerStatuses")
                 for kind in ("initContainerStatuses", "containerStatuses")
@@ -120,12 +120,12 @@ class ObservedCluster:
     created: float = 0.0
     deleting: bool = False
     #: Why KubeRay cannot create its pods.
-    refusal: Cause | None = None
-    #: By role, in the cluster's own order.
+    creation_error: Cause | None = None
+    #: The replicas of each role, in the order of `workerGroupSpecs`.
     replicas: Mapping[str, int] = field(default_factory=dict)
     #: The Kueue queue that it is in, if any.
     queue: str = ""
-    #: The operator never suspends a cluster, so a queue has: it waits, or was preempted.
+    #: Only a queue suspends a RayCluster: it is waiting for admission, or was preempted.
     suspended: bool = False
 
     @classmethod
@@ -141,7 +141,7 @@ class ObservedCluster:
             secret=annotations.get(names.SECRET_ANNOTATION, ""),
             created=seconds(metadata.get("creationTimestamp")),
             deleting="deletionTimestamp" in metadata,
-            refusal=condition(cluster, "ReplicaFailure", "True"),
+            creation_error=find_condition(cluster, "ReplicaFailure", "True"),
             replicas={
                 g["groupName"]: g.get("replicas", 0) for g in spec.get("workerGroupSpecs", [])
             },
@@ -157,18 +157,18 @@ class ObservedNode:
 
     @classmethod
     def parse(cls, node: Json) -> ObservedNode:
-        ready = condition(node, "Ready", "True") is not None
+        ready = find_condition(node, "Ready", "True") is not None
         return cls(node["metadata"].get("labels", {}), ready)
 
 
 @dataclass(frozen=True)
-class Contact:
-    """The state of the line to a coordinator. With neither a report nor an error, it is new."""
+class ConnectionState:
+    """The latest report or error from a coordinator. With neither, it has not answered yet."""
 
     report: Report | None = None
     error: str = ""
-    #: When the errors began.
-    since: float = 0.0
+    #: When the current series of errors began.
+    error_since: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -182,13 +182,13 @@ class Observation:
     pods: tuple[ObservedPod, ...] = ()
     #: Read only while the group is not ready.
     nodes: Mapping[str, ObservedNode] = field(default_factory=dict)
-    contact: Contact = Contact()
-    has_budget: bool = False
-    #: Why the API server refused to create one of the group's objects.
-    refusal: Cause | None = None
-    #: Why the queue has not admitted the cluster, in its own words.
+    connection: ConnectionState = ConnectionState()
+    has_disruption_budget: bool = False
+    #: Why the API server rejected the creation of one of the group's objects.
+    creation_error: Cause | None = None
+    #: Kueue's message on why it has not admitted the RayCluster.
     queue_message: str = ""
-    #: Why Kubernetes removed pods, by their names. It may be known after they are gone.
+    #: Why Kubernetes evicted or preempted pods, by pod name. It may outlast the pods.
     disruptions: Mapping[str, Cause] = field(default_factory=dict)
 
     @property
@@ -200,15 +200,15 @@ class Observation:
 
 
 def live_head(pods: tuple[ObservedPod, ...]) -> ObservedPod | None:
-    return next((pod for pod in pods if pod.role is None and not pod.leaving), None)
+    return next((pod for pod in pods if pod.role is None and not pod.terminating), None)
 
 
 def coordinator_address(head: ObservedPod) -> str:
     return str(Address(head.ip, head.port))
 
 
-def condition(resource: Json, kind: str, status: str) -> Cause | None:
-    """The reason and message of a resource's condition, if it has that status."""
+def find_condition(resource: Json, kind: str, status: str) -> Cause | None:
+    """Return the reason and message of an object's condition, if it has that status."""
     for found in resource.get("status", {}).get("conditions") or []:
         if (found["type"], found["status"]) == (kind, status):
             return Cause(found.get("reason", kind), found.get("message", ""))

@@ -1,4 +1,4 @@
-"""How this operator was installed. The chart passes it in the environment."""
+"""The operator's settings, which the Helm chart passes as KUBECOLLECTIVE_* variables."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Settings:
-    #: The operator's own namespace, which holds its key and its Lease.
+    #: The operator's own namespace, which holds its token key and its Lease.
     namespace: str
     #: The image from which the runtime is copied into each pod.
     runtime_image: str
@@ -19,13 +19,13 @@ class Settings:
     #: Empty for all namespaces.
     watch_namespace: str = ""
     log_level: str = "INFO"
-    #: For the probes and the metrics.
+    #: The port of the probes and the metrics.
     port: int = 8080
     lease: str = "kubecollective"
     lease_seconds: int = 15
     #: The name under which this replica holds the Lease. Empty for the pod's name.
     identity: str = ""
-    #: How long one request to watch lasts.
+    #: How long each watch request stays open.
     watch_seconds: int = 30
 
     @classmethod

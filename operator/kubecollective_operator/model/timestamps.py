@@ -1,4 +1,4 @@
-"""Between Kubernetes' timestamps and seconds since 1970."""
+"""Converts between Kubernetes' RFC 3339 timestamps and Unix time."""
 
 from __future__ import annotations
 
@@ -11,5 +11,5 @@ def timestamp(moment: float, precision: str = "seconds") -> str:
 
 
 def seconds(text: str | None) -> float:
-    """A missing time reads as long ago."""
+    """Return the Unix time of a timestamp, or 0 if it is missing."""
     return datetime.fromisoformat(text.replace("Z", "+00:00")).timestamp() if text else 0.0

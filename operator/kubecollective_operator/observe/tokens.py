@@ -1,4 +1,4 @@
-"""Each group's token, derived from one key, so that the operator never reads a group's Secret."""
+"""Derives each group's token from one key, so that the operator never reads a group's Secret."""
 
 from __future__ import annotations
 
@@ -17,21 +17,24 @@ KEY_SECRET = "kubecollective-key"
 
 
 async def load_key(api: api_server.ApiServer, namespace: str) -> bytes:
-    """Read the key, making it first if need be. The chart cannot: it renders the same each time."""
+    """Read the key from its Secret, and create that first if it is missing.
+
+    The chart cannot create a random key, because it must render the same each time.
+    """
     while True:
         try:
-            return await _read_or_make(api, namespace)
+            return await _read_or_create(api, namespace)
         except (api_server.ApiStatusError, api_server.ApiUnavailable, NotLeader) as error:
             if (
                 isinstance(error, api_server.ApiStatusError)
                 and error.status == api_server.FORBIDDEN
             ):
-                raise  # Leading without the key would only look healthy.
+                raise  # A leader without the key would look healthy and do nothing.
             _log.warning("Cannot read the key: %s", error)
             await asyncio.sleep(1)
 
 
-async def _read_or_make(api: api_server.ApiServer, namespace: str) -> bytes:
+async def _read_or_create(api: api_server.ApiServer, namespace: str) -> bytes:
     while (secret := await api.get(api_server.SECRETS, namespace, KEY_SECRET)) is None:
         await api.create(
             api_server.SECRETS,

@@ -1,4 +1,7 @@
-"""From what is observed to a status and a list of actions. Nothing in here does I/O."""
+"""Every decision of the operator: from an `Observation` to a new status and a list of actions.
+
+Nothing in this package does I/O.
+"""
 
 from __future__ import annotations
 
@@ -11,39 +14,41 @@ from kubecollective_operator.plan.actions import AddFinalizer, Plan
 from kubecollective_operator.plan.running import keep_running
 
 
-def plan(seen: Observation) -> Plan:
-    metadata = seen.group.metadata
+def plan(observed: Observation) -> Plan:
+    metadata = observed.group.metadata
     if names.FINALIZER not in metadata.finalizers:
-        return Plan(seen.group.status, () if metadata.deletion_timestamp else (AddFinalizer(),))
-    made = _plan(seen)
-    return replace(made, status=conditions.stamp(made.status, metadata.generation))
+        return Plan(observed.group.status, () if metadata.deletion_timestamp else (AddFinalizer(),))
+    planned = _plan(observed)
+    return replace(
+        planned, status=conditions.set_observed_generation(planned.status, metadata.generation)
+    )
 
 
-def _plan(seen: Observation) -> Plan:
-    status = recovery.absorb_report(seen, seen.group.status)
-    if seen.group.metadata.deletion_timestamp:
-        return teardown.for_deletion(seen, status)
-    if status.spec_hash != names.spec_hash(seen.group.spec):
-        if lifecycle.has_children(seen):
-            return teardown.for_replacement(seen, status)
-        status = lifecycle.begin(seen, status)
+def _plan(observed: Observation) -> Plan:
+    status = recovery.apply_report(observed, observed.group.status)
+    if observed.group.metadata.deletion_timestamp:
+        return teardown.for_deletion(observed, status)
+    if status.spec_hash != names.spec_hash(observed.group.spec):
+        if lifecycle.has_children(observed):
+            return teardown.for_replacement(observed, status)
+        status = lifecycle.initial_status(observed, status)
     if status.completion_time:
-        return teardown.after_finishing(seen, status)
-    if cause := suspension.cause(seen, status):
-        return suspension.suspend(seen, status, cause)
+        return teardown.after_finishing(observed, status)
+    if cause := suspension.cause(observed, status):
+        return suspension.suspend(observed, status, cause)
     status = conditions.without(status, conditions.SUSPENDED)
-    stale = conditions.tearing_down(status) or lifecycle.has_stale_children(seen)
-    if stale and lifecycle.has_children(seen):
-        return teardown.for_replacement(seen, status)
+    stale = conditions.tearing_down(status) or lifecycle.has_stale_children(observed)
+    if stale and lifecycle.has_children(observed):
+        return teardown.for_replacement(observed, status)
     status = conditions.without(status, conditions.TORN_DOWN)
-    if suspension.is_queued(seen):
-        return suspension.wait_in_queue(seen, status)
-    if lost := recovery.lost_head(seen, status):
-        status = recovery.record(seen, status, lost)
+    if suspension.is_queued(observed):
+        return suspension.wait_in_queue(observed, status)
+    if failure := recovery.lost_head(observed, status):
+        status = recovery.record_head_failure(observed, status, failure)
         if status.completion_time:
-            return teardown.after_finishing(seen, status)
-        if lifecycle.has_children(seen):
-            return teardown.for_replacement(seen, status)
-    if not lifecycle.owns_cluster(seen):
-        return lifecycle.provision(seen, status)
-    return keep_running(seen, suspension.admitted(seen, status))
+            return teardown.after_finishing(observed, status)
+        if lifecycle.has_children(observed):
+            return teardown.for_replacement(observed, status)
+    if not lifecycle.owns_cluster(observed):
+        return lifecycle.provision(observed, status)
+    return keep_running(observed, suspension.mark_admitted(observed, status))

@@ -1,4 +1,4 @@
-"""What a plan can ask for. Doing any of it twice is harmless."""
+"""`Plan`, and the actions that it can hold. Every action is idempotent."""
 
 from __future__ import annotations
 
@@ -28,31 +28,35 @@ class DeleteCluster:
 
 
 @dataclass(frozen=True)
-class Resize:
+class ResizeRole:
+    """Patch one role's replicas in the RayCluster."""
+
     cluster: ObservedCluster
     role: str
     replicas: int
-    #: The names of the pods that hold the ranks that go.
+    #: The names of the pods to delete, if the role shrinks.
     remove: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class RemovePod:
-    """Delete a pod without waiting for its kubelet."""
+    """Force-delete a pod, without waiting for its kubelet."""
 
     pod: ObservedPod
 
 
 @dataclass(frozen=True)
-class Shield:
-    """Create or delete the disruption budget."""
+class SetDisruptionBudget:
+    """Create or delete the group's PodDisruptionBudget."""
 
     cluster: ObservedCluster
-    wanted: bool
+    present: bool
 
 
 @dataclass(frozen=True)
-class Instruct:
+class SendDesiredState:
+    """Send the desired state to the group's coordinator."""
+
     desired: Desired
 
 
@@ -61,18 +65,18 @@ Action = (
     | RemoveFinalizer
     | CreateCluster
     | DeleteCluster
-    | Resize
+    | ResizeRole
     | RemovePod
-    | Shield
-    | Instruct
+    | SetDisruptionBudget
+    | SendDesiredState
 )
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The status is stored first. The actions may rely on that."""
+    """A new status and the actions to apply. The status is stored before any action runs."""
 
     status: GroupStatus
     actions: tuple[Action, ...] = ()
-    #: Look again after so many seconds, even if no event comes.
-    again: float | None = None
+    #: Reconcile again after this many seconds, even without an event.
+    requeue_after: float | None = None

@@ -1,7 +1,7 @@
-"""The conditions of a group, and the only functions that change them.
+"""The condition types of a group, and the only functions that change its conditions.
 
-The four steps turn true in their order, and `Ready` after them. `Reconciling` and `Stalled` are
-for kstatus: each is present only while true, and never both.
+The four `STEPS` become true in order, and `Ready` after them. `Reconciling` and `Stalled` follow
+kstatus: each is present only while it is true, and never both.
 """
 
 from __future__ import annotations
@@ -30,19 +30,22 @@ _ORDER = (ADMITTED, *STEPS, READY, SUCCEEDED, SUSPENDED, TORN_DOWN, RECONCILING,
 
 
 def update(status: GroupStatus, **fields: Any) -> GroupStatus:
+    """Return a copy of the status with these fields changed."""
     return status.model_copy(update=fields)
 
 
 def put(status: GroupStatus, kind: str, true: bool, cause: Cause, now: float) -> GroupStatus:
-    """Set a condition. Its time moves only when its truth does."""
-    truth, before = str(true), status.condition(kind)
-    moved = before.last_transition_time if before and before.status == truth else timestamp(now)
+    """Set a condition. `lastTransitionTime` changes only if the condition's status does."""
+    value, before = str(true), status.condition(kind)
+    transition_time = (
+        before.last_transition_time if before and before.status == value else timestamp(now)
+    )
     condition = Condition(
         type=kind,
-        status=truth,
+        status=value,
         reason=cause.reason,
         message=cause.message[:MAX_MESSAGE],
-        last_transition_time=moved,
+        last_transition_time=transition_time,
     )
     by_type = {found.type: found for found in (*status.conditions, condition)}
     return update(status, conditions=[by_type[name] for name in _ORDER if name in by_type])
@@ -52,9 +55,11 @@ def without(status: GroupStatus, *kinds: str) -> GroupStatus:
     return update(status, conditions=[c for c in status.conditions if c.type not in kinds])
 
 
-def stamp(status: GroupStatus, generation: int) -> GroupStatus:
-    stamped = [c.model_copy(update={"observed_generation": generation}) for c in status.conditions]
-    return update(status, observed_generation=generation, conditions=stamped)
+def set_observed_generation(status: GroupStatus, generation: int) -> GroupStatus:
+    conditions = [
+        c.model_copy(update={"observed_generation": generation}) for c in status.conditions
+    ]
+    return update(status, observed_generation=generation, conditions=conditions)
 
 
 def is_true(status: GroupStatus, kind: str) -> bool:
@@ -62,17 +67,19 @@ def is_true(status: GroupStatus, kind: str) -> bool:
     return found is not None and found.status == "True"
 
 
-def since(status: GroupStatus, kind: str) -> float:
+def last_transition(status: GroupStatus, kind: str) -> float:
+    """Return a condition's `lastTransitionTime` as Unix time, or 0 if it is absent."""
     found = status.condition(kind)
     return seconds(found.last_transition_time if found else None)
 
 
 def tearing_down(status: GroupStatus) -> bool:
+    """Whether a teardown has started and not finished."""
     return status.condition(TORN_DOWN) is not None and not is_true(status, TORN_DOWN)
 
 
 def not_ready(status: GroupStatus, cause: Cause, now: float, stalled: bool = False) -> GroupStatus:
-    """`Ready` is false, and the operator either works on it or waits for somebody's help."""
+    """Set `Ready` to false, and either `Reconciling` or, if a person must act, `Stalled`."""
     status = put(status, READY, False, cause, now)
     status = without(status, RECONCILING if stalled else STALLED)
     return put(status, STALLED if stalled else RECONCILING, True, cause, now)
@@ -82,7 +89,8 @@ def ready(status: GroupStatus, cause: Cause, now: float) -> GroupStatus:
     return put(without(status, RECONCILING, STALLED), READY, True, cause, now)
 
 
-def steps_undone(status: GroupStatus, cause: Cause, now: float) -> GroupStatus:
+def reset_steps(status: GroupStatus, cause: Cause, now: float) -> GroupStatus:
+    """Set all `STEPS` to false, and clear the ready ranks and the links."""
     for step in STEPS:
         status = put(status, step, False, cause, now)
     return update(status, ready_ranks=0, links=[])

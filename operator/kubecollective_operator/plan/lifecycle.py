@@ -1,4 +1,4 @@
-"""The start of a group: a clean status for a new spec, and a cluster for it."""
+"""Starts a group: its first status, its RayCluster, and the deadlines for becoming Ready."""
 
 from __future__ import annotations
 
@@ -9,37 +9,46 @@ from kubecollective_operator.plan import conditions
 from kubecollective_operator.plan.actions import CreateCluster, Plan
 from kubecollective_worker.contracts.protocol import SLOW_FABRIC
 
-_SOON = 2.0
-_RARELY = 10.0
+_FAST_POLL_SECONDS = 2.0
+_SLOW_POLL_SECONDS = 10.0
 
 
-def owns_cluster(seen: Observation) -> bool:
-    return seen.cluster is not None and seen.cluster.owner_uid == seen.group.metadata.uid
+def owns_cluster(observed: Observation) -> bool:
+    return (
+        observed.cluster is not None and observed.cluster.owner_uid == observed.group.metadata.uid
+    )
 
 
-def has_children(seen: Observation) -> bool:
-    return owns_cluster(seen) or bool(seen.pods)
+def has_children(observed: Observation) -> bool:
+    return owns_cluster(observed) or bool(observed.pods)
 
 
-def has_stale_children(seen: Observation) -> bool:
-    """Whether anything is left that this spec and this token would not have made."""
-    cluster = seen.cluster
-    if cluster is None or not owns_cluster(seen):
-        return bool(seen.pods)
-    current = (cluster.spec_hash, cluster.secret) == (names.spec_hash(seen.group.spec), seen.secret)
-    if cluster.queue and resized_roles(seen):  # What a queue has admitted cannot grow.
+def has_stale_children(observed: Observation) -> bool:
+    """Whether the RayCluster or a pod is being deleted, or is from another spec or token."""
+    cluster = observed.cluster
+    if cluster is None or not owns_cluster(observed):
+        return bool(observed.pods)
+    current = (cluster.spec_hash, cluster.secret) == (
+        names.spec_hash(observed.group.spec),
+        observed.secret,
+    )
+    # A RayCluster that a queue has admitted cannot be resized.
+    if cluster.queue and resized_roles(observed):
         return True
-    return cluster.deleting or not current or any(p.cluster_uid != cluster.uid for p in seen.pods)
+    return (
+        cluster.deleting or not current or any(p.cluster_uid != cluster.uid for p in observed.pods)
+    )
 
 
-def resized_roles(seen: Observation) -> list[Role]:
-    sizes = seen.cluster.replicas if seen.cluster else {}
-    return [r for r in seen.group.spec.workers if sizes.get(r.role, r.replicas) != r.replicas]
+def resized_roles(observed: Observation) -> list[Role]:
+    """Return the roles whose replicas differ between the spec and the RayCluster."""
+    sizes = observed.cluster.replicas if observed.cluster else {}
+    return [r for r in observed.group.spec.workers if sizes.get(r.role, r.replicas) != r.replicas]
 
 
-def begin(seen: Observation, status: GroupStatus) -> GroupStatus:
-    """The status of a spec that has not run yet. Only the epochs carry over."""
-    spec = seen.group.spec
+def initial_status(observed: Observation, status: GroupStatus) -> GroupStatus:
+    """Return the status for a spec that has not run yet. Only the epochs are kept."""
+    spec = observed.group.spec
     backends = dict.fromkeys(spec.backend_of(role) for role in spec.workers)
     return GroupStatus(
         spec_hash=names.spec_hash(spec),
@@ -51,47 +60,59 @@ def begin(seen: Observation, status: GroupStatus) -> GroupStatus:
 
 
 def without_coordinator(status: GroupStatus) -> GroupStatus:
-    """Forget the coordinator, but not which epochs it may have used."""
-    known = status.coordinator
-    limit = CoordinatorStatus(epoch_limit=known.epoch_limit) if known else None
+    """Remove the coordinator from the status, but keep the limit of the epochs it may have used."""
+    recorded = status.coordinator
+    limit = CoordinatorStatus(epoch_limit=recorded.epoch_limit) if recorded else None
     return conditions.update(status, coordinator=limit)
 
 
-def provision(seen: Observation, status: GroupStatus) -> Plan:
-    name = names.cluster_name(seen.group.metadata.name)
-    if seen.cluster:
+def provision(observed: Observation, status: GroupStatus) -> Plan:
+    """Plan for a group that has no RayCluster: create one, unless the name is taken."""
+    name = names.cluster_name(observed.group.metadata.name)
+    if observed.cluster:
         cause = Cause(
             "NameTaken",
             f"The RayCluster {name} belongs to something else. Delete it, or rename this group.",
         )
     else:
-        cause = seen.refusal or Cause("CreatingCluster", f"Creating the RayCluster {name}.")
-    status = conditions.steps_undone(status, cause, seen.now)
-    status = unready(seen, status, cause, "Pending")
-    actions = () if seen.cluster else (CreateCluster(),)
-    return Plan(status, actions, look_again(seen, status))
+        cause = observed.creation_error or Cause(
+            "CreatingCluster", f"Creating the RayCluster {name}."
+        )
+    status = conditions.reset_steps(status, cause, observed.now)
+    status = mark_not_ready(observed, status, cause, "Pending")
+    actions = () if observed.cluster else (CreateCluster(),)
+    return Plan(status, actions, poll_interval(observed, status))
 
 
-def unready(
-    seen: Observation, status: GroupStatus, cause: Cause, phase: str, troubled: bool = False
+def mark_not_ready(
+    observed: Observation, status: GroupStatus, cause: Cause, phase: str, failing: bool = False
 ) -> GroupStatus:
-    """Say why the group is not ready. It is stalled once a deadline has passed.
+    """Set `Ready` to false, and `Stalled` once `provisioningSeconds` have passed.
 
-    With `troubled`, a formation has failed, and the shorter deadline of the rendezvous counts too.
+    `failing` means that a formation has failed, so the shorter `rendezvousSeconds` applies too.
     """
-    status = conditions.put(status, conditions.READY, False, cause, seen.now)
-    timeouts = seen.group.spec.timeouts
-    start = max(conditions.since(status, kind) for kind in (conditions.READY, conditions.ADMITTED))
+    status = conditions.put(status, conditions.READY, False, cause, observed.now)
+    timeouts = observed.group.spec.timeouts
+    start = max(
+        conditions.last_transition(status, kind) for kind in (conditions.READY, conditions.ADMITTED)
+    )
     deadline = start + timeouts.provisioning_seconds
-    if troubled and conditions.is_true(status, conditions.PROVISIONED):
-        provisioned = max(start, conditions.since(status, conditions.PROVISIONED))
+    if failing and conditions.is_true(status, conditions.PROVISIONED):
+        provisioned = max(start, conditions.last_transition(status, conditions.PROVISIONED))
         deadline = min(deadline, provisioned + timeouts.rendezvous_seconds)
-    stalled = seen.now >= deadline or cause.reason == SLOW_FABRIC  # That one is not tried again.
-    status = conditions.not_ready(status, cause, seen.now, stalled)
+    stalled = observed.now >= deadline or cause.reason == SLOW_FABRIC  # That is not retried.
+    status = conditions.not_ready(status, cause, observed.now, stalled)
     was_ready = status.phase in ("Ready", "Recovering")
     return conditions.update(status, phase="Recovering" if was_ready else phase)
 
 
-def look_again(seen: Observation, status: GroupStatus) -> float:
-    """No event tells of a deadline, a dead node or a refusal, so an unready group is polled."""
-    return _SOON if seen.now - conditions.since(status, conditions.READY) < 120 else _RARELY
+def poll_interval(observed: Observation, status: GroupStatus) -> float:
+    """Return the seconds until the next reconcile of a group that is not Ready.
+
+    It is polled because no event signals a deadline, a dead node or a rejected creation.
+    """
+    return (
+        _FAST_POLL_SECONDS
+        if observed.now - conditions.last_transition(status, conditions.READY) < 120
+        else _SLOW_POLL_SECONDS
+    )

@@ -1,6 +1,6 @@
-"""Rank assignment: which place in its role each pod takes.
+"""Rank assignment: gives each pod an index in its role.
 
-The pod in place `i` holds the ranks from `i * ranksPerPod` on, so a pod's ranks are contiguous.
+The pod with index `i` holds the ranks from `i * ranksPerPod` on, so a pod's ranks are contiguous.
 """
 
 from __future__ import annotations
@@ -12,51 +12,53 @@ from itertools import takewhile
 
 @dataclass(frozen=True)
 class Candidate:
+    """A pod that can be given ranks."""
+
     name: str
-    #: The values of the topology keys, widest first, and last the node.
+    #: Its node's values of the topology keys, largest domain first, and then the node's name.
     location: tuple[str, ...]
 
 
 def assign(
     candidates: Sequence[Candidate], replicas: int, previous: Mapping[str, int]
 ) -> dict[str, int]:
-    """Give pods their places, by name.
+    """Return each pod's index, by pod name.
 
-    A pod keeps the place that it had. New pods get theirs only when there are enough to fill the
-    role, since the best order depends on all of them. Pods that are near each other end up
-    adjacent, and a replacement goes beside the pods that are nearest to it.
+    A pod keeps its `previous` index. New pods get theirs only when there are enough to fill the
+    role, since the best order depends on all of them. Pods that are close in the topology get
+    adjacent indexes, and a replacement goes next to the pods that are closest to it.
     """
-    previous = {name: place for name, place in previous.items() if place < replicas}
+    previous = {name: index for name, index in previous.items() if index < replicas}
     placed = {previous[pod.name]: pod for pod in candidates if pod.name in previous}
-    free = [place for place in range(replicas) if place not in placed]
+    free = [index for index in range(replicas) if index not in placed]
     new = [pod for pod in candidates if pod.name not in previous][: len(free)]
     new.sort(key=lambda pod: (pod.location, pod.name))
     if len(new) == len(free):
-        placed |= _fill(free, new, placed) if placed else dict(zip(free, new, strict=True))
-    return {pod.name: place for place, pod in sorted(placed.items())}
+        placed |= _fill_gaps(free, new, placed) if placed else dict(zip(free, new, strict=True))
+    return {pod.name: index for index, pod in sorted(placed.items())}
 
 
-def _fill(
+def _fill_gaps(
     free: list[int], new: list[Candidate], survivors: Mapping[int, Candidate]
 ) -> dict[int, Candidate]:
-    """Settle the closest pairs of a gap and a pod first, and the rest in topology order."""
+    """Give the free indexes to new pods: closest neighbors first, the rest in topology order."""
     pairs = [
-        (-_nearness(pod, survivors[beside]), place, order)
-        for place in free
-        for beside in (place - 1, place + 1)
-        if beside in survivors
-        for order, pod in enumerate(new)
+        (-_shared_levels(pod, survivors[neighbor]), index, position)
+        for index in free
+        for neighbor in (index - 1, index + 1)
+        if neighbor in survivors
+        for position, pod in enumerate(new)
     ]
     filled: dict[int, Candidate] = {}
     waiting = dict(enumerate(new))
-    for closeness, place, order in sorted(pairs):
-        if closeness and place not in filled and order in waiting:
-            filled[place] = waiting.pop(order)
-    rest = [place for place in free if place not in filled]
+    for score, index, position in sorted(pairs):
+        if score and index not in filled and position in waiting:
+            filled[index] = waiting.pop(position)
+    rest = [index for index in free if index not in filled]
     return filled | dict(zip(rest, waiting.values(), strict=True))
 
 
-def _nearness(one: Candidate, other: Candidate) -> int:
-    """How many levels of the topology two pods share."""
+def _shared_levels(one: Candidate, other: Candidate) -> int:
+    """Return how many levels of the topology two pods share."""
     levels = zip(one.location, other.location, strict=True)
     return len(list(takewhile(lambda pair: pair[0] == pair[1], levels)))

@@ -1,4 +1,4 @@
-"""Turns the pods and the coordinator's report into the phase, the conditions and the rank table."""
+"""Derives the phase, the conditions and the roles' status from the coordinator's report."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from kubecollective.api import GroupStatus, LinkStatus, PodStatus, Role, RoleSta
 from kubecollective_operator.model.observation import Cause, Observation
 from kubecollective_operator.model.timestamps import timestamp
 from kubecollective_operator.plan import conditions, lifecycle, pod_problems, recovery
-from kubecollective_operator.plan.instruction import Placements
+from kubecollective_operator.plan.desired_state import Placements
 from kubecollective_worker.contracts.protocol import LinkReport, RoleReport, Step, placement_digest
 
 _UP = (Step.READY, Step.SUCCEEDED)
@@ -21,33 +21,41 @@ _LINKING = Cause("FormingLinks", "Forming and verifying the links between the ro
 _LAUNCHING = Cause("Launching", "Starting the command or the actors.")
 
 
-def describe(seen: Observation, status: GroupStatus, placements: Placements) -> GroupStatus:
-    spec, report = seen.group.spec, seen.contact.report
+def update_status(
+    observed: Observation, status: GroupStatus, placements: Placements
+) -> GroupStatus:
+    spec, report = observed.group.spec, observed.connection.report
     reported = {role.name: role for role in (report.roles if report else ())}
-    roles = [_current(reported.get(role.role), role, placements) for role in spec.workers]
-    status = _tabulate(seen, status, roles, placements)
+    roles = [_current_report(reported.get(role.role), role, placements) for role in spec.workers]
+    status = _with_roles_and_links(observed, status, roles, placements)
     if any(role.step is Step.FAILED for role in roles):
-        return recovery.fail(seen, status)
+        return recovery.mark_failed(observed, status)
     jobs = [found for role, found in zip(spec.workers, roles, strict=True) if role.command]
     if jobs and all(job.step is Step.SUCCEEDED for job in jobs):
-        return _succeed(seen, _mark_steps(seen, status, len(conditions.STEPS), _LAUNCHING))
+        return _mark_succeeded(
+            observed, _set_steps(observed, status, len(conditions.STEPS), _LAUNCHING)
+        )
 
-    reached, activity = _progress(roles)
-    trouble = None if activity is None else _trouble(seen, status, roles, provisioned=reached > 0)
+    reached, activity = _steps_reached(roles)
+    problem = (
+        None if activity is None else _problem(observed, status, roles, provisioned=reached > 0)
+    )
     if activity is None and not all(link.ready for link in status.links):
         reached, activity = 3, _LINKING
         failed = (link for link in (report.links if report else ()) if link.trouble)
-        trouble = next((Cause("LinkFailed", f"Link {k.name}: {k.trouble}") for k in failed), None)
-    status = _mark_steps(seen, status, reached, trouble or activity or _LAUNCHING)
+        problem = next((Cause("LinkFailed", f"Link {k.name}: {k.trouble}") for k in failed), None)
+    status = _set_steps(observed, status, reached, problem or activity or _LAUNCHING)
     if activity:
         phase = "Initializing" if reached else "Provisioning"
-        return lifecycle.unready(seen, status, trouble or activity, phase, trouble is not None)
+        return lifecycle.mark_not_ready(
+            observed, status, problem or activity, phase, problem is not None
+        )
     alive = Cause("AllRanksReady", f"All {spec.world_size} ranks are verified and alive.")
-    return conditions.update(conditions.ready(status, alive, seen.now), phase="Ready")
+    return conditions.update(conditions.ready(status, alive, observed.now), phase="Ready")
 
 
-def _current(report: RoleReport | None, role: Role, placements: Placements) -> RoleReport:
-    """A report about other pods than the present ones says nothing of these, unless it is final."""
+def _current_report(report: RoleReport | None, role: Role, placements: Placements) -> RoleReport:
+    """Return the role's report, or `Waiting` if that is about other pods and is not final."""
     name, pods = role.role, placements[role.role]
     if report is None:
         return RoleReport(name, Step.WAITING)
@@ -57,8 +65,8 @@ def _current(report: RoleReport | None, role: Role, placements: Placements) -> R
     return RoleReport(name, Step.WAITING, report.epoch, trouble=report.trouble)
 
 
-def _progress(roles: Sequence[RoleReport]) -> tuple[int, Cause | None]:
-    """How many of the step conditions hold, and what is going on, if the group is not ready."""
+def _steps_reached(roles: Sequence[RoleReport]) -> tuple[int, Cause | None]:
+    """Return how many of `conditions.STEPS` are true, and what is in progress, if anything."""
     if not all(role.joined or role.step is Step.SUCCEEDED for role in roles):
         return 0, pod_problems.WAITING_FOR_PODS
     for reached, steps, activity in (
@@ -71,25 +79,30 @@ def _progress(roles: Sequence[RoleReport]) -> tuple[int, Cause | None]:
     return 4, None
 
 
-def _trouble(
-    seen: Observation, status: GroupStatus, roles: Sequence[RoleReport], provisioned: bool
+def _problem(
+    observed: Observation, status: GroupStatus, roles: Sequence[RoleReport], provisioned: bool
 ) -> Cause | None:
-    if not provisioned and (cause := pod_problems.diagnose(seen)):
+    """Return what is wrong with a group that is not ready, or None if it is only starting."""
+    if not provisioned and (cause := pod_problems.diagnose(observed)):
         return cause
-    if seen.contact.error and (status.phase in ("Ready", "Recovering") or _overdue(seen)):
-        return Cause("CoordinatorUnreachable", f"No answer from the head: {seen.contact.error}")
+    if observed.connection.error and (
+        status.phase in ("Ready", "Recovering") or _past_startup_grace(observed)
+    ):
+        return Cause(
+            "CoordinatorUnreachable", f"No answer from the head: {observed.connection.error}"
+        )
     if (failure := status.last_failure) and any(role.trouble for role in roles):
         return Cause(failure.reason, failure.message)
     return None
 
 
-def _overdue(seen: Observation) -> bool:
-    """A new coordinator needs a moment before it listens."""
-    return seen.now - seen.contact.since > 20
+def _past_startup_grace(observed: Observation) -> bool:
+    """Whether the errors have lasted longer than a new coordinator needs to start listening."""
+    return observed.now - observed.connection.error_since > 20
 
 
-def _mark_steps(seen: Observation, status: GroupStatus, reached: int, why: Cause) -> GroupStatus:
-    spec = seen.group.spec
+def _set_steps(observed: Observation, status: GroupStatus, reached: int, why: Cause) -> GroupStatus:
+    spec = observed.group.spec
     pods = sum(role.replicas for role in spec.workers)
     masters = ", ".join(role.master_address or "" for role in status.workers)
     done = (
@@ -100,14 +113,14 @@ def _mark_steps(seen: Observation, status: GroupStatus, reached: int, why: Cause
     )
     for index, (step, cause) in enumerate(zip(conditions.STEPS, done, strict=True)):
         true = index < reached
-        status = conditions.put(status, step, true, cause if true else why, seen.now)
+        status = conditions.put(status, step, true, cause if true else why, observed.now)
     return status
 
 
-def _tabulate(
-    seen: Observation, status: GroupStatus, roles: Sequence[RoleReport], placements: Placements
+def _with_roles_and_links(
+    observed: Observation, status: GroupStatus, roles: Sequence[RoleReport], placements: Placements
 ) -> GroupStatus:
-    spec = seen.group.spec
+    spec = observed.group.spec
     workers = [
         RoleStatus(
             role=role.role,
@@ -126,16 +139,16 @@ def _tabulate(
     ready = (w.world_size for w, report in zip(workers, roles, strict=True) if report.step in _UP)
     status = conditions.update(
         status,
-        ray_cluster=seen.cluster.name if seen.cluster else None,
+        ray_cluster=observed.cluster.name if observed.cluster else None,
         world_size=spec.world_size,
         workers=workers,
-        links=_links(seen, {role.name for role in roles if role.step in _VERIFIED}),
+        links=_link_statuses(observed, {role.name for role in roles if role.step in _VERIFIED}),
         ready_ranks=sum(ready),
     )
     measured = [role.verification for role in roles if role.verification]
     if len(measured) < len(roles):
         return status
-    # A role of one rank moves no bytes, and has no bandwidth to speak of.
+    # A role of one rank sends no bytes, so it has no bandwidth.
     bandwidths = [found.bus_bandwidth for found in measured if found.bus_bandwidth]
     transports = sorted({name for found in measured for name in found.transports})
     verification = Verification(
@@ -147,8 +160,8 @@ def _tabulate(
     return conditions.update(status, verification=verification)
 
 
-def _links(seen: Observation, verified_roles: set[str]) -> list[LinkStatus]:
-    spec, report = seen.group.spec, seen.contact.report
+def _link_statuses(observed: Observation, verified_roles: set[str]) -> list[LinkStatus]:
+    spec, report = observed.group.spec, observed.connection.report
     reported = {link.name: link for link in (report.links if report else ())}
     found = []
     for link in spec.links:
@@ -169,10 +182,10 @@ def _links(seen: Observation, verified_roles: set[str]) -> list[LinkStatus]:
     return found
 
 
-def _succeed(seen: Observation, status: GroupStatus) -> GroupStatus:
+def _mark_succeeded(observed: Observation, status: GroupStatus) -> GroupStatus:
     cause = Cause("Succeeded", "The command ended with 0 on every rank.")
-    status = conditions.ready(status, cause, seen.now)
-    status = conditions.put(status, conditions.SUCCEEDED, True, cause, seen.now)
+    status = conditions.ready(status, cause, observed.now)
+    status = conditions.put(status, conditions.SUCCEEDED, True, cause, observed.now)
     return conditions.update(
-        status, phase="Succeeded", ready_ranks=0, completion_time=timestamp(seen.now)
+        status, phase="Succeeded", ready_ranks=0, completion_time=timestamp(observed.now)
     )

@@ -1,4 +1,8 @@
-"""The plan for a group that has its cluster: place the ranks, instruct the coordinator, report."""
+"""The plan for a group that has its RayCluster.
+
+It assigns ranks, updates the status, sends the desired state to the coordinator, and removes pods
+that are lost.
+"""
 
 from __future__ import annotations
 
@@ -6,91 +10,125 @@ from kubecollective.api import GroupStatus, Role
 from kubecollective_operator.model.observation import Observation, ObservedNode
 from kubecollective_operator.plan import (
     conditions,
-    instruction,
+    desired_state,
     lifecycle,
     ranks,
     readiness,
     recovery,
     teardown,
 )
-from kubecollective_operator.plan.actions import Action, Instruct, Plan, RemovePod, Resize, Shield
+from kubecollective_operator.plan.actions import (
+    Action,
+    Plan,
+    RemovePod,
+    ResizeRole,
+    SendDesiredState,
+    SetDisruptionBudget,
+)
 from kubecollective_worker.contracts import protocol
 
 
-def keep_running(seen: Observation, status: GroupStatus) -> Plan:
-    assert seen.cluster
-    head, report = seen.head, seen.contact.report
-    if status.coordinator and status.coordinator.pod and not (report or seen.contact.error):
-        # The operator has just started. Until the coordinator answers, the old status is the best.
-        return Plan(status, again=1.0)
-    if lost := recovery.lost_coordinator(seen, status):
-        status = recovery.record(seen, status, lost)
+def keep_running(observed: Observation, status: GroupStatus) -> Plan:
+    assert observed.cluster
+    head, report = observed.head, observed.connection.report
+    if status.coordinator and status.coordinator.pod and not (report or observed.connection.error):
+        # The operator has just started. Keep the old status until the coordinator answers.
+        return Plan(status, requeue_after=1.0)
+    if failure := recovery.lost_coordinator(observed, status):
+        status = recovery.record_head_failure(observed, status, failure)
     if head and report and not status.completion_time:
-        status = instruction.grant(seen, status, head, report)
+        status = desired_state.grant_epochs(observed, status, head, report)
 
-    placements = {role.role: _place(seen, status, role) for role in seen.group.spec.workers}
+    placements = {
+        role.role: _assign_ranks(observed, status, role) for role in observed.group.spec.workers
+    }
     if not status.completion_time:
-        status = readiness.describe(seen, status, placements)
+        status = readiness.update_status(observed, status, placements)
     if status.completion_time:
-        return teardown.after_finishing(seen, status)
+        return teardown.after_finishing(observed, status)
 
-    again: float | None = lifecycle.look_again(seen, status)
+    requeue_after: float | None = lifecycle.poll_interval(observed, status)
     if conditions.is_true(status, conditions.READY):
-        forgiven = recovery.forgiven_at(seen, status)
-        again = forgiven - seen.now if forgiven and forgiven > seen.now else None
-        if forgiven and again is None:
+        reset_time = recovery.restarts_reset_time(observed, status)
+        requeue_after = (
+            reset_time - observed.now if reset_time and reset_time > observed.now else None
+        )
+        if reset_time and requeue_after is None:
             status = conditions.update(status, restarts=0)
 
     actions: list[Action] = [
-        Resize(seen.cluster, role.role, role.replicas, _surplus(seen, role, placements[role.role]))
-        for role in lifecycle.resized_roles(seen)
+        ResizeRole(
+            observed.cluster,
+            role.role,
+            role.replicas,
+            _surplus_pods(observed, role, placements[role.role]),
+        )
+        for role in lifecycle.resized_roles(observed)
     ]
     if head and report:
-        desired = instruction.desired(seen, status, placements)
+        desired = desired_state.for_running(observed, status, placements)
         if report.applied != desired.digest:
-            actions.append(Instruct(desired))
+            actions.append(SendDesiredState(desired))
     abandoned = {uid for role in (report.roles if report else ()) for uid in role.abandoned}
-    actions += [RemovePod(p) for p in seen.pods if p.uid in abandoned or seen.on_dead_node(p)]
-    if (wanted := _wants_shield(seen, status)) != seen.has_budget:
-        actions.append(Shield(seen.cluster, wanted))
-    return Plan(status, tuple(actions), again)
+    actions += [
+        RemovePod(p) for p in observed.pods if p.uid in abandoned or observed.on_dead_node(p)
+    ]
+    if (needed := _needs_disruption_budget(observed, status)) != observed.has_disruption_budget:
+        actions.append(SetDisruptionBudget(observed.cluster, needed))
+    return Plan(status, tuple(actions), requeue_after)
 
 
-def _place(seen: Observation, status: GroupStatus, role: Role) -> tuple[protocol.DesiredPod, ...]:
+def _assign_ranks(
+    observed: Observation, status: GroupStatus, role: Role
+) -> tuple[protocol.DesiredPod, ...]:
     pods = {
         pod.name: pod
-        for pod in sorted(seen.pods, key=lambda pod: (pod.created, pod.name))
-        if pod.role == role.role and pod.node and not pod.leaving and not seen.on_dead_node(pod)
+        for pod in sorted(observed.pods, key=lambda pod: (pod.created, pod.name))
+        if pod.role == role.role
+        and pod.node
+        and not pod.terminating
+        and not observed.on_dead_node(pod)
     }
-    keys = seen.group.spec.topology_keys
+    keys = observed.group.spec.topology_keys
     candidates = [
         ranks.Candidate(
             name,
-            (*(seen.nodes.get(pod.node, ObservedNode()).labels.get(k, "") for k in keys), pod.node),
+            (
+                *(observed.nodes.get(pod.node, ObservedNode()).labels.get(k, "") for k in keys),
+                pod.node,
+            ),
         )
         for name, pod in pods.items()
     ]
     previous = {
         pod.name: pod.first_rank // role.ranks
-        for known in status.workers
-        if known.role == role.role
-        for pod in known.pods
+        for recorded in status.workers
+        if recorded.role == role.role
+        for pod in recorded.pods
     }
     return tuple(
-        protocol.DesiredPod(name, pods[name].uid, pods[name].node, place * role.ranks)
-        for name, place in ranks.assign(candidates, role.replicas, previous).items()
+        protocol.DesiredPod(name, pods[name].uid, pods[name].node, index * role.ranks)
+        for name, index in ranks.assign(candidates, role.replicas, previous).items()
     )
 
 
-def _surplus(
-    seen: Observation, role: Role, placed: tuple[protocol.DesiredPod, ...]
+def _surplus_pods(
+    observed: Observation, role: Role, placed: tuple[protocol.DesiredPod, ...]
 ) -> tuple[str, ...]:
+    """Return the pods to delete when a role shrinks: those that were given no ranks."""
     kept = {pod.name for pod in placed}
-    pods = (pod.name for pod in seen.pods if pod.role == role.role and pod.name not in kept)
+    pods = (pod.name for pod in observed.pods if pod.role == role.role and pod.name not in kept)
     return tuple(sorted(pods)) if len(kept) == role.replicas else ()
 
 
-def _wants_shield(seen: Observation, status: GroupStatus) -> bool:
-    """A job loses work when a pod is evicted. A warm or a stalled group must not block a drain."""
+def _needs_disruption_budget(observed: Observation, status: GroupStatus) -> bool:
+    """Whether the group is a running job, which loses work if a pod is evicted.
+
+    A warm or a stalled group must not block a drain.
+    """
     started = status.phase in ("Ready", "Recovering")
-    return seen.group.spec.is_job and started and not conditions.is_true(status, conditions.STALLED)
+    return (
+        observed.group.spec.is_job
+        and started
+        and not conditions.is_true(status, conditions.STALLED)
+    )

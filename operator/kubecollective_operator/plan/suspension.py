@@ -1,4 +1,4 @@
-"""Groups that hold no pods for a while: suspended by their spec, idle, or waiting in a queue."""
+"""Plans for groups that have no pods for a while: suspended, idle, or waiting in a queue."""
 
 from __future__ import annotations
 
@@ -7,58 +7,66 @@ from dataclasses import replace
 from kubecollective.api import WAKE_ANNOTATION, GroupStatus
 from kubecollective_operator.model.observation import Cause, Observation
 from kubecollective_operator.plan import conditions, lifecycle, teardown
-from kubecollective_operator.plan.actions import Plan, Shield
+from kubecollective_operator.plan.actions import Plan, SetDisruptionBudget
 
 _REQUESTED = Cause("Requested", "spec.suspend is true.")
 _IDLE = Cause("Idle", "No call came for idleSuspendSeconds. The next client brings the group back.")
 _QUEUE_POLL_SECONDS = 15.0
 
 
-def cause(seen: Observation, status: GroupStatus) -> Cause | None:
-    """Why the group should hold no pods now."""
-    spec, suspended = seen.group.spec, status.condition(conditions.SUSPENDED)
+def cause(observed: Observation, status: GroupStatus) -> Cause | None:
+    """Return why the group should be suspended now, or None if it should run."""
+    spec, suspended = observed.group.spec, status.condition(conditions.SUSPENDED)
     if spec.suspend:
         return _REQUESTED
     if suspended:
-        woken = seen.group.metadata.annotations.get(WAKE_ANNOTATION)
-        asleep = spec.idle_suspend_seconds and woken != suspended.last_transition_time
-        return _IDLE if suspended.reason == _IDLE.reason and asleep else None
-    report, known = seen.contact.report, status.coordinator
-    idle = report and known and report.idle and report.instance == known.instance
+        wake_annotation = observed.group.metadata.annotations.get(WAKE_ANNOTATION)
+        still_idle = spec.idle_suspend_seconds and wake_annotation != suspended.last_transition_time
+        return _IDLE if suspended.reason == _IDLE.reason and still_idle else None
+    report, recorded = observed.connection.report, status.coordinator
+    idle = report and recorded and report.idle and report.instance == recorded.instance
     return _IDLE if idle and not conditions.tearing_down(status) else None
 
 
-def suspend(seen: Observation, status: GroupStatus, why: Cause) -> Plan:
-    status = conditions.put(status, conditions.SUSPENDED, True, why, seen.now)
+def suspend(observed: Observation, status: GroupStatus, why: Cause) -> Plan:
+    status = conditions.put(status, conditions.SUSPENDED, True, why, observed.now)
     status = conditions.without(status, conditions.ADMITTED)
-    if lifecycle.has_children(seen):
-        status = conditions.not_ready(status, Cause("Suspending", why.message), seen.now)
-        return teardown.tear_down(seen, conditions.update(status, phase="Terminating"))
-    plan = teardown.tear_down(seen, conditions.update(status, phase="Suspended", workers=[]))
+    if lifecycle.has_children(observed):
+        status = conditions.not_ready(status, Cause("Suspending", why.message), observed.now)
+        return teardown.tear_down(observed, conditions.update(status, phase="Terminating"))
+    plan = teardown.tear_down(observed, conditions.update(status, phase="Suspended", workers=[]))
     # kstatus reads `Ready=False` as work in progress, and would wait for ever.
-    at_rest = (conditions.READY, conditions.RECONCILING, conditions.STALLED)
-    return replace(plan, status=conditions.without(plan.status, *at_rest))
+    progress_conditions = (conditions.READY, conditions.RECONCILING, conditions.STALLED)
+    return replace(plan, status=conditions.without(plan.status, *progress_conditions))
 
 
-def is_queued(seen: Observation) -> bool:
-    return seen.cluster is not None and seen.cluster.suspended and lifecycle.owns_cluster(seen)
+def is_queued(observed: Observation) -> bool:
+    return (
+        observed.cluster is not None
+        and observed.cluster.suspended
+        and lifecycle.owns_cluster(observed)
+    )
 
 
-def wait_in_queue(seen: Observation, status: GroupStatus) -> Plan:
-    """No deadline runs here, and pods that a preemption takes away are no failure."""
-    assert seen.cluster
-    queue = f"the queue {seen.cluster.queue}" if seen.cluster.queue else "its queue"
-    why = Cause("Queued", f"Waiting to be admitted by {queue}. {seen.queue_message}".strip())
-    status = conditions.put(status, conditions.ADMITTED, False, why, seen.now)
-    status = conditions.steps_undone(lifecycle.without_coordinator(status), why, seen.now)
-    status = conditions.not_ready(status, why, seen.now)
-    status = conditions.update(status, phase="Pending", ray_cluster=seen.cluster.name, workers=[])
-    unshield = (Shield(seen.cluster, False),) if seen.has_budget else ()
-    return Plan(status, unshield, _QUEUE_POLL_SECONDS if seen.queue_message else 2.0)
+def wait_in_queue(observed: Observation, status: GroupStatus) -> Plan:
+    """Plan for a group that is not admitted. No deadline runs, and a preemption is no failure."""
+    assert observed.cluster
+    queue = f"the queue {observed.cluster.queue}" if observed.cluster.queue else "its queue"
+    why = Cause("Queued", f"Waiting to be admitted by {queue}. {observed.queue_message}".strip())
+    status = conditions.put(status, conditions.ADMITTED, False, why, observed.now)
+    status = conditions.reset_steps(lifecycle.without_coordinator(status), why, observed.now)
+    status = conditions.not_ready(status, why, observed.now)
+    status = conditions.update(
+        status, phase="Pending", ray_cluster=observed.cluster.name, workers=[]
+    )
+    actions = (
+        (SetDisruptionBudget(observed.cluster, False),) if observed.has_disruption_budget else ()
+    )
+    return Plan(status, actions, _QUEUE_POLL_SECONDS if observed.queue_message else 2.0)
 
 
-def admitted(seen: Observation, status: GroupStatus) -> GroupStatus:
+def mark_admitted(observed: Observation, status: GroupStatus) -> GroupStatus:
     if status.condition(conditions.ADMITTED) is None:
         return status
     why = Cause("Admitted", "The queue has admitted the group.")
-    return conditions.put(status, conditions.ADMITTED, True, why, seen.now)
+    return conditions.put(status, conditions.ADMITTED, True, why, observed.now)

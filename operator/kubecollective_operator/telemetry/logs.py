@@ -1,4 +1,4 @@
-"""The operator's log. Each line that is about a group carries that group's name."""
+"""Formats the operator's log as JSON lines. A line about a group includes the group's name."""
 
 from __future__ import annotations
 
@@ -10,19 +10,20 @@ from contextvars import ContextVar
 
 from kubecollective_operator.model.timestamps import timestamp
 
-_subject: ContextVar[tuple[str, str] | None] = ContextVar("subject", default=None)
+_current_group: ContextVar[tuple[str, str] | None] = ContextVar("group", default=None)
 
 
 @contextmanager
-def about(namespace: str, group: str) -> Iterator[None]:
-    token = _subject.set((namespace, group))
+def for_group(namespace: str, group: str) -> Iterator[None]:
+    """Add this group's namespace and name to every line that is logged inside the block."""
+    token = _current_group.set((namespace, group))
     try:
         yield
     finally:
-        _subject.reset(token)
+        _current_group.reset(token)
 
 
-class JsonLines(logging.Formatter):
+class JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": timestamp(record.created, "milliseconds"),
@@ -30,8 +31,8 @@ class JsonLines(logging.Formatter):
             "logger": record.name,
             "message": record.getMessage(),
         }
-        if subject := _subject.get():
-            line["namespace"], line["group"] = subject
+        if group := _current_group.get():
+            line["namespace"], line["group"] = group
         if record.exc_info:
             line["exception"] = self.formatException(record.exc_info)
         return json.dumps(line)
@@ -39,7 +40,7 @@ class JsonLines(logging.Formatter):
 
 def configure(level: str) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(JsonLines())
+    handler.setFormatter(JsonFormatter())
     logging.basicConfig(level=level.upper(), handlers=[handler])
     logging.captureWarnings(True)
     # kopf would write two lines for each event.

@@ -1,4 +1,4 @@
-"""The operator's Prometheus metrics. No label holds a name, so their number stays small."""
+"""The operator's Prometheus metrics. No label holds a group's name, to keep cardinality low."""
 
 from __future__ import annotations
 
@@ -6,22 +6,22 @@ from prometheus_client import Counter, Gauge, Histogram, disable_created_metrics
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
-_WAITS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 60, 120, 300, 600, 1800, 3600)
-#: A failure's reason comes from a coordinator, which could invent one after another.
-_MOST_REASONS = 40
+_WAIT_BUCKETS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 60, 120, 300, 600, 1800, 3600)
+#: A failure's reason comes from a coordinator, which could send any number of different ones.
+_MAX_REASONS = 40
 
 GROUPS = Gauge("kubecollective_groups", "Groups, by phase. Only the leader counts.", ["phase"])
 STALLED = Gauge("kubecollective_groups_stalled", "Groups that are stalled, and have not failed.")
 TIME_TO_READY = Histogram(
     "kubecollective_time_to_ready_seconds",
     "From the start of a new, changed or resumed group until it was Ready.",
-    buckets=_WAITS,
+    buckets=_WAIT_BUCKETS,
 )
 _RECOVERY = Histogram(
     "kubecollective_recovery_seconds",
     "From a failure until its group was Ready again.",
     ["reason"],
-    buckets=_WAITS,
+    buckets=_WAIT_BUCKETS,
 )
 RECONCILE_SECONDS = Histogram("kubecollective_reconcile_seconds", "How long a reconcile took.")
 RECONCILE_ERRORS = Counter(
@@ -29,18 +29,18 @@ RECONCILE_ERRORS = Counter(
 )
 QUEUE_DEPTH = Gauge("kubecollective_queue_depth", "Groups that wait for a reconcile.")
 API_REQUESTS = Counter(
-    "kubecollective_api_requests", "Requests to the API server, by answer.", ["method", "code"]
+    "kubecollective_api_requests", "API server requests, by status code.", ["method", "code"]
 )
-LEADER = Gauge("kubecollective_leader", "1 on the replica that acts, and 0 on the others.")
+LEADER = Gauge("kubecollective_leader", "1 on the leader, and 0 on the other replicas.")
 
-# Prometheus sees no increase in a series that starts at 1.
+# Start each series at 0: Prometheus sees no increase in one that first appears at 1.
 for _cause in ("ApiError", "NotLeader", "Unavailable", "Unexpected"):
     RECONCILE_ERRORS.labels(_cause)
 
 _reasons: set[str] = set()
 
 
-def recovered(reason: str, seconds: float) -> None:
-    if len(_reasons) < _MOST_REASONS:
+def observe_recovery(reason: str, seconds: float) -> None:
+    if len(_reasons) < _MAX_REASONS:
         _reasons.add(reason)
     _RECOVERY.labels(reason if reason in _reasons else "Other").observe(seconds)

@@ -1,7 +1,7 @@
-"""HTTP sessions with the API server, for our own requests and for kopf's watches alike.
+"""Authenticated HTTP sessions for the API server, for the operator's requests and kopf's watches.
 
-The Kubernetes client finds the credentials. Its typed models and its request layer are left out:
-they cost more than all the planning.
+The Kubernetes client library only loads the credentials. Its typed models and its request layer are
+not used, because they take more CPU time than all the planning.
 """
 
 from __future__ import annotations
@@ -14,17 +14,17 @@ from kubernetes.aio import client, config
 
 from kubecollective_operator.telemetry import metrics
 
-#: Idle connections are not kept for long: each that has silently died costs a whole time-out.
+#: Idle connections are closed soon, because each one that has silently died costs a timeout.
 _IDLE_SECONDS = 3
 
 
 @dataclass(frozen=True)
-class Login:
+class ApiCredentials:
     _configuration: Any
 
     @classmethod
-    async def find(cls) -> Login:
-        """The pod's service account, or else the kubeconfig."""
+    async def find(cls) -> ApiCredentials:
+        """Load the pod's service account, or else the kubeconfig."""
         configuration = client.Configuration()
         try:
             config.load_incluster_config(configuration)
@@ -37,10 +37,10 @@ class Login:
         return str(self._configuration.host)
 
     def session(self, *middlewares: aiohttp.ClientMiddlewareType) -> aiohttp.ClientSession:
-        """A session with a pool of connections of its own."""
-        trust = client.rest.RESTClientObject(self._configuration).ssl_context
+        """Return a new session, with its own connection pool."""
+        ssl_context = client.rest.RESTClientObject(self._configuration).ssl_context
         return aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(ssl=trust, keepalive_timeout=_IDLE_SECONDS),
+            connector=aiohttp.TCPConnector(ssl=ssl_context, keepalive_timeout=_IDLE_SECONDS),
             headers={"User-Agent": "kubecollective"},
             middlewares=(self._send, *middlewares),
         )
@@ -48,7 +48,7 @@ class Login:
     async def _send(
         self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
     ) -> aiohttp.ClientResponse:
-        # Asked for each time, because a service account's token is rotated.
+        # Read for each request, because a service account's token is rotated.
         if token := (await self._configuration.auth_settings()).get("BearerToken"):
             request.headers["Authorization"] = token["value"]
         code = "none"

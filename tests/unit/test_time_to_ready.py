@@ -1,8 +1,10 @@
+"""What the metrics record when a group becomes Ready or recovers."""
+
 import pytest
 
 from kubecollective.api import Condition, Failure, GroupStatus
 from kubecollective_operator.model.timestamps import timestamp
-from kubecollective_operator.plan.milestones import Formed, Recovered, milestone
+from kubecollective_operator.plan.time_to_ready import BecameReady, Recovered, ready_transition
 
 NOW = 1000.0
 
@@ -16,7 +18,7 @@ def status(phase, since=0, failed=None):
 
 
 CASES = {
-    "a first formation": (status("Initializing", 980), status("Ready"), Formed(20)),
+    "a first formation": (status("Initializing", 980), status("Ready"), BecameReady(20)),
     "a step on the way": (status("Pending", 980), status("Provisioning", 980), None),
     "no change": (status("Ready", failed=5), status("Ready", failed=5), None),
     "a recovery": (
@@ -24,7 +26,7 @@ CASES = {
         status("Ready", failed=998.5),
         Recovered("RankDied", 1.5),
     ),
-    "a recovery that fits between two looks": (
+    "a recovery between two reconciles": (
         status("Ready", failed=5),
         status("Ready", failed=999.75),
         Recovered("RankDied", 0.25),
@@ -43,6 +45,6 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_change_of_status_is_counted_as_what_it_is(case):
+def test_a_change_of_status_is_measured_as_a_start_a_recovery_or_neither(case):
     before, after, expected = CASES[case]
-    assert milestone(before, after, NOW) == expected
+    assert ready_transition(before, after, NOW) == expected

@@ -1,4 +1,4 @@
-"""What the operator tells a coordinator, and the range of epochs that it grants it."""
+"""Builds the desired state that the operator sends to a coordinator, and grants it epochs."""
 
 from __future__ import annotations
 
@@ -18,32 +18,38 @@ from kubecollective_worker.contracts.protocol import (
     Report,
 )
 
-#: How many formations a coordinator can make on its own, at the most, and half that at the least.
+#: The size of a grant of epochs. A new one is made when half are used, so without the operator a
+#: coordinator can form at least half this many communicators.
 EPOCH_GRANT = 1000
 
+#: The pods of each role with their ranks, by role name.
 Placements = Mapping[str, tuple[protocol.DesiredPod, ...]]
 
 
-def grant(seen: Observation, status: GroupStatus, head: ObservedPod, report: Report) -> GroupStatus:
-    known = status.coordinator or CoordinatorStatus()
-    if known.instance != report.instance:
-        last = max(known.epoch_limit, status.epoch)
-        known = CoordinatorStatus(
+def grant_epochs(
+    observed: Observation, status: GroupStatus, head: ObservedPod, report: Report
+) -> GroupStatus:
+    """Record the coordinator in the status, with a range of epochs that no other one has used."""
+    recorded = status.coordinator or CoordinatorStatus()
+    if recorded.instance != report.instance:
+        last = max(recorded.epoch_limit, status.epoch)
+        recorded = CoordinatorStatus(
             pod=head.name,
             address=coordinator_address(head),
-            secret=seen.secret,
+            secret=observed.secret,
             instance=report.instance,
             first_epoch=last + 1,
             epoch_limit=last + EPOCH_GRANT,
         )
-    elif known.epoch_limit - status.epoch < EPOCH_GRANT // 2:
-        known = known.model_copy(update={"epoch_limit": known.epoch_limit + EPOCH_GRANT})
-    return conditions.update(status, coordinator=known)
+    elif recorded.epoch_limit - status.epoch < EPOCH_GRANT // 2:
+        recorded = recorded.model_copy(update={"epoch_limit": recorded.epoch_limit + EPOCH_GRANT})
+    return conditions.update(status, coordinator=recorded)
 
 
-def desired(seen: Observation, status: GroupStatus, placements: Placements) -> Desired:
-    spec, known = seen.group.spec, status.coordinator
-    assert known
+def for_running(observed: Observation, status: GroupStatus, placements: Placements) -> Desired:
+    """Return the desired state for the spec and these rank assignments."""
+    spec, recorded = observed.group.spec, status.coordinator
+    assert recorded
     roles = tuple(
         DesiredRole(
             name=role.role,
@@ -67,12 +73,12 @@ def desired(seen: Observation, status: GroupStatus, placements: Placements) -> D
         for link in spec.links
     )
     message = Desired(
-        instance=known.instance,
-        group=seen.group.metadata.name,
+        instance=recorded.instance,
+        group=observed.group.metadata.name,
         roles=roles,
-        first_epoch=known.first_epoch,
-        epoch_limit=known.epoch_limit,
-        charge_limit=known.charged + spec.recovery.max_restarts - status.restarts,
+        first_epoch=recorded.first_epoch,
+        epoch_limit=recorded.epoch_limit,
+        charge_limit=recorded.charged + spec.recovery.max_restarts - status.restarts,
         max_restarts=spec.recovery.max_restarts,
         fail_on_exit_codes=tuple(spec.recovery.fail_on_exit_codes),
         rendezvous_seconds=spec.timeouts.rendezvous_seconds,
@@ -86,8 +92,11 @@ def desired(seen: Observation, status: GroupStatus, placements: Placements) -> D
     return replace(message, digest=names.digest(asdict(message)))
 
 
-def stop(seen: Observation) -> Desired | None:
-    report = seen.contact.report
+def for_stopping(observed: Observation) -> Desired | None:
+    """Return the desired state that stops all ranks, or None if no coordinator has reported."""
+    report = observed.connection.report
     if report is None:
         return None
-    return Desired(report.instance, seen.group.metadata.name, (), 0, 0, stop=True, digest="stop")
+    return Desired(
+        report.instance, observed.group.metadata.name, (), 0, 0, stop=True, digest="stop"
+    )
