@@ -42,8 +42,10 @@ def forwarded_call(group: AppliedGroup) -> list[float]:
     with kc.connect(group.name, group.namespace) as client:
         for _ in range(200):
             start = time.perf_counter()
-            client.run(lambda ctx: kc.all_reduce(1))
+            totals = client.run(lambda ctx: kc.all_reduce(1))
             times.append(time.perf_counter() - start)
+            if totals != [2, 2]:
+                raise RuntimeError(f"the all-reduce gave {totals}")
     return times
 
 
@@ -56,8 +58,10 @@ def errors(group: AppliedGroup) -> list[float]:
             start = time.perf_counter()
             try:
                 client.run(lambda ctx: kc.all_reduce(1 // ctx.rank))
-            except kc.RankError:
+            except kc.RankError as error:
                 times.append(time.perf_counter() - start)
+                if not isinstance(error.__cause__, ZeroDivisionError):
+                    raise
             else:
                 raise RuntimeError("the call did not raise")
     return times

@@ -71,7 +71,7 @@ def main() -> None:
         print("This host has no GPU. These figures are of a rehearsal, and say nothing of NCCL.")
     steps_beside_torchrun("DDP step, as command", as_command)
     steps_beside_torchrun("DDP step, through run", through_run)
-    theirs = gaps_after_kills(torchrun(_KILLED, str(KILLS), "1"))
+    theirs = gaps_after_kills(torchrun(_KILLED, str(KILLS), "1"), KILLS)
     with start([]) as group:
         kills = [warm.kill_rank(group, _STANDBY_SECONDS) for _ in range(KILLS)]
     ours = [healed - killed for killed, healed in kills]

@@ -11,6 +11,12 @@ def moments(label: str, output: str) -> list[float]:
     return sorted(float(found) for found in re.findall(rf"{label} at ([\d.]+)", output))
 
 
-def gaps_after_kills(output: str) -> list[float]:
-    sums = moments("reduced", output)
-    return [min(t for t in sums if t > kill) - kill for kill in moments("killed", output)]
+def gaps_after_kills(output: str, kills: int) -> list[float]:
+    """Seconds from each kill to the next all-reduce. Each kill must have its own."""
+    killed, reduced = moments("killed", output), moments("reduced", output)
+    if (len(killed), len(reduced)) != (kills, kills + 1):
+        raise RuntimeError(
+            f"Expected {kills} kills and {kills + 1} all-reduces, and the program printed "
+            f"{len(killed)} and {len(reduced)}."
+        )
+    return [after - kill for kill, after in zip(killed, reduced[1:], strict=True)]

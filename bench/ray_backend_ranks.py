@@ -60,8 +60,9 @@ def all_reduce(gloo: Any, mpi: Any = None) -> dict[str, Seconds]:
             array = tensor.numpy()
             contenders["mpi"] = functools.partial(mpi.COMM_WORLD.Allreduce, mpi.IN_PLACE, array)
             contenders["add"] = functools.partial(tensor.add_, other)
-        dist.all_reduce(tensor.fill_(1))
-        if not tensor.eq(dist.get_world_size()).all():
+        # Each rank adds another value, so that counting one rank twice gives a wrong sum.
+        dist.all_reduce(tensor.fill_(2 ** dist.get_rank()))
+        if not tensor.eq(2 ** dist.get_world_size() - 1).all():
             raise RuntimeError(f"Wrong sums at {size} bytes.")
         tensor.zero_()
         figures[str(size)] = race(contenders, gloo)

@@ -23,6 +23,8 @@ def kill_warm_rank(group: AppliedGroup, client: kc.Group) -> tuple[float, float]
     blamed = group.wait_for_version(
         lambda s: s.group.status.restarts > restarts, "the blame", 60, since
     )
+    if not (failure := blamed.group.status.last_failure) or failure.rank != 1:
+        raise RuntimeError(f"Rank 1 was killed, and the status blames: {failure}")
     return healed - start, blamed.received_at - start
 
 
@@ -38,7 +40,7 @@ def job_and_torchrun(cluster: Cluster, namespace: str) -> tuple[list[float], lis
         ours = group.kubectl("logs", pod, "-c=worker")
         options = ["--standalone", "--nproc-per-node=2", f"--max-restarts={KILLS}", "--no-python"]
         theirs = group.exec(pod, "torchrun", *options, *_PROGRAM, "1")
-    return gaps_after_kills(ours), gaps_after_kills(theirs)
+    return gaps_after_kills(ours, KILLS), gaps_after_kills(theirs, KILLS)
 
 
 def power_off(cluster: LocalCluster, group: AppliedGroup) -> float:
@@ -55,7 +57,7 @@ def power_off(cluster: LocalCluster, group: AppliedGroup) -> float:
 
 def main() -> None:
     with running_cluster() as cluster, cluster.namespace("bench") as namespace:
-        ray_train = gaps_after_kills(baselines.ray_train_output(cluster, kills=3))
+        ray_train = gaps_after_kills(baselines.ray_train_output(cluster, kills=3), kills=3)
         job, torchrun = job_and_torchrun(cluster, namespace)
         report.compare("SIGKILL to all-reduce, job", job, "torchrun", torchrun, 1)
         spec = _RECOVERY | {

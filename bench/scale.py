@@ -130,7 +130,9 @@ def _one_huge_group(world: Simulation) -> None:
         world.wait_for_phase("Ready", namespace, name, timeout=_PATIENCE)
         _settle(operator)
         size = len(json.dumps(world.status(namespace, name), separators=(",", ":")))
-        return (world.plane.writes() - writes)["collectivegroups/status"], size / 1024
+        if not (made := (world.plane.writes() - writes)["collectivegroups/status"]):
+            raise RuntimeError(f"The audit log shows no status write for {name}, which is Ready.")
+        return made, size / 1024
 
     with world.operator() as operator:
         operator.wait_until_ready()
@@ -155,8 +157,11 @@ def _settle(operator: Replica) -> None:
 
 
 def _writes(world: Simulation) -> int:
-    """All but the renewals of the Lease."""
-    return sum(count for resource, count in world.plane.writes().items() if resource != "leases")
+    """The operator's writes so far, without renewals of the Lease. Call it once a group exists."""
+    counts = world.plane.writes()
+    if not counts["collectivegroups/status"]:
+        raise RuntimeError("The audit log shows no write of a status, so none would count.")
+    return sum(count for resource, count in counts.items() if resource != "leases")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,12 @@ _HEARTBEATS = ("leases", "nodes", "subjectaccessreviews", "tokenreviews")
 
 
 def writes(cluster: Cluster) -> int:
+    """The API server's count of writes so far, without heartbeats. Call it once a group exists."""
     counts = _WRITE.findall(cluster.kubectl("get", "--raw=/metrics"))
+    if not any(resource == "collectivegroups" for resource, _ in counts):
+        raise RuntimeError(
+            "The API server's metrics show no write of a group, so none would count."
+        )
     return sum(round(float(count)) for resource, count in counts if resource not in _HEARTBEATS)
 
 
@@ -29,8 +34,10 @@ def life(cluster: Cluster, ranks_per_pod: int, settle: bool = False) -> tuple[fl
     with cluster.namespace("bench") as namespace:
         start = time.time()
         with applied(cluster, namespace, "startup", spec) as group:
-            group.wait_ready(timeout=400)
+            status = group.wait_ready(timeout=400)
             ready = time.time() - start
+            if status.ready_ranks != 2 * ranks_per_pod:
+                raise RuntimeError(f"The group is Ready with {status.ready_ranks} ranks.")
             if settle:
                 group.kubectl("wait", "raycluster/startup", "--for=jsonpath={.status.state}=ready")
                 before = writes(cluster)

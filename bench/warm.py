@@ -1,6 +1,5 @@
 """What the benchmarks do on a warm group, be it on a cluster or on this host."""
 
-import contextlib
 import time
 
 import kubecollective as kc
@@ -34,8 +33,12 @@ def kill_rank(client: kc.Group, standby_seconds: float) -> tuple[float, float]:
     client.run(reduce)
     time.sleep(standby_seconds)
     start = time.time()
-    with contextlib.suppress(kc.GroupReformed):
+    try:
         client.rank(1).run(lambda _: __import__("signal").raise_signal(9))
+    except kc.GroupReformed:
+        pass
+    else:
+        raise RuntimeError("the rank survived the kill, so there is no recovery to time")
     if client.run(reduce) != [2, 2]:
         raise RuntimeError("the all-reduce after the kill was wrong")
     return start, time.time()
