@@ -1,4 +1,4 @@
-# Two nodes of eight H100s: sixteen NCCL ranks that stay warm.
+# Two nodes of eight H100s: sixteen NCCL ranks that stay up and wait for calls.
 apiVersion: kubecollective.io/v1alpha1
 kind: CollectiveGroup
 metadata: {name: h100}

@@ -39,7 +39,7 @@ def train(ctx, steps):
 for _ in range(3):
     print("losses:", group.run(train, steps=20, timeout=60))
 
-# %% A mistake costs one call. The model is still there.
+# %% An exception fails only that call. The model stays in ctx.state.
 try:
     group.run(lambda ctx: ctx.state["modle"])
 except kc.RankError as error:
@@ -49,5 +49,5 @@ except kc.RankError as error:
 slope, offset = group.rank(0).run(lambda ctx: [p.item() for p in ctx.state["model"].parameters()])
 print(f"y = {slope:.2f}x + {offset:.2f}")
 
-# %% Give the pods back.
+# %% Delete the group and its pods.
 group.delete()

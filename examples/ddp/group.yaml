@@ -2,7 +2,7 @@ apiVersion: kubecollective.io/v1alpha1
 kind: CollectiveGroup
 metadata: {name: ddp}
 spec:
-  releaseAfterFinishedSeconds: 600  # time to read the logs
+  releaseAfterFinishedSeconds: 600  # keeps the pods, and so their logs, after the job ends
   workers:
   - replicas: 2
     ranksPerPod: 2

@@ -1,4 +1,4 @@
-"""Plain DDP, as you would write it for torchrun. Nothing in it knows of kubecollective."""
+"""Plain DDP, as you would write it for torchrun. It uses nothing from kubecollective."""
 
 import os
 

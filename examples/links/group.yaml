@@ -6,7 +6,7 @@ spec:
   - {role: trainer, replicas: 2}
   - role: rollout
     replicas: 2
-    defaultProcessGroup: false  # an inference engine makes its own
+    defaultProcessGroup: false  # an inference engine makes its own default process group
     env: [{name: TEMPERATURE, value: "0.7"}]
   links:
   - name: weights

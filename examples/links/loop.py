@@ -45,7 +45,7 @@ def share_weights(ctx):
 
 
 def synchronize(group, attempts=5):
-    """A broadcast can safely be repeated, and a new rollout rank needs nothing else."""
+    """Send the weights, with retries: repeating is safe, and it sets up a new rollout rank too."""
     for attempt in range(1, attempts + 1):
         try:
             return group.together({"trainer": share_weights, "rollout": share_weights})
