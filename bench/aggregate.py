@@ -1,4 +1,4 @@
-"""`kc.aggregate` beside one collecting actor, on two Ray nodes.
+"""Benchmarks `kc.aggregate` against one actor that sums the results, on two Ray nodes.
 
 Both get the same lazy stream of tasks, half on each node, and the times include those tasks. The
 nodes share a network namespace of their own, so its loopback counter shows all that they send:
@@ -44,7 +44,7 @@ def results(count: int, size: int) -> Iterator[Any]:
     return (makers[number % 2].remote() for number in range(count))
 
 
-def through(collector: Any, refs: Iterator[Any], window: int) -> Any:
+def sum_in_actor(collector: Any, refs: Iterator[Any], window: int) -> Any:
     calls: collections.deque[Any] = collections.deque()
     for ref in refs:
         calls.append(collector.add.remote(ref))
@@ -54,7 +54,7 @@ def through(collector: Any, refs: Iterator[Any], window: int) -> Any:
 
 
 def measure(run: Callable[[], Any], count: int) -> tuple[float, int]:
-    """Seconds, and bytes sent."""
+    """Check the sum that `run` returns. Returns its seconds, and the bytes that it sent."""
     before, start = _loopback_bytes(), time.perf_counter()
     if not np.all(run() == count):
         raise RuntimeError("The sum is wrong.")
@@ -71,7 +71,7 @@ def compare(count: int, size: int, at_most: float, rounds: int) -> None:
         ours.append(took)
         collector = ray.remote(num_cpus=0, resources={"a": 0.01})(Collector).remote()
         ray.get(collector.result.remote())
-        run = functools.partial(through, collector, results(count, size), window)
+        run = functools.partial(sum_in_actor, collector, results(count, size), window)
         took, its_bytes = measure(run, count)
         actor.append(took)
     report.compare(f"{count:,} results of {size:,} bytes", ours, "one actor", actor, at_most)

@@ -1,4 +1,4 @@
-"""KubeRay and Ray Train as their users would run them: a head and two workers, with defaults."""
+"""The baselines: KubeRay and Ray Train, with a head, two workers and their default settings."""
 
 import json
 import time
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from bench.output import PROGRAMS, moments
+from bench.output import PROGRAMS, printed_times
 from hack.cluster import Cluster
 
 
@@ -24,31 +24,31 @@ def _cluster_spec(cluster: Cluster) -> dict[str, Any]:
 
 @contextmanager
 def _created(cluster: Cluster, kind: str, spec: dict[str, Any]) -> Iterator[tuple[str, float]]:
-    """The option that names its namespace, and when it was applied."""
+    """Apply the object in a new namespace. Yields kubectl's `-n` option, and the time of apply."""
     body = {"apiVersion": "ray.io/v1", "kind": kind, "metadata": {"name": "base"}, "spec": spec}
     with cluster.namespace("bench") as namespace:
-        here, start = f"-n={namespace}", time.time()
-        cluster.kubectl("apply", here, "-f=-", input=json.dumps(body))
+        in_namespace, start = f"-n={namespace}", time.time()
+        cluster.kubectl("apply", in_namespace, "-f=-", input=json.dumps(body))
         try:
-            yield here, start
+            yield in_namespace, start
         finally:
-            cluster.kubectl("delete", here, kind, "base")
+            cluster.kubectl("delete", in_namespace, kind, "base")
 
 
-def _wait(cluster: Cluster, here: str, kind: str, field: str, value: str) -> None:
+def _wait(cluster: Cluster, in_namespace: str, kind: str, field: str, value: str) -> None:
     condition = f"--for=jsonpath={{.status.{field}}}={value}"
-    cluster.kubectl("wait", here, f"{kind}/base", condition, "--timeout=300s")
+    cluster.kubectl("wait", in_namespace, f"{kind}/base", condition, "--timeout=300s")
 
 
 def ray_cluster_seconds(cluster: Cluster) -> float:
-    """From apply until a RayCluster says that it is ready."""
-    with _created(cluster, "RayCluster", _cluster_spec(cluster)) as (here, start):
-        _wait(cluster, here, "raycluster", "state", "ready")
+    """Seconds from apply until a RayCluster says that it is ready."""
+    with _created(cluster, "RayCluster", _cluster_spec(cluster)) as (in_namespace, start):
+        _wait(cluster, in_namespace, "raycluster", "state", "ready")
         return time.time() - start
 
 
 def ray_job_seconds(cluster: Cluster) -> float:
-    """From apply until a RayJob with Ray Train completes its first all-reduce."""
+    """Seconds from apply until a RayJob with Ray Train completes its first all-reduce."""
     inner = _cluster_spec(cluster)
     head = inner["headGroupSpec"]["template"]["spec"]
     program = {"PROGRAM": (PROGRAMS / "with_ray_train.py").read_text()}
@@ -58,16 +58,24 @@ def ray_job_seconds(cluster: Cluster) -> float:
         "rayClusterSpec": inner,
         "submitterPodTemplate": {"spec": head | {"restartPolicy": "Never"}},
     }
-    with _created(cluster, "RayJob", spec) as (here, start):
-        cluster.kubectl("wait", here, "job/base", "--for=create", "--timeout=300s")
-        cluster.kubectl("wait", here, "job/base", "--for=condition=Complete", "--timeout=300s")
-        return moments("reduced", cluster.kubectl("logs", here, "job/base"))[0] - start
+    with _created(cluster, "RayJob", spec) as (in_namespace, start):
+        cluster.kubectl("wait", in_namespace, "job/base", "--for=create", "--timeout=300s")
+        cluster.kubectl(
+            "wait", in_namespace, "job/base", "--for=condition=Complete", "--timeout=300s"
+        )
+        return (
+            printed_times("reduced", cluster.kubectl("logs", in_namespace, "job/base"))[0] - start
+        )
 
 
 def ray_train_output(cluster: Cluster, kills: int) -> str:
-    """Run Ray Train on a cluster that is already up, and kill a rank so many times."""
-    with _created(cluster, "RayCluster", _cluster_spec(cluster)) as (here, _):
-        _wait(cluster, here, "raycluster", "state", "ready")
-        head = cluster.kubectl("get", "pods", here, "-l=ray.io/node-type=head", "-o=name").strip()
+    """Run Ray Train on a cluster that is already up, and kill a rank `kills` times."""
+    with _created(cluster, "RayCluster", _cluster_spec(cluster)) as (in_namespace, _):
+        _wait(cluster, in_namespace, "raycluster", "state", "ready")
+        head = cluster.kubectl(
+            "get", "pods", in_namespace, "-l=ray.io/node-type=head", "-o=name"
+        ).strip()
         program = (PROGRAMS / "with_ray_train.py").read_text()
-        return cluster.kubectl("exec", here, head, "--", "python", "-c", program, str(kills))
+        return cluster.kubectl(
+            "exec", in_namespace, head, "--", "python", "-c", program, str(kills)
+        )

@@ -1,4 +1,4 @@
-"""A warm call beside a bare Ray call, and `kubectl collective run` beside torchrun."""
+"""Benchmarks `group.run` against a bare Ray call, and `kubectl collective run` against torchrun."""
 
 import json
 import statistics
@@ -11,7 +11,7 @@ from pathlib import Path
 import kubecollective as kc
 from bench import report
 from bench.baselines import ray_train_output
-from bench.output import PROGRAMS, moments
+from bench.output import PROGRAMS, printed_times
 from hack.cluster import running_cluster
 from hack.groups import AppliedGroup, applied, on_each_node
 
@@ -126,7 +126,7 @@ def main() -> None:
             )
             report.bound("An exception, to the caller", errors(group), 2)
         output = ray_train_output(cluster, kills=0)
-    train = moments("reduced", output)[0] - moments("started", output)[0]
+    train = printed_times("reduced", output)[0] - printed_times("started", output)[0]
     report.compare("Warm run, from a pod", run, "starting Ray Train", [train], 1 / 500)
 
 

@@ -1,4 +1,4 @@
-"""NCCL on this host, with no Kubernetes: DDP's step time and a warm recovery, beside torchrun.
+"""Benchmarks NCCL on this host against torchrun: DDP's step time, and a warm group's recovery.
 
 With one GPU the two ranks share it, under both launchers. With none this is a rehearsal, which
 only shows that the benchmark works.
@@ -15,7 +15,7 @@ from unittest import mock
 
 import kubecollective as kc
 from bench import report, warm
-from bench.output import PROGRAMS, gaps_after_kills, moments
+from bench.output import PROGRAMS, gaps_after_kills, printed_times
 from hack import isolated, nccl
 
 KILLS = 5
@@ -49,8 +49,8 @@ def steps_beside_torchrun(measure: str, ours: Callable[[list[str], str], object]
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
         theirs = pool.submit(torchrun, _STEPS, "1", folder)
         ours(lines, folder)
-        steps = moments("step", "".join(lines))
-        report.compare(measure, steps, "torchrun", moments("step", theirs.result()), 1.02)
+        steps = printed_times("step", "".join(lines))
+        report.compare(measure, steps, "torchrun", printed_times("step", theirs.result()), 1.02)
 
 
 def as_command(lines: list[str], folder: str) -> None:

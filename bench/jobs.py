@@ -1,11 +1,11 @@
-"""DDP's step time as `command` and through `run`, each beside torchrun in the same pods."""
+"""Benchmarks DDP's step time, as `command` and through `run`, against torchrun in the same pods."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import kubecollective as kc
 from bench import report, warm
-from bench.output import PROGRAMS, moments
+from bench.output import PROGRAMS, printed_times
 from hack.cluster import running_cluster
 from hack.groups import AppliedGroup, applied, on_each_node
 
@@ -25,7 +25,11 @@ def beside_torchrun(measure: str, group: AppliedGroup, ours: Callable[[], str]) 
     with ThreadPoolExecutor() as pool:
         theirs = pool.map(torchrun, range(2))
         report.compare(
-            measure, moments("step", ours()), "torchrun", moments("step", "".join(theirs)), 1.02
+            measure,
+            printed_times("step", ours()),
+            "torchrun",
+            printed_times("step", "".join(theirs)),
+            1.02,
         )
 
 

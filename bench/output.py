@@ -6,14 +6,14 @@ from pathlib import Path
 PROGRAMS = Path(__file__).with_name("programs")
 
 
-def moments(label: str, output: str) -> list[float]:
-    """The times that a program printed. All nodes share this machine's clock."""
+def printed_times(label: str, output: str) -> list[float]:
+    """The numbers of the lines "LABEL at NUMBER", sorted. All nodes share this machine's clock."""
     return sorted(float(found) for found in re.findall(rf"{label} at ([\d.]+)", output))
 
 
 def gaps_after_kills(output: str, kills: int) -> list[float]:
     """Seconds from each kill to the next all-reduce. Each kill must have its own."""
-    killed, reduced = moments("killed", output), moments("reduced", output)
+    killed, reduced = printed_times("killed", output), printed_times("reduced", output)
     if (len(killed), len(reduced)) != (kills, kills + 1):
         raise RuntimeError(
             f"Expected {kills} kills and {kills + 1} all-reduces, and the program printed "

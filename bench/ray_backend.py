@@ -1,4 +1,4 @@
-"""The ray backend beside Gloo and Open MPI: in one pod, across two, and under DDP."""
+"""Benchmarks the ray backend against Gloo and Open MPI: in one pod, across two, and under DDP."""
 
 import argparse
 import json
@@ -17,7 +17,7 @@ SMALL, LARGE = 256 << 10, 4 << 20
 
 
 def one_pod() -> Figures:
-    """The same two processes use all three libraries, so mpiexec starts them."""
+    """Measure two ranks on this host. They use all three libraries, so mpiexec starts them."""
     launch = ["mpiexec", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "2"]
     with tempfile.TemporaryDirectory() as folder:
         ranks = [sys.executable, "-m", ray_backend_ranks.__name__, f"{folder}/store"]

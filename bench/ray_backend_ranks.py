@@ -1,6 +1,6 @@
 """What each rank does in the ray backend's benchmark.
 
-The contenders take turns in short bursts, so that noise on the machine falls on all alike.
+The libraries take turns in short bursts, so that noise on the machine falls on all alike.
 Run by mpiexec, this measures two ranks on one host and prints the figures as JSON.
 """
 
@@ -22,7 +22,7 @@ _BURST_SECONDS = 0.04
 Seconds = dict[str, float]
 
 
-def race(contenders: dict[str, Callable[[], object]], control: Any) -> Seconds:
+def time_in_turns(contenders: dict[str, Callable[[], object]], control: Any) -> Seconds:
     """The median over the rounds of each contender's median call, on the slowest rank."""
 
     def burst(call: Callable[[], object], count: int) -> float:
@@ -48,7 +48,7 @@ def race(contenders: dict[str, Callable[[], object]], control: Any) -> Seconds:
 
 
 def all_reduce(gloo: Any, mpi: Any = None) -> dict[str, Seconds]:
-    """The default group is ours."""
+    """Time an all-reduce of each size. The default process group must use the ray backend."""
     figures = {}
     for size in SIZES:
         tensor, other = torch.zeros(size // 4), torch.zeros(size // 4)
@@ -65,7 +65,7 @@ def all_reduce(gloo: Any, mpi: Any = None) -> dict[str, Seconds]:
         if not tensor.eq(2 ** dist.get_world_size() - 1).all():
             raise RuntimeError(f"Wrong sums at {size} bytes.")
         tensor.zero_()
-        figures[str(size)] = race(contenders, gloo)
+        figures[str(size)] = time_in_turns(contenders, gloo)
     return figures
 
 
@@ -89,7 +89,7 @@ def ddp_step(gloo: Any) -> Seconds:
 
         return step
 
-    return race({"ray": trainer(None), "gloo": trainer(gloo)}, gloo)
+    return time_in_turns({"ray": trainer(None), "gloo": trainer(gloo)}, gloo)
 
 
 def _under_mpiexec(store: str) -> None:

@@ -1,4 +1,4 @@
-"""From SIGKILL to the next right all-reduce, beside torchrun and Ray Train; and time to blame."""
+"""Benchmarks recovery from SIGKILL against torchrun and Ray Train, and how soon status shows it."""
 
 import time
 
@@ -17,7 +17,7 @@ _RECOVERY = {"recovery": {"maxRestarts": KILLS + 1}, "releaseAfterFinishedSecond
 
 
 def kill_warm_rank(group: AppliedGroup, client: kc.Group) -> tuple[float, float]:
-    """Seconds to the next all-reduce and to the blame, both as a client sees them."""
+    """Seconds to the next all-reduce, and until status names the rank, as a client sees them."""
     restarts, since = group.status.restarts, len(group.history)
     start, healed = warm.kill_rank(client, _STANDBY_SECONDS)
     blamed = group.wait_for_version(
@@ -29,7 +29,10 @@ def kill_warm_rank(group: AppliedGroup, client: kc.Group) -> tuple[float, float]
 
 
 def job_and_torchrun(cluster: Cluster, namespace: str) -> tuple[list[float], list[float]]:
-    """Our kills are far enough apart that each is a first failure, with no back-off."""
+    """Seconds from each kill to the next all-reduce: in a job, and under torchrun.
+
+    The job's kills are far enough apart that each is a first failure, with no back-off.
+    """
     role = {"ranksPerPod": 2, "command": [*_PROGRAM, str(STEADY_JOB_SECONDS)]}
     with applied(cluster, namespace, "job", _RECOVERY | {"workers": [role]}) as group:
         status = group.wait(lambda status: status.completion_time, "the job's end", timeout=400)

@@ -1,4 +1,4 @@
-"""What the operator costs with a thousand groups, and with one huge group.
+"""Benchmarks the operator's CPU, memory and writes, with 1,000 groups and with one huge group.
 
 The API server, the controller manager and the operator are real. Pods and coordinators are
 simulated. Writes are counted in the API server's audit log, and CPU and memory by the kernel.
@@ -22,8 +22,8 @@ from kubecollective_worker.contracts.protocol import REPORT_WAIT_SECONDS
 
 _SMALL = {"workers": [{"replicas": 2, "ranksPerPod": 2}]}
 _BASELINE_GROUPS = 100
-_NEWCOMERS = 5
-_PATIENCE = 1800
+_ADDED_GROUPS = 5
+_TIMEOUT_SECONDS = 1800
 
 
 @dataclass(frozen=True)
@@ -77,16 +77,23 @@ def _many_groups(world: Simulation, count: int, settled_seconds: float) -> None:
         found = f"{writes} writes, {share:.2%} of a core"
         verdict("settled", found, "no writes, under 2%", not writes and share < 0.02)
 
-        waits = [_newcomer(world, "many", f"new{number}") for number in range(_NEWCOMERS)]
+        waits = [
+            _time_added_group(world, "many", f"new{number}") for number in range(_ADDED_GROUPS)
+        ]
         bound("a new group's RayCluster", waits, at_most=1)
-        _settle(operator)
+        _wait_until_idle(operator)
 
     writes = _writes(world)
     with world.operator(watch_namespace="many") as operator:
-        # Each group is looked at before its coordinator has answered, and again after.
-        looks = "reconcile_seconds_count"
-        wait_for(lambda: operator.metric(looks) >= count, "every group", _PATIENCE, interval=0.5)
-        _settle(operator)
+        # Each group is reconciled before its coordinator has answered, and again after.
+        reconciles = "reconcile_seconds_count"
+        wait_for(
+            lambda: operator.metric(reconciles) >= count,
+            "every group",
+            _TIMEOUT_SECONDS,
+            interval=0.5,
+        )
+        _wait_until_idle(operator)
         cost = f"{operator.cpu_seconds():.1f} s of CPU, {operator.peak_mebibytes():.0f} MiB"
         writes = _writes(world) - writes
         verdict("a restart", f"{writes} writes, {cost}", "no writes", not writes)
@@ -98,13 +105,13 @@ def _burst(world: Simulation, operator: Replica, namespace: str, count: int) -> 
     names = [f"group{number}" for number in range(count)]
     cpu, start = operator.cpu_seconds(), time.monotonic()
     world.create(namespace, _SMALL, *names)
-    world.wait_for_phase("Ready", namespace, *names, timeout=_PATIENCE)
+    world.wait_for_phase("Ready", namespace, *names, timeout=_TIMEOUT_SECONDS)
     seconds = time.monotonic() - start
-    _settle(operator)
+    _wait_until_idle(operator)
     return Burst(count, operator.cpu_seconds() - cpu, operator.peak_mebibytes(), seconds)
 
 
-def _newcomer(world: Simulation, namespace: str, name: str) -> float:
+def _time_added_group(world: Simulation, namespace: str, name: str) -> float:
     def has_cluster() -> bool:
         try:
             world.call("GET", f"/apis/ray.io/v1/namespaces/{namespace}/rayclusters/{name}")
@@ -127,8 +134,8 @@ def _one_huge_group(world: Simulation) -> None:
         # As long as a name may be without being shortened, so that the pods' names are long too.
         name, writes = f"pods{pods}-".ljust(41, "x"), world.plane.writes()
         world.create(namespace, {"workers": [{"replicas": pods, "ranksPerPod": 8}]}, name)
-        world.wait_for_phase("Ready", namespace, name, timeout=_PATIENCE)
-        _settle(operator)
+        world.wait_for_phase("Ready", namespace, name, timeout=_TIMEOUT_SECONDS)
+        _wait_until_idle(operator)
         size = len(json.dumps(world.status(namespace, name), separators=(",", ":")))
         if not (made := (world.plane.writes() - writes)["collectivegroups/status"]):
             raise RuntimeError(f"The audit log shows no status write for {name}, which is Ready.")
@@ -144,13 +151,13 @@ def _one_huge_group(world: Simulation) -> None:
             f"status of {kibibytes:.0f} KiB, {writes} status writes ({baseline} for 8 pods), "
             f"{operator.cpu_seconds() - cpu:.1f} s of CPU, {operator.peak_mebibytes():.0f} MiB",
             "under 256 KiB, and writes that do not grow",
-            # Either formation may go through one of its steps unseen.
+            # In either group, a step may pass too quickly to get a status write of its own.
             kibibytes < 256 and writes <= baseline + 2,
         )
 
 
-def _settle(operator: Replica) -> None:
-    """Wait until it has had nothing to do for longer than it ever rests or polls."""
+def _wait_until_idle(operator: Replica) -> None:
+    """Wait until the operator has made no reconcile for longer than its rate limit or its polls."""
     done = -1.0
     while done != (done := operator.metric("reconcile_seconds_count")):
         time.sleep(2.5)

@@ -1,4 +1,4 @@
-"""From apply to Ready, and from delete to gone, beside KubeRay alone and with Ray Train."""
+"""Benchmarks a group's start and deletion against KubeRay, alone and with Ray Train."""
 
 import re
 import time
@@ -28,8 +28,13 @@ def writes(cluster: Cluster) -> int:
     return sum(round(float(count)) for resource, count in counts if resource not in _HEARTBEATS)
 
 
-def life(cluster: Cluster, ranks_per_pod: int, settle: bool = False) -> tuple[float, float]:
-    """Seconds to Ready, and seconds to gone."""
+def start_and_delete(
+    cluster: Cluster, ranks_per_pod: int, settle: bool = False
+) -> tuple[float, float]:
+    """Seconds from apply to Ready, and from delete until the object is gone.
+
+    With `settle`, it also counts the API writes while the group is Ready and idle.
+    """
     spec = {"workers": [{"replicas": 2, "ranksPerPod": ranks_per_pod}]}
     with cluster.namespace("bench") as namespace:
         start = time.time()
@@ -52,16 +57,16 @@ def life(cluster: Cluster, ranks_per_pod: int, settle: bool = False) -> tuple[fl
 
 def main() -> None:
     with running_cluster() as cluster:
-        lives, clusters, jobs = [], [], []
+        ours, clusters, jobs = [], [], []
         for number in range(ROUNDS):
-            lives.append(life(cluster, 1, settle=number == ROUNDS - 1))
+            ours.append(start_and_delete(cluster, 1, settle=number == ROUNDS - 1))
             clusters.append(baselines.ray_cluster_seconds(cluster))
             jobs.append(baselines.ray_job_seconds(cluster))
-        ready, gone = zip(*lives, strict=True)
+        ready, gone = zip(*ours, strict=True)
         report.compare("Apply to Ready", ready, "a RayCluster turns ready", clusters, 1)
         report.compare("Apply to Ready", ready, "a RayJob's first all-reduce", jobs, 0.4)
         report.bound("Delete to gone", gone, 10)
-        seconds, _ = life(cluster, 8)
+        seconds, _ = start_and_delete(cluster, 8)
         print(f"met    16 real ranks: Ready in {report.seconds(seconds)} (target: Ready)")
 
 

@@ -1,4 +1,4 @@
-"""What the benchmarks do on a warm group, be it on a cluster or on this host."""
+"""What the benchmarks do on a warm group, on a cluster or on this host."""
 
 import time
 
@@ -20,7 +20,7 @@ def run_program(client: kc.Group, program: str, *arguments: str) -> None:
 def kill_rank(client: kc.Group, standby_seconds: float) -> tuple[float, float]:
     """Kill rank 1 of two, once the standbys have had time to import torch.
 
-    Returns the moments of the kill and of the next right all-reduce, as a client sees them.
+    Returns the times of the kill and of the next correct all-reduce, as a client sees them.
     """
 
     def reduce(ctx: kc.Context) -> float:

@@ -1,4 +1,4 @@
-"""Run a program, never through a shell, and fail with its own words."""
+"""Run a program, never through a shell. If it fails, raise an error that holds its output."""
 
 import shlex
 import subprocess
@@ -16,16 +16,18 @@ def run(
     cwd: Path | None = None,
 ) -> str:
     """Return the standard output; after a failure with `check=False`, the standard error too."""
-    words = [str(word) for word in argv]
+    arguments = [str(word) for word in argv]
     try:
         done = subprocess.run(
-            words, input=input or "", capture_output=True, errors="replace", env=env, cwd=cwd
+            arguments, input=input or "", capture_output=True, errors="replace", env=env, cwd=cwd
         )
     except FileNotFoundError as error:
-        raise SetupError(f"Cannot run {words[0]}: {error.filename} was not found.") from None
+        raise SetupError(f"Cannot run {arguments[0]}: {error.filename} was not found.") from None
     if done.returncode == 0:
         return done.stdout
     output = done.stdout + done.stderr
     if check:
-        raise CommandError(f"{shlex.join(words)} exited with {done.returncode}:\n{output.strip()}")
+        raise CommandError(
+            f"{shlex.join(arguments)} exited with {done.returncode}:\n{output.strip()}"
+        )
     return output

@@ -174,7 +174,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog=COMMAND, description=__doc__)
     parser.add_argument("--check", action="store_true", help="fail on drift, and write nothing")
     check = parser.parse_args().check
-    # Deleting a CRD deletes every group, so no uninstall may do it by the way.
+    # Deleting a CRD deletes every group, so an uninstall must leave it in place.
     kept = render(
         {"helm.sh/resource-policy": "keep", "argocd.argoproj.io/sync-options": "Delete=false"}
     )

@@ -15,22 +15,25 @@ from hack.groups import AppliedGroup, ObservedVersion, applied, on_each_node
 console = Console(markup=False, highlight=False, soft_wrap=True)
 
 
-def narrate(group: AppliedGroup, since: int, until: Callable[[ObservedVersion], bool]) -> None:
-    """Print the conditions as they turn."""
-    start, told = time.time(), set()
+def print_conditions(
+    group: AppliedGroup, since: int, until: Callable[[ObservedVersion], bool]
+) -> None:
+    """Print each condition when it becomes true, and each step of the teardown."""
+    start, printed = time.time(), set()
 
-    def tell(seen: ObservedVersion) -> bool:
+    def print_new(seen: ObservedVersion) -> bool:
         terminating = bool(seen.group.metadata.deletion_timestamp)
         for found in seen.group.status.conditions:
-            turned = found.status == "True" and found.type != "Reconciling" and not terminating
-            if (turned or found.type == "TornDown") and (found.type, found.reason) not in told:
-                told.add((found.type, found.reason))
+            became_true = found.status == "True" and found.type != "Reconciling" and not terminating
+            key = (found.type, found.reason)
+            if (became_true or found.type == "TornDown") and key not in printed:
+                printed.add(key)
                 state = f"{found.type}={found.status}"
                 elapsed = max(0, seen.received_at - start)
                 console.print(f"{elapsed:5.1f} s  {state:24}{found.message}")
         return until(seen)
 
-    group.wait_for_version(tell, "the demo's group", timeout=600, since=since)
+    group.wait_for_version(print_new, "the demo's group", timeout=600, since=since)
 
 
 def main() -> None:
@@ -47,7 +50,7 @@ def main() -> None:
         console.rule("Apply this, with one pod on each node")
         console.print(text)
         with applied(cluster, namespace, "demo", spec) as group:
-            narrate(group, 0, lambda seen: seen.group.status.phase in ("Ready", "Failed"))
+            print_conditions(group, 0, lambda seen: seen.group.status.phase in ("Ready", "Failed"))
             console.rule("kubectl collective status demo")
             subprocess.run(["kubectl", "collective", "status", "demo", "-n", namespace], check=True)
             console.rule("All-reduce 1 + 2 + 3 + 4 on the warm group")
@@ -59,7 +62,7 @@ def main() -> None:
             console.rule("kubectl delete cg demo")
             since = len(group.history)
             group.delete()
-            narrate(group, since, lambda seen: seen.deleted)
+            print_conditions(group, since, lambda seen: seen.deleted)
             console.print(f"Pods left: {len(group.pods())}.")
 
 

@@ -15,11 +15,11 @@ SPEC = {"workers": [{"replicas": 2}]}
 
 
 def plugin(group: kc.LocalGroup, command: str, *arguments: str) -> None:
-    words = [command, group.name, *arguments]
-    console.rule(f"kubectl collective {' '.join(words)}")
+    argv = [command, group.name, *arguments]
+    console.rule(f"kubectl collective {' '.join(argv)}")
     environment = os.environ | {"KUBECOLLECTIVE_LOCAL": str(group.folder)}
     subprocess.run(
-        ["kubectl-collective", *words], env=environment, cwd=paths.ROOT / "examples/ddp", check=True
+        ["kubectl-collective", *argv], env=environment, cwd=paths.ROOT / "examples/ddp", check=True
     )
 
 

@@ -1,4 +1,4 @@
-"""The failures that the tools explain to a person, without a traceback."""
+"""The errors that the tools print as a message, without a traceback."""
 
 
 class SetupError(RuntimeError):

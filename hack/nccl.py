@@ -16,7 +16,7 @@ gpu_count = functools.cache(host.installed_gpus)
 
 
 def variables(gpus: int, rehearsal: bool, host_per_rank: bool) -> dict[str, str]:
-    """The environment in which this host shows so many GPUs.
+    """The environment variables that make this host show `gpus` GPUs.
 
     Real ones are shared if there are too few, which needs `host_per_rank`.
     """

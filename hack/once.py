@@ -12,7 +12,7 @@ from hack import paths
 
 
 def digest(*parts: str | bytes) -> str:
-    """A short name for some inputs."""
+    """A short hash of the parts."""
     joined = b"\0".join(part.encode() if isinstance(part, str) else part for part in parts)
     return hashlib.sha256(joined).hexdigest()[:12]
 
@@ -26,7 +26,7 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def cached(name: str, doing: str, fill: Callable[[Path], object]) -> Path:
-    """The cache's folder `name`, which `fill` fills unless an earlier call finished doing so."""
+    """Return the cache's folder `name`. `fill` fills it first, unless an earlier call has."""
     folder = paths.cache() / name
     complete = folder / ".complete"
     with locked(folder):

@@ -14,7 +14,7 @@ Schema = dict[str, Any]
 
 STORE = Path(__file__).with_suffix(".json")
 
-# OpenAPI describes these by their Go types. A CRD needs other words for them.
+# OpenAPI describes these by their Go types. A CRD needs explicit schemas for them.
 _INT_OR_STRING: Schema = {
     "anyOf": [{"type": "integer"}, {"type": "string"}],
     "x-kubernetes-int-or-string": True,
@@ -38,7 +38,7 @@ _KEPT = (
 
 
 def extract(openapi: Schema) -> dict[str, Schema]:
-    """Return the definitions that a pod template reaches, by short name, without their prose."""
+    """Return the definitions that a pod template reaches, by short name, without descriptions."""
     schemas = openapi["components"]["schemas"]
     found: dict[str, Schema] = {}
 

@@ -1,6 +1,6 @@
 """Times DDP steps in every other second, so that two copies can take turns in the same pods.
 
-The arguments are the copy's number, 0 or 1, and perhaps the folder in which the two meet.
+The arguments are the copy's number, 0 or 1, and optionally a folder that both copies can write to.
 """
 
 import os

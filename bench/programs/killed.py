@@ -1,4 +1,7 @@
-"""All-reduces; then rank 1 is killed, KILLS times over, after PAUSE seconds each time."""
+"""Makes one all-reduce at each start. Arguments: KILLS and PAUSE.
+
+In each of the first KILLS starts, rank 1 then kills itself after PAUSE seconds.
+"""
 
 import os
 import sys

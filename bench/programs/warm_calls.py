@@ -33,7 +33,7 @@ def main() -> None:
     ray.init(logging_level="ERROR")
     group = kc.connect()
     actors = group.run(handle)
-    # As near to a method of the actor's own as can be: the function is sent only this once.
+    # The function is sent only this once, so that calling it is like calling an actor's method.
     ray.get([a.__ray_call__.remote(setattr, "all_reduce", all_reduce) for a in actors])
     method = operator.methodcaller("all_reduce")
     ways: dict[str, Callable[[], list[float]]] = {

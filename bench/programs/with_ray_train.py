@@ -1,4 +1,4 @@
-"""One all-reduce under Ray Train. With a number, rank 1 is then killed so many times."""
+"""One all-reduce under Ray Train. Given a number N, rank 1 is then killed N times."""
 
 import os
 import sys
@@ -10,11 +10,11 @@ from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchTrainer
 
 
-class Tally:
+class EventLog:
     def __init__(self) -> None:
         self.lines: list[str] = []
 
-    def note(self, line: str) -> int:
+    def add(self, line: str) -> int:
         self.lines.append(line)
         return sum(line.startswith("reduced") for line in self.lines)
 
@@ -27,21 +27,21 @@ def train() -> None:
     torch.distributed.all_reduce(total)
     assert total.item() == 2
     if torch.distributed.get_rank() == 1 and (
-        ray.get(tally.note.remote(f"reduced at {time.time()}")) <= kills
+        ray.get(events.add.remote(f"reduced at {time.time()}")) <= kills
     ):
         time.sleep(0.5)
-        ray.get(tally.note.remote(f"killed at {time.time()}"))
+        ray.get(events.add.remote(f"killed at {time.time()}"))
         os.kill(os.getpid(), 9)
     torch.distributed.barrier()
 
 
 kills = int(sys.argv[1]) if sys.argv[1:] else 0
 ray.init()
-tally = ray.remote(Tally).options(num_cpus=0).remote()
+events = ray.remote(EventLog).options(num_cpus=0).remote()
 print(f"started at {time.time()}")
 TorchTrainer(
     train,
     scaling_config=ScalingConfig(num_workers=2),
     run_config=RunConfig(storage_path="/tmp/results", failure_config=FailureConfig(kills)),
 ).fit()
-print(ray.get(tally.text.remote()))
+print(ray.get(events.text.remote()))

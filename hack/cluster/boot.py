@@ -17,7 +17,7 @@ from hack.errors import SetupError
 
 
 def isolate(machine: Machine) -> None:
-    """Return only in the machine's first process, and only once the host is out of its reach."""
+    """Make the namespaces. Returns only in the machine's first process, once that is isolated."""
     host = selfcheck.observe()
     own_cgroups = machine.cgroups
     cgroups.enter(own_cgroups)

@@ -28,7 +28,7 @@ _WORKER = paths.ROOT / "worker_image"
 
 
 def archives() -> dict[str, Path]:
-    """The operator is built afresh each time; the worker whenever its Dockerfile has changed."""
+    """Image archives: the operator's built each time, the worker's if its Dockerfile changed."""
     tools.require(buildah="buildah", debootstrap="debootstrap")
     base = (
         cached(f"debian-base-{digest(_BASE_PACKAGES)}", "Making a base image", _make_base) / "root"
@@ -64,7 +64,7 @@ class _Builder:
         return run(*command, env={**os.environ, "CONTAINERS_CONF": str(settings)})
 
     def build(self, archive: Path, tags: list[str], *arguments: str | Path) -> None:
-        # The host's authorities are lent to pip and uv, in case it is behind a proxy of its own.
+        # pip and uv get the host's CA certificates, in case it is behind a proxy of its own.
         trust = ssl.get_default_verify_paths().cafile or _TRUST
         self.run(
             *("build", "--isolation=chroot", "--pull-never", f"--tag={tags[0]}"),

@@ -36,7 +36,7 @@ def parents(
     """Where the subtree goes in each hierarchy, for a caller with this /proc/self/cgroup.
 
     On v1 that is the caller's own cgroup, so its limits still hold. On v2 a cgroup with processes
-    cannot hand controllers down, so it is the nearest one above that already does.
+    cannot delegate controllers, so it is the nearest one above that already does.
     """
     paths = dict(line.split(":", 2)[1:] for line in membership.splitlines())
     version1 = [
@@ -76,7 +76,7 @@ def create(cgroup: Cgroup) -> None:
             (cgroup.folder / name).write_text((cgroup.folder.parent / name).read_text())
 
 
-def hand_down(cgroup: Cgroup) -> None:
+def delegate_controllers(cgroup: Cgroup) -> None:
     """On v2, let the children use every controller. `cgroup` must hold no process."""
     if not cgroup.controllers:
         available = (cgroup.folder / "cgroup.controllers").read_text().split()
@@ -108,7 +108,7 @@ def enter(cgroups: Sequence[Cgroup]) -> None:
     for cgroup in cgroups:
         create(cgroup.child("system"))
         _join(cgroup.child("system"))
-        hand_down(cgroup)
+        delegate_controllers(cgroup)
 
 
 def mount(cgroups: Sequence[Cgroup]) -> None:

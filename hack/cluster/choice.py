@@ -1,4 +1,4 @@
-"""Which cluster the environment asks for. The ambient kubeconfig is never a choice."""
+"""Which cluster to use, from environment variables. The user's own kubeconfig is never used."""
 
 import os
 from collections.abc import Mapping
@@ -51,7 +51,7 @@ class Choice:
 
     @property
     def folder(self) -> Path:
-        """Each variant has its own, so that it never disturbs the everyday cluster."""
+        """The cluster's folder. Each variant has its own, so as not to disturb the default one."""
         words = ["cluster" if self.kind == "local" else self.kind]
         if self.kuberay != Choice.kuberay:
             words.append(f"kuberay-{self.kuberay}")

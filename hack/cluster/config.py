@@ -66,7 +66,7 @@ def _kubeconfig(address: str, port: int, authority: str, token: str) -> str:
 
 
 def _coredns() -> str:
-    # Other names get an answer too, since a silent server stalls its callers for 10 s.
+    # Other names get an answer too, since a server that does not reply stalls its callers for 10 s.
     return f"""\
 cluster.local in-addr.arpa ip6.arpa {{
     bind {HUB_ADDRESS}

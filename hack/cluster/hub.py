@@ -1,4 +1,4 @@
-"""What runs on the hub: the control plane, DNS and the relay."""
+"""Starts the hub, the machine that runs the control plane, DNS and the relay."""
 
 import http.client
 import socket
@@ -6,7 +6,7 @@ import ssl
 
 from hack.cluster import relay
 from hack.cluster.layout import API_PORT, HUB_ADDRESS, SERVICE_NETWORK, State
-from hack.cluster.network import wait_until_plugged_in
+from hack.cluster.network import wait_until_connected
 from hack.cluster.services import Services
 from hack.waiting import wait_for
 
@@ -14,13 +14,13 @@ _ETCD = "http://127.0.0.1:2379"
 
 
 def start(state: State, services: Services, listener: socket.socket) -> None:
-    wait_until_plugged_in()
+    wait_until_connected()
     services.start(
         "etcd",
         "--data-dir=/run/etcd",
         f"--listen-client-urls={_ETCD}",
         f"--advertise-client-urls={_ETCD}",
-        "--heartbeat-interval=20",  # its only election, against nobody, delays the start
+        "--heartbeat-interval=20",  # a single member still waits for an election at its start
         "--election-timeout=100",
         "--logger=zap",
     )

@@ -31,7 +31,7 @@ _CONFIGURATION = {
 
 @contextmanager
 def installed(cluster: LocalCluster, namespace: str) -> Iterator[None]:
-    """Its webhooks apply to that one namespace, so the rest of the cluster never depends on it."""
+    """Install Kueue. Its webhooks apply to one namespace, so nothing else depends on it."""
     binary = golang.program("kueue", f"{_MODULE}/cmd/kueue", VERSION).read_bytes()
     cluster.load({"kueue": archive([_IMAGE], {"/manager": binary}, User="65532:65532")})
     objects = _objects(cluster, namespace)

@@ -6,7 +6,7 @@ The addresses are the same in every cluster, because each has network namespaces
 from dataclasses import dataclass
 from pathlib import Path
 
-HUB = "hub"  # the machine that holds the control plane, DNS and the switch
+HUB = "hub"  # the machine that holds the control plane, DNS and the bridge
 HUB_ADDRESS = "10.200.0.1"
 API_PORT = 6443
 API_SERVICE_ADDRESS = "10.96.0.1"
@@ -29,7 +29,7 @@ class Node:
 
     @property
     def mac(self) -> str:
-        """Fixed, so that its neighbours' ARP entries are still right after a power cut."""
+        """A fixed MAC address, so that its neighbours' ARP entries stay valid after a power cut."""
         return f"02:00:00:00:00:{self.number:02x}"
 
     @property
@@ -49,7 +49,7 @@ class State:
 
     @property
     def kubeconfig(self) -> Path:
-        """For the host: it names the relay on loopback."""
+        """The kubeconfig for use on the host. It names the relay on loopback."""
         return self.folder / "kubeconfig"
 
     @property

@@ -27,15 +27,15 @@ def running_cluster(choice: Choice | None = None, *, redeploy: bool = False) -> 
 
 
 def up(choice: Choice) -> Cluster:
-    """Start whatever is not running, and restart the operator from today's source."""
+    """Start whatever is not running, and restart the operator from the current source."""
     with locked(choice.folder):
-        _say("Preparing Kubernetes and the images")
+        _print_step("Preparing Kubernetes and the images")
         cluster = provider_for(choice).start()
         ours_to_wait_for = not kuberay.is_installed(cluster)
         if ours_to_wait_for:
-            _say(f"Installing KubeRay {choice.kuberay}")
+            _print_step(f"Installing KubeRay {choice.kuberay}")
             kuberay.install(cluster, choice.kuberay)
-        _say("Deploying the operator")
+        _print_step("Deploying the operator")
         chart.deploy(cluster)
         if ours_to_wait_for:
             kuberay.wait_until_ready(cluster)
@@ -47,5 +47,5 @@ def down(choice: Choice) -> None:
         provider_for(choice).stop()
 
 
-def _say(step: str) -> None:
+def _print_step(step: str) -> None:
     print(step, file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""A real Kubernetes on this host, without Docker, and the faults that it can suffer."""
+"""A real Kubernetes on this host, without Docker, and the faults that tests can inject into it."""
 
 import os
 import shutil
@@ -97,8 +97,8 @@ class LocalCluster(Cluster):
         return self._machine(self._node(node).name).pid is not None
 
     def power_off(self, node: str) -> None:
-        """Cut the power. The cable goes first, so that no peer hears a connection close."""
-        network.unplug(self.state, self._node(node))
+        """Simulate a power cut. The network link goes first, so no peer sees a connection close."""
+        network.disconnect_node(self.state, self._node(node))
         self._machine(node).stop()
 
     def power_on(self, node: str) -> None:
@@ -107,7 +107,7 @@ class LocalCluster(Cluster):
             return
         last_heartbeat = self._heartbeat(node)
         self._machine(node).start()
-        network.plug_in(self.state, self._node(node))
+        network.connect_node(self.state, self._node(node))
         # After a short outage the Node object still says Ready, from before.
         self._wait(lambda: self._heartbeat(node) != last_heartbeat, f"{node}'s kubelet", [node])
         self._wait(lambda: self._takes_pods(node), f"{node} to take pods", [node])
@@ -117,7 +117,7 @@ class LocalCluster(Cluster):
         return network.partition(self.state, self._node(a), self._node(b))
 
     def throttle(self, node: str, megabits: int) -> AbstractContextManager[None]:
-        """Slow the traffic into a node and its pods to so many megabits a second."""
+        """Slow the traffic into a node and its pods to this many megabits a second."""
         return network.throttle(self.state, self._node(node), megabits)
 
     def on_node(self, node: str, *argv: str, check: bool = True) -> str:
@@ -132,21 +132,21 @@ class LocalCluster(Cluster):
             cgroups.remove(cgroup)  # left over if the folder of a running cluster was deleted
             cgroups.create(cgroup)
             cgroups.limit(cgroup)
-            cgroups.hand_down(cgroup)
+            cgroups.delegate_controllers(cgroup)
         with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
             config.write(self.state, nodes, listener.getsockname()[1], mounts)
             self._machine(HUB).start(listener)
-        network.wire_hub(self.state)
+        network.configure_hub(self.state)
         for node in nodes:
             self._machine(node.name).start()
-            network.plug_in(self.state, node)
+            network.connect_node(self.state, node)
         self._wait(self.state.api_ready.exists, "the API server", self.nodes)
         self._wait(lambda: all(map(self._takes_pods, self.nodes)), "the nodes", self.nodes)
         account = ("get", "serviceaccount/default", "--ignore-not-found")
         self._wait(lambda: bool(self.kubectl(*account)), "the controllers", self.nodes)
 
     def _wait(self, condition: Callable[[], bool], what: str, nodes: list[str]) -> None:
-        """The deadline allows for importing large images, so a dead machine is told at once."""
+        """Wait long enough to import large images, but raise at once if a machine has died."""
 
         def holds() -> bool:
             for name in (HUB, *nodes):

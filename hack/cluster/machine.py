@@ -41,7 +41,7 @@ class Machine:
 
     @property
     def pid(self) -> int | None:
-        """Its first process, unless that has ended; a later owner of the number does not count."""
+        """The pid of its first process, or None if that has ended, even if the pid was reused."""
         try:
             pid, identity = self.pid_file.read_text().split()
         except (FileNotFoundError, ValueError):
@@ -107,7 +107,7 @@ class Machine:
 
 
 def _identity(pid: int) -> str | None:
-    """Which boot of the host a live process belongs to, and when in it the process started."""
+    """The host's boot id and a live process's start time, which tell it from a reused pid."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     except (FileNotFoundError, ProcessLookupError):

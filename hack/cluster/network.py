@@ -1,6 +1,6 @@
-"""The wiring between a local cluster's machines, and the ways to cut it.
+"""The network between a local cluster's machines, and the faults that can be injected into it.
 
-Each node has one cable to a switch in the hub. No machine has a link to the host or a default
+Each node has one veth link to a bridge in the hub. No machine has a link to the host or a default
 route, so a packet for any other address ends at the first node that sees it.
 """
 
@@ -15,35 +15,35 @@ from hack.waiting import wait_for
 _SWITCH = "switch"
 
 
-def wire_hub(state: State) -> None:
+def configure_hub(state: State) -> None:
     hub = Machine(state, HUB)
     # Without an address of its own, a bridge changes it whenever a node comes or goes.
     hub.ip("link", "add", _SWITCH, "address", Node(0).mac, "type", "bridge")
     _configure(hub, _SWITCH, HUB_ADDRESS, state.nodes)
 
 
-def plug_in(state: State, node: Node) -> None:
+def connect_node(state: State, node: Node) -> None:
     hub, machine = Machine(state, HUB), Machine(state, node.name)
     far_end = ("name", "eth0", "address", node.mac, "netns", str(machine.require_running()))
-    unplug(state, node)
+    disconnect_node(state, node)
     hub.ip("link", "add", node.name, "type", "veth", "peer", *far_end)
     hub.ip("link", "set", node.name, "master", _SWITCH, "up")
     _configure(machine, "eth0", node.address, [other for other in state.nodes if other != node])
 
 
-def unplug(state: State, node: Node) -> None:
+def disconnect_node(state: State, node: Node) -> None:
     Machine(state, HUB).ip("link", "delete", node.name, check=False)  # it may be gone already
 
 
-def wait_until_plugged_in() -> None:
-    """Inside a machine. Loopback comes up last, to say that the rest is in place."""
+def wait_until_connected() -> None:
+    """Inside a machine, wait for its network. Loopback is brought up last, as the signal."""
     flags = Path("/sys/class/net/lo/flags")
     wait_for(lambda: int(flags.read_text(), 16) & 1, "the network", interval=0.02)
 
 
 @contextmanager
 def partition(state: State, one: Node, other: Node) -> Iterator[None]:
-    """Drop what arrives, rather than refuse what leaves, so that senders hear nothing."""
+    """Drop packets between two nodes. They are dropped on arrival, so senders get no error."""
     with ExitStack() as heal:
         for here, there in ((one, other), (other, one)):
             machine = Machine(state, here.name)
@@ -55,7 +55,7 @@ def partition(state: State, one: Node, other: Node) -> Iterator[None]:
 
 @contextmanager
 def throttle(state: State, node: Node, megabits: int) -> Iterator[None]:
-    """Limit what the switch sends to a node."""
+    """Limit what the bridge sends to a node."""
     hub, port = Machine(state, HUB), ("dev", node.name, "root")
     bucket = ("rate", f"{megabits}mbit", "burst", "256kb", "latency", "200ms")
     hub.run("tc", "qdisc", "add", *port, "tbf", *bucket)

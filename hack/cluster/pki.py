@@ -1,4 +1,4 @@
-"""A local cluster's keys: one authority, the API server's certificate, and the token signer."""
+"""A local cluster's keys: one CA, the API server's certificate, and the token signer."""
 
 import ipaddress
 from datetime import datetime, timedelta, timezone
@@ -21,7 +21,7 @@ _API_NAMES = (
 
 
 def generate() -> dict[str, str]:
-    """PEM files by name. The authority's own key is dropped: it has nothing more to sign."""
+    """PEM files by name. The CA's own key is dropped: it has nothing more to sign."""
     authority_key, api_key, signer_key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(3))
     signs_certificates = x509.KeyUsage(
         digital_signature=True,

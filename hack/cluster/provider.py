@@ -1,4 +1,4 @@
-"""What it takes to have a cluster, for each of the three kinds."""
+"""Finds, starts and stops a cluster of each of the three kinds: local, kind and named."""
 
 import shutil
 from dataclasses import astuple, dataclass
@@ -20,7 +20,7 @@ class Provider(Protocol):
         """The cluster, if it is up."""
 
     def start(self) -> Cluster:
-        """Start whatever is not running, and give it today's images."""
+        """Start whatever is not running, and give it images of the current source."""
 
     def stop(self) -> None: ...
 
@@ -109,7 +109,7 @@ class Kind:
 
 @dataclass(frozen=True)
 class Named:
-    """Somebody's own cluster. What we install there stays there."""
+    """An existing cluster, named by its kubeconfig. What we install there stays there."""
 
     choice: Choice
 

@@ -1,4 +1,4 @@
-"""What a machine sees of the file system: the host's files, but none of its kernel's controls."""
+"""Sets up a machine's mounts: it sees the host's files, but cannot change its kernel settings."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -32,7 +32,7 @@ COVERED = (Path("/run"), Path("/var/lib"), Path("/var/log"))
 
 
 def build(home: Path, resolver: Path, own_cgroups: Sequence[Cgroup]) -> None:
-    """Call this as the first process of new namespaces."""
+    """Set up the mounts. Call this as the first process of new namespaces."""
     mount("none", "/", flags=MS_REC | MS_PRIVATE)  # first, so that no later step reaches the host
     mount("proc", "/proc", "proc")
     detach("/sys")

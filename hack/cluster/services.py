@@ -1,4 +1,4 @@
-"""The duties of a machine's first process: start its services, and reap whatever ends."""
+"""The work of a machine's first process: start its services, and reap the processes that end."""
 
 import os
 import subprocess

@@ -85,7 +85,7 @@ def test_a_host_without_cgroups_is_told_so():
 
 def test_on_v2_every_available_controller_is_handed_down(tmp_path):
     (tmp_path / "cgroup.controllers").write_text("cpu memory pids\n")
-    cgroups.hand_down(Cgroup(tmp_path))
+    cgroups.delegate_controllers(Cgroup(tmp_path))
     assert (tmp_path / "cgroup.subtree_control").read_text() == "+cpu +memory +pids"
 
 

@@ -58,7 +58,7 @@ def boot(tmp_path, run_python):
         cgroups.save(subtree, state.cgroups)
         for cgroup in subtree:
             cgroups.create(cgroup)
-            cgroups.hand_down(cgroup)
+            cgroups.delegate_controllers(cgroup)
         return run_python(BOOT.format(fault=fault), tmp_path)
 
     yield boot
