@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable
 
 from kubecollective_worker.agent.actor import HEARTBEAT_SECONDS
+from kubecollective_worker.contracts.heartbeat import Heartbeat
 from kubecollective_worker.contracts.protocol import DesiredPod, DesiredRole
 from kubecollective_worker.coordinator.actor_runtime import (
     ActorCallError,
@@ -22,6 +23,7 @@ from kubecollective_worker.host.critical_task import critical_task
 #: that was itself held up blames no pod.
 MISSED_HEARTBEATS = 8
 ABANDON_SECONDS = 60.0
+_MISSED_SECONDS = HEARTBEAT_SECONDS * 1.1
 _RETRY_SECONDS = 2.0
 
 _log = logging.getLogger(__name__)
@@ -80,33 +82,36 @@ class PodMonitor:
 
     async def _monitor_heartbeats(self, container: ContainerActors) -> None:
         """Return when the agent is dead, or the pod has a newer container."""
-        pending, missed = None, 0
-        while True:
-            pending = pending or asyncio.ensure_future(
-                container.agent.heartbeat(container.heartbeat.serial)
-            )
-            try:
-                heartbeat = await asyncio.wait_for(asyncio.shield(pending), HEARTBEAT_SECONDS * 1.1)
-            except asyncio.TimeoutError:
-                missed += 1
-                if missed >= MISSED_HEARTBEATS and container.health:
-                    self._set_health(container, PodHealth.UNREACHABLE)
-            except ActorUnavailable:
-                pending = None
-                self._set_health(container, PodHealth.LOST)
-                await asyncio.sleep(POLL_SECONDS)
-            except ActorCallError as error:
-                _log.info("The agent of pod %s ended: %s", self.pod.name, error)
-                return
-            else:
-                pending, missed = None, 0
-                container.record(heartbeat)
-                self._set_health(
-                    container, PodHealth.DRAINING if heartbeat.draining else PodHealth.HEALTHY
-                )
-                continue
-            if await self._runtime.node_of(self.pod.uid) != container.node:
-                return
+        missed = 0
+        pending: asyncio.Future[Heartbeat] | None = None
+        try:
+            while True:
+                after = container.heartbeat.serial
+                pending = pending or asyncio.ensure_future(container.agent.heartbeat(after))
+                try:
+                    heartbeat = await asyncio.wait_for(asyncio.shield(pending), _MISSED_SECONDS)
+                except asyncio.TimeoutError:
+                    missed += 1
+                    if missed >= MISSED_HEARTBEATS and container.health:
+                        self._set_health(container, PodHealth.UNREACHABLE)
+                except ActorUnavailable:
+                    pending = None
+                    self._set_health(container, PodHealth.LOST)
+                    await asyncio.sleep(POLL_SECONDS)
+                except ActorCallError as error:
+                    _log.info("The agent of pod %s ended: %s", self.pod.name, error)
+                    return
+                else:
+                    pending, missed = None, 0
+                    container.record(heartbeat)
+                    health = PodHealth.DRAINING if heartbeat.draining else PodHealth.HEALTHY
+                    self._set_health(container, health)
+                    continue
+                if await self._runtime.node_of(self.pod.uid) != container.node:
+                    return
+        finally:
+            if pending:
+                pending.cancel()  # Or asyncio logs its error, when the agent ends, as unhandled.
 
     def _set_health(self, container: ContainerActors, health: PodHealth) -> None:
         if container.health not in (health, PodHealth.DRAINING):

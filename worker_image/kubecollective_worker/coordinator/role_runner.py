@@ -75,7 +75,7 @@ class RoleRunner:
                 self.monitors.pop(uid).close()
                 self._health_changes.pop(uid, None)
                 self._record_unhealthy(monitor)
-        for uid in wanted.keys() - self.monitors.keys():
+        for uid in [uid for uid in wanted if uid not in self.monitors]:
             if not desired.stop and self._state.step not in state_machine.FINAL:
                 monitor = PodMonitor(
                     wanted[uid], role, desired.grace_seconds, self._runtime, self._on_heartbeat
@@ -198,8 +198,8 @@ class RoleRunner:
         monitors = self.monitors.values()
         if len(monitors) < self.spec.replicas or not all(monitor.healthy for monitor in monitors):
             return ""
-        visits = sorted((monitor.pod.uid, monitor.health_changes) for monitor in monitors)
-        return hashlib.sha256(repr(visits).encode()).hexdigest()
+        pods = sorted((monitor.pod.uid, monitor.health_changes) for monitor in monitors)
+        return hashlib.sha256(repr(pods).encode()).hexdigest()
 
     def _record_unhealthy(self, monitor: PodMonitor) -> None:
         health = monitor.container.health if monitor.container else None
