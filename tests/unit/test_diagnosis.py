@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from kubecollective_worker.backends.error_text import is_peer_error
@@ -94,6 +96,7 @@ def test_the_first_cause_is_named_at_once_with_its_pod_and_node(found, rank, rea
     assert (failure.role, failure.rank, failure.reason) == ("trainer", rank, reason)
     assert (failure.pod, failure.node) == (f"pod-{index}", f"node-{index}")
     assert words in failure.message
+    assert reason in diagnosis.COUNTS_AS_RESTART
     assert cause.counts_as_restart == (reason != "PodDeleted")
     assert cause.process_lost == (reason != "PodUnreachable")
     assert diagnosis.likeliest_cause(found) == cause
@@ -131,6 +134,11 @@ def test_an_error_of_the_users_code_counts_as_a_restart_and_one_of_the_infrastru
         diagnosis.likeliest_cause(evidence(error=StepError(3, reason, "no"))).counts_as_restart
         is counts
     )
+
+
+def test_the_troubleshooting_page_explains_every_reason():
+    page = (Path(__file__).parents[2] / "docs/troubleshooting.md").read_text()
+    assert [reason for reason in diagnosis.COUNTS_AS_RESTART if f"`{reason}`" not in page] == []
 
 
 def test_a_long_error_keeps_its_start_and_a_long_log_its_end():

@@ -1,0 +1,328 @@
+"""Scripted stand-ins for a pod's agent, its rank actors and a job's processes.
+
+They assert what the real ones rely on, such as that a rank leaves one epoch before it joins the
+next. A failed assertion fails the test.
+"""
+
+import asyncio
+import contextlib
+from dataclasses import dataclass, replace
+
+from kubecollective_worker.agent.actor import HEARTBEAT_SECONDS, ORPHANED_SECONDS
+from kubecollective_worker.contracts.calls import OutputChunk, RankOutcome, Reply
+from kubecollective_worker.contracts.errors import FormationError
+from kubecollective_worker.contracts.heartbeat import Heartbeat, RankExit, RankStack
+from kubecollective_worker.contracts.protocol import VerificationReport
+from kubecollective_worker.contracts.ranks import Address
+from kubecollective_worker.rank.reservation import PATIENCE_SECONDS
+from tests.unit.virtual_time import now
+
+IMPORT_SECONDS = 3.0
+PEER_ERROR = "Connection closed by peer"
+#: As the effect of a fault: the call blocks until it is interrupted, or its epoch is ended.
+BLOCK = "block"
+
+
+@dataclass
+class Fault:
+    """What happens the next few times that a rank gets a call, or its probe a request."""
+
+    method: str
+    role: str
+    rank: int
+    #: An exception to raise, BLOCK, or an async function of the process.
+    effect: object
+    times: float
+
+
+class FakeProcess:
+    def __init__(self, container):
+        self.container, self.runtime = container, container.runtime
+        self.pid = next(self.runtime.numbers)
+        self.alive = True
+        self.death = asyncio.get_running_loop().create_future()
+        #: Its place in the last epoch that it was part of.
+        self.info = None
+        #: The fields of its `RankExit`, once it has one.
+        self.exit = None
+        #: Since when it has waited in a collective that another rank has not entered.
+        self.stalled_since = None
+
+    def die(self, **how):
+        if self.alive:
+            self.alive, self.exit = False, {"time": now(), **how}
+            self.death.set_result(None)
+            self.runtime.notify()
+
+
+class FakeJob(FakeProcess):
+    """The process of one rank's command. It runs until a test or its agent ends it."""
+
+    def __init__(self, container, info, launch):
+        super().__init__(container)
+        self.info, self.launch = info, launch
+        self.runtime.processes.append(self)
+
+
+class FakeRank(FakeProcess):
+    concurrent = False
+
+    def __init__(self, container, role):
+        super().__init__(container)
+        self.role = role
+        self.imported = self.gpu_failed = self.gpu_busy = False
+        #: The last step that it has done in the epoch of `info`. None once it has left.
+        self.step = None
+        #: The names of the links that it was told it belongs to.
+        self.own_links = []
+        #: Its `RankInfo`, as a dict, in each link that it has joined.
+        self.links = {}
+        #: The name and epoch of the link that has reserved its GPU.
+        self.reserved_for = None
+        self.ended_epoch = self.interrupted_call = self.call = 0
+        self.ended_links = {}
+        self.output = b""
+        self.runtime.processes.append(self)
+
+    async def start(self):
+        if not self.imported:
+            await asyncio.sleep(IMPORT_SECONDS)
+            self.imported = True
+            self.runtime.notify()
+        return self.pid
+
+    async def open_store(self, info):
+        assert info.rank == 0
+        await self._form("open_store", info, after=[None], collective=False)
+        return Address(info.host, 20000 + info.epoch)
+
+    async def join(self, info, master, timeout):
+        assert master.port == 20000 + info.epoch
+        await self._form("join", info, after=[None, "open_store"])
+
+    async def verify(self, info, measure):
+        await self._form("verify", info, after=["join"])
+        # The last rank is the slowest.
+        seconds, bandwidth = 1 + info.rank, self.runtime.bus_bandwidth - info.rank
+        return VerificationReport(seconds, seconds / 1000, bandwidth, True) if measure else None
+
+    async def qualify(self, info, nodes, least):
+        await self._form("qualify", info, after=["verify"])
+        return self.runtime.bus_bandwidth, self.runtime.slow_node
+
+    async def enter(self, info, links):
+        await self._form("enter", info, after=["verify", "qualify"], collective=False)
+        self.own_links = links
+
+    async def execute(self, epoch, call, request, ended_links):
+        """The function that it runs returns the rank and the request's payload."""
+        if self.step is None or self.info.epoch != epoch:
+            return RankOutcome(None)
+        assert self.step == "enter" and call > self.call
+        self.call = call
+        self.runtime.notify()
+        if await self._fault("execute", self.info.rank) is BLOCK:
+            await self.runtime.until(
+                lambda: self.ended_epoch >= epoch or self.interrupted_call >= call
+            )
+            return RankOutcome(None)
+        return RankOutcome(Reply(b"%d:%s" % (self.info.rank, request.payload)))
+
+    async def leave(self, epoch):
+        if self.step and self.info.epoch <= epoch:
+            await self._fault("leave", self.info.rank)
+            self.step = None
+            if self.gpu_failed:
+                raise FormationError("DeviceFailed", "its GPU has failed")
+
+    async def answer_link_request(self, rank, request, *args):
+        effect = await self._fault(request, rank)
+        match request, args:
+            case "reserve_gpu", link:
+                self.reserved_for = link
+                self.runtime.notify()
+                return await self.runtime.until(lambda: not self.gpu_busy, PATIENCE_SECONDS)
+            case "release_gpu", (name, epoch):
+                self._release_gpu(name, epoch)
+            case "open_link", (info,):
+                return [20000 + info["epoch"], 30000 + info["epoch"]]
+            case "join_link", (info, master, _, _):
+                await self._join_link(info, master, blocked=effect is BLOCK)
+            case "end_link", (name, epoch):
+                self.ended_links[name] = max(epoch, self.ended_links.get(name, 0))
+                if name in self.links and self.links[name]["epoch"] <= epoch:
+                    del self.links[name]
+                self._release_gpu(name, epoch)
+                self.runtime.notify()
+            case _:
+                raise AssertionError(f"a probe knows no request {request}{args}")
+        return None
+
+    async def _join_link(self, info, master, blocked):
+        name, epoch = info["role"], info["epoch"]
+
+        def ended():
+            return self.ended_links.get(name, 0) >= epoch
+
+        assert master[1] == 20000 + epoch
+        assert info["backend"] != "nccl" or ended() or self.reserved_for == (name, epoch)
+        if blocked:
+            await self.runtime.until(ended)
+        if not await self._collective(("link", epoch), info["rank"], info["world_size"], ended):
+            raise FormationError("LinkFailed", PEER_ERROR)
+        self.links[name] = info
+        self._release_gpu(name, epoch)
+
+    def _release_gpu(self, name, epoch):
+        if self.reserved_for and self.reserved_for[0] == name and self.reserved_for[1] <= epoch:
+            self.reserved_for = None
+            self.runtime.notify()
+
+    async def _form(self, step, info, after, collective=True):
+        def ended():
+            return self.ended_epoch >= info.epoch
+
+        assert self.imported
+        if ended():
+            raise FormationError("RendezvousFailed", "Interrupted")
+        assert self.step in after, f"{step} after {self.step}"
+        assert self.step is None or self.info == info, "it has not left the epoch before"
+        if info.backend == "nccl":
+            assert self.info in (None, info), "a process that has used NCCL is used again"
+        self.info, self.step = info, step
+        if await self._fault(step, info.rank) is BLOCK:
+            await self.runtime.until(ended)
+        key = (step, info.epoch)
+        if collective and not await self._collective(key, info.rank, info.world_size, ended):
+            raise FormationError("RendezvousFailed", PEER_ERROR)
+
+    async def _collective(self, key, rank, size, ended):
+        """Wait for the other ranks. Returns whether all came, and none of them has died."""
+        entered = self.runtime.collectives.setdefault(key, {})
+        assert rank not in entered, f"two processes are rank {rank}"
+        entered[rank] = self
+        self.runtime.notify()
+
+        def broken():
+            return ended() or not all(peer.alive for peer in entered.values())
+
+        await self.runtime.until(lambda: len(entered) == size or broken())
+        return not broken()
+
+    async def _fault(self, method, rank):
+        for fault in self.runtime.faults:
+            if (fault.method, fault.role, fault.rank) == (method, self.role.name, rank):
+                if fault.times <= 0:
+                    continue
+                fault.times -= 1
+                if isinstance(fault.effect, Exception):
+                    raise fault.effect
+                return fault.effect if fault.effect is BLOCK else await fault.effect(self)
+        return None
+
+
+class FakeAgent(FakeProcess):
+    concurrent = True
+
+    def __init__(self, container, gpus):
+        super().__init__(container)
+        self.gpus = gpus
+        self._watched = {}
+        self._heartbeat = Heartbeat()
+        self._ended_epoch = 0
+        self._orphaned = None
+
+    def die(self, **how):
+        for job in self._of_type(FakeJob):
+            job.die()
+        super().die(**how)
+
+    async def heartbeat(self, after):
+        if self._orphaned:
+            self._orphaned.cancel()
+        self._orphaned = asyncio.get_running_loop().call_later(ORPHANED_SECONDS, self._stop_job)
+        await self.runtime.until(lambda: self._current().serial != after, HEARTBEAT_SECONDS)
+        stalls = [now() - p.stalled_since for p in self._watched.values() if p.stalled_since]
+        return replace(self._current(), stalled_seconds=max(stalls, default=0.0))
+
+    async def watch(self, epoch, pids):
+        if epoch > self._ended_epoch:
+            own = {actor.pid: actor for actor in (h.actor for h in self.container.handles)}
+            assert own.keys() >= set(pids.values()), "these processes are not in this container"
+            self._begin(epoch, {rank: own[pid] for rank, pid in pids.items()})
+
+    async def kill(self, pid):
+        for rank, process in list(self._watched.items()):
+            if process.pid == pid:
+                del self._watched[rank]
+                process.die()
+
+    async def end(self, epoch):
+        self._ended_epoch = max(self._ended_epoch, epoch)
+        for process in self._of_type(FakeRank):
+            process.ended_epoch = max(process.ended_epoch, epoch)
+        if self._heartbeat.epoch <= epoch:
+            self._stop_job()
+        self.runtime.notify()
+
+    async def interrupt(self, call):
+        for process in self._of_type(FakeRank):
+            process.interrupted_call = call
+        self.runtime.notify()
+
+    async def ask(self, rank, question, seconds):
+        process = self._watched.get(rank)
+        if process and process.alive:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    return await process.answer_link_request(rank, *question)
+        raise FormationError("LinkFailed", "it did not answer")
+
+    async def reserve_port(self, host):
+        return Address(host, next(self.runtime.numbers))
+
+    async def launch(self, rank_infos, launch):
+        self._stop_job()
+        epoch = rank_infos[0].epoch
+        if epoch > self._ended_epoch and not self.container.draining:
+            assert self.container.live_actors == [self], "a rank actor still holds GPU memory"
+            self._begin(epoch, {i.rank: FakeJob(self.container, i, launch) for i in rank_infos})
+        return self._current()
+
+    async def stacks(self):
+        return [
+            RankStack(
+                rank,
+                line=f"train.py:{rank}",
+                waiting_in={"0": tuple(range(p.info.world_size))} if p.stalled_since else {},
+            )
+            for rank, p in self._watched.items()
+        ]
+
+    async def printed(self, wanted):
+        return {
+            rank: OutputChunk(offset, process.output[offset:])
+            for rank, (call, offset) in wanted.items()
+            if (process := self._watched.get(rank)) and process.call == call
+        }
+
+    def _begin(self, epoch, processes):
+        self._watched = processes
+        for process in processes.values():
+            process.stalled_since = None
+        self._heartbeat = Heartbeat(self._heartbeat.serial + 1, epoch)
+        self.runtime.notify()
+
+    def _of_type(self, kind):
+        return [process for process in self._watched.values() if isinstance(process, kind)]
+
+    def _stop_job(self):
+        for job in self._of_type(FakeJob):
+            job.die(code=143, stopped_by_agent=True)
+
+    def _current(self):
+        exits = tuple(RankExit(n, p.pid, **p.exit) for n, p in self._watched.items() if p.exit)
+        current = replace(self._heartbeat, exits=exits, draining=self.container.draining)
+        if current != self._heartbeat:
+            self._heartbeat = replace(current, serial=current.serial + 1)
+        return self._heartbeat
