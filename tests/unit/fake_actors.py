@@ -39,7 +39,7 @@ class FakeProcess:
     def __init__(self, container):
         self.container, self.runtime = container, container.runtime
         self.pid = next(self.runtime.numbers)
-        self.alive = True
+        self.alive, self.frozen = True, False
         self.death = asyncio.get_running_loop().create_future()
         #: Its place in the last epoch that it was part of.
         self.info = None
@@ -53,6 +53,11 @@ class FakeProcess:
             self.alive, self.exit = False, {"time": now(), **how}
             self.death.set_result(None)
             self.runtime.notify()
+
+    def freeze(self):
+        """Stop it, as SIGSTOP does. It answers no call, and only its agent can kill it."""
+        self.frozen, self.exit = True, {"time": now(), "frozen": True}
+        self.runtime.notify()
 
 
 class FakeJob(FakeProcess):

@@ -93,6 +93,8 @@ class FakeHandle:
 
     async def _run(self, method, args, outcome):
         answer = None
+        if self.actor.frozen:
+            await asyncio.wait([self.actor.death])
         if self.actor.alive:
             work = asyncio.create_task(getattr(self.actor, method)(*args))
             await asyncio.wait([work, self.actor.death], return_when=asyncio.FIRST_COMPLETED)
@@ -173,7 +175,8 @@ class FakeRuntime:
         return FakeHandle(container, FakeRank(container, role))
 
     def kill(self, actor):
-        actor.actor.die()
+        if not actor.actor.frozen:
+            actor.actor.die()
 
     def share(self, value):
         self.shared.append(value)

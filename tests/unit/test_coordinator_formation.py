@@ -171,12 +171,12 @@ async def test_a_resize_replaces_every_process_and_is_no_failure(before, after):
 
 @on_virtual_time
 async def test_no_report_pairs_a_new_pod_with_the_ready_of_the_old_one():
-    group = await formed()
+    group = await formed(role("first"), role())
     group.replace_pod(1)
     placement = placement_digest(group.spec().pods)
     await group.until_formed_again()
-    roles = [report.roles[0] for report in group.history]
-    assert {r.epoch for r in roles if r.placement == placement and r.step is Step.READY} == {2}
+    roles = [report.roles[1] for report in group.history]
+    assert {r.epoch for r in roles if r.placement == placement and r.step is Step.READY} == {3}
 
 
 @on_virtual_time

@@ -1,6 +1,7 @@
 """The coordinator on fake actors: what it blames when a rank or a pod fails, and how it heals."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 
@@ -60,6 +61,33 @@ async def test_a_standby_that_has_died_is_no_failure_and_is_passed_over():
     old[0].die()
     assert await group.until_formed_again() > IMPORT_SECONDS
     assert (replaced(old, group), group.role().epoch) == ([0], 2)
+
+
+@on_virtual_time
+async def test_a_standby_that_does_not_answer_is_passed_over_after_a_timeout():
+    group = await formed()
+    group.standbys(0)[0].freeze()
+    group.ranks()[0].die()
+    seconds = await group.until_formed_again()
+    assert seconds == pytest.approx(LEAVE_SECONDS + IMPORT_SECONDS, abs=0.5)
+
+
+@on_virtual_time
+async def test_a_frozen_rank_is_killed_by_its_agent_and_replaced_without_a_wait():
+    group = await formed()
+    old = group.ranks()
+    old[1].freeze()
+    assert await group.until_formed_again() < 1
+    assert (group.failure(), old[1].alive) == (("RankStopped", 1, 1), False)
+
+
+@on_virtual_time
+async def test_a_heartbeat_that_a_later_one_has_overtaken_is_dropped():
+    group = await formed()
+    container = group.coordinator.role("worker").epoch.containers[0]
+    latest = container.heartbeat
+    container.record(replace(latest, serial=latest.serial - 1, epoch=0))
+    assert container.heartbeat == latest
 
 
 @on_virtual_time
@@ -201,6 +229,18 @@ async def test_a_hang_names_the_rank_that_did_not_enter_and_keeps_the_processes(
     assert await group.until_formed_again() == pytest.approx(30, abs=1.5)
     assert (group.failure(), group.ranks()) == (("Hang", 2, 1), old)
     assert group.report.last_failure.message.endswith("did not enter it: rank 2 at train.py:2")
+
+
+@pytest.mark.parametrize(
+    ("backend", "kind"), [("gloo", ResultKind.RAISED), ("nccl", ResultKind.REFORMED)]
+)
+@on_virtual_time
+async def test_a_call_that_hangs_is_told_that_its_state_is_lost_only_on_nccl(backend, kind):
+    group = await formed(role(backend=backend), hang_seconds=30)
+    group.inject("execute", 2, BLOCK)
+    group.hang(absent_rank=2)
+    result = await group.call()
+    assert (result.kind, result.rank) == (kind, 2)
 
 
 @on_virtual_time
