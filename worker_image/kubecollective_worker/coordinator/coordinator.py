@@ -20,9 +20,7 @@ from kubecollective_worker.contracts.protocol import (
     placement_digest,
 )
 from kubecollective_worker.coordinator import state_machine
-from kubecollective_worker.coordinator.actor_runtime import (
-    ActorRuntime,
-)
+from kubecollective_worker.coordinator.actor_runtime import ActorRuntime
 from kubecollective_worker.coordinator.link_runner import LinkRunner
 from kubecollective_worker.coordinator.role_runner import RoleRunner
 

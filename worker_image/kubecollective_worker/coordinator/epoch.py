@@ -20,10 +20,7 @@ from kubecollective_worker.contracts.protocol import (
 )
 from kubecollective_worker.contracts.ranks import Address, RankInfo
 from kubecollective_worker.coordinator import diagnosis
-from kubecollective_worker.coordinator.actor_runtime import (
-    ActorCallError,
-    RankHandle,
-)
+from kubecollective_worker.coordinator.actor_runtime import ActorCallError, RankHandle
 from kubecollective_worker.coordinator.container_actors import ContainerActors
 from kubecollective_worker.coordinator.diagnosis import PodHealth, StepError
 from kubecollective_worker.fabric.findings import SlowNode

@@ -17,9 +17,7 @@ from kubecollective_worker import backends
 from kubecollective_worker.contracts.protocol import MAX_MESSAGE, Desired, DesiredLink, Step
 from kubecollective_worker.contracts.ranks import Address, RankInfo
 from kubecollective_worker.coordinator import state_machine
-from kubecollective_worker.coordinator.actor_runtime import (
-    AgentHandle,
-)
+from kubecollective_worker.coordinator.actor_runtime import AgentHandle
 from kubecollective_worker.coordinator.epoch import StepFailed, gather_by_rank
 from kubecollective_worker.coordinator.role_runner import RoleRunner
 from kubecollective_worker.coordinator.state_machine import LinkBroken, LinkFormed
