@@ -60,7 +60,7 @@ def test_a_group_below_its_least_bandwidth_names_the_node_and_waits_for_a_reset(
     assert group.wait_ready().verification.bus_bandwidth >= 80e6
 
 
-def test_no_node_is_accused_in_ten_healthy_runs(group):
+def test_no_node_is_called_slow_in_ten_healthy_runs(group):
     runs = [check(group) for _ in range(10)]
     assert [run["slowNode"] for run in runs] == [None] * 10
     assert [step["bytes"] for step in runs[0]["sweep"]] == [4, 8, 64, 512, 4096]

@@ -267,16 +267,16 @@ def test_what_ranks_print_reaches_the_caller_while_they_run(actors, tmp_path, ca
         Plain().hold(tmp_path / "go")
         print("last", ctx.rank, file=sys.stderr)
 
-    def heard(word):
+    def printed(word):
         lines.extend(capsys.readouterr().out.splitlines())
         return [lines.count(f"[rank {n}] {word} {n}") for n in range(3)] == [1, 1, 1]
 
     lines = []
     call = kc.create_collective_group(actors, "gloo").submit(talks)
-    wait_for(lambda: heard("first"), "the first lines", 20)
+    wait_for(lambda: printed("first"), "the first lines", 20)
     (tmp_path / "go").touch()
     call.result(20)
-    assert heard("last") and heard("first")
+    assert printed("last") and printed("first")
 
 
 def test_an_actor_keeps_its_own_module_and_runs_the_callers_edit(actors, modules):
@@ -366,7 +366,7 @@ print(group.name, group.run(lambda ctx: kc.all_reduce(ctx.rank)))
     assert group.run(total) == [6, 6, 6]
 
 
-def set_in_keeper(name, value):
+def set_in_registry(name, value):
     ray.get(registry.find().__ray_call__.remote(lambda _: setattr(registry, name, value)))
 
 
@@ -375,22 +375,22 @@ def test_the_call_of_a_killed_caller_is_withdrawn(actors, tmp_path):
     caller = ray.remote(lambda: group.run(last_rank_never_comes, begun)).remote()
     wait_for(begun.exists, "the call to begin", 30)
     ray.cancel(caller, force=True, recursive=False)
-    set_in_keeper("_SILENT_SECONDS", 0)
+    set_in_registry("_SILENT_SECONDS", 0)
     try:
         ray.get(actors[0].thread.remote(), timeout=20)
     finally:
-        set_in_keeper("_SILENT_SECONDS", registry._SILENT_SECONDS)
+        set_in_registry("_SILENT_SECONDS", registry._SILENT_SECONDS)
     assert group.run(total, timeout=30) == [6, 6, 6]
 
 
-def test_the_keeper_ends_after_its_last_group(actors):
+def test_the_registry_ends_after_its_last_group(actors):
     group = kc.create_collective_group(actors, "gloo")
-    set_in_keeper("_IDLE_SECONDS", 1.5)
+    set_in_registry("_IDLE_SECONDS", 1.5)
     kc.destroy_collective_group(group)
-    wait_for(lambda: registry.find() is None, "the keeper to end", 20)
+    wait_for(lambda: registry.find() is None, "the registry to end", 20)
 
 
-def test_actors_leave_their_groups_when_the_keeper_dies(actors):
+def test_actors_leave_their_groups_when_the_registry_dies(actors):
     group = kc.create_collective_group(actors, "gloo")
     ray.kill(registry.find())
     wait_for(lambda: inside(actors, traces) == [0, 0, 0], "the actors to leave", 20)

@@ -47,7 +47,7 @@ def both_ranks(side, rank):
         dist.barrier(group=group)
 
     def is_freed(communicator, group):
-        """Rank 0 waits for a peer that never comes, until its own process severs it."""
+        """Rank 0 waits for a peer that never comes, until its own process aborts it."""
         step = f"freed{next(epochs)}"
         if rank == 0:
             entered = threading.Event()

@@ -1,4 +1,4 @@
-"""The rehearsal's GPUs. Tensors stay on the CPU; only a GPU's queue and its failure are played."""
+"""The rehearsal's fake GPUs. Tensors stay on the CPU; only the queue and failure are simulated."""
 
 import mmap
 import os

@@ -1,4 +1,4 @@
-"""Stands in for torch's `nccl2` where there is no GPU. It has NCCL's habits, and Gloo's bytes.
+"""A fake of torch's `nccl2` for a host with no GPU. It behaves as NCCL, and sends through Gloo.
 
 - A collective returns at once. A small send, or a broadcast's root, even ends without its peers.
 - It fails late, in a watchdog, which ends the process unless TORCH_NCCL_ASYNC_ERROR_HANDLING is 2.
@@ -53,7 +53,7 @@ class Work(dist.Work):
             self._data.set_result(self.outputs)
 
     def is_completed(self):
-        """The recorder hears of an end only when somebody asks, as the watchdog does."""
+        """The flight recorder learns of the end only when somebody asks, as the watchdog does."""
         if self.succeeded and self._recorded.acquire(blocking=False):
             self._result.set_result(0)
         return self._data.done()
@@ -247,7 +247,7 @@ class ProcessGroupNCCL(Backend):
 
 
 def die_if_told(rank):
-    """A test scripts this fault with a file in the run folder."""
+    """A test injects this fault with a file in the run folder."""
     order = Path(os.environ.get("KUBECOLLECTIVE_RUN_DIR", ""), f"die-as-rank-{rank}")
     if order.exists():
         order.unlink()
