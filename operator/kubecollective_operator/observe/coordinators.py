@@ -34,6 +34,7 @@ from kubecollective_worker.contracts.protocol import (
 MAX_REPORT_BYTES = 512 << 10
 _CONNECT_SECONDS = 3
 _RESPONSE_SECONDS = 10
+#: The limit on a report's numbers. It is large enough for a Unix time.
 _MAX_NUMBER = 2.0**33
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 4, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 4}
 _ERRORS = (aiohttp.ClientError, OSError, asyncio.TimeoutError, ValueError)

@@ -100,7 +100,8 @@ def mark_not_ready(
     if failing and conditions.is_true(status, conditions.PROVISIONED):
         provisioned = max(start, conditions.last_transition(status, conditions.PROVISIONED))
         deadline = min(deadline, provisioned + timeouts.rendezvous_seconds)
-    stalled = observed.now >= deadline or cause.reason == SLOW_FABRIC  # That is not retried.
+    # A formation that was too slow is not retried, so there is nothing to wait for.
+    stalled = observed.now >= deadline or cause.reason == SLOW_FABRIC
     status = conditions.not_ready(status, cause, observed.now, stalled)
     was_ready = status.phase in ("Ready", "Recovering")
     return conditions.update(status, phase="Recovering" if was_ready else phase)
@@ -111,8 +112,5 @@ def poll_interval(observed: Observation, status: GroupStatus) -> float:
 
     It is polled because no event signals a deadline, a dead node or a rejected creation.
     """
-    return (
-        _FAST_POLL_SECONDS
-        if observed.now - conditions.last_transition(status, conditions.READY) < 120
-        else _SLOW_POLL_SECONDS
-    )
+    unready_seconds = observed.now - conditions.last_transition(status, conditions.READY)
+    return _FAST_POLL_SECONDS if unready_seconds < 120 else _SLOW_POLL_SECONDS

@@ -74,15 +74,10 @@ def lost_head(observed: Observation, status: GroupStatus) -> HeadFailure | None:
     if observed.on_dead_node(head):
         return _head_failure(observed, head, "NodeLost", "its node is not ready")
     connection = observed.connection
-    if (
-        recorded
-        and recorded.pod
-        and connection.error
-        and observed.now - connection.error_since > UNREACHABLE_HEAD_SECONDS
-    ):
-        return _head_failure(
-            observed, head, "HeadLost", f"the coordinator does not answer: {connection.error}"
-        )
+    timed_out = observed.now - connection.error_since > UNREACHABLE_HEAD_SECONDS
+    if recorded and recorded.pod and connection.error and timed_out:
+        what = f"the coordinator does not answer: {connection.error}"
+        return _head_failure(observed, head, "HeadLost", what)
     return None
 
 
@@ -118,7 +113,7 @@ def mark_failed(observed: Observation, status: GroupStatus) -> GroupStatus:
     if failure.exit_code in recovery.fail_on_exit_codes:
         cause = Cause("FatalExitCode", f"{failure.message}, which is in failOnExitCodes.")
     else:
-        used_up = f"The {recovery.max_restarts} restarts of recovery.maxRestarts are used up"
+        used_up = f"No restart is left: recovery.maxRestarts is {recovery.max_restarts}"
         cause = Cause("RestartsExhausted", f"{used_up}. {failure.reason}: {failure.message}")
     status = conditions.not_ready(status, cause, observed.now, stalled=True)
     if observed.group.spec.is_job:

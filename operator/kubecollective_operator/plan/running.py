@@ -89,16 +89,8 @@ def _assign_ranks(
         and not pod.terminating
         and not observed.on_dead_node(pod)
     }
-    keys = observed.group.spec.topology_keys
     candidates = [
-        ranks.Candidate(
-            name,
-            (
-                *(observed.nodes.get(pod.node, ObservedNode()).labels.get(k, "") for k in keys),
-                pod.node,
-            ),
-        )
-        for name, pod in pods.items()
+        ranks.Candidate(name, _location(observed, pod.node)) for name, pod in pods.items()
     ]
     previous = {
         pod.name: pod.first_rank // role.ranks
@@ -110,6 +102,11 @@ def _assign_ranks(
         protocol.DesiredPod(name, pods[name].uid, pods[name].node, index * role.ranks)
         for name, index in ranks.assign(candidates, role.replicas, previous).items()
     )
+
+
+def _location(observed: Observation, node: str) -> tuple[str, ...]:
+    labels = observed.nodes.get(node, ObservedNode()).labels
+    return (*(labels.get(key, "") for key in observed.group.spec.topology_keys), node)
 
 
 def _surplus_pods(
@@ -127,8 +124,5 @@ def _needs_disruption_budget(observed: Observation, status: GroupStatus) -> bool
     A warm or a stalled group must not block a drain.
     """
     started = status.phase in ("Ready", "Recovering")
-    return (
-        observed.group.spec.is_job
-        and started
-        and not conditions.is_true(status, conditions.STALLED)
-    )
+    stalled = conditions.is_true(status, conditions.STALLED)
+    return observed.group.spec.is_job and started and not stalled

@@ -7,7 +7,7 @@ from dataclasses import replace
 from kubecollective.api import WAKE_ANNOTATION, GroupStatus
 from kubecollective_operator.model.observation import Cause, Observation
 from kubecollective_operator.plan import conditions, lifecycle, teardown
-from kubecollective_operator.plan.actions import Plan, SetDisruptionBudget
+from kubecollective_operator.plan.actions import Plan
 
 _REQUESTED = Cause("Requested", "spec.suspend is true.")
 _IDLE = Cause("Idle", "No call came for idleSuspendSeconds. The next client brings the group back.")
@@ -41,11 +41,8 @@ def suspend(observed: Observation, status: GroupStatus, why: Cause) -> Plan:
 
 
 def is_queued(observed: Observation) -> bool:
-    return (
-        observed.cluster is not None
-        and observed.cluster.suspended
-        and lifecycle.owns_cluster(observed)
-    )
+    cluster = observed.cluster
+    return cluster is not None and cluster.suspended and lifecycle.owns_cluster(observed)
 
 
 def wait_in_queue(observed: Observation, status: GroupStatus) -> Plan:
@@ -59,9 +56,7 @@ def wait_in_queue(observed: Observation, status: GroupStatus) -> Plan:
     status = conditions.update(
         status, phase="Pending", ray_cluster=observed.cluster.name, workers=[]
     )
-    actions = (
-        (SetDisruptionBudget(observed.cluster, False),) if observed.has_disruption_budget else ()
-    )
+    actions = teardown.remove_disruption_budget(observed)
     return Plan(status, actions, _QUEUE_POLL_SECONDS if observed.queue_message else 2.0)
 
 

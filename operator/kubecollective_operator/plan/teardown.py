@@ -24,6 +24,7 @@ from kubecollective_operator.plan.actions import (
 )
 from kubecollective_worker.contracts.protocol import Step
 
+_DELETED = Cause("Deleted", "The group is being deleted.")
 _DESTROYING = Cause("DestroyingCommunicators", "Destroying the communicators and ending the ranks.")
 _REMOVING = Cause("RemovingCluster", "Removing the RayCluster.")
 _WAITING = Cause("StoppingPods", "Waiting for the pods to stop.")
@@ -35,9 +36,7 @@ _POLL_SECONDS = 1.0
 
 def for_deletion(observed: Observation, status: GroupStatus) -> Plan:
     """Tear down a deleted group, and then remove its finalizer."""
-    status = conditions.not_ready(
-        status, Cause("Deleted", "The group is being deleted."), observed.now
-    )
+    status = conditions.not_ready(status, _DELETED, observed.now)
     plan = tear_down(observed, conditions.update(status, phase="Terminating"))
     return plan if lifecycle.has_children(observed) else replace(plan, actions=(RemoveFinalizer(),))
 
@@ -47,7 +46,7 @@ def for_replacement(observed: Observation, status: GroupStatus) -> Plan:
     if status.spec_hash != names.spec_hash(observed.group.spec):
         cause = Cause("SpecChanged", "The spec changed, so the group is being replaced whole.")
         status = conditions.without(status, conditions.SUCCEEDED, conditions.SUSPENDED)
-        # Clear the hash, so the group starts anew even if the spec is changed back meanwhile.
+        # Clear the hash, so the group is restarted even if the spec is changed back meanwhile.
         status = conditions.update(status, phase="Provisioning", spec_hash=None)
         status = conditions.not_ready(status, cause, observed.now)
     elif status.phase in ("Initializing", "Ready", "Terminating"):
@@ -61,12 +60,13 @@ def after_finishing(observed: Observation, status: GroupStatus) -> Plan:
     release = seconds(status.completion_time) + observed.group.spec.release_after_finished_seconds
     if observed.now >= release or status.condition(conditions.TORN_DOWN):
         return tear_down(observed, status)
-    actions = (
-        (SetDisruptionBudget(observed.cluster, False),)
-        if observed.cluster and observed.has_disruption_budget
-        else ()
-    )
-    return Plan(status, actions, requeue_after=release - observed.now)
+    return Plan(status, remove_disruption_budget(observed), requeue_after=release - observed.now)
+
+
+def remove_disruption_budget(observed: Observation) -> tuple[Action, ...]:
+    if observed.cluster and observed.has_disruption_budget:
+        return (SetDisruptionBudget(observed.cluster, present=False),)
+    return ()
 
 
 def tear_down(observed: Observation, status: GroupStatus) -> Plan:
@@ -76,30 +76,19 @@ def tear_down(observed: Observation, status: GroupStatus) -> Plan:
         status = conditions.reset_steps(lifecycle.without_coordinator(status), _DONE, observed.now)
         return Plan(conditions.put(status, conditions.TORN_DOWN, True, _DONE, observed.now))
 
-    began = (
-        conditions.last_transition(status, conditions.TORN_DOWN)
-        if conditions.tearing_down(status)
-        else 0
-    )
+    in_progress = conditions.tearing_down(status)
+    began = conditions.last_transition(status, conditions.TORN_DOWN) if in_progress else 0
     deleted = seconds(observed.group.metadata.deletion_timestamp)
     elapsed = observed.now - min(moment for moment in (began, deleted, observed.now) if moment)
     allowed = observed.group.spec.timeouts.teardown_seconds - _MARGIN_SECONDS
     cluster = observed.cluster if lifecycle.owns_cluster(observed) else None
 
     actions: list[Action] = []
-    if (
-        cluster
-        and not cluster.deleting
-        and elapsed < allowed * 2 / 3
-        and _has_ranks(observed, status)
-    ):
+    ranks_have_time = elapsed < allowed * 2 / 3
+    if cluster and not cluster.deleting and ranks_have_time and _has_ranks(observed, status):
         step = _DESTROYING
-        stop = desired_state.for_stopping(observed)
-        if (
-            stop
-            and observed.connection.report
-            and observed.connection.report.applied != stop.digest
-        ):
+        stop, report = desired_state.for_stopping(observed), observed.connection.report
+        if stop and report and report.applied != stop.digest:
             actions.append(SendDesiredState(stop))
     else:
         status = _release_unused_epochs(observed, status)
@@ -116,18 +105,14 @@ def tear_down(observed: Observation, status: GroupStatus) -> Plan:
 
 
 def _will_not_stop(observed: Observation, pod: ObservedPod) -> bool:
-    """Whether waiting is useless: its node is dead, or KubeRay's init container, which ignores
-    SIGTERM, is running."""
+    """Whether its node is dead, or it runs KubeRay's init container, which ignores SIGTERM."""
     return observed.on_dead_node(pod) or pod.container("wait-gcs-ready").running
 
 
 def _has_ranks(observed: Observation, status: GroupStatus) -> bool:
     """Whether a reachable coordinator may still have running ranks."""
-    if (
-        not observed.head
-        or observed.connection.error
-        or not (status.coordinator and status.coordinator.pod)
-    ):
+    recorded = status.coordinator
+    if not observed.head or observed.connection.error or not (recorded and recorded.pod):
         return False
     report = observed.connection.report
     return report is None or any(role.step is not Step.STOPPED for role in report.roles)

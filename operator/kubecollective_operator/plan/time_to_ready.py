@@ -34,10 +34,8 @@ def ready_transition(
     previous = before.condition(conditions.READY)
     if previous is None or not conditions.is_true(after, conditions.READY):
         return None
-    failure, unready_since = (
-        after.last_failure,
-        conditions.last_transition(before, conditions.READY),
-    )
+    unready_since = conditions.last_transition(before, conditions.READY)
+    failure = after.last_failure
     failure_time = seconds(failure.time) if failure else 0.0
     if previous.status == "True":  # A quick recovery can happen between two reconciles.
         previous_failure_time = seconds(before.last_failure.time) if before.last_failure else 0.0

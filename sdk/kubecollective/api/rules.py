@@ -85,7 +85,7 @@ def _label_rules(path: str) -> list[Rule]:
 
 def _pod_rules(path: str, containers: list[str]) -> list[Rule]:
     """Return the rules for a role or the head, given the containers that the operator starts."""
-    ours = " or ".join(containers)
+    listed = " or ".join(containers)
     return [
         *_label_rules(f"{path}.nodeSelector"),
         *_label_rules(f"{path}.template.metadata.labels"),
@@ -104,7 +104,7 @@ def _pod_rules(path: str, containers: list[str]) -> list[Rule]:
         ),
         Rule(
             f"{path}.template.spec.containers.*",
-            f"the operator starts the container named {ours}: remove its command and args, "
+            f"the operator starts the container named {listed}: remove its command and args, "
             "and give your program as the role's command",
             f"!(self.name in {containers}) || !(has(self.command) || has(self.args))",
             lambda c: (
@@ -114,7 +114,7 @@ def _pod_rules(path: str, containers: list[str]) -> list[Rule]:
         ),
         Rule(
             f"{path}.template.spec.containers.*",
-            f"name this container {ours} to change the operator's, or give it an image to add "
+            f"name this container {listed} to change the operator's, or give it an image to add "
             "a sidecar",
             f"self.name in {containers} || has(self.image)",
             lambda c: c.get("name") in containers or c.get("image") is not None,

@@ -4,9 +4,9 @@ To add a command, add a function here that parses its options, and put its work 
 package, as `stacks` does. Document it in `docs/plugin.md`.
 
 - To ask the coordinator, use `CoordinatorClient.request`, and add a route in the runtime's
-  `coordinator/`, with its path in `contracts/websocket.py`.
-- To run code on the ranks, add a function in the runtime's `rank/builtin_calls/`, as `check` and
-  `run` do.
+  `coordinator/server.py`, with its path in `contracts/websocket.py`.
+- To run code on the ranks, add a built-in call, as `check` and `run` do: its name in the runtime's
+  `contracts/builtin_calls.py`, and its function in `rank/builtin_calls/`.
 """
 
 import json
@@ -328,9 +328,11 @@ def _print_json(value: Any) -> None:
 
 def normalize_short_options(arguments: list[str]) -> list[str]:
     """Rewrite `-n=a` as `-na`. kubectl reads the value as "a", and Typer would read "=a"."""
-    ours = arguments.index("--") if "--" in arguments else len(arguments)
-    joined = [re.sub(r"^(-[a-z])=(?=.)", r"\1", argument) for argument in arguments[:ours]]
-    return joined + arguments[ours:]
+    end_of_options = arguments.index("--") if "--" in arguments else len(arguments)
+    joined = [
+        re.sub(r"^(-[a-z])=(?=.)", r"\1", argument) for argument in arguments[:end_of_options]
+    ]
+    return joined + arguments[end_of_options:]
 
 
 def main() -> None:
