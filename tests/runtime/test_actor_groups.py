@@ -131,8 +131,8 @@ def test_ranks_follow_the_list_and_actors_can_be_used_again(actors):
     for order in (actors, actors[::-1]):
         group = kc.create_collective_group(order, "GLOO")
         names.add(group.name)
-        rank_infos = group.run(lambda ctx: (ctx.rank, dist.get_rank(), ctx.local_rank, os.getpid()))
-        assert rank_infos == [(n, n, n, pid) for n, pid in enumerate(inside(order, os.getpid))]
+        ranks = group.run(lambda ctx: (ctx.rank, dist.get_rank(), ctx.local_rank, os.getpid()))
+        assert ranks == [(n, n, n, pid) for n, pid in enumerate(inside(order, os.getpid))]
         assert (group.actors, group.backend) == (order, "gloo")
         assert [group.get_rank(actor) for actor in order] == [0, 1, 2]
         assert ray.get([actor.total.remote(2) for actor in order]) == [6, 6, 6]
@@ -229,6 +229,16 @@ def test_an_exception_names_its_rank_and_pairs_with_no_later_call(group):
     assert "in fails" in caught.value.traceback
     assert isinstance(caught.value.__cause__, KeyError)
     assert group.run(lambda ctx: (total(ctx), ctx.state["kept"])) == [(6, 0), (6, 1), (6, 2)]
+
+
+def test_an_unfinished_collective_is_refused_and_pairs_with_no_later_call(group):
+    def only_rank_zero(ctx):
+        if ctx.rank == 0:
+            ctx.state["stray"] = dist.all_reduce(torch.tensor([1000]), async_op=True)
+
+    with pytest.raises(kc.RankError, match="ranks 1-2 returned without a collective"):
+        group.run(only_rank_zero, timeout=30)
+    assert group.run(total, timeout=30) == [6, 6, 6]
 
 
 def test_a_timeout_ends_a_sleep_and_a_loop_without_a_new_formation(actors):

@@ -10,14 +10,14 @@ import pytest
 from kubecollective_worker.contracts.ranks import RankInfo
 from kubecollective_worker.rank import links, reservation
 
-SEAT = RankInfo("weights", "nccl", 1, 0, 2, 0, 1, 0, 1, "127.0.0.1")
+INFO = RankInfo("weights", "nccl", 1, 0, 2, 0, 1, 0, 1, "127.0.0.1")
 
 
 class Scripted:
     """A communicator that stops in one of its methods until the test lets it go on."""
 
     backend = types.SimpleNamespace(returns_early=True)
-    info, group = SEAT, None
+    info, group = INFO, None
 
     def __init__(self, stops_in):
         self.calls, self.stops_in = [], stops_in
@@ -41,9 +41,9 @@ def forming(monkeypatch):
             communicator = Scripted(stops_in)
             monkeypatch.setattr(links, "Communicator", lambda *args, **kwargs: communicator)
             gpu = reservation.Reservation(lambda: None)
-            steps = links.Links(gpu).answers()
+            steps = links.RankLinks(gpu).handlers()
             assert steps["reserve_gpu"]("weights", 1) == {"result": True}
-            fields = dataclasses.asdict(SEAT)
+            fields = dataclasses.asdict(INFO)
             return types.SimpleNamespace(
                 communicator=communicator,
                 join=pool.submit(steps["join_link"], fields, ["127.0.0.1", 1, 2], 0, 5),

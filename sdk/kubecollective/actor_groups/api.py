@@ -17,7 +17,7 @@ from kubecollective.errors import GroupUnavailable
 from kubecollective_worker import backends
 from kubecollective_worker.contracts.calls import CallResult
 from kubecollective_worker.plain_ray import registry as registries
-from kubecollective_worker.plain_ray.messages import Record
+from kubecollective_worker.plain_ray.messages import GroupRecord
 
 #: The names of the groups that this process has made and not destroyed, by uid.
 _made: dict[str, str] = {}
@@ -36,14 +36,14 @@ def create_collective_group(
     if not 0 < timeout < math.inf:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
     uid = str(uuid.uuid4())
-    record = Record(uid, name or uid, _backend(backend), _handles(actors))
+    record = GroupRecord(uid, name or uid, _backend(backend), _handles(actors))
     if not record.actors:
         raise ValueError("a group needs at least one actor")
     for rank, actor in enumerate(record.actors):
         if (first := record.actors.index(actor)) != rank:
             raise ValueError(f"all actors must be unique, but actors[{rank}] is actors[{first}]")
     refuse_to_wait_for_self(record.actors)
-    for _ in range(3):  # An idle keeper may be ending just now.
+    for _ in range(3):  # An idle registry may be ending just now.
         registry = registries.find_or_start()
         try:
             error = ray.get(registry.create.remote(record, timeout))
@@ -57,7 +57,7 @@ def create_collective_group(
             raise packing.error_for(error) if isinstance(error, CallResult) else error
         _made[uid] = record.name
         return ActorGroup(registry, record)
-    raise GroupUnavailable(f"the actor that keeps the groups does not start: {cause}") from cause
+    raise GroupUnavailable(f"the groups' registry actor does not start: {cause}") from cause
 
 
 def get_collective_groups(actors: Iterable[Any], backend: str | None = None) -> list[ActorGroup]:
@@ -65,7 +65,7 @@ def get_collective_groups(actors: Iterable[Any], backend: str | None = None) -> 
     wanted = set(_handles(actors or ()))
     names = backends.NAMES if backend is None else (_backend(backend),)
     registry = registries.find()
-    records: list[Record] = []
+    records: list[GroupRecord] = []
     with contextlib.suppress(RayActorError):
         records = ray.get(registry.records.remote()) if registry else []
     return [

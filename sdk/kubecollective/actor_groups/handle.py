@@ -1,4 +1,4 @@
-"""The handle of a group of actors: the client's calls, carried by Ray."""
+"""The handle of a group of actors. It has the client's calls, and sends them through Ray."""
 
 from __future__ import annotations
 
@@ -16,16 +16,16 @@ from kubecollective.client.calling import AllRanks
 from kubecollective.client.output import print_line
 from kubecollective.errors import CallRefused
 from kubecollective_worker.contracts.calls import Call, CallResult, ResultKind
-from kubecollective_worker.plain_ray.messages import Record
+from kubecollective_worker.plain_ray.messages import GroupRecord
 
 _OUTPUT_SECONDS = 0.1
 
 
 class ActorGroup(AllRanks):
-    """Any thread may use it, and it can be passed to tasks and actors."""
+    """A group of the user's actors. Any thread may use it, and tasks and actors can be given it."""
 
-    def __init__(self, registry: Any, record: Record) -> None:
-        queue = CallQueue(_Transport(registry, record), None, print_line)
+    def __init__(self, registry: Any, record: GroupRecord) -> None:
+        queue = CallQueue(_RegistryTransport(registry, record), None, print_line)
         super().__init__(lambda: queue)
         self._registry, self._record = registry, record
 
@@ -60,7 +60,7 @@ class ActorGroup(AllRanks):
 
 
 def refuse_to_wait_for_self(actors: Iterable[Any]) -> None:
-    """A serial actor that waits for its own group holds the thread that the group needs."""
+    """Raise if a serial actor would wait for its own group, which needs the waiting thread."""
     if threading.current_thread() is threading.main_thread():
         context = ray.get_runtime_context()
         in_actor = context.worker.mode == ray.WORKER_MODE and context.get_actor_id()
@@ -70,10 +70,10 @@ def refuse_to_wait_for_self(actors: Iterable[Any]) -> None:
             )
 
 
-class _Transport:
-    """Implements `client.lane.Transport`."""
+class _RegistryTransport:
+    """Implements `client.call_queue.Transport`."""
 
-    def __init__(self, registry: Any, record: Record) -> None:
+    def __init__(self, registry: Any, record: GroupRecord) -> None:
         self._registry, self._record = registry, record
 
     def exchange(self, call: Call, pending: PendingCall) -> CallResult:
@@ -84,17 +84,18 @@ class _Transport:
         try:
             while not pending.cancelled:
                 try:
-                    verdict, output = ray.get(answer, timeout=_OUTPUT_SECONDS)
+                    result, output = ray.get(answer, timeout=_OUTPUT_SECONDS)
                 except GetTimeoutError:
-                    _pass_on(ray.get(self._registry.output.remote(key)), pending)
+                    _forward_output(ray.get(self._registry.output.remote(key)), pending)
                     continue
-                _pass_on(output, pending)
-                return verdict or CallResult(
+                _forward_output(output, pending)
+                return result or CallResult(
                     ResultKind.UNAVAILABLE, f"group {name} has been destroyed"
                 )
         except RayActorError:
             return CallResult(
-                ResultKind.UNAVAILABLE, f"group {name} is gone, with the actor that kept it"
+                ResultKind.UNAVAILABLE,
+                f"group {name} is gone, because its registry actor has ended",
             )
         except BaseException:
             ray.cancel(answer, recursive=False)
@@ -106,6 +107,6 @@ class _Transport:
         """Ray holds the connection."""
 
 
-def _pass_on(output: Iterable[tuple[int, bytes]], pending: PendingCall) -> None:
+def _forward_output(output: Iterable[tuple[int, bytes]], pending: PendingCall) -> None:
     for rank, data in output:
         pending.lines.add(rank, data)

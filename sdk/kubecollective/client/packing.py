@@ -1,4 +1,4 @@
-"""From a function and its arguments to a `Call`, and from a `CallResult` to results or an error."""
+"""Turns a function and its arguments into a `Call`, and a `CallResult` into values or an error."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ def pack(
     rank: int | None,
     timeout: float | None,
 ) -> Call:
-    """`target` is a function, or the name of one of the actor's methods."""
+    """Pickle a call, with the caller's modules that it needs.
+
+    `target` is a function, or the name of one of the actor's methods.
+    """
     if timeout is not None and not 0 < timeout < math.inf:
         raise ValueError(f"timeout must be a positive number of seconds or None, not {timeout!r}")
     modules: set[str] = set()
@@ -54,33 +57,33 @@ def pack_builtin(name: BuiltinCall, *args: Any, timeout: float | None) -> Call:
     return Call(payload, timeout=timeout, python="", builtin=name.value)
 
 
-def unpack(call: Call, verdict: CallResult) -> Any:
+def unpack(call: Call, result: CallResult) -> Any:
     """A list with each rank's result, or for a call to one rank, its result."""
-    if verdict.kind is not ResultKind.DONE:
-        raise error_for(verdict, call.timeout)
+    if result.kind is not ResultKind.DONE:
+        raise error_for(result, call.timeout)
     try:
-        results = [pickler.loads(value) for value in verdict.values]
+        values = [pickler.loads(value) for value in result.values]
     except Exception as error:
         raise Error(
             f"the call ran, but its results cannot be unpickled here ({error!r}). Install what "
             "they need, or return plain values, such as tensor.tolist()"
         ) from error
-    return results if call.rank is None else results[0]
+    return values if call.rank is None else values[0]
 
 
-def error_for(verdict: CallResult, timeout: float | None = None) -> Exception:
+def error_for(result: CallResult, timeout: float | None = None) -> Exception:
     """The exception that a caller gets for a result other than DONE."""
-    match verdict.kind:
+    match result.kind:
         case ResultKind.RAISED:
-            error = RankError(verdict.message, verdict.rank, verdict.traceback)
+            error = RankError(result.message, result.rank, result.traceback)
             with contextlib.suppress(Exception):  # Its class may not be installed here.
-                error.__cause__ = pickler.loads(verdict.values[0])
+                error.__cause__ = pickler.loads(result.values[0])
             return error
         case ResultKind.REFORMED:
-            return GroupReformed(verdict.message)
+            return GroupReformed(result.message)
         case ResultKind.REFUSED:
-            return CallRefused(verdict.message)
+            return CallRefused(result.message)
         case ResultKind.TIMED_OUT:
-            return TimeoutError(f"the call timed out after {timeout:g} s: {verdict.message}")
+            return TimeoutError(f"the call timed out after {timeout:g} s: {result.message}")
         case _:
-            return GroupUnavailable(verdict.message)
+            return GroupUnavailable(result.message)

@@ -1,5 +1,8 @@
 """All that differs between NCCL, Gloo and `ray`, as one `Backend` object for each.
 
+To add a backend, subclass `base.Backend` in a module here and list it in `ALL`. Then add its error
+texts to `error_text`, and its name to the `backend` field in `kubecollective/api/spec.py`.
+
 The head needs no torch, so this package imports it only inside the methods that ranks call.
 """
 

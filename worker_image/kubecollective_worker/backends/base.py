@@ -1,4 +1,4 @@
-"""What the runtime may ask of a collective library."""
+"""The `Backend` interface: what the runtime needs from a collective library."""
 
 from __future__ import annotations
 

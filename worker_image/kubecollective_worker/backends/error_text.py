@@ -1,14 +1,14 @@
-"""Recognizes the errors of a rank that only suffered from another rank's failure.
+"""Recognizes, by its text, an error that is only the effect of another rank's failure.
 
 When one rank dies or hangs, its peers fail too, often before the cause is seen. A job's script
-chooses its own backend, and a log does not say which, so the words of all backends stand together.
+chooses its own backend, and a log does not say which, so the patterns cover all backends.
 """
 
 from __future__ import annotations
 
 import re
 
-_ECHO = re.compile(
+_PEER_ERROR = re.compile(
     # Gloo and the store
     r"connection (closed|reset) by (remote )?peer"
     r"|broken pipe"
@@ -37,7 +37,7 @@ _TIMEOUT = re.compile(
 
 def is_peer_error(text: str) -> bool:
     """Whether an error, or the end of a log, says that a peer went away."""
-    return _ECHO.search(text) is not None
+    return _PEER_ERROR.search(text) is not None
 
 
 def is_timeout(text: str) -> bool:

@@ -1,4 +1,4 @@
-"""Keeps a rank's connections on the address at which Ray knows its host."""
+"""Points each backend at the network interface that has the host's address in Ray."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""The life of one call: a client's `Call`, each rank's `Request` and `Reply`, and the `CallResult`.
+"""The messages of one call.
+
+    client --Call--> coordinator --Request--> each rank
+    client <--CallResult-- coordinator <--RankOutcome, with a Reply-- each rank
 
 Whatever a user made travels as bytes. Only clients and ranks unpickle it, never the coordinator.
 """
@@ -17,6 +20,8 @@ PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 @dataclass(frozen=True)
 class Call:
+    """What a client asks the ranks of one role to run."""
+
     #: Pickled `(function or method name, args, kwargs)`.
     payload: bytes
     #: The caller's own code: by digest, a zip of each top-level module or package.
@@ -31,7 +36,7 @@ class Call:
     python: str = PYTHON
     #: How long an interrupted rank may take to come back before it counts as blocked.
     unwind_seconds: float = 2.0
-    #: For one side of a step that several roles take together: its id, and all of those roles.
+    #: For one role's part of a multi-role call: that call's id, and all of its roles.
     step: str = ""
     step_roles: tuple[str, ...] = ()
     #: The name of a built-in call, which runs in place of the payload's function.
@@ -44,6 +49,8 @@ class Call:
 
 @dataclass(frozen=True)
 class Request:
+    """What one rank is sent for a call."""
+
     payload: bytes
     digests: frozenset[str]
     #: Empty when the ranks are known to hold all of `digests`.
@@ -68,7 +75,7 @@ class RankException:
     traceback: str
     #: Empty if it cannot be pickled.
     pickled: bytes = b""
-    #: It only reflects trouble on another rank, as a closed connection does.
+    #: It is only the effect of another rank's failure, as a closed connection is.
     peer_error: bool = False
     #: It came out of torch.distributed, and leaves the communicator's state unknown.
     distributed: bool = False
@@ -76,7 +83,7 @@ class RankException:
 
 @dataclass(frozen=True)
 class Reply:
-    """With neither `result` nor `raised`, the call was interrupted."""
+    """How the function ended on one rank. If it was interrupted, it has no result or error."""
 
     #: Empty while the outcome says `gpu_busy`: the result is not to be trusted yet.
     result: bytes | None = None
@@ -88,6 +95,8 @@ class Reply:
 
 
 class ResultKind(str, Enum):
+    """How a call ended. `client.packing` turns each kind but DONE into an exception."""
+
     DONE = "done"
     RAISED = "raised"
     REFORMED = "reformed"
@@ -98,6 +107,8 @@ class ResultKind(str, Enum):
 
 @dataclass(frozen=True)
 class CallResult:
+    """How a call ended on all its ranks together, for the client."""
+
     kind: ResultKind
     message: str = ""
     #: The rank to blame.
@@ -117,7 +128,7 @@ class OutputChunk:
 
 @dataclass(frozen=True)
 class RankOutcome:
-    """How a call ended on one rank."""
+    """How a call ended on one rank, and which collectives it began there."""
 
     #: What the rank's executor returned. None if the call was refused or interrupted around it.
     reply: Any

@@ -1,10 +1,10 @@
-"""The error with which a rank refuses a step of a formation."""
+"""The errors that pass between the ranks, the agents and the coordinator."""
 
 from __future__ import annotations
 
 
 class FormationError(Exception):
-    """`reason` is the one that the group's status shows."""
+    """A rank failed a step of a formation, or its GPU failed. The status shows `reason`."""
 
     def __init__(self, reason: str, message: str, details: str = "") -> None:
         super().__init__(reason, message, details)

@@ -62,6 +62,8 @@ class DesiredRole:
 
 @dataclass(frozen=True)
 class DesiredMember:
+    """The ranks that one role contributes to a link."""
+
     role: str
     #: Empty for all of the role's ranks.
     ranks: tuple[int, ...] = ()
@@ -76,6 +78,8 @@ class DesiredLink:
 
 @dataclass(frozen=True)
 class Desired:
+    """What the operator wants a coordinator to run."""
+
     #: The coordinator process that this is meant for. Another one refuses it.
     instance: str
     group: str
@@ -84,7 +88,7 @@ class Desired:
     #: no epoch repeats, even one that a lost coordinator used and never reported.
     first_epoch: int
     epoch_limit: int
-    #: The budget is spent when `Report.charged` reaches this. The next failure is the last.
+    #: `maxRestarts` is used up when `Report.charged` reaches this. The next failure is final.
     charge_limit: int = 3
     max_restarts: int = 3
     fail_on_exit_codes: tuple[int, ...] = ()
@@ -100,7 +104,7 @@ class Desired:
     idle_seconds: float = 0
     #: Tear the group down. The other fields then change nothing.
     stop: bool = False
-    #: Stands for all the other fields, so that the operator sends a change only once.
+    #: A hash of all the other fields, so that the operator sends a change only once.
     digest: str = ""
 
     @classmethod
@@ -139,7 +143,7 @@ class Step(str, Enum):
 
 @dataclass(frozen=True)
 class FailureReport:
-    """The first cause of a broken formation."""
+    """The root cause of a failed epoch."""
 
     reason: str
     message: str
@@ -155,13 +159,15 @@ class FailureReport:
 
 @dataclass(frozen=True)
 class VerificationReport:
+    """What a role's verification measured."""
+
     first_collective_seconds: float
     latency_seconds: float
     #: Bytes per second, as nccl-tests defines it.
     bus_bandwidth: int
     #: Whether every rank's collectives were seen to be counted. None from an older runtime.
     hang_detection: bool | None = None
-    #: The networks that NCCL uses between hosts, in its own words.
+    #: The networks that NCCL uses between hosts, as it names them.
     transports: tuple[str, ...] = ()
 
 
@@ -172,7 +178,7 @@ class RoleReport:
     epoch: int = 0
     #: Whether the agents of all the role's pods answer.
     joined: bool = False
-    #: Stands for the uids of the pods that the report is about. See `placement_digest`.
+    #: The `placement_digest` of the pods that the report is about.
     placement: str = ""
     master_address: str = ""
     verification: VerificationReport | None = None
@@ -195,13 +201,15 @@ class LinkReport:
 
 @dataclass(frozen=True)
 class Report:
+    """A coordinator's present state, from which the operator writes the status."""
+
     instance: str
     #: Grows with each change. `GET /v1/report?after=N` waits until it is no longer N.
     serial: int = 0
     #: The `digest` that came with the `Desired` in force.
     applied: str = ""
     epoch: int = 0
-    #: The restarts that spent the budget, since this coordinator started.
+    #: The restarts that count toward `maxRestarts`, since this coordinator started.
     charged: int = 0
     last_failure: FailureReport | None = None
     roles: tuple[RoleReport, ...] = ()
@@ -218,6 +226,6 @@ def _known(message: Callable[..., T], data: Mapping[str, Any]) -> T:
 
 
 def placement_digest(pods: Iterable[DesiredPod]) -> str:
-    """Stand for which pod holds which ranks, so that a report does not grow with the pods."""
+    """A hash of which pod holds which ranks, so that a report does not grow with the pods."""
     text = ",".join(sorted(f"{pod.first_rank}={pod.uid}" for pod in pods))
     return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,4 +1,4 @@
-"""Where one rank sits in one formation."""
+"""A rank's identity within its group, and the addresses at which ranks meet."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class RankInfo:
-    """All that a rank must know to join, apart from the master's address."""
+    """One rank's number, host and GPUs in one epoch: all it needs but the master's address."""
 
     role: str
     backend: str

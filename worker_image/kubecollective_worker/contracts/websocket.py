@@ -1,4 +1,4 @@
-"""How calls travel between a client and a coordinator: as messages on one WebSocket.
+"""The WebSocket messages in which calls travel between a client and a coordinator.
 
 A connection carries one call at a time. Closing it cancels that call, so Ctrl-C, a killed client
 and a cancelled future are all the same event. A message is a JSON header and any number of blobs.
@@ -7,7 +7,7 @@ and a cancelled future are all the same event. A message is a JSON header and an
     CALL                          ->
                                   <-    STARTED, OUTPUT...
                                   <-    PING, every few seconds; the client answers PONG
-                                  <-    VERDICT
+                                  <-    RESULT
     PING, before a call after a pause   ->    PONG
 """
 
@@ -62,7 +62,7 @@ def decode(data: bytes) -> WebSocketMessage:
 
 
 def encode_call(call: Call, held: Collection[str]) -> bytes:
-    """`held` is the code of the connection's previous call, which is not sent again."""
+    """Encode a call. `held` is the code of the connection's previous call, which is not resent."""
     sent = [digest for digest in call.code if digest not in held]
     return encode(
         CALL,
@@ -98,14 +98,14 @@ def decode_call(message: WebSocketMessage, held: Mapping[str, bytes]) -> Call:
     )
 
 
-def encode_result(verdict: CallResult) -> bytes:
+def encode_result(result: CallResult) -> bytes:
     return encode(
         RESULT,
-        verdict.values,
-        kind=verdict.kind.value,
-        message=verdict.message,
-        rank=verdict.rank,
-        traceback=verdict.traceback,
+        result.values,
+        kind=result.kind.value,
+        message=result.message,
+        rank=result.rank,
+        traceback=result.traceback,
     )
 
 

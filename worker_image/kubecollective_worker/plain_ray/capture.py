@@ -13,7 +13,7 @@ from kubecollective_worker.contracts.calls import OutputChunk
 _KEPT_BYTES = 1 << 20
 
 
-class Capture:
+class ThreadOutput:
     """The end of one call's output. Any thread may read it."""
 
     def __init__(self) -> None:
@@ -23,18 +23,18 @@ class Capture:
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
-    def of_this_thread(self) -> Iterator[None]:
+    def capturing(self) -> Iterator[None]:
         self.thread = threading.get_ident()
-        forks = {name: _Fork(getattr(sys, name), self) for name in ("stdout", "stderr")}
-        for name, fork in forks.items():
-            setattr(sys, name, fork)
+        routers = {name: _ThreadRouter(getattr(sys, name), self) for name in ("stdout", "stderr")}
+        for name, router in routers.items():
+            setattr(sys, name, router)
         try:
             yield
         finally:
-            self.thread = None  # A log handler that was made meanwhile keeps its fork.
-            for name, fork in forks.items():
-                if getattr(sys, name) is fork:
-                    setattr(sys, name, fork.original)
+            self.thread = None  # A log handler that was made meanwhile keeps its router.
+            for name, router in routers.items():
+                if getattr(sys, name) is router:
+                    setattr(sys, name, router.original)
 
     def add(self, data: bytes) -> None:
         with self._lock:
@@ -49,8 +49,10 @@ class Capture:
             return OutputChunk(offset, bytes(self._kept[offset - self._dropped :]))
 
 
-class _Fork:
-    def __init__(self, original: Any, capture: Capture) -> None:
+class _ThreadRouter:
+    """Replaces a standard stream, and captures only what the call's thread writes to it."""
+
+    def __init__(self, original: Any, capture: ThreadOutput) -> None:
         self.original = original
         self._capture = capture
 

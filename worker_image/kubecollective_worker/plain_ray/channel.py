@@ -1,4 +1,4 @@
-"""The keeper's way to one actor, shared by all the groups that the actor is in.
+"""The registry's ordered connection to one actor, shared by all the groups that the actor is in.
 
 An actor is sent one step at a time, and each step is queued on all its actors at once. So all
 actors see all steps in one order, and two groups cannot each hold an actor that the other awaits.
@@ -17,34 +17,34 @@ from ray.exceptions import ActorDiedError, RayActorError, RayError
 
 from kubecollective_worker.contracts.errors import FormationError
 from kubecollective_worker.plain_ray import dispatch
-from kubecollective_worker.plain_ray.messages import Deferred, Message
+from kubecollective_worker.plain_ray.messages import Deferred, MemberMessage
 
-#: How often an actor is asked whether it lives. A serial actor's step tells of a death at once.
-PULSE_SECONDS = 0.5
+#: How often an actor is checked for being alive. A serial actor's step fails at once if it dies.
+LIVENESS_SECONDS = 0.5
 
 
-class Tickets:
-    """Pairs messages with the answers that do not come back as return values."""
+class PendingReplies:
+    """Futures for the replies that actors send separately, and not as return values."""
 
     def __init__(self) -> None:
         self._numbers = itertools.count()
         self._open: dict[int, asyncio.Future[Any]] = {}
 
-    def issue(self) -> tuple[int, asyncio.Future[Any]]:
-        ticket = next(self._numbers)
-        answer = self._open[ticket] = asyncio.get_running_loop().create_future()
-        answer.add_done_callback(lambda _: self._open.pop(ticket))
-        return ticket, answer
+    def expect(self) -> tuple[int, asyncio.Future[Any]]:
+        message_id = next(self._numbers)
+        reply = self._open[message_id] = asyncio.get_running_loop().create_future()
+        reply.add_done_callback(lambda _: self._open.pop(message_id))
+        return message_id, reply
 
-    def redeem(self, ticket: int, outcome: Any) -> None:
-        if (answer := self._open.get(ticket)) and not answer.done():
-            answer.set_result(outcome)
+    def resolve(self, message_id: int, outcome: Any) -> None:
+        if (reply := self._open.get(message_id)) and not reply.done():
+            reply.set_result(outcome)
 
 
-class Line:
-    def __init__(self, actor: Any, tickets: Tickets) -> None:
+class ActorChannel:
+    def __init__(self, actor: Any, replies: PendingReplies) -> None:
         self.dead = False
-        self._tickets = tickets
+        self._replies = replies
         self._registry = ray.get_runtime_context().current_actor
         # Whatever the actor's options say, a step that ran twice would put the ranks out of step.
         self._call = actor.__ray_call__.options(max_task_retries=0, enable_task_events=False)
@@ -66,15 +66,15 @@ class Line:
         self._last = contextvars.Context().run(asyncio.create_task, sending)
         return self._last
 
-    async def loss(self, uid: str) -> FormationError | None:
-        """Say how the actor has lost its seat in a group, if it has."""
+    async def check_membership(self, uid: str) -> FormationError | None:
+        """Return why the actor is no longer in the group `uid`, or None if it still is."""
         try:
             if not await self._call.remote(dispatch.is_member, uid):
                 return FormationError("ActorRestarted", "its actor has restarted")
         except ActorDiedError as error:
-            return self._explain(error)
+            return self._to_formation_error(error)
         except RayError:
-            pass  # It is out of reach or restarting, and the next pulse will tell which.
+            pass  # It is out of reach or restarting, and the next check will tell which.
         return None
 
     async def _send(
@@ -89,25 +89,29 @@ class Line:
             await asyncio.wait([previous])
         if not wanted():
             return None
-        ticket, answer = self._tickets.issue()
+        message_id, reply = self._replies.expect()
         try:
-            message = Message(uid, ticket, method, args)
-            registry = self._registry if method == "enlist" else None
-            outcome = await self._call.remote(dispatch.take_step, message, registry)
+            message = MemberMessage(uid, message_id, method, args)
+            registry = self._registry if method == "add_member" else None
+            outcome = await self._call.remote(dispatch.run_step, message, registry)
             if not isinstance(outcome, Deferred):
                 return outcome
-            while not (await asyncio.wait([answer], timeout=PULSE_SECONDS))[0]:
-                lost = await self.loss(uid)
-                # An actor is no member before it has enlisted, nor after it has quit.
-                if lost and not answer.done() and (self.dead or method != "enlist" or not wanted()):
+            while not (await asyncio.wait([reply], timeout=LIVENESS_SECONDS))[0]:
+                lost = await self.check_membership(uid)
+                # An actor is no member before `add_member` has run, nor after it has quit.
+                if (
+                    lost
+                    and not reply.done()
+                    and (self.dead or method != "add_member" or not wanted())
+                ):
                     return lost
-            return answer.result()
+            return reply.result()
         except RayError as error:
-            return self._explain(error)
+            return self._to_formation_error(error)
         finally:
-            answer.cancel()
+            reply.cancel()
 
-    def _explain(self, error: Exception) -> FormationError:
+    def _to_formation_error(self, error: Exception) -> FormationError:
         self.dead |= isinstance(error, ActorDiedError)
         if isinstance(error, RayActorError):
             return FormationError("ActorDied", "its actor died or cannot be reached", str(error))

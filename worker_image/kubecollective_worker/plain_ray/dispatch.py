@@ -1,10 +1,10 @@
-"""The keeper's two ways into an actor whose class knows nothing of groups.
+"""Receives the registry's messages in an actor whose class knows nothing of groups.
 
-A step comes through `__ray_call__`, so it takes its turn among the actor's own methods. An order
-cannot wait for a turn, so a thread fetches orders from the keeper. That thread also leaves the
-group when the keeper has forgotten it or died.
+A step comes through `__ray_call__`, so it is queued among the actor's own methods. Control messages
+must arrive while the actor is busy, so a thread long-polls the registry. That thread also leaves
+the group when the registry has dropped it or died.
 
-The keeper imports this module, so torch is imported only in the actor.
+The registry imports this module, so torch is imported only in the actor.
 """
 
 from __future__ import annotations
@@ -22,7 +22,12 @@ from ray._raylet import PythonFunctionDescriptor
 from ray.exceptions import ActorUnavailableError, RayError
 
 from kubecollective_worker.contracts.errors import FormationError, Interrupted
-from kubecollective_worker.plain_ray.messages import Deferred, Invitation, Message, Place
+from kubecollective_worker.plain_ray.messages import (
+    ActorPlacement,
+    Deferred,
+    MemberMessage,
+    MemberSpec,
+)
 
 if TYPE_CHECKING:
     from kubecollective_worker.plain_ray.member import Member
@@ -35,21 +40,24 @@ def is_member(_: Any, uid: str) -> bool:
     return uid in _members
 
 
-def take_step(instance: Any, message: Message, registry: Any = None) -> Any:
-    """The keeper's handle comes only with an invitation: Ray logs each one that it unpickles."""
+def run_step(instance: Any, message: MemberMessage, registry: Any = None) -> Any:
+    """Run a step in the actor, and return its result or its `FormationError`.
+
+    `registry` comes only with the first step, because Ray logs each handle that it unpickles.
+    """
     loop = _actor_loop()
     if registry is not None:
-        step = partial(_enlist, instance, loop, registry, *message.args)
+        step = partial(_add_member, instance, loop, registry, *message.args)
     else:
         step, registry = partial(_dispatch, message), _registries.get(message.uid)
     if loop is None or registry is None:
         return _outcome(step)
-    _answer_later(registry, message.ticket, step)
+    _reply_from_thread(registry, message.message_id, step)
     return Deferred()
 
 
 def _actor_loop() -> asyncio.AbstractEventLoop | None:
-    """An async actor's loop. `__ray_call__` runs beside it, on the thread that feeds it."""
+    """An async actor's event loop. `__ray_call__` runs on another thread, which feeds that loop."""
     core = ray.get_runtime_context().worker.core_worker
     if not core.current_actor_is_asyncio():
         return None
@@ -58,48 +66,48 @@ def _actor_loop() -> asyncio.AbstractEventLoop | None:
     return loop
 
 
-def _enlist(
-    instance: Any, loop: asyncio.AbstractEventLoop | None, registry: Any, invitation: Invitation
-) -> Place:
+def _add_member(
+    instance: Any, loop: asyncio.AbstractEventLoop | None, registry: Any, spec: MemberSpec
+) -> ActorPlacement:
     from kubecollective_worker.plain_ray.member import Member
 
-    for other in [member.invitation for member in list(_members.values())]:
-        if other.namespace == invitation.namespace:
-            if other.uid not in invitation.current:
+    for other in [member.spec for member in list(_members.values())]:
+        if other.namespace == spec.namespace:
+            if other.uid not in spec.current:
                 _quit(other.uid)
-        elif other.backend == invitation.backend:
+        elif other.backend == spec.backend:
             raise FormationError(
                 "AlreadyInGroup",
                 f"it is in a {other.backend} group of the Ray namespace {other.namespace!r}. An "
                 "actor can be in one group per backend",
             )
-    _registries[invitation.uid] = registry
-    member = _members[invitation.uid] = Member(invitation, instance, loop)
+    _registries[spec.uid] = registry
+    member = _members[spec.uid] = Member(spec, instance, loop)
     try:
-        return member.place()
+        return member.placement()
     finally:
-        threading.Thread(target=_obey, args=(registry, invitation), daemon=True).start()
+        threading.Thread(target=_poll_control_messages, args=(registry, spec), daemon=True).start()
 
 
-def _obey(registry: Any, invitation: Invitation) -> None:
-    fetch = registry.orders.options(enable_task_events=False)
+def _poll_control_messages(registry: Any, spec: MemberSpec) -> None:
+    fetch = registry.control_messages.options(enable_task_events=False)
     core = ray.get_runtime_context().worker.core_worker
     # Ray holds back an actor's exit for as long as it has a request under way.
-    while invitation.uid in _members and not core.get_current_actor_should_exit():
+    while spec.uid in _members and not core.get_current_actor_should_exit():
         try:
-            orders = fetch.remote(invitation.uid, invitation.rank).future().result()
+            messages = fetch.remote(spec.uid, spec.rank).future().result()
         except ActorUnavailableError:
             continue
         except RayError:
-            orders = None
-        if orders is None:
+            messages = None
+        if messages is None:
             break
-        for order in orders:
-            _answer_later(registry, order.ticket, partial(_dispatch, order))
-    _quit(invitation.uid)
+        for message in messages:
+            _reply_from_thread(registry, message.message_id, partial(_dispatch, message))
+    _quit(spec.uid)
 
 
-def _dispatch(message: Message) -> Any:
+def _dispatch(message: MemberMessage) -> Any:
     if message.method == "quit":
         return _quit(message.uid)
     if (member := _members.get(message.uid)) is None:
@@ -114,17 +122,17 @@ def _quit(uid: str) -> None:
         _registries.pop(uid, None)
 
 
-def _answer_later(registry: Any, ticket: int, step: Callable[[], Any]) -> None:
-    def answer() -> None:
+def _reply_from_thread(registry: Any, message_id: int, step: Callable[[], Any]) -> None:
+    def reply() -> None:
         outcome = _outcome(step)
         with contextlib.suppress(RayError):
-            registry.answer.remote(ticket, outcome)
+            registry.reply.remote(message_id, outcome)
 
-    threading.Thread(target=answer, name="kubecollective-step", daemon=True).start()
+    threading.Thread(target=reply, name="kubecollective-step", daemon=True).start()
 
 
 def _outcome(step: Callable[[], Any]) -> Any:
-    """The result, or an error that the keeper can read without torch or the user's code."""
+    """The result, or an error that the registry can read without torch or the user's code."""
     try:
         return step()
     except FormationError as error:

@@ -1,4 +1,4 @@
-"""What the executor does differently in an actor that has modules and a loop of its own."""
+"""The executor for a user's actor, which has modules and perhaps an event loop of its own."""
 
 from __future__ import annotations
 
@@ -38,13 +38,15 @@ class ActorExecutor(Executor):
     def execute(self, request: Request) -> Reply:
         # A second copy of the actor's own modules would have other classes and other globals.
         if request.code and request.digests != self._same_code:
-            self._same_code = request.digests if all(map(_has, request.code.values())) else None
+            self._same_code = (
+                request.digests if all(map(_is_already_imported, request.code.values())) else None
+            )
         if request.digests == self._same_code:
             request = dataclasses.replace(request, digests=frozenset(), code={})
         return super().execute(request)
 
     def restore_modules(self) -> None:
-        """Between calls, the actor's own methods must find its own modules."""
+        """Put the actor's own modules back, for its own methods to find between calls."""
         self._code.activate(frozenset(), {})
 
     def _method(self, name: str) -> Any:
@@ -52,7 +54,7 @@ class ActorExecutor(Executor):
         return functools.partial(_on_loop, self._loop, method) if self._loop else method
 
 
-def _has(zipped: bytes) -> bool:
+def _is_already_imported(zipped: bytes) -> bool:
     """Whether this process imports these very files, unchanged since it started."""
     started = psutil.Process().create_time() + 1  # The kernel rounds the time of boot down.
     with zipfile.ZipFile(io.BytesIO(zipped)) as archive:

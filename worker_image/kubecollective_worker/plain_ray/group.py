@@ -1,4 +1,4 @@
-"""One group in the keeper: forms it, carries its calls, and forms it again on the same actors."""
+"""One group in the registry: forms it, sends its calls, and forms it again on the same actors."""
 
 from __future__ import annotations
 
@@ -14,11 +14,16 @@ from kubecollective_worker.contracts.calls import OutputChunk, RankOutcome
 from kubecollective_worker.contracts.errors import FormationError, RoleUnavailable
 from kubecollective_worker.contracts.protocol import FailureReport
 from kubecollective_worker.contracts.ranks import RankInfo
-from kubecollective_worker.plain_ray.channel import PULSE_SECONDS, Line, Tickets
-from kubecollective_worker.plain_ray.messages import Invitation, Message, Place, Record
+from kubecollective_worker.plain_ray.channel import LIVENESS_SECONDS, ActorChannel, PendingReplies
+from kubecollective_worker.plain_ray.messages import (
+    ActorPlacement,
+    GroupRecord,
+    MemberMessage,
+    MemberSpec,
+)
 from kubecollective_worker.sequencing.interface import EpochEnd, Formation
 
-#: An actor cannot exit while it waits for orders.
+#: How long a poll for control messages waits. An actor cannot exit while it has one open.
 _POLL_SECONDS = 2
 #: An actor that takes longer to quit does so by itself, at the latest when it joins another group.
 _QUIT_SECONDS = 10
@@ -26,9 +31,11 @@ _QUIT_SECONDS = 10
 _INLINE_BYTES = 100_000
 
 
-def assign_ranks(record: Record, places: Sequence[Place], epoch: int) -> list[RankInfo]:
-    """Ranks follow the list of actors. A node stands for a pod."""
-    nodes = [place.node for place in places]
+def assign_ranks(
+    record: GroupRecord, placements: Sequence[ActorPlacement], epoch: int
+) -> list[RankInfo]:
+    """Give each actor the rank of its place in the list. A Ray node counts as a pod."""
+    nodes = [placement.node for placement in placements]
     distinct = list(dict.fromkeys(nodes))
     return [
         RankInfo(
@@ -36,75 +43,80 @@ def assign_ranks(record: Record, places: Sequence[Place], epoch: int) -> list[Ra
             backend=record.backend,
             epoch=epoch,
             rank=rank,
-            world_size=len(places),
-            local_rank=nodes[:rank].count(place.node),
-            local_world_size=nodes.count(place.node),
-            pod_index=distinct.index(place.node),
+            world_size=len(placements),
+            local_rank=nodes[:rank].count(placement.node),
+            local_world_size=nodes.count(placement.node),
+            pod_index=distinct.index(placement.node),
             pod_count=len(distinct),
-            host=place.host,
-            gpu=place.gpu,
+            host=placement.host,
+            gpu=placement.gpu,
         )
-        for rank, place in enumerate(places)
+        for rank, placement in enumerate(placements)
     ]
 
 
 class ActorRanks:
-    """Implements `calls.contract.Ranks`."""
+    """The ranks of one group, for its sequencer. Implements `sequencing.interface.Ranks`."""
 
-    def __init__(self, record: Record, lines: Sequence[Line], tickets: Tickets) -> None:
+    def __init__(
+        self, record: GroupRecord, channels: Sequence[ActorChannel], replies: PendingReplies
+    ) -> None:
         self.record = record
-        self.lines = lines
+        self.channels = channels
         #: What broke the group for good.
         self.failure: FailureReport | None = None
         #: The ranks that have yet to finish the present step of a formation.
         self.awaited: set[int] = set()
-        self._tickets = tickets
-        self._places: dict[int, Place] = {}
+        self._replies = replies
+        self._placements: dict[int, ActorPlacement] = {}
         self._lost: set[int] = set()
-        self._orders: list[asyncio.Queue[Message]] = [asyncio.Queue() for _ in lines]
+        self._control_queues: list[asyncio.Queue[MemberMessage]] = [
+            asyncio.Queue() for _ in channels
+        ]
         self._epoch = 1
         self._ending: asyncio.Future[EpochEnd] = asyncio.Future()
-        self._settled = asyncio.Event()
+        self._formed_or_stopped = asyncio.Event()
         self._closed = ""
         self._calls = 0
         self._latest_call: dict[int, int] = {}
         self._shared: tuple[Any, Any] = (None, None)
         self._forming: asyncio.Task[None] | None = None
-        self._pulses: list[asyncio.Task[None]] = []
+        self._monitors: list[asyncio.Task[None]] = []
 
     def start(self, namespace: str, current: frozenset[str]) -> None:
         uid, backend = self.record.uid, self.record.backend
-        invitations = [
-            (Invitation(uid, backend, rank, namespace, current),) for rank in range(len(self.lines))
+        specs = [
+            (MemberSpec(uid, backend, rank, namespace, current),)
+            for rank in range(len(self.channels))
         ]
-        self._forming = asyncio.create_task(self._enlist(self._queue("enlist", invitations)))
+        self._forming = asyncio.create_task(self._add_member(self._queue("add_member", specs)))
 
     async def close(self) -> None:
         """End all calls, and wait for the actors to leave."""
-        self._shut(f"group {self.record.name} has been destroyed", None)
-        answers = {rank: self._order(rank, "quit") for rank in self._places}
-        for _ in range(int(_QUIT_SECONDS / PULSE_SECONDS)):
-            if not (due := [a for r, a in answers.items() if not (a.done() or self._gone(r))]):
+        self._stop(f"group {self.record.name} has been destroyed", None)
+        replies = {rank: self._send_control(rank, "quit") for rank in self._placements}
+        for _ in range(int(_QUIT_SECONDS / LIVENESS_SECONDS)):
+            if not (due := [a for r, a in replies.items() if not (a.done() or self._gone(r))]):
                 break
-            await asyncio.wait(due, timeout=PULSE_SECONDS)
-        for pending in (*answers.values(), *self._pulses):
+            await asyncio.wait(due, timeout=LIVENESS_SECONDS)
+        for pending in (*replies.values(), *self._monitors):
             pending.cancel()
 
     def all_gone(self) -> bool:
-        return all(line.dead for line in self.lines)
+        return all(channel.dead for channel in self.channels)
 
-    async def orders(self, rank: int) -> list[Message]:
-        queue, orders = self._orders[rank], []
+    async def control_messages(self, rank: int) -> list[MemberMessage]:
+        queue, messages = self._control_queues[rank], []
         with contextlib.suppress(asyncio.TimeoutError):
-            orders.append(await asyncio.wait_for(queue.get(), _POLL_SECONDS))
-        return orders + [queue.get_nowait() for _ in range(queue.qsize())]
+            messages.append(await asyncio.wait_for(queue.get(), _POLL_SECONDS))
+        return messages + [queue.get_nowait() for _ in range(queue.qsize())]
 
     async def formed(self) -> Formation:
-        while not self._settled.is_set():
-            await self._settled.wait()
+        while not self._formed_or_stopped.is_set():
+            await self._formed_or_stopped.wait()
         if self._closed:
             raise RoleUnavailable(self._closed)
-        return Formation(self._epoch, len(self.lines), state_epoch=1)
+        return Formation(self._epoch, len(self.channels), state_epoch=1)
 
     def execute(self, epoch: int, rank: int, request: Any) -> Awaitable[RankOutcome]:
         if request.size > _INLINE_BYTES:
@@ -113,7 +125,7 @@ class ActorRanks:
                 asyncio.get_running_loop().call_soon(setattr, self, "_shared", (None, None))
             request = self._shared[1]
         self._calls = self._latest_call[rank] = self._calls + 1
-        step = self.lines[rank].step(
+        step = self.channels[rank].step(
             lambda: self._is_live(epoch), self.record.uid, "execute", epoch, self._calls, request
         )
         return self._outcome(rank, step)
@@ -124,7 +136,10 @@ class ActorRanks:
         if not self._is_live(epoch):
             return {}
         pieces = await asyncio.gather(
-            *(self._order(r, "printed", self._latest_call[r], offsets[r] or 0) for r in offsets)
+            *(
+                self._send_control(r, "printed", self._latest_call[r], offsets[r] or 0)
+                for r in offsets
+            )
         )
         return {
             r: got for r, got in zip(offsets, pieces, strict=True) if isinstance(got, OutputChunk)
@@ -137,48 +152,52 @@ class ActorRanks:
 
     def interrupt(self, epoch: int) -> None:
         if self._is_live(epoch):
-            self._tell_all("interrupt", self._calls)
+            self._send_to_all("interrupt", self._calls)
 
     def abandon(self, epoch: int) -> None:
         if self._is_live(epoch):
-            self._tell_all("end", epoch)
+            self._send_to_all("end", epoch)
             self._ending.set_result(EpochEnd(None, state_lost=False))
             self._epoch, self._ending = epoch + 1, asyncio.Future()
-            self._settled.clear()
+            self._formed_or_stopped.clear()
             self._forming = asyncio.create_task(self._form())
 
-    async def _enlist(self, steps: Sequence[asyncio.Task[Any]]) -> None:
+    async def _add_member(self, steps: Sequence[asyncio.Task[Any]]) -> None:
         await self._all(steps)
         await self._form()
 
     async def _form(self) -> None:
-        epoch, size = self._epoch, len(self.lines)
-        places = [self._places[rank] for rank in range(size)]
-        standalone = not all(place.default_is_free for place in places)
-        rank_infos = [(info, standalone) for info in assign_ranks(self.record, places, epoch)]
-        master, *_ = await self._all(self._queue("prepare", rank_infos))
-        await self._all(self._queue("join", [(epoch, master)] * size))
-        await self._all(self._queue("verify", [(epoch,)] * size))
-        await self._all(self._queue("enter", [(epoch,)] * size))
-        self._settled.set()
+        epoch, size = self._epoch, len(self.channels)
+        placements = [self._placements[rank] for rank in range(size)]
+        standalone = not all(placement.owns_default_group for placement in placements)
+        rank_infos = assign_ranks(self.record, placements, epoch)
+
+        def on_all(method: str, *args: Any) -> Awaitable[list[Any]]:
+            return self._all(self._queue(method, [(info, *args) for info in rank_infos]))
+
+        master, *_ = await on_all("prepare", standalone)
+        await on_all("join", master)
+        await on_all("verify")
+        await on_all("enter")
+        self._formed_or_stopped.set()
 
     def _queue(self, method: str, args: Sequence[tuple[Any, ...]]) -> list[asyncio.Task[Any]]:
         return [
-            line.step(lambda: not self._closed, self.record.uid, method, *own)
-            for line, own in zip(self.lines, args, strict=True)
+            channel.step(lambda: not self._closed, self.record.uid, method, *own)
+            for channel, own in zip(self.channels, args, strict=True)
         ]
 
     async def _all(self, steps: Sequence[asyncio.Task[Any]]) -> list[Any]:
-        """Wait for a step of a formation. A failure shuts the group, which cancels the caller."""
+        """Wait for a step of a formation. A failure stops the group, which cancels the caller."""
 
         async def one(rank: int) -> Any:
             outcome = await asyncio.shield(steps[rank])
             self.awaited.discard(rank)
             if isinstance(outcome, FormationError):
                 self._fail(rank, outcome)
-            elif isinstance(outcome, Place):
-                self._places[rank] = outcome
-                self._pulses.append(asyncio.create_task(self._watch(rank)))
+            elif isinstance(outcome, ActorPlacement):
+                self._placements[rank] = outcome
+                self._monitors.append(asyncio.create_task(self._watch(rank)))
             return outcome
 
         self.awaited = set(range(len(steps)))
@@ -192,41 +211,43 @@ class ActorRanks:
         return outcome or RankOutcome(None)
 
     async def _watch(self, rank: int) -> None:
-        line = self.lines[rank]
-        while not line.dead:
-            await asyncio.sleep(PULSE_SECONDS)
-            if lost := await line.loss(self.record.uid):
+        channel = self.channels[rank]
+        while not channel.dead:
+            await asyncio.sleep(LIVENESS_SECONDS)
+            if lost := await channel.check_membership(self.record.uid):
                 self._lost.add(rank)
                 self._fail(rank, lost)
 
     def _gone(self, rank: int) -> bool:
-        return self.lines[rank].dead or rank in self._lost
+        return self.channels[rank].dead or rank in self._lost
 
     def _fail(self, rank: int, error: FormationError) -> None:
-        self._shut(
+        self._stop(
             f"group {self.record.name} is broken: rank {rank} failed ({error.reason}: {error}). "
             "Destroy it, and create it again",
             FailureReport(error.reason, error.message, rank=rank, log_tail=error.details),
         )
 
-    def _shut(self, why: str, failure: FailureReport | None) -> None:
+    def _stop(self, why: str, failure: FailureReport | None) -> None:
         if self._closed:
             return
         self._closed, self.failure = why, failure
-        self._tell_all("end", sys.maxsize)
+        self._send_to_all("end", sys.maxsize)
         self._ending.set_result(EpochEnd(failure, state_lost=False))
-        self._settled.set()
+        self._formed_or_stopped.set()
         if self._forming:
             self._forming.cancel()
 
     def _is_live(self, epoch: int) -> bool:
         return epoch == self._epoch and not self._closed
 
-    def _tell_all(self, method: str, *args: Any) -> None:
-        for rank in range(len(self.lines)):
-            self._order(rank, method, *args).cancel()
+    def _send_to_all(self, method: str, *args: Any) -> None:
+        for rank in range(len(self.channels)):
+            self._send_control(rank, method, *args).cancel()
 
-    def _order(self, rank: int, method: str, *args: Any) -> asyncio.Future[Any]:
-        ticket, answer = self._tickets.issue()
-        self._orders[rank].put_nowait(Message(self.record.uid, ticket, method, args))
-        return answer
+    def _send_control(self, rank: int, method: str, *args: Any) -> asyncio.Future[Any]:
+        message_id, reply = self._replies.expect()
+        self._control_queues[rank].put_nowait(
+            MemberMessage(self.record.uid, message_id, method, args)
+        )
+        return reply

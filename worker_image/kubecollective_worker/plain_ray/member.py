@@ -1,7 +1,7 @@
-"""One actor's seat in one group.
+"""A user's actor as a rank of one group: `RankCore`, in a process that other code shares.
 
-Steps come one at a time, in the actor's turn. Orders come on other threads, and free a step that
-is stuck.
+Steps come one at a time, between the actor's own methods. Control messages come on other threads,
+and free a step that is blocked.
 """
 
 from __future__ import annotations
@@ -10,79 +10,46 @@ import asyncio
 import contextlib
 import dataclasses
 import sys
-import threading
-import time
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
 import ray
-import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
 
 from kubecollective_worker.backends import cuda
 from kubecollective_worker.contracts.calls import OutputChunk, RankOutcome, Request
-from kubecollective_worker.contracts.errors import Interrupted
 from kubecollective_worker.contracts.ranks import Address, RankInfo
-from kubecollective_worker.plain_ray.capture import Capture
+from kubecollective_worker.plain_ray.capture import ThreadOutput
+from kubecollective_worker.plain_ray.default_group import DefaultGroup
 from kubecollective_worker.plain_ray.executor import ActorExecutor
-from kubecollective_worker.plain_ray.messages import Invitation, Place
-from kubecollective_worker.plain_ray.work import Work
+from kubecollective_worker.plain_ray.messages import ActorPlacement, MemberSpec
 from kubecollective_worker.process_groups import progress
-from kubecollective_worker.process_groups.communicator import Communicator, bind_device
 from kubecollective_worker.rank.collectives import CallCollectives
+from kubecollective_worker.rank.core import RankCore
 
-T = TypeVar("T")
-
-#: torch's own default for Gloo. Calls and formations have their deadlines in the keeper.
+#: torch's own default for Gloo. Calls and formations have their deadlines in the registry.
 _COLLECTIVE_SECONDS = 1800
-_ABORT_INTERVAL = 0.05
+_EVERY_EPOCH = sys.maxsize
 
-
-class _DefaultGroup:
-    """torch has one for the process. The first group to ask has it, and lends it to the others."""
-
-    def __init__(self) -> None:
-        self.owner: Member | None = None
-        self.lock = threading.RLock()
-
-    @contextlib.contextmanager
-    def lent_to(self, group: Any) -> Iterator[None]:
-        """Without this, a plain `dist.all_reduce` in one group's call would run on another."""
-        with self.lock:
-            previous = dist.group.WORLD
-            users_own = previous is not None and self.owner is None
-            c10d._update_default_pg(previous if users_own else group)
-            try:
-                yield
-            finally:
-                c10d._update_default_pg(previous)
-
-
-_default = _DefaultGroup()
+_default = DefaultGroup()
 
 
 class Member:
     def __init__(
-        self, invitation: Invitation, instance: Any, loop: asyncio.AbstractEventLoop | None
+        self, spec: MemberSpec, instance: Any, loop: asyncio.AbstractEventLoop | None
     ) -> None:
-        self.invitation = invitation
+        """`instance` is the user's actor, and `loop` its event loop if it is an async one."""
+        self.spec = spec
         self._executor = ActorExecutor(CallCollectives(self._groups), instance, loop)
-        self._communicator: Communicator | None = None
-        self._ended_epoch = self._ended_call = 0
-        #: The epoch and the call of the latest step.
-        self._work = (0, 0, Work())
-        self._printed = (0, Capture())
-        self._stepping = threading.RLock()
-        self._changing = threading.Lock()
+        self._core = RankCore(self._executor, users_process=True)
+        #: The number and the output of the latest call.
+        self._latest_call = (0, ThreadOutput())
 
     # Steps
 
-    def place(self) -> Place:
+    def placement(self) -> ActorPlacement:
         has_gpu = ray.get_gpu_ids() and cuda.count()
-        with _default.lock:
-            if _default.owner is None and not dist.is_initialized():
-                _default.owner = self
-        return Place(
+        _default.claim(self)
+        return ActorPlacement(
             ray.get_runtime_context().get_node_id(),
             ray.util.get_node_ip_address(),
             cuda.current() if has_gpu else None,
@@ -90,107 +57,79 @@ class Member:
         )
 
     def prepare(self, info: RankInfo, standalone: bool) -> Address | None:
-        with self._stepping:
-            self._leave()
+        """Leave the epoch before, and start this one. Rank 0 returns the address of its store."""
+        with self._core.step_lock:
+            self._leave(info.epoch - 1)
             if standalone:
-                self._give_up_default()
-            if info.epoch <= self._ended_epoch:
-                raise Interrupted
-            self._communicator = Communicator(info, standalone=standalone, keep_process=True)
-        return self._step(info.epoch, Communicator.open_store) if info.rank == 0 else None
+                _default.release(self)
+            self._core.standalone = standalone
+            self._core.prepare(info)
+            return self._core.open_store(info) if info.rank == 0 else None
 
-    def join(self, epoch: int, master: Address) -> None:
-        self._step(epoch, lambda communicator: communicator.join(master, _COLLECTIVE_SECONDS))
+    def join(self, info: RankInfo, master: Address) -> None:
+        self._core.join(info, master, _COLLECTIVE_SECONDS)
 
-    def verify(self, epoch: int) -> None:
-        self._step(epoch, lambda communicator: communicator.verify(measure=False))
+    def verify(self, info: RankInfo) -> None:
+        self._core.verify(info, measure=False)
 
-    def enter(self, epoch: int) -> None:
+    def enter(self, info: RankInfo) -> None:
         with self._as_default():
-            self._step(epoch, lambda own: self._executor.formed(own.info, own.device, own.group))
+            self._core.enter(info)
 
     def execute(self, epoch: int, call: int, request: Any) -> RankOutcome:
+        """Run a call. `request` is a `Request`, or for a large one, a reference to it."""
         if not isinstance(request, Request):
             request = request.future().result()
-        capture, reply = Capture(), None
-        self._printed = (call, capture)
-        with self._stepping:
-            if not request.resume:
-                self._executor.begin()
-            with contextlib.suppress(Interrupted), self._as_default(), capture.of_this_thread():
-                reply = self._step(epoch, lambda _: self._executor.execute(request), call)
+        printed = ThreadOutput()
+        self._latest_call = (call, printed)
+        with self._as_default(), printed.capturing():
+            outcome = self._core.execute(epoch, call, request, printed)
             self._executor.restore_modules()
-            if reply and _default.owner is not self:
-                reply = dataclasses.replace(reply, groups_made=0)
-            counted = self._communicator is not None and self._communicator.counted
-            return self._executor.outcome(reply, capture.read(), counted)
+            if outcome.reply and _default.owner is not self:
+                # torch's count of the groups made belongs to the default group's owner.
+                reply = dataclasses.replace(outcome.reply, groups_made=0)
+                return dataclasses.replace(outcome, reply=reply)
+            return outcome
 
-    # Orders
+    # Control messages
 
     def printed(self, call: int, offset: int) -> OutputChunk:
-        latest, capture = self._printed
-        return capture.read(offset) if latest == call else OutputChunk()
+        latest, printed = self._latest_call
+        return printed.read(offset) if latest == call else OutputChunk()
 
     def interrupt(self, call: int) -> None:
-        with self._changing:
-            self._ended_call = max(self._ended_call, call)
-            if 0 < self._work[1] <= call:
-                self._work[2].interrupt()
+        self._core.interrupt(call)
 
     def end(self, epoch: int) -> None:
-        """Free all that waits in this epoch. Return when no step of it is running."""
-        while True:  # Once is not enough: a rendezvous goes on opening connections.
-            with self._changing:
-                self._ended_epoch = max(self._ended_epoch, epoch)
-                if self._work[0] <= epoch:
-                    self._work[2].interrupt()
-                if not self._communicator or self._communicator.info.epoch > epoch:
-                    return
-                self._communicator.abort()
-            if self._stepping.acquire(blocking=False):
-                self._stepping.release()
-                return
-            time.sleep(_ABORT_INTERVAL)
+        self._core.end_and_wait(epoch)
 
     def quit(self) -> None:
-        self.end(sys.maxsize)
-        with self._stepping:
-            self._leave()
-            self._give_up_default()
-
-    def _step(self, epoch: int, step: Callable[[Communicator], T], call: int = 0) -> T:
-        with self._stepping:
-            with self._changing:
-                communicator, work = self._communicator, Work()
-                if not communicator or epoch <= self._ended_epoch or 0 < call <= self._ended_call:
-                    raise Interrupted
-                self._work = (epoch, call, work)
-            bind_device(communicator.info)  # Each thread of a pool has its own current device.
-            return work.run(lambda: step(communicator))
+        """Leave the group for good."""
+        self._core.end_and_wait(_EVERY_EPOCH)
+        with self._core.step_lock:
+            self._leave(_EVERY_EPOCH)
+            _default.release(self)
 
     @contextlib.contextmanager
     def _as_default(self) -> Iterator[None]:
-        with self._stepping:
-            if _default.owner is self or not self._communicator:
+        """Run a step with this group as torch's default one."""
+        with self._core.step_lock:
+            communicator = self._core.communicator
+            if _default.owner is self or not communicator:
                 yield
             else:
-                with _default.lent_to(self._communicator.group):
+                with _default.replaced_by(communicator.group):
                     yield
 
     def _groups(self) -> dict[str, Any]:
+        """The process groups whose collectives belong to this group's calls, by name."""
         if _default.owner is self:
             return progress.groups()
-        group = self._communicator.group if self._communicator else None
+        group = self._core.communicator.group if self._core.communicator else None
         return {} if group is None else {group.group_name: group}
 
-    def _leave(self) -> None:
-        with self._changing:
-            communicator, self._communicator = self._communicator, None
-        if communicator:
-            communicator.abort()
-            with _default.lock if _default.owner is self else contextlib.nullcontext():
-                communicator.leave()
-
-    def _give_up_default(self) -> None:
-        if _default.owner is self:
-            _default.owner = None
+    def _leave(self, epoch: int) -> None:
+        """The default group must not be destroyed while another group has taken its place."""
+        owns = _default.owner is self and self._core.end(epoch)
+        with _default.lock if owns else contextlib.nullcontext():
+            self._core.leave(epoch)

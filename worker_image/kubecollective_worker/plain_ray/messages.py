@@ -1,4 +1,4 @@
-"""What callers, the keeper and the actors tell each other."""
+"""The messages between callers, the registry and the user's actors."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Record:
-    """One group. A name can be used again, but a `uid` cannot."""
+class GroupRecord:
+    """The identity and the actors of one group. A name can be used again, but a `uid` cannot."""
 
     uid: str
     name: str
@@ -18,35 +18,37 @@ class Record:
 
 
 @dataclass(frozen=True)
-class Invitation:
+class MemberSpec:
+    """Tells an actor to become one rank of the group `uid`."""
+
     uid: str
     backend: str
     rank: int
     namespace: str
-    #: The namespace's groups. An actor first leaves any other that it has yet to hear the end of.
+    #: The uids of the namespace's groups. The actor first leaves any group that is not among them.
     current: frozenset[str]
 
 
 @dataclass(frozen=True)
-class Place:
-    """An actor's answer to an invitation."""
+class ActorPlacement:
+    """Where an actor runs. It is the actor's reply to a `MemberSpec`."""
 
     node: str
     host: str
     gpu: int | None
     #: Whether this group could be torch's default one in that process.
-    default_is_free: bool
+    owns_default_group: bool
 
 
 @dataclass(frozen=True)
-class Message:
-    """Names a method of `Member`. The ticket pairs it with an answer that is sent separately."""
+class MemberMessage:
+    """A call to a method of `Member`. `message_id` pairs it with a separately sent reply."""
 
     uid: str
-    ticket: int
+    message_id: int
     method: str
     args: tuple[Any, ...]
 
 
 class Deferred:
-    """What an async actor returns for a step, so that it takes other calls while the step runs."""
+    """Says that a step's reply comes separately, so that an async actor stays free meanwhile."""

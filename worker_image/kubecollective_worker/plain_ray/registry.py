@@ -1,4 +1,4 @@
-"""The one actor that knows a Ray namespace's groups, and through which all their calls pass.
+"""The actor that holds a Ray namespace's groups, and through which all their calls pass.
 
 It is detached, so a group outlives the task that made it. It drops a group whose actors have all
 died, and ends itself when it has had no group for a while, so a finished job leaves nothing.
@@ -17,23 +17,23 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from kubecollective_worker.contracts.calls import Call, CallResult, ResultKind
 from kubecollective_worker.contracts.errors import RoleUnavailable
 from kubecollective_worker.contracts.ranks import name_ranks
-from kubecollective_worker.plain_ray.channel import Line, Tickets
+from kubecollective_worker.plain_ray.channel import ActorChannel, PendingReplies
 from kubecollective_worker.plain_ray.group import ActorRanks
-from kubecollective_worker.plain_ray.messages import Message, Record
+from kubecollective_worker.plain_ray.messages import GroupRecord, MemberMessage
 from kubecollective_worker.sequencing.sequencer import Sequencer
 
-#: Keepers have a namespace of their own, and are named for the one that they serve.
+#: Registries have a namespace of their own, and are named for the one that they serve.
 NAMESPACE = "kubecollective"
 _IDLE_SECONDS = 60
-#: A waiting caller asks for output all the time. One that has not for this long is gone.
+#: A waiting caller polls for output. One that has not for this long is taken to be dead.
 _SILENT_SECONDS = 30
-_SWEEP_SECONDS = 1
+_CLEAN_UP_SECONDS = 1
 
 Output = list[tuple[int, bytes]]
 
 
 def find() -> Any | None:
-    """The keeper of the caller's namespace, if it has one."""
+    """The registry of the caller's namespace, if it has one."""
     try:
         return ray.get_actor(ray.get_runtime_context().namespace, NAMESPACE)
     except ValueError:
@@ -56,9 +56,9 @@ def find_or_start() -> Any:
 
 @dataclass
 class _Caller:
-    """Implements `calls.sequencer.Listener`."""
+    """A caller that waits for its call. Implements the sequencer's listener."""
 
-    heard: float = field(default_factory=time.monotonic)
+    last_poll: float = field(default_factory=time.monotonic)
     unread: Output = field(default_factory=list)
     answer: asyncio.Future[CallResult] | None = None
 
@@ -74,26 +74,26 @@ class Registry:
 
     def __init__(self, namespace: str) -> None:
         self._namespace = namespace
-        self._tickets = Tickets()
-        self._lines: dict[Any, Line] = {}
+        self._replies = PendingReplies()
+        self._channels: dict[Any, ActorChannel] = {}
         #: By uid, from the start of `create` until the start of `destroy`.
         self._groups: dict[str, ActorRanks] = {}
         #: Those that have formed.
         self._sequencers: dict[str, Sequencer] = {}
         self._closing: dict[str, ActorRanks] = {}
         self._callers: dict[str, _Caller] = {}
-        self._sweeper: asyncio.Task[None] | None = None
+        self._cleaner: asyncio.Task[None] | None = None
 
     # For callers
 
-    async def create(self, record: Record, timeout: float) -> Exception | CallResult | None:
-        self._sweeper = self._sweeper or asyncio.create_task(self._sweep())
+    async def create(self, record: GroupRecord, timeout: float) -> Exception | CallResult | None:
+        self._cleaner = self._cleaner or asyncio.create_task(self._clean_up())
         if conflict := _conflict(record, [group.record for group in self._groups.values()]):
             return conflict
-        for actor in set(record.actors) - self._lines.keys():
-            self._lines[actor] = Line(actor, self._tickets)
-        lines = [self._lines[actor] for actor in record.actors]
-        group = self._groups[record.uid] = ActorRanks(record, lines, self._tickets)
+        for actor in set(record.actors) - self._channels.keys():
+            self._channels[actor] = ActorChannel(actor, self._replies)
+        channels = [self._channels[actor] for actor in record.actors]
+        group = self._groups[record.uid] = ActorRanks(record, channels, self._replies)
         group.start(self._namespace, frozenset(self._groups))
         try:
             await asyncio.wait_for(group.formed(), timeout)
@@ -109,7 +109,7 @@ class Registry:
         self._sequencers[record.uid] = Sequencer(group)
         return None
 
-    async def records(self) -> list[Record]:
+    async def records(self) -> list[GroupRecord]:
         return [self._groups[uid].record for uid in self._sequencers]
 
     async def destroy(self, name: str, uid: str | None) -> bool:
@@ -121,7 +121,10 @@ class Registry:
         return False
 
     async def call(self, uid: str, key: str, call: Call) -> tuple[CallResult | None, Output]:
-        """There is no verdict if there is no such group. `ray.cancel` withdraws the call."""
+        """Run a call, and return its result and unread output. No result means no such group.
+
+        `key` names the call in `output`. `ray.cancel` withdraws it.
+        """
         if uid not in self._sequencers:
             return None, []
         caller = self._callers[key] = _Caller()
@@ -133,17 +136,17 @@ class Registry:
 
     async def output(self, key: str) -> Output:
         caller = self._callers.get(key) or _Caller()
-        unread, caller.unread, caller.heard = caller.unread, [], time.monotonic()
+        unread, caller.unread, caller.last_poll = caller.unread, [], time.monotonic()
         return unread
 
     # For members
 
-    async def orders(self, uid: str, rank: int) -> list[Message] | None:
+    async def control_messages(self, uid: str, rank: int) -> list[MemberMessage] | None:
         group = self._groups.get(uid) or self._closing.get(uid)
-        return await group.orders(rank) if group else None
+        return await group.control_messages(rank) if group else None
 
-    async def answer(self, ticket: int, outcome: Any) -> None:
-        self._tickets.redeem(ticket, outcome)
+    async def reply(self, message_id: int, outcome: Any) -> None:
+        self._replies.resolve(message_id, outcome)
 
     async def _close(self, uid: str) -> None:
         if group := self._groups.pop(uid, None):
@@ -156,29 +159,32 @@ class Registry:
                 self._release_actors()
 
     def _release_actors(self) -> None:
-        """A handle keeps its actor alive."""
+        """Drop the handles of actors that are in no group: a handle keeps its actor alive."""
         wanted = {actor for group in self._groups.values() for actor in group.record.actors}
-        self._lines = {a: line for a, line in self._lines.items() if a in wanted or line.busy}
+        self._channels = {
+            a: channel for a, channel in self._channels.items() if a in wanted or channel.busy
+        }
 
-    async def _sweep(self) -> None:
+    async def _clean_up(self) -> None:
+        """Withdraw dead callers' calls, drop dead groups, and exit when idle."""
         needed = time.monotonic()
         while self._groups or self._closing or time.monotonic() - needed < _IDLE_SECONDS:
             if self._groups:
                 needed = time.monotonic()
             for caller in self._callers.values():
-                silent = time.monotonic() - caller.heard > _SILENT_SECONDS
+                silent = time.monotonic() - caller.last_poll > _SILENT_SECONDS
                 if silent and caller.answer and not caller.answer.done():
                     why = f"the call was withdrawn: its caller was silent for {_SILENT_SECONDS} s"
                     caller.answer.set_result(CallResult(ResultKind.UNAVAILABLE, why))
             for uid in [uid for uid, group in self._groups.items() if group.all_gone()]:
                 await self._close(uid)
             self._release_actors()
-            await asyncio.sleep(_SWEEP_SECONDS)
+            await asyncio.sleep(_CLEAN_UP_SECONDS)
         ray.kill(ray.get_runtime_context().current_actor)
         time.sleep(_IDLE_SECONDS)  # noqa: ASYNC251  (it must take no group while the kill is due)
 
 
-def _conflict(record: Record, others: list[Record]) -> Exception | None:
+def _conflict(record: GroupRecord, others: list[GroupRecord]) -> Exception | None:
     for other in others:
         shared = [rank for rank, actor in enumerate(record.actors) if actor in other.actors]
         if shared and other.backend == record.backend:

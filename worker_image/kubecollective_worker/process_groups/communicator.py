@@ -1,4 +1,4 @@
-"""One rank's part in forming, verifying and leaving a process group."""
+"""Creates, verifies, aborts and destroys one rank's process group."""
 
 from __future__ import annotations
 

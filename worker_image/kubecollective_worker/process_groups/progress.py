@@ -1,4 +1,4 @@
-"""How far this process has come in each of its process groups, whichever backends they have.
+"""Counts the collectives that this process has begun and ended, in each of its process groups.
 
 Operations that have begun are known from torch's sequence numbers, and those that have not ended
 from the backends. Where a backend cannot tell, hangs go undetected until torch's own timeout.
@@ -23,7 +23,7 @@ def groups() -> dict[str, Any]:
     return named_groups() | _standalone
 
 
-def follow(group: Any) -> None:
+def track_standalone(group: Any) -> None:
     """Count a role's own communicator too, though it is not among torch's named groups."""
     _standalone.clear()
     if group is not None:

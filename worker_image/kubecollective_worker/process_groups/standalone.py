@@ -1,4 +1,4 @@
-"""Process groups that owe nothing to torch's default one.
+"""Process groups that are independent of torch's default one.
 
 `new_group` takes its members from the default group, and dies with it. These are built from a
 store alone. They stay out of torch's table of names, which is the list of what
@@ -23,7 +23,7 @@ _live: list[Standalone] = []
 
 
 class _Table(dict[Any, Any]):
-    """One of torch's tables by process group, of which it can clear only its own rows."""
+    """Replaces a table of torch's, so that clearing it keeps the standalone groups' rows."""
 
     def clear(self) -> None:
         for group in self.keys() - {each.group for each in _live}:
@@ -31,7 +31,7 @@ class _Table(dict[Any, Any]):
 
 
 class Standalone:
-    """Holds one such group. `abort` works from any thread, on Gloo even during `connect`."""
+    """One standalone group. `abort` works from any thread, on Gloo even during `connect`."""
 
     def __init__(self) -> None:
         self.group: Any = None

@@ -23,7 +23,7 @@ def open_store(host_name: str, port: int, *args: Any, **options: Any) -> Any:
 
 
 def use_for_rendezvous(group_host: str) -> None:
-    """In a group that is on loopback, have the user's `init_process_group` open its store so too.
+    """In a group on loopback, make the user's `init_process_group` listen only on loopback too.
 
     Not elsewhere: there a rank 0 may call its store localhost, and expect other pods at it.
     """

@@ -32,13 +32,14 @@ class CallerCode:
         self._names: dict[str, str] = {}
         self._sets: dict[frozenset[str], _Modules] = {}
         self._active: frozenset[str] = frozenset()
-        #: The image's modules that the active set has put out of sight.
+        #: The image's modules that the active set shadows.
         self._hidden: _Modules = {}
         self._wanted: tuple[frozenset[str], Mapping[str, bytes]] = (frozenset(), {})
         self._settled = True
         self._lock = threading.Lock()
 
     def activate(self, digests: frozenset[str], zips: Mapping[str, bytes]) -> None:
+        """Make these zips, and no others, importable. `zips` has those not unpacked yet."""
         if self._settled and digests == self._active:
             return
         self._settled = False

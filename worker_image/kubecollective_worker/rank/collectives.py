@@ -1,4 +1,4 @@
-"""Follows the collectives that one call starts on one rank, until they have ended."""
+"""Tracks the collectives that one call starts on one rank, until they have ended."""
 
 from __future__ import annotations
 

@@ -21,8 +21,12 @@ def no_links(name: str) -> tuple[Any, Rendezvous]:
 
 @dataclass(eq=False)
 class Context:
-    """One object for the life of a rank's process, so a reference to it never goes stale."""
+    """What a function gets as `ctx`: its rank, device, process group and state.
 
+    There is one for the life of a rank's process, so a reference to it never goes stale.
+    """
+
+    #: The name is public, so it stays, though the rest of the code says `info`.
     seat: RankInfo
     device: torch.device
     #: Outlives calls and clients. A client is told by `GroupReformed` when it has been lost.

@@ -45,7 +45,7 @@ _NO_VALUE: Any = object()
 
 
 class Executor:
-    """Only the rank's work thread uses this."""
+    """Runs functions and actor methods. Only the rank's work thread uses it."""
 
     def __init__(
         self,
@@ -67,7 +67,10 @@ class Executor:
         self.context: Context | None = None
 
     def formed(self, info: RankInfo, device: torch.device, group: Any = None) -> None:
-        """Take a seat in a verified communicator. The actor's own exceptions pass through."""
+        """Update `ctx` for a new epoch, then build the actor or run its `on_formed`.
+
+        The actor's own exceptions pass through.
+        """
         if self.context is None:
             self.context = Context(info, device, actor=self._instance, _find_link=self._links)
         context = self.context
@@ -83,7 +86,7 @@ class Executor:
         self._collectives.wait(info, math.inf)
 
     def begin(self) -> None:
-        """Forget the call before. This and `outcome` stand where no interrupt can land."""
+        """Reset the state of the call before. Call this and `outcome` where no interrupt lands."""
         self._value, self._raised = _NO_VALUE, None
         self._collectives.begin(self._seat)
 
@@ -121,7 +124,7 @@ class Executor:
 
     @contextlib.contextmanager
     def _recording_errors(self) -> Iterator[None]:
-        """The caller gets the first error. A later one can still show that a group has failed."""
+        """Keep the first error for the caller. A later one can still mark a group as failed."""
         try:
             yield
         except Interrupted:
@@ -186,9 +189,9 @@ def _describe(error: BaseException, backend: backends.Backend) -> RankException:
         summary=summary[:MAX_MESSAGE],
         traceback=text[-_MAX_TRACEBACK:],
         pickled=pickled if len(pickled) <= _MAX_PICKLED_EXCEPTION else b"",
-        peer_error=_is_victim(error) or (isinstance(error, CommandFailed) and error.peer_error),
+        peer_error=_is_peer_error(error) or (isinstance(error, CommandFailed) and error.peer_error),
         distributed=any(
-            _is_victim(link) or (_is_distributed(link) and not backend.refused(link))
+            _is_peer_error(link) or (_is_distributed(link) and not backend.refused(link))
             for link in _chain(error)
         ),
     )
@@ -201,8 +204,8 @@ def _chain(error: BaseException) -> list[BaseException]:
     return chain
 
 
-def _is_victim(error: BaseException) -> bool:
-    """Backends raise RuntimeError. An OSError with the same words is about the user's socket."""
+def _is_peer_error(error: BaseException) -> bool:
+    """Whether a backend reports a lost peer. An OSError with the same text is the user's own."""
     return isinstance(error, RuntimeError) and is_peer_error(
         "".join(traceback.format_exception_only(error))
     )

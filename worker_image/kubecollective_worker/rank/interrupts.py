@@ -1,46 +1,88 @@
-"""Ends what a rank's main thread is doing, at another thread's word.
+"""Raises `Interrupted` in the thread that runs a rank's work, when another thread asks for it.
 
-It uses a signal, so a sleep or a blocking read ends too. Each piece of work has an epoch and a
-number, so a late word never hits the work that came after.
+The exception is set on that thread, which ends Python code at once. The main thread also gets a
+signal, which ends a sleep or a blocking read. Other threads, as in a threaded or async actor, can
+take no signal, so there those run to their end.
 """
 
 from __future__ import annotations
 
-import contextlib
+import ctypes
+import math
 import signal
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 from kubecollective_worker.contracts.errors import Interrupted
 
+T = TypeVar("T")
+
 _SIGNAL = signal.SIGRTMIN + 10
+#: A signal that comes just before a sleep begins does not end it, so it is sent after each pause.
+_SIGNAL_PAUSES = (0, 0.05, 0.2, 1.0)
+
+
+class _RunningWork(NamedTuple):
+    epoch: int
+    call: float
+    thread: int
 
 
 class Interrupts:
-    def __init__(self) -> None:
-        self.ended_epoch = 0
-        self._ended_call = 0
-        self._work: tuple[int, float] | None = None
-        signal.signal(_SIGNAL, lambda *_: self._raise_if_ended())
+    """Work is named by its epoch and call number, so a late request never hits later work."""
 
-    @contextlib.contextmanager
-    def allowed(self, epoch: int, call: float = float("inf")) -> Iterator[None]:
-        """Let `Interrupted` be raised in this block, once, so that clean-up code can run."""
-        self._work = (epoch, call)
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._ended_epoch = self._ended_call = 0
+        self._running: _RunningWork | None = None
+        self._interrupted: _RunningWork | None = None
+
+    def run(self, work: Callable[[], T], epoch: int, call: float = math.inf) -> T:
+        """Run `work`. `Interrupted` is raised at most once, so clean-up code can run.
+
+        It is raised within this method or not at all.
+        """
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(_SIGNAL, _raise_pending_exception)
         try:
-            self._raise_if_ended()
-            yield
+            with self._lock:
+                if self.has_ended(epoch, call):
+                    raise Interrupted
+                self._running = _RunningWork(epoch, call, threading.get_ident())
+            return work()
         finally:
-            self._work = None
+            with self._lock:
+                self._running = None
+            _raise_pending_exception()
 
     def end(self, epoch: int = 0, call: int = 0) -> None:
-        """Interrupt the work of this epoch or call, and of all before it."""
-        self.ended_epoch = max(self.ended_epoch, epoch)
-        self._ended_call = max(self._ended_call, call)
-        if self._work:
-            signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL)
+        """Interrupt the work of this epoch or call and of all before it, now or when it starts."""
+        with self._lock:
+            self._ended_epoch = max(self._ended_epoch, epoch)
+            self._ended_call = max(self._ended_call, call)
+            running = self._running
+            if not running or running is self._interrupted:
+                return
+            if self.has_ended(running.epoch, running.call):
+                self._interrupted = running
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                    ctypes.c_ulong(running.thread), ctypes.py_object(Interrupted)
+                )
+                if running.thread == threading.main_thread().ident:
+                    threading.Thread(target=self._wake, args=(running,), daemon=True).start()
 
-    def _raise_if_ended(self) -> None:
-        if self._work and (self._work[0] <= self.ended_epoch or self._work[1] <= self._ended_call):
-            self._work = None
-            raise Interrupted
+    def has_ended(self, epoch: int, call: float = math.inf) -> bool:
+        return epoch <= self._ended_epoch or call <= self._ended_call
+
+    def _wake(self, running: _RunningWork) -> None:
+        for pause in _SIGNAL_PAUSES:
+            time.sleep(pause)
+            if self._running is not running:
+                return
+            signal.pthread_kill(running.thread, _SIGNAL)
+
+
+def _raise_pending_exception(*_: Any) -> None:
+    """Python raises a thread's pending exception on entering any function, so this is empty."""

@@ -1,4 +1,4 @@
-"""The links of one rank. The probe's threads form and end them, and the user's code takes them."""
+"""The links of one rank. The probe's threads form and end them, and the user's code uses them."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ from kubecollective_worker.rank.reservation import Reservation
 
 
 @dataclass
-class _Link:
+class _RankLink:
     communicator: Communicator
     #: Set once the link is verified.
     rendezvous: Rendezvous | None = None
     reserved: socket.socket | None = None
     #: Whether it was ended with an operation under way.
-    cut_short: bool = False
+    aborted_in_use: bool = False
     #: Held while the thread that forms the link runs collectives on it.
     verifying: threading.Lock = field(default_factory=threading.Lock)
 
@@ -38,22 +38,23 @@ class _Link:
         return group is not None and group.group_name in self.communicator.backend.pending()
 
 
-class Links:
+class RankLinks:
     def __init__(self, reservation: Reservation) -> None:
         self._reservation = reservation
         #: What the running call last got for each link that it asked for.
-        self._taken: dict[str, _Link] = {}
+        self._taken: dict[str, _RankLink] = {}
         #: The links that it could use without asking, if it has kept their groups.
-        self._known: dict[str, _Link] = {}
+        self._known: dict[str, _RankLink] = {}
         #: Whether it has used any.
         self.used = False
-        self._links: dict[str, _Link] = {}
+        self._links: dict[str, _RankLink] = {}
         self._ended: dict[str, int] = {}
         self._ending: dict[str, threading.Lock] = defaultdict(threading.Lock)
         self._own: set[str] = set()
         self._changed = threading.Condition()
 
-    def answers(self) -> dict[str, Callable[..., object]]:
+    def handlers(self) -> dict[str, Callable[..., object]]:
+        """The probe's handlers for the steps of a link, by name."""
         steps: dict[str, Callable[..., object]] = {
             "reserve_gpu": self._reserve_gpu,
             "release_gpu": self._reservation.release,
@@ -61,13 +62,13 @@ class Links:
             "join_link": self._join,
             "end_link": self.end,
         }
-        return {name: functools.partial(_reporting, step) for name, step in steps.items()}
+        return {name: functools.partial(_as_reply, step) for name, step in steps.items()}
 
     def belong_to(self, names: list[str]) -> None:
         self._own = set(names)
 
     def begin_call(self, ended: Mapping[str, int]) -> None:
-        """A call never gets a link that was over before it began, even if that news is late."""
+        """End the links that were over before this call, in case their `end_link` comes late."""
         self._taken, self.used = {}, False
         for name, epoch in ended.items():
             self.end(name, epoch)
@@ -84,10 +85,10 @@ class Links:
         return found
 
     def check(self) -> None:
-        """Raise if a link that the call used has failed without a word, as one on NCCL does."""
+        """Raise if a link that the call used has failed without raising, as one on NCCL does."""
         while self._known:
             name, link = self._known.popitem()
-            if link.cut_short or (link.error() and link.has_unfinished()):
+            if link.aborted_in_use or (link.error() and link.has_unfinished()):
                 self._taken[name], self.used = link, True
         for name in list(self._taken):
             self._check(name)
@@ -136,12 +137,12 @@ class Links:
 
     def _reserve_gpu(self, name: str, epoch: int) -> bool:
         reserved = self._reservation.reserve(name, epoch)
-        if epoch <= self._ended.get(name, 0):  # Its end has overtaken this.
+        if epoch <= self._ended.get(name, 0):  # Its `end_link` arrived first.
             self._reservation.release(name, epoch)
         return reserved
 
     def _open(self, info: dict[str, Any]) -> tuple[int, int]:
-        """The port of the link's store, and another one, reserved for the user's own."""
+        """Return the port of the link's store, and another one, reserved for the user's own."""
         link = self._link(RankInfo(**info))
         link.reserved = network.bound_socket(info["host"])
         return link.communicator.open_store().port, link.reserved.getsockname()[1]
@@ -167,20 +168,20 @@ class Links:
             self._changed.notify_all()
         self._reservation.release(info.role, info.epoch)
 
-    def _link(self, info: RankInfo) -> _Link:
+    def _link(self, info: RankInfo) -> _RankLink:
         self.end(info.role, info.epoch - 1)
         with self._changed:
             if info.epoch <= self._ended[info.role]:
                 raise RuntimeError(f"epoch {info.epoch} is over")
             if info.role not in self._links:
                 communicator = Communicator(info, standalone=True, keep_process=True)
-                self._links[info.role] = _Link(communicator)
+                self._links[info.role] = _RankLink(communicator)
             return self._links[info.role]
 
 
-def _close(link: _Link) -> None:
+def _close(link: _RankLink) -> None:
     if link.communicator.backend.returns_early and link.rendezvous:
-        link.cut_short = link.has_unfinished()
+        link.aborted_in_use = link.has_unfinished()
     link.communicator.abort()
     with link.verifying:
         link.communicator.leave()
@@ -188,7 +189,7 @@ def _close(link: _Link) -> None:
         link.reserved.close()
 
 
-def _reporting(step: Callable[..., object], *arguments: object) -> dict[str, object]:
+def _as_reply(step: Callable[..., object], *arguments: object) -> dict[str, object]:
     try:
         return {"result": step(*arguments)}
     except Exception as error:

@@ -1,4 +1,4 @@
-"""The thread that answers the pod's agent while the main thread works or is blocked."""
+"""Serves the agent's requests on a Unix socket, while the main thread works or is blocked."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from kubecollective_worker.host import rundir
 from kubecollective_worker.process_groups import progress
 from kubecollective_worker.rank import stack
 
-Answers = Mapping[str, Callable[..., object]]
+Handlers = Mapping[str, Callable[..., object]]
 
 
-def serve(more: Answers) -> None:
-    """Start answering. A question is a line of JSON: its name, then its arguments."""
-    answers: Answers = {"pending": progress.pending, "whereabouts": _whereabouts, **more}
+def serve(extra: Handlers) -> None:
+    """Start serving. A request is a line of JSON: its handler's name, then its arguments."""
+    handlers: Handlers = {"pending": progress.pending, "whereabouts": _whereabouts, **extra}
     flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
     dump = os.open(rundir.process_file(os.getpid(), "stack"), flags, 0o600)
     faulthandler.register(stack.DUMP_SIGNAL, dump, all_threads=True)
@@ -29,7 +29,7 @@ def serve(more: Answers) -> None:
     listener.bind(str(path))
     listener.listen(1024)
     threading.Thread(
-        target=_listen, args=(listener, answers), name="kubecollective-probe", daemon=True
+        target=_listen, args=(listener, handlers), name="kubecollective-probe", daemon=True
     ).start()
 
 
@@ -37,17 +37,17 @@ def _whereabouts() -> dict[str, object]:
     return {"frames": stack.main_thread_frames(), "waiting_in": progress.waiting_in()}
 
 
-def _listen(listener: socket.socket, answers: Answers) -> None:
+def _listen(listener: socket.socket, handlers: Handlers) -> None:
     while True:
         connection, _ = listener.accept()
-        # A thread for each question, because joining a link waits for the other ranks.
-        threading.Thread(target=_answer, args=(connection, answers), daemon=True).start()
+        # A thread for each request, because joining a link waits for the other ranks.
+        threading.Thread(target=_handle, args=(connection, handlers), daemon=True).start()
 
 
-def _answer(connection: socket.socket, answers: Answers) -> None:
+def _handle(connection: socket.socket, handlers: Handlers) -> None:
     # The agent may have stopped waiting, or the main thread may have destroyed a process group
     # just now. Either way the agent gets no answer, and asks again later.
     with connection, contextlib.suppress(Exception), connection.makefile("rb") as lines:
-        question, *arguments = json.loads(lines.readline())
-        answer = json.dumps(answers[question](*arguments)).encode() + b"\n"
+        request, *arguments = json.loads(lines.readline())
+        answer = json.dumps(handlers[request](*arguments)).encode() + b"\n"
         connection.sendall(answer, socket.MSG_NOSIGNAL)

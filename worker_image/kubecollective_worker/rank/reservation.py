@@ -17,6 +17,8 @@ PATIENCE_SECONDS = 1.0
 
 
 class Reservation:
+    """A lock on a rank's GPU, held by either the user's code or one link that is forming."""
+
     def __init__(self, wait_for_gpu: Callable[[], object]) -> None:
         self._wait_for_gpu = wait_for_gpu
         self._changed = threading.Condition()

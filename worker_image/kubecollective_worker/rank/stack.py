@@ -1,4 +1,4 @@
-"""The stack of a rank's main thread, as people want to read it."""
+"""Reads and formats the stack of a rank's main thread."""
 
 from __future__ import annotations
 

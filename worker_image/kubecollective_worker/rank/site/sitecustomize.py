@@ -1,7 +1,7 @@
-"""Python imports this at start-up in a rank's command, because it is first on PYTHONPATH.
+"""Adds hang detection and the `ray` backend to a job's script, once it has imported torch.
 
-When the script has imported torch, it gets the `ray` backend and a probe for hang detection. The
-image's own `sitecustomize`, which this one hides, still runs.
+Python imports this at start-up, because its folder is first on the command's PYTHONPATH. The
+image's own `sitecustomize`, which this one shadows, still runs.
 """
 
 from __future__ import annotations
@@ -30,16 +30,16 @@ class _AfterTorch:
             return None
         execute = spec.loader.exec_module
 
-        def execute_and_equip(module: ModuleType) -> None:
+        def execute_and_set_up(module: ModuleType) -> None:
             sys.meta_path.remove(self)
             execute(module)
-            _equip()
+            _set_up_rank()
 
-        spec.loader.exec_module = execute_and_equip  # type: ignore[method-assign]
+        spec.loader.exec_module = execute_and_set_up  # type: ignore[method-assign]
         return spec
 
 
-def _equip() -> None:
+def _set_up_rank() -> None:
     try:
         from kubecollective_worker import ray_backend
         from kubecollective_worker.process_groups import store
