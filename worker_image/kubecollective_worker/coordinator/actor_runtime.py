@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from kubecollective_worker.agent.actor import Launch
-from kubecollective_worker.contracts.calls import OutputChunk, RankOutcome
+from kubecollective_worker.contracts.calls import OutputChunk, RankOutcome, Request
 from kubecollective_worker.contracts.heartbeat import Heartbeat, RankStack
 from kubecollective_worker.contracts.protocol import DesiredRole, VerificationReport
 from kubecollective_worker.contracts.ranks import Address, RankInfo
@@ -95,7 +95,7 @@ class RankHandle(Protocol):
     def enter(self, info: RankInfo, links: list[str]) -> Awaitable[None]: ...
 
     def execute(
-        self, epoch: int, call: int, request: Any, ended_links: Mapping[str, int]
+        self, epoch: int, call: int, request: Request, ended_links: Mapping[str, int]
     ) -> Awaitable[RankOutcome]: ...
 
     def leave(self, epoch: int) -> Awaitable[None]: ...
