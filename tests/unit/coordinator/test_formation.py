@@ -13,9 +13,9 @@ from kubecollective_worker.contracts.errors import FormationError
 from kubecollective_worker.contracts.protocol import Step, VerificationReport, placement_digest
 from kubecollective_worker.coordinator.state_machine import FORMING, Reset
 from kubecollective_worker.fabric.findings import SlowNode
-from tests.unit.fake_actors import BLOCK, FakeAgent
-from tests.unit.scripted_group import ScriptedGroup, formed, role
-from tests.unit.virtual_time import now, on_virtual_time
+from tests.unit.coordinator.fake_actors import BLOCK, FakeAgent
+from tests.unit.coordinator.scripted_group import ScriptedGroup, formed, role
+from tests.unit.coordinator.virtual_time import now, on_virtual_time
 
 
 @on_virtual_time

@@ -8,9 +8,9 @@ import pytest
 from kubecollective_worker.contracts.calls import ResultKind
 from kubecollective_worker.contracts.errors import FormationError
 from kubecollective_worker.contracts.protocol import DesiredLink, DesiredMember, Step
-from tests.unit.fake_actors import BLOCK
-from tests.unit.scripted_group import ScriptedGroup, formed, role
-from tests.unit.virtual_time import on_virtual_time
+from tests.unit.coordinator.fake_actors import BLOCK
+from tests.unit.coordinator.scripted_group import ScriptedGroup, formed, role
+from tests.unit.coordinator.virtual_time import on_virtual_time
 
 ROLES = (role("trainer"), role("rollout", ranks_per_pod=1))
 

@@ -12,8 +12,8 @@ from kubecollective_worker.coordinator.actor_runtime import (
     RayNode,
 )
 from kubecollective_worker.coordinator.node_cache import NodeCache
-from tests.unit.fake_actors import FakeAgent, FakeRank
-from tests.unit.virtual_time import now
+from tests.unit.coordinator.fake_actors import FakeAgent, FakeRank
+from tests.unit.coordinator.virtual_time import now
 
 LATENCY_SECONDS = 0.001
 #: How long Ray goes on listing the node of a container that has ended.

@@ -8,9 +8,9 @@ from kubecollective_worker.contracts.protocol import DesiredPod, DesiredRole, St
 from kubecollective_worker.coordinator.coordinator import Coordinator
 from kubecollective_worker.sequencing.sequencer import Sequencer
 from tests.unit import builders
-from tests.unit.fake_actors import FakeRank, Fault
-from tests.unit.fake_runtime import FakeRuntime
-from tests.unit.virtual_time import now
+from tests.unit.coordinator.fake_actors import FakeRank, Fault
+from tests.unit.coordinator.fake_runtime import FakeRuntime
+from tests.unit.coordinator.virtual_time import now
 
 
 def role(name="worker", backend="gloo", replicas=2, ranks_per_pod=2, **fields):

@@ -8,9 +8,9 @@ from kubecollective_worker.agent.actor import ORPHANED_SECONDS
 from kubecollective_worker.contracts.errors import RoleUnavailable
 from kubecollective_worker.contracts.protocol import Step
 from kubecollective_worker.coordinator.epoch import CAUSE_TIMEOUT_SECONDS
-from tests.unit.fake_actors import PEER_ERROR
-from tests.unit.scripted_group import formed, job
-from tests.unit.virtual_time import on_virtual_time
+from tests.unit.coordinator.fake_actors import PEER_ERROR
+from tests.unit.coordinator.scripted_group import formed, job
+from tests.unit.coordinator.virtual_time import on_virtual_time
 
 
 @on_virtual_time

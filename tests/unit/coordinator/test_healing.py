@@ -10,10 +10,10 @@ from kubecollective_worker.contracts.errors import FormationError
 from kubecollective_worker.contracts.protocol import Step
 from kubecollective_worker.coordinator.container_actors import LEAVE_SECONDS
 from kubecollective_worker.coordinator.pod_monitor import ABANDON_SECONDS, MISSED_HEARTBEATS
-from tests.unit.fake_actors import BLOCK, IMPORT_SECONDS, PEER_ERROR
-from tests.unit.fake_runtime import NODE_TIMEOUT_SECONDS
-from tests.unit.scripted_group import ScriptedGroup, formed, role
-from tests.unit.virtual_time import on_virtual_time
+from tests.unit.coordinator.fake_actors import BLOCK, IMPORT_SECONDS, PEER_ERROR
+from tests.unit.coordinator.fake_runtime import NODE_TIMEOUT_SECONDS
+from tests.unit.coordinator.scripted_group import ScriptedGroup, formed, role
+from tests.unit.coordinator.virtual_time import on_virtual_time
 
 
 def replaced(old, group):

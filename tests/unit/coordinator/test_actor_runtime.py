@@ -15,9 +15,9 @@ from kubecollective_worker.coordinator.actor_runtime import (
 from kubecollective_worker.coordinator.node_cache import POLL_SECONDS, NodeCache
 from kubecollective_worker.host.critical_task import critical_task
 from kubecollective_worker.rank.actor import Rank
-from tests.unit.fake_actors import FakeAgent, FakeRank
-from tests.unit.fake_runtime import FakeRuntime
-from tests.unit.virtual_time import on_virtual_time
+from tests.unit.coordinator.fake_actors import FakeAgent, FakeRank
+from tests.unit.coordinator.fake_runtime import FakeRuntime
+from tests.unit.coordinator.virtual_time import on_virtual_time
 
 
 def methods(*pairs):

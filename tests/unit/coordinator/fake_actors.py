@@ -15,7 +15,7 @@ from kubecollective_worker.contracts.heartbeat import Heartbeat, RankExit, RankS
 from kubecollective_worker.contracts.protocol import VerificationReport
 from kubecollective_worker.contracts.ranks import Address
 from kubecollective_worker.rank.reservation import PATIENCE_SECONDS
-from tests.unit.virtual_time import now
+from tests.unit.coordinator.virtual_time import now
 
 IMPORT_SECONDS = 3.0
 PEER_ERROR = "Connection closed by peer"
