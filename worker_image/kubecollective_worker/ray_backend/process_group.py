@@ -55,6 +55,8 @@ class RayProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._state = components.state
         self._timeout = components.state.timeout
         self._pending = CollectiveQueue()
+        #: The number of the latest asynchronous collective, which may still be in the queue.
+        self._last_queued = 0
         self._name = next(_names)
         self._description = "undefined"
         self._device_backend = device_backend.attach(self)
@@ -250,7 +252,7 @@ class RayProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def progress(self) -> tuple[int, int]:
         completed = self._state.completed  # read first, so that it never exceeds `entered`
-        return self._state.entered, completed
+        return self._get_sequence_number_for_group(), completed
 
     def abort(self) -> None:
         if components := self._components:
@@ -300,7 +302,7 @@ class RayProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._store
 
     def _get_sequence_number_for_group(self) -> int:
-        return self._state.entered
+        return max(self._state.entered, self._last_queued)
 
     def _set_sequence_number_for_group(self) -> None:
         """Nothing to do: every rank counts from 0."""
@@ -331,6 +333,7 @@ class RayProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             timeout = given
         if getattr(opts, "asyncOp", True):
             _synchronize_streams(args)
+            self._last_queued = self._get_sequence_number_for_group() + 1
             return pending.submit(lambda: self._run(name, timeout, prepare, args), results)
         with pending.lock:
             if pending.queue:
