@@ -152,7 +152,7 @@ def test_each_backend_is_given_exactly_the_interface_of_the_ranks_address():
 
 
 def test_a_link_gets_the_gpu_only_between_calls_or_while_one_waits_for_it(monkeypatch):
-    monkeypatch.setattr(reservation, "PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(reservation, "RESERVE_TIMEOUT_SECONDS", 0.01)
     drained, gpu = threading.Event(), reservation.Reservation(lambda: drained.set())
     gpu.begin_work()
     assert not gpu.reserve("weights", 1)

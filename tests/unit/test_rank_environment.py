@@ -10,7 +10,7 @@ from kubecollective_worker.host import network, rundir
 from kubecollective_worker.host.devices import first_gpu, visible_devices
 from kubecollective_worker.rank import torchrun
 
-SEAT = RankInfo("trainer", "gloo", 7, 5, 6, 1, 2, pod_index=2, pod_count=3, host="10.0.0.3")
+INFO = RankInfo("trainer", "gloo", 7, 5, 6, 1, 2, pod_index=2, pod_count=3, host="10.0.0.3")
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_a_job_keeps_its_containers_settings_but_is_told_who_it_is(tmp_path, mon
     monkeypatch.setattr(torchrun, "interface_variables", lambda _: {"GLOO_SOCKET_IFNAME": "eth0"})
     own = {"OMP_NUM_THREADS": "8", "GLOO_SOCKET_IFNAME": "net1"}
     rundir.save_container_environment(own | {"RANK": "0", "PYTHONPATH": "/app"})
-    found = torchrun.environment(SEAT, Address("10.0.0.1", 29500), "demo", restarts=2)
+    found = torchrun.environment(INFO, Address("10.0.0.1", 29500), "demo", restarts=2)
     told = {
         "RANK": "5",
         "WORLD_SIZE": "6",

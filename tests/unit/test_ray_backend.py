@@ -2,8 +2,9 @@
 
 import pytest
 
+from kubecollective_worker.contracts.ranks import name_ranks
 from kubecollective_worker.ray_backend import agreement
-from kubecollective_worker.ray_backend.group_state import GroupState, PeerExit, name_ranks
+from kubecollective_worker.ray_backend.group_state import GroupState, PeerExit
 from kubecollective_worker.ray_backend.inter_pod import tree
 from kubecollective_worker.ray_backend.layout import Layout
 

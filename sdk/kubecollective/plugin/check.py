@@ -25,11 +25,11 @@ class Result:
     role: RoleStatus
     sweep: list[Timing]
     survey: Survey
-    equipment: list[dict[str, Any]]
+    platforms: list[dict[str, Any]]
 
     def to_json(self) -> dict[str, Any]:
         pods, slow = self.role.pods, self.survey.slow
-        per_pod = len(self.equipment) // len(pods)
+        per_pod = len(self.platforms) // len(pods)
         return {
             "role": self.role.role,
             "backend": self.role.backend,
@@ -46,8 +46,8 @@ class Result:
                     "pod": pods[rank // per_pod].name,
                     "node": pods[rank // per_pod].node,
                 }
-                | equipment
-                for rank, equipment in enumerate(self.equipment)
+                | platform
+                for rank, platform in enumerate(self.platforms)
             ],
         }
 
@@ -66,7 +66,7 @@ def measure(
     finally:
         queue.close()
     sweep, survey = answers[0][1]
-    return Result(placed, sweep, survey, [equipment for equipment, _ in answers])
+    return Result(placed, sweep, survey, [platform for platform, _ in answers])
 
 
 def show(result: Result, console: Console) -> None:

@@ -14,7 +14,7 @@ from kubecollective_worker.contracts.errors import FormationError
 from kubecollective_worker.contracts.heartbeat import Heartbeat, RankExit, RankStack
 from kubecollective_worker.contracts.protocol import VerificationReport
 from kubecollective_worker.contracts.ranks import Address
-from kubecollective_worker.rank.reservation import PATIENCE_SECONDS
+from kubecollective_worker.rank.reservation import RESERVE_TIMEOUT_SECONDS
 from tests.unit.coordinator.virtual_time import now
 
 IMPORT_SECONDS = 3.0
@@ -146,7 +146,7 @@ class FakeRank(FakeProcess):
             case "reserve_gpu", link:
                 self.reserved_for = link
                 self.runtime.notify()
-                return await self.runtime.until(lambda: not self.gpu_busy, PATIENCE_SECONDS)
+                return await self.runtime.until(lambda: not self.gpu_busy, RESERVE_TIMEOUT_SECONDS)
             case "release_gpu", (name, epoch):
                 self._release_gpu(name, epoch)
             case "open_link", (info,):
@@ -275,12 +275,12 @@ class FakeAgent(FakeProcess):
             process.interrupted_call = call
         self.runtime.notify()
 
-    async def ask(self, rank, question, seconds):
+    async def ask(self, rank, request, seconds):
         process = self._watched.get(rank)
         if process and process.alive:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
-                    return await process.answer_link_request(rank, *question)
+                    return await process.answer_link_request(rank, *request)
         raise FormationError("LinkFailed", "it did not answer")
 
     async def reserve_port(self, host):

@@ -120,10 +120,10 @@ class Agent:
         """Raise `Interrupted` in the ranks that are still in the call with this number."""
         await asyncio.gather(*(w.ask("interrupt", call) for w in list(self._monitors.values())))
 
-    async def ask(self, rank: int, question: Sequence[Any], seconds: float) -> Any:
+    async def ask(self, rank: int, request: Sequence[Any], seconds: float) -> Any:
         """Have a rank's probe do a step of a link's formation."""
         monitor = self._monitors.get(rank)
-        answer = await monitor.ask(*question, seconds=seconds) if monitor else None
+        answer = await monitor.ask(*request, seconds=seconds) if monitor else None
         if answer is None or "error" in answer:
             raise FormationError("LinkFailed", answer["error"] if answer else "it did not answer")
         return answer["result"]

@@ -89,7 +89,7 @@ class RankMonitor:
 
     async def stacks(self) -> RankStack:
         pid = self._working_pid()
-        answer = await _ask(pid, ["whereabouts"]) or {"frames": await _dumped_frames(pid)}
+        answer = await _ask(pid, ["stack"]) or {"frames": await _dumped_frames(pid)}
         frames = [stack.Frame(*frame) for frame in answer["frames"]]
         return RankStack(
             rank=self.rank,
@@ -99,9 +99,9 @@ class RankMonitor:
             log_tail=self.log.tail(),
         )
 
-    async def ask(self, *question: object, seconds: float = _PROBE_SECONDS) -> Any:
+    async def ask(self, *request: object, seconds: float = _PROBE_SECONDS) -> Any:
         """Ask the actor's probe. None if its threads cannot run just now."""
-        return await _ask(self.pid, question, seconds)
+        return await _ask(self.pid, request, seconds)
 
     def _exit(self, **how: Any) -> RankExit:
         tail = self.log.tail()
@@ -129,12 +129,12 @@ class RankMonitor:
         return "(no stack: the process has not imported torch)"
 
 
-async def _ask(pid: int, question: Sequence[object], seconds: float = _PROBE_SECONDS) -> Any:
+async def _ask(pid: int, request: Sequence[object], seconds: float = _PROBE_SECONDS) -> Any:
     async def exchange() -> Any:
         path = rundir.process_file(pid, "sock")
         reader, writer = await asyncio.open_unix_connection(path, limit=1 << 22)
         with contextlib.closing(writer):
-            writer.write(json.dumps(question).encode() + b"\n")
+            writer.write(json.dumps(request).encode() + b"\n")
             return json.loads(await reader.readline())
 
     try:

@@ -22,7 +22,7 @@ from kubecollective_worker.coordinator.epoch import StepFailed, gather_by_rank
 from kubecollective_worker.coordinator.role_runner import RoleRunner
 from kubecollective_worker.coordinator.state_machine import LinkBroken, LinkFormed
 from kubecollective_worker.host.critical_task import critical_task
-from kubecollective_worker.rank.reservation import PATIENCE_SECONDS
+from kubecollective_worker.rank.reservation import RESERVE_TIMEOUT_SECONDS
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,8 @@ class _LinkRank:
     info: RankInfo
     rank_offset: int
 
-    def ask(self, *question: object, seconds: float) -> Awaitable[Any]:
-        return self.agent.ask(self.rank, question, seconds)
+    def ask(self, *request: object, seconds: float) -> Awaitable[Any]:
+        return self.agent.ask(self.rank, request, seconds)
 
 
 class LinkRunner:
@@ -124,12 +124,12 @@ class LinkRunner:
 
     async def _reserve_gpus(self, epoch: int) -> None:
         async def ask_all(step: str) -> list[bool]:
-            question, seconds = (step, self.name, epoch), 5 * PATIENCE_SECONDS
+            request, seconds = (step, self.name, epoch), 5 * RESERVE_TIMEOUT_SECONDS
             return await gather_by_rank(
-                {m.info.rank: m.ask(*question, seconds=seconds) for m in self._members}
+                {m.info.rank: m.ask(*request, seconds=seconds) for m in self._members}
             )
 
         while not all(await ask_all("reserve_gpu")):
             await ask_all("release_gpu")
             # At random, or two links could go on taking some of the same ranks from each other.
-            await asyncio.sleep(PATIENCE_SECONDS * random.uniform(0.2, 1.8))
+            await asyncio.sleep(RESERVE_TIMEOUT_SECONDS * random.uniform(0.2, 1.8))

@@ -16,6 +16,7 @@ from kubecollective_worker.contracts.protocol import (
     REPORT_WAIT_SECONDS,
     Desired,
 )
+from kubecollective_worker.contracts.websocket import RESET_PATH, STACKS_PATH
 from kubecollective_worker.coordinator.call_routes import add_routes
 from kubecollective_worker.coordinator.coordinator import Coordinator
 from kubecollective_worker.coordinator.role_runner import RoleRunner
@@ -83,8 +84,8 @@ def application(coordinator: Coordinator, token: str) -> web.Application:
         [
             web.put(DESIRED_PATH, put_desired),
             web.get(REPORT_PATH, get_report),
-            web.post("/v1/reset", reset),
-            web.get("/v1/stacks", stacks),
+            web.post(RESET_PATH, reset),
+            web.get(STACKS_PATH, stacks),
         ]
     )
     last_call = add_routes(app, coordinator.callable_role, MultiRoleCalls(coordinator))

@@ -19,7 +19,7 @@ Handlers = Mapping[str, Callable[..., object]]
 
 def serve(extra: Handlers) -> None:
     """Start serving. A request is a line of JSON: its handler's name, then its arguments."""
-    handlers: Handlers = {"pending": progress.pending, "whereabouts": _whereabouts, **extra}
+    handlers: Handlers = {"pending": progress.pending, "stack": _stack, **extra}
     flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
     dump = os.open(rundir.process_file(os.getpid(), "stack"), flags, 0o600)
     faulthandler.register(stack.DUMP_SIGNAL, dump, all_threads=True)
@@ -33,7 +33,7 @@ def serve(extra: Handlers) -> None:
     ).start()
 
 
-def _whereabouts() -> dict[str, object]:
+def _stack() -> dict[str, object]:
     return {"frames": stack.main_thread_frames(), "waiting_in": progress.waiting_in()}
 
 

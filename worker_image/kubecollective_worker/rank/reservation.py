@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Iterator
 
 #: How long a link waits for a busy rank, and so how long it may hold up the calls of an idle one.
-PATIENCE_SECONDS = 1.0
+RESERVE_TIMEOUT_SECONDS = 1.0
 
 
 class Reservation:
@@ -63,7 +63,7 @@ class Reservation:
             return self._link == (name, epoch) and (not self._working or self._paused > 0)
 
         with self._changed:
-            return self._changed.wait_for(claim, PATIENCE_SECONDS)
+            return self._changed.wait_for(claim, RESERVE_TIMEOUT_SECONDS)
 
     def release(self, name: str, epoch: int) -> None:
         """Give up what this link has reserved, in this epoch or an earlier one."""

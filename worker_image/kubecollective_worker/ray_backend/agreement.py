@@ -9,7 +9,8 @@ import functools
 import hashlib
 from collections.abc import Mapping, Sequence
 
-from .group_state import name_ranks
+from kubecollective_worker.contracts.ranks import name_ranks
+
 from .segment import HEADER_BYTES
 
 

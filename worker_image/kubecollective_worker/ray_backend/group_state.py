@@ -5,7 +5,7 @@ peers. So each exit records how many collectives the rank had completed, and fai
 """
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
 POLL_SECONDS = 0.02  # how often a blocked rank checks for exits and timeouts
@@ -70,16 +70,3 @@ class GroupState:
                     f"The timeout of {self.timeout:g} s passed while rank {self.rank} waited in "
                     f"collective {self.entered} for {describe_awaited()}."
                 )
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    """Format ranks as "rank 3" or "ranks 0-2, 5"."""
-    runs: list[list[int]] = []
-    for rank in sorted(ranks):
-        if runs and runs[-1][1] == rank - 1:
-            runs[-1][1] = rank
-        else:
-            runs.append([rank, rank])
-    if len(runs) == 1 and runs[0][0] == runs[0][1]:
-        return f"rank {runs[0][0]}"
-    return "ranks " + ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in runs)

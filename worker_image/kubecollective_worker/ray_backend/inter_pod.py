@@ -13,7 +13,9 @@ import pickle
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from .group_state import POLL_SECONDS, GroupState, name_ranks
+from kubecollective_worker.contracts.ranks import name_ranks
+
+from .group_state import POLL_SECONDS, GroupState
 from .layout import Layout
 from .reduction import Reduction
 from .segment import RELAY_CHUNK_BYTES

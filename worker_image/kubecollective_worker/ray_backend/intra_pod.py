@@ -12,7 +12,9 @@ from typing import NamedTuple
 
 import torch
 
-from .group_state import GroupState, name_ranks
+from kubecollective_worker.contracts.ranks import name_ranks
+
+from .group_state import GroupState
 from .ipc import Bytes, SharedResources
 from .reduction import Reduction
 from .segment import ENTERED, HEADER_BYTES, SLOT_BYTES

@@ -8,10 +8,12 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from kubecollective_worker.contracts.ranks import name_ranks
+
 from . import segment
 from .collectives import Collectives
 from .descriptor_server import DescriptorEndpoint, DescriptorServer, fetch_resources
-from .group_state import GroupState, name_ranks
+from .group_state import GroupState
 from .inter_pod import InterPodCollectives
 from .intra_pod import IntraPodCollectives
 from .layout import Layout
