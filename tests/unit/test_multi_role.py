@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from kubecollective_worker.contracts.calls import CallResult, ResultKind
 from kubecollective_worker.sequencing.multi_role import MultiRoleCalls
 
-CALL = SimpleNamespace(step="sync", step_roles=("trainer", "rollout"))
+CALL = SimpleNamespace(multi_role_id="sync", roles=("trainer", "rollout"))
 
 
 class FakeSequencer:
@@ -63,7 +63,7 @@ def test_a_cancelled_part_interrupts_the_other_and_the_links_form_again_once():
         await asyncio.gather(*(sequencer.gate() for sequencer in sequencers))
         futures[0].cancel()
         assert (await futures[1]).kind is ResultKind.UNAVAILABLE
-        assert links.unlinked == [CALL.step_roles]
+        assert links.unlinked == [CALL.roles]
 
     run(scenario())
 

@@ -5,11 +5,12 @@ To add a field, declare it here with a default and a docstring, and run `make ge
 - Validation beyond a minimum or maximum goes in `api/rules.py`, with cases in
   `tests/spec_cases.py`.
 - If it changes the pods, use it in the operator's `manifests/pods.py`.
-- If the coordinator or the ranks need it, add it to `Desired` in the runtime's
+- If the coordinator or the ranks need it, add it to `Desired` or `DesiredRole` in the runtime's
   `contracts/protocol.py`, and fill it in the operator's `plan/desired_state.py`.
 - Editing it replaces a running group's pods, unless it or its parent is in `_IN_PLACE_FIELDS` in
-  the operator's `model/names.py`.
-- If it means nothing to `kc.local`, list it in `_IGNORED_FIELDS` in `local_group/host.py`.
+  the operator's `model/names.py`. `docs/concepts.md` lists those.
+- If it means nothing to `kc.local`, list it in `_IGNORED_FIELDS` in `local_group/host.py`, and
+  in `docs/local.md`.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""The status of a CollectiveGroup. Every field has a default, so any stored status can be read.
+"""The status of a CollectiveGroup. New fields need a default, so that stored ones can be read.
 
 Phases, reasons and backends are free strings for the same reason: a newer operator may add one.
 """

@@ -29,7 +29,7 @@ def run_together(
     try:
         with _submit_lock:
             for role, call in calls.items():
-                tagged = dataclasses.replace(call, step=call_id, step_roles=tuple(calls))
+                tagged = dataclasses.replace(call, multi_role_id=call_id, roles=tuple(calls))
                 submitted[role] = queues[role].submit(tagged)
         futures.wait(submitted.values(), return_when=futures.FIRST_EXCEPTION)
         futures.wait(submitted.values(), _CANCEL_AFTER_SECONDS)

@@ -110,7 +110,7 @@ def _matrix(nodes: list[str], survey: Survey) -> Table:
 
 
 def _ring(survey: Survey) -> Table:
-    """So many nodes make a matrix that is nearly empty, so its cells are listed, slowest last."""
+    """List the measured pairs, slowest last. For many nodes a matrix would be nearly empty."""
     table = _table("From", "To", "Bandwidth")
     for pair in sorted(survey.pairs, key=lambda pair: -pair.bandwidth):
         table.add_row(*pair.nodes, _speed(pair.bandwidth, survey))

@@ -5,7 +5,9 @@ package, as `stacks` does. Document it in `docs/plugin.md`.
 
 - To ask the coordinator, use `CoordinatorClient.request`, and add a route in the runtime's
   `coordinator/server.py`, with its path in `contracts/websocket.py`.
-- To run code on the ranks, add a built-in call, as `check` and `run` do: its name in the runtime's
+- To read from ranks that are busy or run a job, let that route ask the agents, as `stacks` does:
+  see `Agent.stacks` in `agent/actor.py`, and `AgentHandle` in `coordinator/actor_runtime.py`.
+- To run code on idle ranks, add a built-in call, as `check` and `run` do: its name in the runtime's
   `contracts/builtin_calls.py`, and its function in `rank/builtin_calls/`.
 """
 

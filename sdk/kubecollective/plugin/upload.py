@@ -36,7 +36,7 @@ def gather(folder: Path) -> dict[str, File]:
 
 
 def _content(path: Path) -> bytes:
-    """A link goes as a link, as in git: what it points to may be private, or only in the pod."""
+    """Read a file, or a symlink itself as git does: its target may be private, or in the pod."""
     return os.fsencode(os.readlink(path)) if path.is_symlink() else path.read_bytes()
 
 
@@ -53,7 +53,7 @@ def _walk(folder: Path, rules: Sequence[IgnoreRule]) -> Iterator[Path]:
 
 
 def _inherited_rules(folder: Path) -> Sequence[IgnoreRule]:
-    """Those of the repository around the folder, unless they would ignore all of it."""
+    """The enclosing repository's ignore rules, unless they would ignore the whole folder."""
     root = next((path for path in (folder, *folder.parents) if (path / ".git").exists()), None)
     if root is None:
         return []

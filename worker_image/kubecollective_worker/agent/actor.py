@@ -66,7 +66,7 @@ class Agent:
         self._tasks: list[asyncio.Task[None]] = []
 
     async def heartbeat(self, after: int) -> Heartbeat:
-        """The pod's state, as soon as its serial is no longer `after`, or in a second."""
+        """Long poll: return the pod's state when its serial differs from `after`, or in 1 s."""
         if not self._tasks:
             self._tasks = [
                 critical_task(self._check_until_drained()),
@@ -109,7 +109,7 @@ class Agent:
                     await asyncio.sleep(0.005)
 
     async def end(self, epoch: int) -> None:
-        """End an epoch: free the actors that are blocked in it, and stop its job."""
+        """End an epoch: unblock the actors that are blocked in it, and stop its job."""
         self._ended_epoch = max(self._ended_epoch, epoch)
         ranks = list(self._monitors.values())
         await asyncio.gather(*(monitor.ask("end", epoch) for monitor in ranks if not monitor.job))

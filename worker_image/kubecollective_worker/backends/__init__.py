@@ -1,7 +1,12 @@
-"""All that differs between NCCL, Gloo and `ray`, as one `Backend` object for each.
+"""All that the runtime does differently on NCCL, Gloo and `ray`, as one `Backend` object for each.
 
-To add a backend, subclass `base.Backend` in a module here and list it in `ALL`. Then add its error
-texts to `error_text`, and its name to the `backend` field in `kubecollective/api/spec.py`.
+To add a backend:
+
+- Subclass `base.Backend` in a module here, and list it in `ALL`.
+- Add the texts of its peer errors and timeouts to `error_text`.
+- Add its name to `Backend` in the SDK's `api/spec.py`, and run `make generate`.
+- If it needs GPUs, give it rules like NCCL's in `api/rules.py`. A GPU here is a CUDA device: any
+  other kind also needs a counterpart of `cuda`, and of `host/devices.py`.
 
 The head needs no torch, so this package imports it only inside the methods that ranks call.
 """

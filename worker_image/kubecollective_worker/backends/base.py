@@ -38,7 +38,7 @@ class Backend(abc.ABC):
     returns_early: ClassVar[bool] = False
     #: Aborting its groups is safe, so the same process can join the next epoch.
     survives_abort: ClassVar[bool] = True
-    #: The variable that chooses its network interface, and how that names exactly one.
+    #: The variable that chooses its network interface, and the format that selects exactly one.
     interface_variable: ClassVar[tuple[str, str] | None] = None
     #: The environment for a warm rank, whose hangs and GPU errors the runtime itself handles.
     rank_variables: ClassVar[Mapping[str, str]] = {}
@@ -63,27 +63,27 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def abort_named_groups(self) -> None:
-        """Free all that waits in torch's default group, or in a group made from it."""
+        """Unblock all that waits in torch's default process group, or in one made from it."""
 
     def implementations(self, group: Any) -> list[Any]:
-        """This library's part of a group, which may mix several, as "cpu:gloo,cuda:nccl" does."""
+        """This library's part of a process group, which may mix several: "cpu:gloo,cuda:nccl"."""
         parts = map(group._get_backend, group._device_types)
         return [part for part in parts if part.name().startswith(self.name)]
 
     def error(self, group: Any) -> str:
-        """Why a collective of the group failed after it had returned. Empty if none has."""
+        """Why a collective of the process group failed after it had returned, or nothing."""
         return ""
 
-    def refused(self, error: BaseException) -> bool:
+    def left_group_usable(self, error: BaseException) -> bool:
         """Whether this error from torch.distributed is sure to have left the group intact."""
         return False
 
     def counts(self) -> Mapping[Hashable, Counts]:
-        """How far each of its groups has come, under keys that mean nothing else."""
+        """The begun and finished collectives of each of its process groups, by an opaque key."""
         return dict(self.recorder.counts().items())
 
     def pending(self) -> dict[str, int]:
-        """By name, its groups with an unfinished collective, each with its last finished one."""
+        """For each process group with an unfinished collective, its last finished number."""
         return self.recorder.pending()
 
     def trace_connections(self, file: Path) -> None:
@@ -106,7 +106,7 @@ def register_with(group: Any, name: str, implementation: Any, *device_types: str
         group._register_backend(torch.device(device_type), kind, implementation)
 
 
-def fill_in(library_options: Any, options: GroupOptions) -> Any:
+def set_common_options(library_options: Any, options: GroupOptions) -> Any:
     """Set the fields that Gloo's and NCCL's own options share, and return those options."""
     library_options._timeout = options.timeout
     library_options.group_name = options.name

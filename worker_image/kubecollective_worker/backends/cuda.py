@@ -1,4 +1,4 @@
-"""Every use that the runtime makes of CUDA. A rank on any backend may own GPUs.
+"""The runtime's CUDA calls, except those in `ray_backend`. A rank on any backend may own GPUs.
 
 A process holds no GPU memory until `bind`, so a standby may import all of this.
 """

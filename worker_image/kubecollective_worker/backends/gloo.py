@@ -8,7 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 from kubecollective_worker.backends import sockets
-from kubecollective_worker.backends.base import Backend, GroupOptions, fill_in, register_with
+from kubecollective_worker.backends.base import (
+    Backend,
+    GroupOptions,
+    register_with,
+    set_common_options,
+)
 from kubecollective_worker.backends.recorder import FlightRecorder
 
 
@@ -31,7 +36,7 @@ class Gloo(Backend):
         import torch.distributed as dist
 
         gloo = dist.ProcessGroupGloo
-        own = fill_in(gloo._Options(), options)
+        own = set_common_options(gloo._Options(), options)
         interfaces = filter(None, os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
         # A device starts its loop at once, so the loop is known before it has any connection.
         with self._lock:
@@ -48,7 +53,7 @@ class Gloo(Backend):
         return group
 
     def abort_named_groups(self) -> None:
-        """This reaches a group that is still being made, too."""
+        """This also aborts a process group that is still connecting."""
         with self._lock:
             _shut(lambda loop: loop not in self._standalone_loops)
 

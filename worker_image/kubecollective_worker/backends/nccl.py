@@ -19,9 +19,9 @@ from kubecollective_worker.backends import error_text
 from kubecollective_worker.backends.base import (
     Backend,
     GroupOptions,
-    fill_in,
     named_groups,
     register_with,
+    set_common_options,
 )
 from kubecollective_worker.backends.recorder import FlightRecorder
 from kubecollective_worker.host import environment
@@ -62,7 +62,7 @@ class Nccl(Backend):
     ) -> Any:
         import torch.distributed as dist
 
-        own = fill_in(dist.ProcessGroupNCCL.Options(), options)
+        own = set_common_options(dist.ProcessGroupNCCL.Options(), options)
         implementation = dist.ProcessGroupNCCL(options.store, options.rank, options.size, own)
         group = dist.ProcessGroup(options.store, options.rank, options.size)
         group.bound_device_id = options.device
@@ -84,7 +84,7 @@ class Nccl(Backend):
             return "an NCCL operation timed out"
         return error and f"its NCCL communicator was aborted, with {error}"
 
-    def refused(self, error: BaseException) -> bool:
+    def left_group_usable(self, error: BaseException) -> bool:
         """What goes wrong in transit comes later, so an error at the call is about its arguments.
 
         The exceptions are a communicator that has failed already, and a subgroup on Gloo.

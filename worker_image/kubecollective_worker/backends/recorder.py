@@ -1,4 +1,4 @@
-"""Reads torch's flight recorder, which counts the collectives that each group has begun and ended.
+"""Reads torch's flight recorder, which counts each process group's begun and ended collectives.
 
 None of this is public in torch, so each formation proves that the counting works.
 """
@@ -58,7 +58,7 @@ class FlightRecorder:
         }
 
     def pending(self) -> dict[str, int]:
-        """By name, the groups with an unfinished collective, each with its last finished one."""
+        """For each process group with an unfinished collective, its last finished number."""
         return {
             name: ended
             for key, (begun, ended) in self.counts().items()
@@ -75,7 +75,7 @@ class FlightRecorder:
         }
 
     def _name(self, key: _Key) -> str | None:
-        """Only the record of a collective has its group's name. Reading those is slow, so once."""
+        """A process group's name, from a collective's record. Cached, as reading those is slow."""
         if key not in self._names:
             for entry in _dump(key[0], True).get("entries", ()):
                 self._names[key[0], str(entry["pg_id"])] = entry["process_group"][0]

@@ -37,8 +37,8 @@ class Call:
     #: How long an interrupted rank may take to come back before it counts as blocked.
     unwind_seconds: float = 2.0
     #: For one role's part of a multi-role call: that call's id, and all of its roles.
-    step: str = ""
-    step_roles: tuple[str, ...] = ()
+    multi_role_id: str = ""
+    roles: tuple[str, ...] = ()
     #: The name of a built-in call, which runs in place of the payload's function.
     builtin: str = ""
 
@@ -83,7 +83,7 @@ class RankException:
 
 @dataclass(frozen=True)
 class Reply:
-    """How the function ended on one rank. If it was interrupted, it has no result or error."""
+    """The function's result or exception on one rank. It has neither if it was interrupted."""
 
     #: Empty while the outcome says `gpu_busy`: the result is not to be trusted yet.
     result: bytes | None = None

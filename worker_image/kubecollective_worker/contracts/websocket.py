@@ -74,8 +74,8 @@ def encode_call(call: Call, held: Collection[str]) -> bytes:
         seen_epoch=call.seen_epoch,
         python=call.python,
         unwind_seconds=call.unwind_seconds,
-        step=call.step,
-        step_roles=call.step_roles,
+        step=call.multi_role_id,
+        step_roles=call.roles,
         builtin=call.builtin,
     )
 
@@ -92,8 +92,8 @@ def decode_call(message: WebSocketMessage, held: Mapping[str, bytes]) -> Call:
         seen_epoch=None if fields["seen_epoch"] is None else int(fields["seen_epoch"]),
         python=str(fields["python"]),
         unwind_seconds=float(fields["unwind_seconds"]),
-        step=str(fields.get("step", "")),
-        step_roles=tuple(map(str, fields.get("step_roles", ()))),
+        multi_role_id=str(fields.get("step", "")),
+        roles=tuple(map(str, fields.get("step_roles", ()))),
         builtin=str(fields.get("builtin", "")),
     )
 

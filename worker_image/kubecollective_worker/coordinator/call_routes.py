@@ -27,7 +27,7 @@ def add_routes(
 ) -> Callable[[], float]:
     """Add the route, and return a function that tells when any role last had a call.
 
-    `lookup` must give the same object for as long as a role lasts, under any of its names.
+    `lookup` must always give the same object for a role, also when an empty name selects it.
     """
     sequencers: dict[int, Sequencer] = {}
     sockets: set[web.WebSocketResponse] = set()
@@ -39,7 +39,7 @@ def add_routes(
         return sequencers[id(ranks)]
 
     def submit(role: str, call: Call, listener: Listener) -> asyncio.Future[CallResult]:
-        if call.step and multi_role:
+        if call.multi_role_id and multi_role:
             return multi_role.submit(call, sequencer_for(role), listener)
         return sequencer_for(role).submit(call, listener)
 

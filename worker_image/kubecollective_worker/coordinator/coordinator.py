@@ -96,7 +96,7 @@ class Coordinator:
         return role
 
     async def next_report(self, after: int, seconds: float) -> Report:
-        """The report, once its serial is no longer `after`, or after `seconds`."""
+        """Long poll: return the report when its serial differs from `after`, or in `seconds`."""
         if self.report.serial == after:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._reported.wait(), seconds)

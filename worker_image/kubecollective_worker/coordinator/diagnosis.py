@@ -1,10 +1,14 @@
-"""Finds the first cause of a broken epoch, and says whether it counts toward `maxRestarts`.
+"""Finds the root cause of a broken epoch, and says whether it counts toward `maxRestarts`.
 
 When one rank fails, the others fail too, with peer errors such as a closed connection. Those are
 blamed only if no cause shows itself. All functions here are pure: `epoch` gathers the evidence.
 
-To add a kind of failure, put its reason in `COUNTS_AS_RESTART`, and recognize it in the function
-that the table names for its kind of evidence.
+To add a kind of failure, put its reason in `COUNTS_AS_RESTART`, recognize it in the function named
+in the comment above that reason, and describe it in `docs/troubleshooting.md`. Mind that:
+
+- A process whose log shows a peer error is set aside first, by `_failed_from_peer`.
+- `failOnExitCodes` applies only to reasons that count.
+- An exception in a call is no failure of the epoch. `sequencing/policy.py` reports it.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The work of each step of one epoch, on the containers that the epoch began with."""
+"""Runs the steps of one epoch's formation, and its diagnosis, on a fixed set of containers."""
 
 from __future__ import annotations
 

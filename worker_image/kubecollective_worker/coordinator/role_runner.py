@@ -231,7 +231,7 @@ class RoleRunner:
     async def _do_step(self, state: state_machine.State) -> None:
         role, epoch = state.roles[self.name], self.epoch
         if role.step is Step.WAITING or role.step in state_machine.FINAL:
-            await self._free_ranks(role)
+            await self._unblock_ranks(role)
             self._send(Done(self.name, role.epoch, role.step))
             return
         assert epoch
@@ -275,10 +275,10 @@ class RoleRunner:
             for container in epoch.containers:
                 container.start_standbys(self.spec.ranks_per_pod if self._replaces_all else 1)
 
-    async def _free_ranks(self, role: state_machine.RoleState) -> None:
-        """Free the ranks of the epoch that is over, and if no other will follow, end them."""
+    async def _unblock_ranks(self, role: state_machine.RoleState) -> None:
+        """Unblock the ranks of the epoch that is over, and if no other will follow, end them."""
 
-        async def free(container: ContainerActors) -> None:
+        async def unblock(container: ContainerActors) -> None:
             with contextlib.suppress(ActorCallError):
                 await container.agent.end(role.epoch)
                 if role.step is not Step.WAITING:
@@ -288,7 +288,7 @@ class RoleRunner:
                     container.start_standbys(self.spec.ranks_per_pod)
 
         healthy = [monitor.container for monitor in self.monitors.values() if monitor.healthy]
-        await asyncio.gather(*(free(container) for container in healthy if container))
+        await asyncio.gather(*(unblock(container) for container in healthy if container))
 
 
 _EPOCH_IS_OVER = (Step.WAITING, *state_machine.FINAL)

@@ -32,7 +32,7 @@ LIVE = (*FORMING, Step.READY)
 FINAL = (Step.SUCCEEDED, Step.FAILED, Step.STOPPING, Step.STOPPED)
 
 LONGEST_BACKOFF = 30.0
-#: After being ready for so long, a role's next failure is again a first one, healed at once. A job
+#: A role that has been ready for this long recovers from its next failure with no back-off. A job
 #: needs longer, because it is ready before its script has even imported torch.
 STEADY_SECONDS = 1.0
 STEADY_JOB_SECONDS = 10.0

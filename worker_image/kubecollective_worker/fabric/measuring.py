@@ -36,7 +36,7 @@ class FabricBenchmark:
         return Timing(size, seconds, verification.bus_bandwidth(size, seconds, self._group.size()))
 
     def survey(self, pod_nodes: Sequence[str]) -> Survey:
-        """Measure pairs of nodes, with one rank for each, since a node's pods share its links."""
+        """Measure pairs of nodes, with one rank for each, since its pods share its interfaces."""
         rank_by_node: dict[str, int] = {}
         for pod, node in enumerate(pod_nodes):
             rank_by_node.setdefault(node, pod * self._info.local_world_size)

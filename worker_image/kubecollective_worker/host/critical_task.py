@@ -10,7 +10,7 @@ from typing import Any
 
 
 def critical_task(coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-    """Start a task. If it raises, the process exits, which is a failure that the group can heal."""
+    """Start a task. If it raises, the process exits, and the group recovers from that."""
     task = asyncio.create_task(coroutine)
     task.add_done_callback(_exit_on_error)
     return task

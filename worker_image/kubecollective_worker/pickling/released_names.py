@@ -1,4 +1,4 @@
-"""The module paths by which release 0.1.0 pickles those of our classes and functions that moved.
+"""The module paths that release 0.1.0 used for classes and functions that have since moved.
 
 A pickle names a class or a function by its module. A client and a group may be of different
 releases, so every pickle between them uses the released path, and both ends translate it. Add a row

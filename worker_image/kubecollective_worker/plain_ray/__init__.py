@@ -1,5 +1,8 @@
 """Collective groups over the user's own actors, on any Ray cluster.
 
+A *step* is a message that is queued among the actor's own methods: one part of a formation, or a
+call. A *control message* reaches the actor even while it is busy.
+
 The caller's side is `kubecollective.actor_groups`. One registry actor for each Ray namespace does
 what a CollectiveGroup's coordinator does:
 

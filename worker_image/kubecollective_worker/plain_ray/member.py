@@ -1,7 +1,7 @@
 """A user's actor as a rank of one group: `RankCore`, in a process that other code shares.
 
 Steps come one at a time, between the actor's own methods. Control messages come on other threads,
-and free a step that is blocked.
+and unblock a step that waits.
 """
 
 from __future__ import annotations
@@ -129,7 +129,7 @@ class Member:
         return {} if group is None else {group.group_name: group}
 
     def _leave(self, epoch: int) -> None:
-        """The default group must not be destroyed while another group has taken its place."""
+        """Leave an epoch. Destroy the default process group only while no other replaces it."""
         owns = _default.owner is self and self._core.end(epoch)
         with _default.lock if owns else contextlib.nullcontext():
             self._core.leave(epoch)

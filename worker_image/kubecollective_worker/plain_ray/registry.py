@@ -63,7 +63,7 @@ class _Caller:
     answer: asyncio.Future[CallResult] | None = None
 
     def started(self, epoch: int) -> None:
-        """The epoch is of no use to this caller: an actor's state outlives them all."""
+        """Ignore the epoch: on plain Ray, a new epoch loses no state."""
 
     def printed(self, rank: int, data: bytes) -> None:
         self.unread.append((rank, data))

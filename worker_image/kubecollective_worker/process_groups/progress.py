@@ -42,7 +42,7 @@ def entered(among: Mapping[str, Any]) -> dict[str, int]:
 
 
 def pending(among: Mapping[str, Any] | None = None) -> dict[str, int]:
-    """The groups with an unfinished collective, each with the number of its last finished one."""
+    """For each process group with an unfinished collective, its last finished number."""
     found = {name: done for backend in backends.ALL for name, done in backend.pending().items()}
     live = groups() if among is None else among
     return {name: done for name, done in found.items() if name in live}

@@ -25,7 +25,7 @@ def open_store(host_name: str, port: int, *args: Any, **options: Any) -> Any:
 def use_for_rendezvous(group_host: str) -> None:
     """In a group on loopback, make the user's `init_process_group` listen only on loopback too.
 
-    Not elsewhere: there a rank 0 may call its store localhost, and expect other pods at it.
+    Not on a cluster, where rank 0 of a script may pass localhost and still expect other pods.
     """
     if network.is_loopback(group_host):
         vars(importlib.import_module("torch.distributed.rendezvous"))["TCPStore"] = open_store

@@ -78,7 +78,7 @@ class CallerCode:
             self._names[digest] = archive.namelist()[0].partition("/")[0].removesuffix(".py")
 
     def _take_modules(self) -> _Modules:
-        """Take from `sys.modules` all that go by the names of the active set."""
+        """Remove the modules with the active set's names from `sys.modules`, and return them."""
         names = {self._names[digest] for digest in self._active}
         taken = [name for name in list(sys.modules) if name.partition(".")[0] in names]
         return {name: sys.modules.pop(name) for name in taken}

@@ -35,7 +35,7 @@ class CallCollectives:
         self.gpu_busy = bool(info.gpus)
 
     def wait(self, info: RankInfo, seconds: float) -> None:
-        """Wait so long for the GPUs. Raises if a collective has failed there, or a GPU has."""
+        """Wait up to `seconds` for the GPUs. Raises if a collective or a GPU has failed."""
         if not (self.gpu_busy and gpus.wait(info, seconds)):
             return
         self.gpu_busy = False

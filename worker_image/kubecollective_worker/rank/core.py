@@ -2,8 +2,8 @@
 
     open_store (rank 0 only) -> join -> verify -> enter -> execute, any number of times -> leave
 
-These steps run one at a time. `interrupt` and `end` come from other threads, and free a step that
-is blocked. `rank.actor` and `plain_ray.member` adapt this to their processes.
+These steps run one at a time. `interrupt` and `end` come from other threads, and unblock a step
+that waits. `rank.actor` and `plain_ray.member` adapt this to their processes.
 """
 
 from __future__ import annotations
@@ -153,7 +153,7 @@ class RankCore:
                 return
 
     def leave(self, epoch: int) -> RankInfo | None:
-        """Destroy the communicator of this epoch or an earlier one, and return whose it was."""
+        """Destroy the communicator of this epoch or an earlier one, and return its `info`."""
         self._interrupts.end(epoch)
         with self.step_lock:
             with self._communicator_lock:

@@ -191,7 +191,7 @@ def _describe(error: BaseException, backend: backends.Backend) -> RankException:
         pickled=pickled if len(pickled) <= _MAX_PICKLED_EXCEPTION else b"",
         peer_error=_is_peer_error(error) or (isinstance(error, CommandFailed) and error.peer_error),
         distributed=any(
-            _is_peer_error(link) or (_is_distributed(link) and not backend.refused(link))
+            _is_peer_error(link) or (_is_distributed(link) and not backend.left_group_usable(link))
             for link in _chain(error)
         ),
     )

@@ -1,6 +1,6 @@
 """Calls that run on several roles together, such as the send and receive of a link broadcast.
 
-Each role's part arrives as a separate call with the same `Call.step`. When all parts have arrived
+Each role's part arrives as a call with the same `multi_role_id`. When all parts have arrived
 they are queued at once, so any two multi-role calls have the same order in every role. No part
 starts until all can. If one fails, the others are interrupted and the links between the roles form
 again, so that none of its collectives pairs with a later call's.
@@ -46,18 +46,18 @@ class MultiRoleCalls:
 
     def __init__(self, links: LinkControl) -> None:
         self._links = links
-        self._by_step: dict[str, _MultiRoleCall] = {}
+        self._by_id: dict[str, _MultiRoleCall] = {}
 
     def submit(
         self, call: Call, sequencer: Sequencer, listener: Listener
     ) -> asyncio.Future[CallResult]:
-        multi_role_call = self._by_step.setdefault(
-            call.step, _MultiRoleCall(self._links, call.step_roles)
+        multi_role_call = self._by_id.setdefault(
+            call.multi_role_id, _MultiRoleCall(self._links, call.roles)
         )
         part = _RoleCall(call, sequencer, listener, asyncio.get_running_loop().create_future())
         multi_role_call.add(part)
         if not part.future.done():
-            part.future.add_done_callback(lambda _: self._by_step.pop(call.step, None))
+            part.future.add_done_callback(lambda _: self._by_id.pop(call.multi_role_id, None))
         return part.future
 
 

@@ -1,7 +1,10 @@
 """The function behind each built-in call. It runs on every rank, and takes `ctx` first.
 
 To add one, name it in `contracts/builtin_calls.py`, write it in a module here, and list it below.
-The plugin calls it with `client.packing.pack_builtin`.
+Its arguments and results should be plain data. `measure` in the SDK's `plugin/check.py` shows how
+to send it.
+
+A built-in call is queued like any other: it waits for the running call, and a job takes none.
 """
 
 from __future__ import annotations
