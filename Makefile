@@ -7,8 +7,8 @@ ON_CLUSTER := $(CLUSTER_TOOL) run $(BIN)/python -m
 ISOLATED := $(BIN)/python -m hack.isolated python -m
 NOT_IN_SUITE_CLUSTER := unit local rehearsal gpu runtime operations kueue fabric images
 
-# Each suite waits for much of its time, and has a network of its own. So three fill two cores.
-JOBS ?= 3
+# Each suite has a network of its own and keeps about 1.3 cores busy, so two at once fill two cores.
+JOBS ?= 2
 SIDE_BY_SIDE = --no-print-directory --jobs=$(JOBS) --output-sync=target
 
 # A GPU host may be offline, so there the Python that has torch and Ray is used as it is.
@@ -28,7 +28,7 @@ export KUBECOLLECTIVE_TEST_CLUSTER := $(CLUSTER)
 endif
 
 .PHONY: help setup lock generate lint test demo demo-local up redeploy down bench soak
-.PHONY: suite-unit suite-local suite-nccl suite-runtime suite-operations suite-cluster downloads
+.PHONY: suite-unit suite-local suite-nccl suite-runtime suite-operations suite-cluster
 .PHONY: test-quick quick-local quick-runtime
 .PHONY: test-slow test-gpu test-kueue test-torch-suite test-kuberay-1.5 test-images push-images
 
@@ -54,12 +54,14 @@ lint: setup ## Check style, types, import borders, generated files and the chart
 	$(BIN)/python -m hack.reference --check
 	$(BIN)/python -m hack.tools helm lint --strict charts/kubecollective
 
+# Make starts them in this order. suite-runtime slows down most on a busy CPU, so it comes last,
+# beside suite-operations, which mostly waits.
 test: setup ## Lint, and run every suite-* target, JOBS of them at a time
-	@$(MAKE) $(SIDE_BY_SIDE) suite-cluster lint suite-operations suite-unit suite-local suite-nccl \
-	  suite-runtime
+	@$(MAKE) $(SIDE_BY_SIDE) suite-cluster lint suite-unit suite-local suite-nccl \
+	  suite-operations suite-runtime
 
 test-quick: setup ## Lint, unit tests and some real Ray and torch. Needs no root and no cluster
-	@$(MAKE) $(SIDE_BY_SIDE) --keep-going lint suite-unit quick-local quick-runtime
+	@$(MAKE) $(SIDE_BY_SIDE) --keep-going quick-runtime lint suite-unit quick-local
 
 quick-local: setup
 	$(ISOLATED) pytest -m 'not slow' tests/local/shared_group
@@ -79,15 +81,13 @@ suite-nccl: setup ## Run the tests on kc.local with NCCL, or with its rehearsal
 suite-runtime: setup ## Run the tests on plain Ray
 	$(ISOLATED) pytest tests/runtime
 
-suite-operations: downloads ## Run the operator against a real API server and simulated pods
+suite-operations: setup ## Run the operator against a real API server and simulated pods
 	$(BIN)/python -m hack.simulation pytest tests/operations
 
-suite-cluster: downloads ## Run all other tests, on a cluster
-	$(ON_CLUSTER) pytest -m 'not slow' $(addprefix --ignore=tests/,$(NOT_IN_SUITE_CLUSTER))
-
-# The two suites above both install with apt, which cannot run twice at once. So one's part is first.
-downloads: setup
+# The first line fetches what suite-operations needs, so that the two never run apt at once.
+suite-cluster: setup ## Run all other tests, on a cluster
 	@$(BIN)/python -m hack.simulation true
+	$(ON_CLUSTER) pytest -m 'not slow' $(addprefix --ignore=tests/,$(NOT_IN_SUITE_CLUSTER))
 
 demo: setup ## Form a group on two nodes, verify it and tear it down
 	@$(ON_CLUSTER) hack.demo

@@ -84,6 +84,7 @@ def _ray_environment() -> dict[str, str]:
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite the name: use loopback, on Linux too
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_worker_niceness": "0",  # At Ray's default, 15, other busy processes starve actors.
     }
 
 
