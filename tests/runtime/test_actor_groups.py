@@ -393,6 +393,14 @@ def test_the_call_of_a_killed_caller_is_withdrawn(actors, tmp_path):
     assert group.run(total, timeout=30) == [6, 6, 6]
 
 
+def test_a_registry_that_the_release_left_running_is_not_used(actors):
+    released = start(name=NAMESPACE, namespace=registry.NAMESPACE)
+    try:
+        assert kc.create_collective_group(actors, "gloo").run(total) == [6, 6, 6]
+    finally:
+        ray.kill(released)
+
+
 def test_the_registry_ends_after_its_last_group(actors):
     group = kc.create_collective_group(actors, "gloo")
     set_in_registry("_IDLE_SECONDS", 1.5)

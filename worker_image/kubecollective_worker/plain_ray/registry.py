@@ -35,7 +35,7 @@ Output = list[tuple[int, bytes]]
 def find() -> Any | None:
     """The registry of the caller's namespace, if it has one."""
     try:
-        return ray.get_actor(ray.get_runtime_context().namespace, NAMESPACE)
+        return ray.get_actor(_actor_name(), NAMESPACE)
     except ValueError:
         return None
 
@@ -43,7 +43,7 @@ def find() -> Any | None:
 def find_or_start() -> Any:
     context = ray.get_runtime_context()
     options = ray.remote(Registry).options(
-        name=context.namespace,
+        name=_actor_name(),
         namespace=NAMESPACE,
         get_if_exists=True,
         lifetime="detached",
@@ -52,6 +52,14 @@ def find_or_start() -> Any:
         scheduling_strategy=NodeAffinitySchedulingStrategy(context.get_node_id(), soft=True),
     )
     return options.remote(context.namespace)
+
+
+def _actor_name() -> str:
+    """A registry can outlive an upgrade, so one with other messages must have another name.
+
+    Release 0.1.0 named its own by the bare namespace.
+    """
+    return f"registry-2:{ray.get_runtime_context().namespace}"
 
 
 @dataclass
