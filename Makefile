@@ -5,7 +5,7 @@ BIN := .local/venv/bin
 CLUSTER_TOOL := $(BIN)/python -m hack.cluster
 ON_CLUSTER := $(CLUSTER_TOOL) run $(BIN)/python -m
 ISOLATED := $(BIN)/python -m hack.isolated python -m
-NOT_IN_SUITE_CLUSTER := unit local rehearsal gpu runtime operations kueue fabric images
+NOT_IN_SUITE_CLUSTER := unit compatibility/offline local rehearsal gpu runtime operations kueue fabric images
 
 # Each suite has a network of its own and keeps about 1.3 cores busy, so two at once fill two cores.
 JOBS ?= 2
@@ -70,7 +70,7 @@ quick-runtime: setup
 	$(ISOLATED) pytest tests/runtime/test_actor_groups.py
 
 suite-unit: setup ## Run the tests that start neither Ray nor Kubernetes
-	$(BIN)/python -m hack.isolated --if-possible python -m pytest tests/unit
+	$(BIN)/python -m hack.isolated --if-possible python -m pytest tests/unit tests/compatibility/offline
 
 suite-local: setup ## Run the tests on kc.local with Gloo
 	$(ISOLATED) pytest -m 'not slow' tests/local

@@ -14,7 +14,7 @@ from hack import nccl
 from hack.isolated import routed_interfaces
 
 HERE = Path(__file__).parent
-NEVER_SKIPPED_IN_CI = [HERE / name for name in ("apiserver", "e2e", "fabric")]
+NEVER_SKIPPED_IN_CI = [HERE / name for name in ("apiserver", "compatibility", "e2e", "fabric")]
 #: These start Ray on this host, so they run only where nothing can leave it.
 ONLY_ISOLATED = [HERE / name for name in ("gpu", "local", "rehearsal", "runtime")]
 

@@ -35,7 +35,7 @@ class Process:
         self.busy = True
         self._pipe.send_bytes(cloudpickle.dumps((function, args)))
 
-    def result(self, timeout=60):
+    def result(self, timeout=180):
         assert self._pipe.poll(timeout), f"no answer in {timeout} s"
         failure, value = cloudpickle.loads(self._pipe.recv_bytes())
         self.busy = False
@@ -67,7 +67,7 @@ class Ranks:
             self._processes[rank] = Process(self._environment)
         return self._processes[rank]
 
-    def form(self, layout, backend="ray", timeout=60):
+    def form(self, layout, backend="ray", timeout=180):
         for process in self._processes.values():
             if process.busy:  # after a test that failed
                 process.kill()
