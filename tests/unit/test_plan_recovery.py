@@ -9,6 +9,7 @@ from kubecollective_operator.plan.actions import CreateCluster, DeleteCluster, R
 from kubecollective_operator.plan.desired_state import EPOCH_GRANT
 from kubecollective_operator.plan.recovery import UNREACHABLE_HEAD_SECONDS
 from kubecollective_worker.coordinator import state_machine
+from kubecollective_worker.coordinator.diagnosis import COUNTS_AS_RESTART
 from tests.unit.builders import JOB, ROLLOUT, WARM, WEIGHTS, crashed
 from tests.unit.world import World
 
@@ -270,3 +271,12 @@ def test_in_any_history_epochs_only_grow_and_the_group_ends_ready_or_finished(se
     assert all(status.restarts <= fields["recovery"]["maxRestarts"] for status in world.statuses)
     world.delete()
     assert (world.settle().gone, world.cluster, world.pods) == (True, None, [])
+
+
+@pytest.mark.parametrize("reason", COUNTS_AS_RESTART)
+def test_every_kind_of_failure_gets_one_warning_event_with_its_message(reason):
+    world = World.ready(WARM)
+    world.fail_rank(reason=reason, message="Rank 1 failed")
+    world.settle()
+    found = [(event.message, event.warning) for event in world.events if event.reason == reason]
+    assert found == [("Rank 1 failed", True)]
