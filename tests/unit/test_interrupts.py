@@ -1,5 +1,6 @@
 """Interrupting a rank's work, on the main thread and on another."""
 
+import ctypes
 import itertools
 import signal
 import threading
@@ -35,13 +36,13 @@ def test_a_sleep_on_the_main_thread_ends_and_its_clean_up_is_not_interrupted_aga
             time.sleep(30)
         finally:
             interrupts.end(**what)
-            cleaned.extend(str(number) for number in range(3))
+            cleaned.append(ctypes.CDLL(None).usleep(300_000))  # A signal would make it return -1.
 
     slept_to_the_end = time.monotonic() + 30
     with pytest.raises(Interrupted):
         interrupts.run(work, epoch=3, call=7)
     assert time.monotonic() < slept_to_the_end
-    assert cleaned == ["0", "1", "2"]
+    assert cleaned == [0]
 
 
 def test_python_code_on_another_thread_ends():

@@ -1,7 +1,12 @@
 """The ray backend's pure decisions."""
 
-import pytest
+from datetime import timedelta
 
+import pytest
+import torch
+import torch.distributed as dist
+
+from kubecollective_worker import ray_backend
 from kubecollective_worker.contracts.ranks import name_ranks
 from kubecollective_worker.ray_backend import agreement
 from kubecollective_worker.ray_backend.group_state import GroupState, PeerExit
@@ -45,3 +50,19 @@ def test_long_calls_that_differ_only_at_the_end_have_different_headers():
 
 def test_consecutive_ranks_are_named_as_ranges():
     assert [name_ranks([3]), name_ranks([5, 0, 2, 1])] == ["rank 3", "ranks 0-2, 5"]
+
+
+def test_a_collective_counts_once_it_is_queued_but_not_on_a_broken_group():
+    group = ray_backend.create(dist.HashStore(), 0, 1, timedelta(seconds=30))
+    try:
+        with group._pending.lock:  # Keeps the queue's thread from starting it.
+            work = group.allreduce(torch.ones(1))
+            assert group.progress() == (1, 0)
+        work.wait()
+        assert group.progress() == (1, 1)
+        group.abort()
+        with pytest.raises(RuntimeError, match="aborted"):
+            group.allreduce(torch.ones(1)).wait()
+        assert group.progress() == (1, 1)
+    finally:
+        group.shutdown()

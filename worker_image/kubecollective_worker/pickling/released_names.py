@@ -33,9 +33,11 @@ MOVED = {
         "calls.command:CommandFailed": _RUNTIME + "contracts.builtin_calls:CommandFailed",
         "calls.command:run_command": _RUNTIME + "rank.builtin_calls.command:run_command",
         "calls.context:Context": _RUNTIME + "rank.context:Context",
+        "calls.contract:Interrupted": _RUNTIME + "contracts.errors:Interrupted",
         "calls.executor:ResultTooLarge": _RUNTIME + "contracts.errors:ResultTooLarge",
         "calls.folder:File": _RUNTIME + "contracts.builtin_calls:File",
         "fabric.check:check": _RUNTIME + "rank.builtin_calls.fabric_check:check_fabric",
+        "rank.errors:FormationError": _RUNTIME + "contracts.errors:FormationError",
         "seat:Rendezvous": _RUNTIME + "contracts.ranks:Rendezvous",
         "seat:Seat": _RUNTIME + "contracts.ranks:RankInfo",
     }.items()

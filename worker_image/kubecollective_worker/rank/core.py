@@ -53,7 +53,7 @@ class RankCore:
         #: Held while a step runs. Hold it around a step to make more code a part of that step.
         self.step_lock = threading.RLock()
         self._executor = executor
-        self._reservation = reservation or Reservation(lambda: None)
+        self._reservation = reservation
         self._users_process = users_process
         self._interrupts = Interrupts()
         #: Guards `communicator` against the threads that call `end`.
@@ -93,9 +93,9 @@ class RankCore:
         """Hand the verified communicator to the user's code: build its actor, run `on_formed`."""
 
         def work(communicator: Communicator) -> None:
-            self._reservation.begin_work()
+            self._begin_work()
             self._executor.formed(info, communicator.device, communicator.group)
-            self._reservation.end_work()
+            self._end_work()
 
         self.step(info, work)
 
@@ -107,7 +107,7 @@ class RankCore:
 
         def work() -> Reply:
             if not request.resume:
-                self._reservation.begin_work()
+                self._begin_work()
             return self._executor.execute(request)
 
         with self.step_lock:
@@ -126,7 +126,7 @@ class RankCore:
                 raise _with_output(error, self._function_output or output) from None
             outcome = self._executor.outcome(reply, output.read(), communicator.counted)
             if not outcome.gpu_busy:
-                self._reservation.end_work()
+                self._end_work()
             return outcome
 
     def interrupt(self, call: int) -> None:
@@ -164,6 +164,14 @@ class RankCore:
             communicator.abort()
             communicator.leave()
             return communicator.info
+
+    def _begin_work(self) -> None:
+        if self._reservation:
+            self._reservation.begin_work()
+
+    def _end_work(self) -> None:
+        if self._reservation:
+            self._reservation.end_work()
 
 
 def _with_output(error: FormationError, output: CallOutput) -> FormationError:

@@ -1,8 +1,8 @@
 """Raises `Interrupted` in the thread that runs a rank's work, when another thread asks for it.
 
-The exception is set on that thread, which ends Python code at once. The main thread also gets a
-signal, which ends a sleep or a blocking read. Other threads, as in a threaded or async actor, can
-take no signal, so there those run to their end.
+The main thread gets a signal, which also ends a sleep or a blocking read. Other threads, as in a
+threaded or async actor, can take no signal. The exception is set on them, which ends Python code at
+once, but lets a sleep run to its end.
 """
 
 from __future__ import annotations
@@ -20,8 +20,9 @@ from kubecollective_worker.contracts.errors import Interrupted
 T = TypeVar("T")
 
 _SIGNAL = signal.SIGRTMIN + 10
-#: A signal that comes just before a sleep begins does not end it, so it is sent after each pause.
-_SIGNAL_PAUSES = (0, 0.05, 0.2, 1.0)
+#: A signal that comes just before a sleep begins does not end it, so until its handler has run,
+#: it is sent again after each of these pauses.
+_SIGNAL_PAUSES = (0.05, 0.2, 1.0)
 
 
 class _RunningWork(NamedTuple):
@@ -38,6 +39,8 @@ class Interrupts:
         self._ended_epoch = self._ended_call = 0
         self._running: _RunningWork | None = None
         self._interrupted: _RunningWork | None = None
+        #: The work that was sent a signal whose handler has not run yet.
+        self._signalled: _RunningWork | None = None
 
     def run(self, work: Callable[[], T], epoch: int, call: float = math.inf) -> T:
         """Run `work`. `Interrupted` is raised at most once, so clean-up code can run.
@@ -45,7 +48,7 @@ class Interrupts:
         It is raised within this method or not at all.
         """
         if threading.current_thread() is threading.main_thread():
-            signal.signal(_SIGNAL, _raise_pending_exception)
+            signal.signal(_SIGNAL, self._on_signal)
         try:
             with self._lock:
                 if self.has_ended(epoch, call):
@@ -67,22 +70,33 @@ class Interrupts:
                 return
             if self.has_ended(running.epoch, running.call):
                 self._interrupted = running
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                    ctypes.c_ulong(running.thread), ctypes.py_object(Interrupted)
-                )
-                if running.thread == threading.main_thread().ident:
-                    threading.Thread(target=self._wake, args=(running,), daemon=True).start()
+                self._interrupt(running)
 
     def has_ended(self, epoch: int, call: float = math.inf) -> bool:
         return epoch <= self._ended_epoch or call <= self._ended_call
 
-    def _wake(self, running: _RunningWork) -> None:
+    def _interrupt(self, running: _RunningWork) -> None:
+        if running.thread == threading.main_thread().ident:
+            self._signalled = running
+            signal.pthread_kill(running.thread, _SIGNAL)
+            threading.Thread(target=self._repeat_signal, args=(running,), daemon=True).start()
+        else:
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                ctypes.c_ulong(running.thread), ctypes.py_object(Interrupted)
+            )
+
+    def _repeat_signal(self, running: _RunningWork) -> None:
         for pause in _SIGNAL_PAUSES:
             time.sleep(pause)
-            if self._running is not running:
+            if self._signalled is not running:
                 return
             signal.pthread_kill(running.thread, _SIGNAL)
 
+    def _on_signal(self, *_: Any) -> None:
+        signalled, self._signalled = self._signalled, None
+        if signalled and signalled is self._running:
+            raise Interrupted
 
-def _raise_pending_exception(*_: Any) -> None:
+
+def _raise_pending_exception() -> None:
     """Python raises a thread's pending exception on entering any function, so this is empty."""

@@ -21,7 +21,9 @@ class Reservation:
 
     def __init__(self, wait_for_gpu: Callable[[], object]) -> None:
         self._wait_for_gpu = wait_for_gpu
-        self._changed = threading.Condition()
+        # Taken directly: a Condition's `with` is Python code, in which an interrupt can leak it.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         #: The name and epoch of the link that has the GPU, or is next.
         self._link: tuple[str, int] | None = None
         self._working = False
@@ -29,12 +31,12 @@ class Reservation:
 
     def begin_work(self) -> None:
         """Wait until no link has the GPU, and keep links off it until `end_work`."""
-        with self._changed:
+        with self._lock:
             self._changed.wait_for(lambda: self._link is None)
             self._working = True
 
     def end_work(self) -> None:
-        with self._changed:
+        with self._lock:
             self._working = False
             self._changed.notify_all()
 
@@ -42,16 +44,16 @@ class Reservation:
     def paused(self) -> Iterator[None]:
         """Let links have the GPU while the user's code waits in this block."""
         self._wait_for_gpu()
-        with self._changed:
+        with self._lock:
             self._paused += 1
             self._changed.notify_all()
         try:
             yield
-            with self._changed:
+            with self._lock:
                 self._changed.wait_for(lambda: self._link is None)
                 self._paused -= 1
         except BaseException:
-            with self._changed:
+            with self._lock:
                 self._paused -= 1
             raise
 
@@ -62,12 +64,12 @@ class Reservation:
             self._link = self._link or (name, epoch)
             return self._link == (name, epoch) and (not self._working or self._paused > 0)
 
-        with self._changed:
+        with self._lock:
             return self._changed.wait_for(claim, RESERVE_TIMEOUT_SECONDS)
 
     def release(self, name: str, epoch: int) -> None:
         """Give up what this link has reserved, in this epoch or an earlier one."""
-        with self._changed:
+        with self._lock:
             if self._link and self._link[0] == name and self._link[1] <= epoch:
                 self._link = None
                 self._changed.notify_all()

@@ -302,7 +302,8 @@ class RayProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._store
 
     def _get_sequence_number_for_group(self) -> int:
-        return max(self._state.entered, self._last_queued)
+        # On a broken group, a queued collective fails without being entered.
+        return max(self._state.entered, 0 if self._state.broken else self._last_queued)
 
     def _set_sequence_number_for_group(self) -> None:
         """Nothing to do: every rank counts from 0."""
