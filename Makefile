@@ -29,7 +29,7 @@ endif
 
 .PHONY: help setup lock generate lint test demo demo-local up redeploy down bench soak
 .PHONY: suite-unit suite-local suite-nccl suite-runtime suite-operations suite-cluster
-.PHONY: test-quick quick-local quick-runtime
+.PHONY: test-quick quick-local
 .PHONY: test-slow test-gpu test-kueue test-torch-suite test-kuberay-1.5 test-images push-images
 
 help: ## List the targets
@@ -45,7 +45,7 @@ generate: setup ## Write the CRD and the API reference from the models
 	$(BIN)/python -m hack.crd
 	$(BIN)/python -m hack.reference
 
-lint: setup ## Check style, types, import borders, generated files and the chart
+lint: setup ## Check style, types, import layers, generated files and the chart
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -61,13 +61,10 @@ test: setup ## Lint, and run every suite-* target, JOBS of them at a time
 	  suite-operations suite-runtime
 
 test-quick: setup ## Lint, unit tests and some real Ray and torch. Needs no root and no cluster
-	@$(MAKE) $(SIDE_BY_SIDE) --keep-going quick-runtime lint suite-unit quick-local
+	@$(MAKE) $(SIDE_BY_SIDE) --keep-going suite-unit lint quick-local
 
 quick-local: setup
 	$(ISOLATED) pytest -m 'not slow' tests/local/shared_group
-
-quick-runtime: setup
-	$(ISOLATED) pytest tests/runtime/test_actor_groups.py
 
 suite-unit: setup ## Run the tests that start neither Ray nor Kubernetes
 	$(BIN)/python -m hack.isolated --if-possible python -m pytest tests/unit tests/compatibility/offline
