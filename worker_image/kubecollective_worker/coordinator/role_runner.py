@@ -31,11 +31,10 @@ from kubecollective_worker.coordinator.state_machine import (
 )
 from kubecollective_worker.host.critical_task import critical_task
 from kubecollective_worker.sequencing.interface import EpochEnd, Formation
+from kubecollective_worker.sequencing.large_requests import LargeRequests
 
 #: A standby imports torch only after the first calls of a new epoch have had the CPU.
 _STANDBY_DELAY_SECONDS = 0.5
-#: A larger request goes through the object store once, and not once for each rank.
-_INLINE_BYTES = 100_000
 
 
 class RoleRunner:
@@ -63,7 +62,7 @@ class RoleRunner:
         self._step_changed = asyncio.Event()
         self._calls = 0
         self._latest_call: dict[int, int] = {}
-        self._shared_request: tuple[Any, Any] = (None, None)
+        self._large_requests = LargeRequests(runtime.share)
 
     def configure(self, desired: Desired, role: DesiredRole) -> None:
         self.spec = role
@@ -123,11 +122,7 @@ class RoleRunner:
         current = self._current(epoch)
         if current is None:
             return asyncio.sleep(0, RankOutcome(None))
-        if getattr(request, "size", 0) > _INLINE_BYTES:
-            if self._shared_request[0] is not request:
-                self._shared_request = (request, self._runtime.share(request))
-                asyncio.get_running_loop().call_soon(setattr, self, "_shared_request", (None, None))
-            request = self._shared_request[1]
+        request = self._large_requests.to_send(request)
         self._calls = self._latest_call[rank] = self._calls + 1
         outcome = current.actors[rank].execute(epoch, self._calls, request, self.ended_links)
         return self._outcome(current, rank, outcome)

@@ -22,13 +22,12 @@ from kubecollective_worker.plain_ray.messages import (
     MemberSpec,
 )
 from kubecollective_worker.sequencing.interface import EpochEnd, Formation
+from kubecollective_worker.sequencing.large_requests import LargeRequests
 
 #: How long a poll for control messages waits. An actor cannot exit while it has one open.
 _POLL_SECONDS = 2
 #: An actor that takes longer to quit does so by itself, at the latest when it joins another group.
 _QUIT_SECONDS = 10
-#: A larger request goes through the object store once, and not once for each rank.
-_INLINE_BYTES = 100_000
 
 
 def assign_ranks(
@@ -79,7 +78,7 @@ class ActorRanks:
         self._closed = ""
         self._calls = 0
         self._latest_call: dict[int, int] = {}
-        self._shared: tuple[Any, Any] = (None, None)
+        self._large_requests = LargeRequests(ray.put)
         self._forming: asyncio.Task[None] | None = None
         self._monitors: list[asyncio.Task[None]] = []
 
@@ -119,11 +118,7 @@ class ActorRanks:
         return Formation(self._epoch, len(self.channels), state_epoch=1)
 
     def execute(self, epoch: int, rank: int, request: Any) -> Awaitable[RankOutcome]:
-        if request.size > _INLINE_BYTES:
-            if self._shared[0] is not request:
-                self._shared = (request, ray.put(request))
-                asyncio.get_running_loop().call_soon(setattr, self, "_shared", (None, None))
-            request = self._shared[1]
+        request = self._large_requests.to_send(request)
         self._calls = self._latest_call[rank] = self._calls + 1
         step = self.channels[rank].step(
             lambda: self._is_live(epoch), self.record.uid, "execute", epoch, self._calls, request
