@@ -64,16 +64,17 @@ def surface_of(runs: Mapping[str, Run]) -> Surface:
     for name, done in runs.items():
         surface[f"exit code of `{name}`"] = {"value": done.returncode}
         for document in documents(done):
-            surface |= dict(_keys(f"output of `{name}` $", document))
+            surface |= dict(json_paths(f"output of `{name}` $", document))
     return surface
 
 
-def _keys(path: str, value: Any) -> Iterator[tuple[str, dict[str, str]]]:
+def json_paths(path: str, value: Any) -> Iterator[tuple[str, dict[str, str]]]:
+    """Yield the path and the kind of a JSON value, and of every value inside it."""
     kinds = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
     yield path, {"kind": kinds.get(type(value), "number")}
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from _keys(f"{path}.{key}", item)
+            yield from json_paths(f"{path}.{key}", item)
     elif isinstance(value, list):
         for item in value:
-            yield from _keys(f"{path}[]", item)
+            yield from json_paths(f"{path}[]", item)

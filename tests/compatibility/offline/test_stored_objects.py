@@ -6,6 +6,7 @@ import pytest
 from pydantic import Field
 
 from hack.compatibility import breaks, stored_objects, surface
+from hack.compatibility.plugin_runs import json_paths
 from kubecollective.api import CollectiveGroup, Failure, GroupStatus
 
 OBJECTS = stored_objects.load()
@@ -27,17 +28,8 @@ def test_the_objects_cover_every_phase_and_every_field_of_the_status():
     phases = {name.removeprefix("phase ") for name in released if name.startswith("phase ")}
     assert {status["phase"] for status in statuses} == phases
 
-    def fields(path, value):
-        yield path
-        if isinstance(value, dict):
-            for key, item in value.items():
-                yield from fields(f"{path}.{key}", item)
-        elif isinstance(value, list):
-            for item in value:
-                yield from fields(f"{path}[]", item)
-
     root = "CRD v1alpha1.status"
-    written = {path for status in statuses for path in fields(root, status)}
+    written = {path for status in statuses for path, _ in json_paths(root, status)}
     assert {name for name in released if name.startswith(root)} - written == set()
 
 
