@@ -90,7 +90,7 @@ def variables(container: Json, pod: HostPodSettings) -> dict[str, str]:
     }
     address = {"RAY_ADDRESS": f"{HOST}:{pod.ports.gcs}"}
     overrides |= {
-        names.HEAD_CONTAINER: {"HOME": str(pod.home), "DASHBOARD_METRIC_PORT": "0"},
+        names.HEAD_CONTAINER: {"HOME": str(pod.home)},
         names.COORDINATOR_CONTAINER: address
         | {"KUBECOLLECTIVE_HOST": HOST, "KUBECOLLECTIVE_PORT": str(pod.ports.coordinator)},
         names.WORKER_CONTAINER: address,

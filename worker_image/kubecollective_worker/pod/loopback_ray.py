@@ -4,23 +4,48 @@ Ray supports several nodes or loopback, but not both: it replaces a loopback add
 external one, and listens on every interface, unless it is told that there will be only one node.
 So the environment tells it that, and this script disables only the command's own refusal to start a
 second node.
+
+It also leaves out Ray Client's server, the dashboard and each node's dashboard agent. A local group
+offers none of them, and they would take a quarter of the CPU time that its start needs.
 """
 
 from __future__ import annotations
 
 import sys
+from typing import Any
+
+#: A raylet insists on a dashboard agent, so it gets one that only waits for its input to close.
+#: The port -1 means "not served". Of two equal flags the last counts.
+_NO_DASHBOARD_AGENT = [
+    "--dashboard_agent_command=sh -c 'read line'",
+    "--dashboard_agent_listen_port=-1",
+    "--metrics-agent-port=-1",
+    "--metrics_export_port=-1",
+    "--undefok=dashboard_agent_listen_port",  # Older raylets lack this flag.
+]
 
 
 def main() -> None:
     del sys.path[0]  # This folder's modules must not shadow others of the same name.
-    from ray._private import ray_constants, services
+    from ray._private import ray_constants, services, utils
     from ray.scripts import scripts
+
+    start_process = services.start_ray_process
+
+    def start_without_agent(command: list[str], kind: str, *args: Any, **options: Any) -> Any:
+        added = _NO_DASHBOARD_AGENT if kind == ray_constants.PROCESS_TYPE_RAYLET else []
+        return start_process([*command, *added], kind, *args, **options)
+
+    def turned_off() -> ImportError:
+        return ImportError("it is turned off")
 
     patches = (
         (ray_constants, "ENABLE_RAY_CLUSTER", True),
         (services, "get_node_ip_address", lambda address=None: "127.0.0.1"),
-        # Nothing here uses Ray Client, whose server would take the same port in every group.
-        (scripts, "get_ray_client_dependency_error", lambda: ImportError("it is turned off")),
+        (scripts, "get_ray_client_dependency_error", turned_off),
+        (utils, "get_dashboard_dependency_error", turned_off),
+        (services, "start_api_server", lambda *args, **options: (None, None)),
+        (services, "start_ray_process", start_without_agent),
     )
     for module, name, value in patches:
         if not hasattr(module, name):
