@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from kubecollective.client import packing
 from kubecollective.client.own_code import OwnCode
 from kubecollective_worker.contracts import limits
 from kubecollective_worker.pickling import pickler
+from tests.local_groups import processes
 
 RANKS = 3
 
@@ -122,6 +124,30 @@ def test_state_and_the_actor_outlive_the_client(connect):
     assert second.call("total") == [before + 10] * RANKS
     with pytest.raises(kc.RankError, match="'Tally' object has no attribute 'totl'"):
         second.rank(1).call("totl")
+
+
+def test_the_garbage_collector_skips_torchs_objects_and_not_the_users(group):
+    def walked(ctx):
+        import gc
+
+        seen = set(map(id, gc.get_objects()))
+        return gc.isenabled(), id(torch.nn.Module) in seen, id(walked) in seen
+
+    assert group.run(walked, timeout=60) == [(True, False, True)] * RANKS
+
+
+def test_rays_tasks_and_metrics_work_in_a_rank_though_no_dashboard_runs(group, local_group):
+    def use_ray(ctx):
+        import ray.util.metrics
+
+        ray.util.metrics.Counter("steps").inc()
+        task = ray.remote(num_cpus=0, runtime_env={"env_vars": {"WORD": "hi"}}, max_calls=1)
+        return ray.get(task(lambda: os.environ["WORD"]).remote())
+
+    assert group.rank(0).run(use_ray, timeout=120) == "hi"
+    titles = "\n".join(processes(local_group.folder).values())
+    assert "ray::RuntimeEnvAgent" in titles
+    assert not re.search(r"ray::Dashboard|/dashboard\.py", titles)
 
 
 def test_what_ranks_print_in_any_way_comes_back(connect):

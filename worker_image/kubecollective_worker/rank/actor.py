@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import gc
 import os
 import threading
 import traceback
@@ -45,7 +46,7 @@ class Rank:
             return os.getpid()
         self._log = output.redirect_to_log()
         self._set_environment()
-        with _failing_as("NoTorch"):
+        with _failing_as("NoTorch"), _hidden_from_garbage_collector():
             from kubecollective_worker.process_groups import progress, store
             from kubecollective_worker.rank import collectives, core, executor, links, probe
 
@@ -150,6 +151,23 @@ class Rank:
         """End an epoch without waiting for its step, so that the agent gets its answer at once."""
         self._core.end(epoch)
         threading.Thread(target=self._core.end_and_wait, args=(epoch,), daemon=True).start()
+
+
+@contextlib.contextmanager
+def _hidden_from_garbage_collector() -> Iterator[None]:
+    """Spare the collector the objects that exist after this block, which live until the exit.
+
+    Walking them again and again takes an eighth of torch's import, and lengthens every later full
+    collection. None of them is the user's.
+    """
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        if enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager
