@@ -161,8 +161,9 @@ class LocalCluster(Cluster):
         return "True" in words and not {*words} & _UNHEALTHY
 
     def _heartbeat(self, node: str) -> str:
-        query = "-o=jsonpath={.spec.renewTime}"
-        return self.kubectl("get", "lease", node, "--namespace=kube-node-lease", query)
+        """The time of the last one, if any. A node can be Ready 10 s before its first."""
+        query = ("--ignore-not-found", "-o=jsonpath={.spec.renewTime}")
+        return self.kubectl("get", "lease", node, "--namespace=kube-node-lease", *query)
 
     def _machine(self, name: str) -> Machine:
         return Machine(self.state, name)

@@ -197,6 +197,8 @@ def test_a_power_cut_is_silent_and_the_nodes_pods_restart_afterwards(own):
     with pytest.raises(SetupError, match="node2 is not running"):
         own.on_node("node2", "true")
 
+    # As for a node that lost its power before its first heartbeat.
+    own.kubectl("delete", "lease/node2", "--namespace=kube-node-lease", "--ignore-not-found")
     own.power_on("node2")
     restarts = ("get", "pod/worker", "-o=jsonpath={..restartCount}")
     wait_for(lambda: own.kubectl(*restarts) == "1", "the pod to restart")
