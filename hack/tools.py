@@ -26,6 +26,8 @@ SERVERS = (
 )
 GO = ("go-nocgo==1.26.3",)
 
+#: With these variables a Go program collects garbage less often, as long as memory allows.
+GO_SETTINGS = {"GOGC": "400", "GOMEMLIMIT": "4GiB"}
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 

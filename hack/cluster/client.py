@@ -100,4 +100,5 @@ class Cluster:
     def _run(self, program: str, args: tuple[str, ...], input: str | None, check: bool) -> str:
         # HELM_KUBECONTEXT, HELM_KUBEAPISERVER and their kin would override the kubeconfig.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("HELM_KUBE")}
-        return run(program, *args, input=input, check=check, env=inherited | self.environment)
+        variables = inherited | tools.GO_SETTINGS | self.environment
+        return run(program, *args, input=input, check=check, env=variables)

@@ -103,7 +103,8 @@ class Machine:
 
     def _environment(self) -> dict[str, str]:
         programs = (tools.servers() / "bin", tools.unpacked("containerd").parent, tools.SYSTEM_PATH)
-        return {"HOME": str(self.home), "PATH": os.pathsep.join(map(str, programs))}
+        path = os.pathsep.join(map(str, programs))
+        return {"HOME": str(self.home), "PATH": path, **tools.GO_SETTINGS}
 
 
 def _identity(pid: int) -> str | None:

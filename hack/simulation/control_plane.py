@@ -17,8 +17,6 @@ from hack.errors import SetupError
 from hack.waiting import wait_for
 
 _ETCD = "http://127.0.0.1:2379"
-#: Go collects garbage less often, as long as memory allows.
-_GO_SETTINGS = {"GOGC": "400", "GOMEMLIMIT": "4GiB"}
 #: What service accounts write. Only operators have one here.
 _AUDIT_POLICY = {
     "apiVersion": "audit.k8s.io/v1",
@@ -130,7 +128,7 @@ class ControlPlane:
             self._running[program] = subprocess.Popen(
                 [tools.servers() / "bin" / program, *arguments],
                 cwd=self.folder,
-                env=os.environ | _GO_SETTINGS,
+                env=os.environ | tools.GO_SETTINGS,
                 stdout=log,
                 stderr=log,
             )
