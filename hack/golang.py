@@ -12,7 +12,8 @@ from hack.once import cached
 
 def program(name: str, package: str, version: str) -> Path:
     def build(folder: Path) -> None:
-        _go(folder, "install", "-trimpath", "-ldflags=-s -w", f"{package}@v{version}")
+        no_debug_information = ("-gcflags=all=-dwarf=false", "-ldflags=-s -w")
+        _go(folder, "install", "-trimpath", *no_debug_information, f"{package}@v{version}")
 
     folder = cached(f"{name}-{version}", f"Building {name} {version}, for some minutes", build)
     return folder / package.rpartition("/")[2]
@@ -34,5 +35,5 @@ def manifests(name: str, module: str, version: str, subfolder: str) -> Path:
 
 def _go(folder: Path, *arguments: str) -> str:
     inherited = {name: value for name, value in os.environ.items() if name != "GOROOT"}
-    env = {**inherited, "CGO_ENABLED": "0", "GOBIN": str(folder)}
+    env = {**inherited, **tools.GO_SETTINGS, "CGO_ENABLED": "0", "GOBIN": str(folder)}
     return run(tools.go(), *arguments, env=env, cwd=folder)
