@@ -21,6 +21,7 @@ def group(tmp_path_factory):
     variables = {
         "PYTHONPATH": str(site),
         "TORCH_FR_BUFFER_SIZE": "0",
+        "RAY_enable_pipe_based_agent_to_parent_health_check": "0",  # a common workaround
         "GREETING": "$(KUBECOLLECTIVE_GROUP) $$(HOME) $(UNKNOWN); `id`",
     }
     spec = {

@@ -30,6 +30,7 @@ _RAY_OPTIONS = {
     "node-manager-port": "0",
     "min-worker-port": "0",
     "max-worker-port": "0",
+    "dashboard-agent-listen-port": "0",
 }
 
 _ENTRY = "kubecollective_worker/pod/entry.py"

@@ -59,7 +59,7 @@ def install_runtime(runtime: Path) -> None:
 
 def make_home(home: Path) -> None:
     (home / "tmp").mkdir(parents=True)
-    # With this file in its home, a Ray head does not query the clouds' metadata addresses.
+    # Ray's dashboard, should one start, asks no cloud metadata address if it finds this file.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
 
 
@@ -85,6 +85,8 @@ def variables(container: Json, pod: HostPodSettings) -> dict[str, str]:
         "KUBECOLLECTIVE_POD_UID": pod.uid,
         "RAY_AUTH_TOKEN": pod.token,
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite the name: use loopback, on Linux too
+        # The dashboard agent of `loopback_ray` would exit at once without this pipe.
+        "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would copy the whole project.
         "RAY_TMPDIR": str(pod.home),
     }

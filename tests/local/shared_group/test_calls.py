@@ -136,7 +136,7 @@ def test_the_garbage_collector_skips_torchs_objects_and_not_the_users(group):
     assert group.run(walked, timeout=60) == [(True, False, True)] * RANKS
 
 
-def test_rays_tasks_and_metrics_work_in_a_rank_though_no_dashboard_runs(group, local_group):
+def test_no_dashboard_runs_and_a_rank_can_still_call_ray(group, local_group):
     def use_ray(ctx):
         import ray.util.metrics
 
