@@ -16,7 +16,7 @@ from bench.report import bound, verdict
 from hack import isolated, paths
 from hack.simulation import Simulation, running_simulation
 from hack.simulation.api import RequestFailed
-from hack.simulation.replica import Replica
+from hack.simulation.replica import ReplicaProcess
 from hack.waiting import wait_for
 from kubecollective_worker.contracts.protocol import REPORT_WAIT_SECONDS
 
@@ -99,7 +99,7 @@ def _many_groups(world: Simulation, count: int, settled_seconds: float) -> None:
         verdict("a restart", f"{writes} writes, {cost}", "no writes", not writes)
 
 
-def _burst(world: Simulation, operator: Replica, namespace: str, count: int) -> Burst:
+def _burst(world: Simulation, operator: ReplicaProcess, namespace: str, count: int) -> Burst:
     operator.wait_until_ready()
     operator.wait_until_leading()
     names = [f"group{number}" for number in range(count)]
@@ -156,7 +156,7 @@ def _one_huge_group(world: Simulation) -> None:
         )
 
 
-def _wait_until_idle(operator: Replica) -> None:
+def _wait_until_idle(operator: ReplicaProcess) -> None:
     """Wait until the operator has made no reconcile for longer than its rate limit or its polls."""
     done = -1.0
     while done != (done := operator.metric("reconcile_seconds_count")):

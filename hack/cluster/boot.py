@@ -10,7 +10,7 @@ from pathlib import Path
 
 from hack import syscalls
 from hack.cluster import cgroups, hub, node, sandbox, selfcheck
-from hack.cluster.layout import HUB, State
+from hack.cluster.layout import HUB, StateFolder
 from hack.cluster.machine import Machine
 from hack.cluster.services import Services
 from hack.errors import SetupError
@@ -38,7 +38,7 @@ def isolate(machine: Machine) -> None:
 
 
 def main(folder: str, name: str, listener: str = "") -> None:
-    state = State(Path(folder))
+    state = StateFolder(Path(folder))
     machine = Machine(state, name)
     isolate(machine)
     services = Services(machine)

@@ -14,11 +14,13 @@ from pathlib import Path
 from hack import tools
 from hack.cluster import pki
 from hack.cluster.images import PAUSE_IMAGE
-from hack.cluster.layout import API_PORT, HUB_ADDRESS, POD_NETWORK, Node, State
+from hack.cluster.layout import API_PORT, HUB_ADDRESS, POD_NETWORK, Node, StateFolder
 from hack.commands import run
 
 
-def write(state: State, nodes: Sequence[Node], host_port: int, mounts: Mapping[str, Path]) -> None:
+def write(
+    state: StateFolder, nodes: Sequence[Node], host_port: int, mounts: Mapping[str, Path]
+) -> None:
     """Write everything. Each container gets `mounts`, read-only, whatever its pod says."""
     files = pki.generate()
     users = {"admin": ("admin", "system:masters"), "proxy": ("system:kube-proxy", "proxies")}
@@ -85,7 +87,7 @@ cluster.local in-addr.arpa ip6.arpa {{
 """
 
 
-def _kubelet(state: State) -> str:
+def _kubelet(state: StateFolder) -> str:
     return _json(
         {
             "apiVersion": "kubelet.config.k8s.io/v1beta1",
@@ -110,7 +112,7 @@ def _kubelet(state: State) -> str:
     )
 
 
-def _proxy(state: State) -> str:
+def _proxy(state: StateFolder) -> str:
     return _json(
         {
             "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
@@ -142,7 +144,7 @@ def _pod_network(node: Node) -> str:
     return _json({"cniVersion": "1.0.0", "name": "pods", "plugins": plugins})
 
 
-def _containerd(state: State, node: Node) -> str:
+def _containerd(state: StateFolder, node: Node) -> str:
     def quoted(path: Path) -> str:
         return json.dumps(str(path), ensure_ascii=False)
 

@@ -5,7 +5,7 @@ import socket
 import ssl
 
 from hack.cluster import relay
-from hack.cluster.layout import API_PORT, HUB_ADDRESS, SERVICE_NETWORK, State
+from hack.cluster.layout import API_PORT, HUB_ADDRESS, SERVICE_NETWORK, StateFolder
 from hack.cluster.network import wait_until_connected
 from hack.cluster.services import Services
 from hack.waiting import wait_for
@@ -13,7 +13,7 @@ from hack.waiting import wait_for
 _ETCD = "http://127.0.0.1:2379"
 
 
-def start(state: State, services: Services, listener: socket.socket) -> None:
+def start(state: StateFolder, services: Services, listener: socket.socket) -> None:
     wait_until_connected()
     services.start(
         "etcd",
@@ -60,7 +60,7 @@ def start(state: State, services: Services, listener: socket.socket) -> None:
     state.api_ready.touch()
 
 
-def _api_is_ready(state: State, services: Services) -> bool:
+def _api_is_ready(state: StateFolder, services: Services) -> bool:
     services.check()
     trust = ssl.create_default_context(cafile=state.config / "ca.crt")
     connection = http.client.HTTPSConnection(HUB_ADDRESS, API_PORT, timeout=5, context=trust)

@@ -36,7 +36,7 @@ LOCAL_IMAGES = Images.under(LOCAL_REGISTRY)
 
 
 @dataclass(frozen=True)
-class Link:
+class Symlink:
     target: str
 
 
@@ -46,7 +46,7 @@ class Folder:
     owner: int = 0
 
 
-Files = Mapping[str, bytes | Link | Folder]
+Files = Mapping[str, bytes | Symlink | Folder]
 
 
 def archive(names: Sequence[str], files: Files, **settings: object) -> bytes:
@@ -78,7 +78,7 @@ def _tar(files: Files) -> bytes:
             match content:
                 case bytes():
                     entry.size = len(content)
-                case Link():
+                case Symlink():
                     entry.type, entry.linkname = tarfile.SYMTYPE, content.target
                 case Folder():
                     entry.type, entry.mode = tarfile.DIRTYPE, content.mode

@@ -38,7 +38,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class State:
+class StateFolder:
     """One cluster's folder."""
 
     folder: Path

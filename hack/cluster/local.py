@@ -14,7 +14,7 @@ from hack import paths, tools
 from hack.cluster import cgroups, config, network, sandbox
 from hack.cluster.client import Cluster
 from hack.cluster.images import LOCAL_IMAGES, PAUSE_IMAGE, archive
-from hack.cluster.layout import HUB, MAX_NODES, Node, State
+from hack.cluster.layout import HUB, MAX_NODES, Node, StateFolder
 from hack.cluster.machine import Machine
 from hack.cluster.node import IMPORT_IMAGES
 from hack.errors import SetupError
@@ -28,13 +28,13 @@ _UNHEALTHY = {"node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"}
 
 @dataclass(frozen=True)
 class LocalCluster(Cluster):
-    state: State
+    state: StateFolder
 
     pulls_images: ClassVar[bool] = False
 
     @classmethod
     def at(cls, folder: Path) -> "LocalCluster":
-        state = State(folder)
+        state = StateFolder(folder)
         return cls(state.kubeconfig, LOCAL_IMAGES, state)
 
     @property

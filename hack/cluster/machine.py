@@ -16,7 +16,7 @@ from pathlib import Path
 from hack import paths, tools
 from hack.cluster import cgroups
 from hack.cluster.cgroups import Cgroup
-from hack.cluster.layout import State
+from hack.cluster.layout import StateFolder
 from hack.commands import run
 from hack.errors import SetupError
 from hack.waiting import wait_for
@@ -24,7 +24,7 @@ from hack.waiting import wait_for
 
 @dataclass(frozen=True)
 class Machine:
-    state: State
+    state: StateFolder
     name: str
 
     @property

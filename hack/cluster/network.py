@@ -8,21 +8,21 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from hack.cluster.layout import HUB, HUB_ADDRESS, SERVICE_NETWORK, Node, State
+from hack.cluster.layout import HUB, HUB_ADDRESS, SERVICE_NETWORK, Node, StateFolder
 from hack.cluster.machine import Machine
 from hack.waiting import wait_for
 
 _SWITCH = "switch"
 
 
-def configure_hub(state: State) -> None:
+def configure_hub(state: StateFolder) -> None:
     hub = Machine(state, HUB)
     # Without an address of its own, a bridge changes it whenever a node comes or goes.
     hub.ip("link", "add", _SWITCH, "address", Node(0).mac, "type", "bridge")
     _configure(hub, _SWITCH, HUB_ADDRESS, state.nodes)
 
 
-def connect_node(state: State, node: Node) -> None:
+def connect_node(state: StateFolder, node: Node) -> None:
     hub, machine = Machine(state, HUB), Machine(state, node.name)
     far_end = ("name", "eth0", "address", node.mac, "netns", str(machine.require_running()))
     disconnect_node(state, node)
@@ -31,7 +31,7 @@ def connect_node(state: State, node: Node) -> None:
     _configure(machine, "eth0", node.address, [other for other in state.nodes if other != node])
 
 
-def disconnect_node(state: State, node: Node) -> None:
+def disconnect_node(state: StateFolder, node: Node) -> None:
     Machine(state, HUB).ip("link", "delete", node.name, check=False)  # it may be gone already
 
 
@@ -42,7 +42,7 @@ def wait_until_connected() -> None:
 
 
 @contextmanager
-def partition(state: State, one: Node, other: Node) -> Iterator[None]:
+def partition(state: StateFolder, one: Node, other: Node) -> Iterator[None]:
     """Drop packets between two nodes. They are dropped on arrival, so senders get no error."""
     with ExitStack() as heal:
         for here, there in ((one, other), (other, one)):
@@ -54,7 +54,7 @@ def partition(state: State, one: Node, other: Node) -> Iterator[None]:
 
 
 @contextmanager
-def throttle(state: State, node: Node, megabits: int) -> Iterator[None]:
+def throttle(state: StateFolder, node: Node, megabits: int) -> Iterator[None]:
     """Limit what the bridge sends to a node."""
     hub, port = Machine(state, HUB), ("dev", node.name, "root")
     bucket = ("rate", f"{megabits}mbit", "burst", "256kb", "latency", "200ms")

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from hack.cluster.layout import Node, State
+from hack.cluster.layout import Node, StateFolder
 from hack.cluster.network import wait_until_connected
 from hack.cluster.services import Services
 from hack.commands import run
@@ -11,7 +11,7 @@ from hack.waiting import wait_for
 IMPORT_IMAGES = ("ctr", "--namespace=k8s.io", "images", "import")
 
 
-def start(state: State, services: Services, node: Node) -> None:
+def start(state: StateFolder, services: Services, node: Node) -> None:
     wait_until_connected()
     Path("/proc/sys/net/ipv4/ip_forward").write_text("1")
     services.start("containerd", f"--config={state.home(node.name) / 'containerd.toml'}")

@@ -15,7 +15,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from hack import paths
-from hack.cluster.images import LOCAL_IMAGES, Files, Folder, Link, archive
+from hack.cluster.images import LOCAL_IMAGES, Files, Folder, Symlink, archive
 
 _HOST_PACKAGES = Path(sysconfig.get_path("purelib"))
 _HOST_SCRIPTS = Path(sysconfig.get_path("scripts"))
@@ -66,7 +66,7 @@ def operator_archive(name: str, source_roots: Iterable[Path]) -> bytes:
 
 def _image(names: list[str], files: Files) -> bytes:
     system: Files = {
-        **{f"/{name}": Link(f"usr/{name}") for name in ("bin", "lib", "lib64", "sbin")},
+        **{f"/{name}": Symlink(f"usr/{name}") for name in ("bin", "lib", "lib64", "sbin")},
         "/etc/group": b"root:x:0:\nray:x:1000:\n",
         "/etc/nsswitch.conf": b"hosts: files dns\n",
         "/etc/passwd": b"root:x:0:0::/root:/bin/bash\nray:x:1000:1000::/home/ray:/bin/bash\n",
@@ -91,13 +91,13 @@ def _virtualenv(left_out: set[str]) -> Files:
     hidden = {path for name in left_out for path in _installed_by(name)}
     python = Path(sys.executable).resolve()
     settings = f"home = {python.parent}\ninclude-system-site-packages = false\n"
-    files: dict[str, bytes | Link] = {
+    files: dict[str, bytes | Symlink] = {
         f"{_VENV}/pyvenv.cfg": settings.encode(),
-        f"{_VENV}/bin/python": Link(str(python)),
-        f"{_VENV}/bin/python3": Link(str(python)),
+        f"{_VENV}/bin/python": Symlink(str(python)),
+        f"{_VENV}/bin/python3": Symlink(str(python)),
     }
     for package in set(_HOST_PACKAGES.iterdir()) - hidden:
-        files[f"{_PACKAGES}/{package.name}"] = Link(f"{_LENT}/packages/{package.name}")
+        files[f"{_PACKAGES}/{package.name}"] = Symlink(f"{_LENT}/packages/{package.name}")
     for script in set(_HOST_SCRIPTS.iterdir()) - hidden:
         with script.open("rb") as content:
             if content.read(2) == b"#!":
@@ -118,6 +118,6 @@ def _installed_by(distribution: str) -> set[Path]:
 
 def _our_metadata() -> Files:
     return {
-        f"{_PACKAGES}/{folder.name}": Link(f"{_LENT}/packages/{folder.name}")
+        f"{_PACKAGES}/{folder.name}": Symlink(f"{_LENT}/packages/{folder.name}")
         for folder in _HOST_PACKAGES.glob("kubecollective-*.dist-info")
     }

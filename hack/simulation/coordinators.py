@@ -27,7 +27,7 @@ _STEP_SECONDS = 0.1
 Behavior = Literal["normal", "unresponsive", "garbled", "chatty"]
 
 
-class Coordinator:
+class FakeCoordinator:
     def __init__(self, behavior: Behavior) -> None:
         self.behavior = behavior
         self.report = Report(secrets.token_hex(8))
@@ -108,7 +108,7 @@ class Coordinators:
     def __init__(self) -> None:
         #: How the coordinators of the groups with these names behave once they are configured.
         self.behaviors: dict[str, Behavior] = {}
-        self.at: defaultdict[str, Coordinator] = defaultdict(lambda: Coordinator("normal"))
+        self.at: defaultdict[str, FakeCoordinator] = defaultdict(lambda: FakeCoordinator("normal"))
 
     async def serve(self) -> web.AppRunner:
         app = web.Application(client_max_size=8 << 20)
@@ -122,7 +122,7 @@ class Coordinators:
         await web.TCPSite(runner, "0.0.0.0", protocol.PORT, backlog=4096).start()
         return runner
 
-    def _addressed(self, request: web.Request) -> Coordinator:
+    def _addressed(self, request: web.Request) -> FakeCoordinator:
         return self.at[request.url.host or ""]
 
     async def _put(self, request: web.Request) -> web.Response:
@@ -139,7 +139,7 @@ class Coordinators:
         return _answer(coordinator, await coordinator.next_report(int(request.query["after"])))
 
 
-def _answer(coordinator: Coordinator, report: Report) -> web.Response:
+def _answer(coordinator: FakeCoordinator, report: Report) -> web.Response:
     if coordinator.behavior == "garbled":
         return web.Response(body=b"[" * 2**20)
     return web.json_response(asdict(report))

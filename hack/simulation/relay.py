@@ -8,7 +8,7 @@ from hack.cluster.layout import API_PORT
 PORT = API_PORT + 1
 
 
-class Relay:
+class ApiRelay:
     def __init__(self) -> None:
         self._generation = 0
 

@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from hack.waiting import wait_for
 
 
-class Replica:
+class ReplicaProcess:
     def __init__(self, name: str, port: int, environment: Mapping[str, str], log: Path) -> None:
         self.name, self._port, self._log = name, port, log
         own = {"KUBECOLLECTIVE_IDENTITY": name, "KUBECOLLECTIVE_PORT": str(port)}

@@ -18,9 +18,9 @@ from hack.errors import SetupError
 from hack.simulation import downloads, relay
 from hack.simulation.api import Api, Json
 from hack.simulation.control_plane import ControlPlane
-from hack.simulation.coordinators import Coordinator, Coordinators
+from hack.simulation.coordinators import Coordinators, FakeCoordinator
 from hack.simulation.pods import Pods
-from hack.simulation.replica import Replica
+from hack.simulation.replica import ReplicaProcess
 from hack.waiting import wait_for
 from kubecollective.api import API_VERSION, KIND, PLURAL
 
@@ -34,7 +34,7 @@ class Simulation:
         self.plane, self._loop = plane, loop
         #: For kubectl and helm, as the administrator.
         self.cluster = Cluster(plane.admin, LOCAL_IMAGES)
-        self.coordinators, self.relay = Coordinators(), relay.Relay()
+        self.coordinators, self.relay = Coordinators(), relay.ApiRelay()
         #: Each version of each group, by its namespace and name.
         self.history: defaultdict[tuple[str, str], list[Json]] = defaultdict(list)
         self._numbers = itertools.count(1)
@@ -65,7 +65,7 @@ class Simulation:
         namespace: str = chart.NAMESPACE,
         relayed: bool = False,
         **settings: object,
-    ) -> Iterator[Replica]:
+    ) -> Iterator[ReplicaProcess]:
         """A replica with the environment and the service account of that Deployment's pods."""
         stored = self.call("GET", f"/apis/apps/v1/namespaces/{namespace}/deployments/{deployment}")
         pod, number = stored["spec"]["template"]["spec"], next(self._numbers)
@@ -79,7 +79,9 @@ class Simulation:
                 self.plane.kubeconfig(name, token, relay.PORT if relayed else API_PORT)
             ),
         }
-        replica = Replica(name, 9000 + number, environment, self.plane.folder / f"{name}.log")
+        replica = ReplicaProcess(
+            name, 9000 + number, environment, self.plane.folder / f"{name}.log"
+        )
         try:
             yield replica
         finally:
@@ -112,7 +114,7 @@ class Simulation:
             examples = {name: self.status(namespace, name) for name in others()[:1]}
             raise TimeoutError(f"{error} {len(others())} are not, such as {examples}") from None
 
-    def with_coordinator(self, namespace: str, name: str, do: Callable[[Coordinator], T]) -> T:
+    def with_coordinator(self, namespace: str, name: str, do: Callable[[FakeCoordinator], T]) -> T:
         return self._on_loop(lambda: do(self.coordinators.at[self._pods.heads[namespace, name]]))
 
     async def serve(self) -> None:

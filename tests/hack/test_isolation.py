@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from hack.cluster import cgroups, mounts, selfcheck
-from hack.cluster.layout import State
+from hack.cluster.layout import StateFolder
 from hack.cluster.machine import Machine
 from hack.once import digest
 from hack.waiting import wait_for
@@ -18,11 +18,11 @@ BOOT = """
     import json, os, sys
     from pathlib import Path
     from hack.cluster import boot, sandbox
-    from hack.cluster.layout import State
+    from hack.cluster.layout import StateFolder
     from hack.cluster.machine import Machine
 
     {fault}
-    boot.isolate(Machine(State(Path(sys.argv[1])), "node1"))
+    boot.isolate(Machine(StateFolder(Path(sys.argv[1])), "node1"))
     print(json.dumps({{
         "pid": os.getpid(),
         "hostname": os.uname().nodename,
@@ -47,7 +47,7 @@ def version2_parents():
 
 @pytest.fixture
 def boot(tmp_path, run_python):
-    state = State(tmp_path)
+    state = StateFolder(tmp_path)
     machine = Machine(state, "node1")
     machine.home.mkdir()
     state.config.mkdir()
@@ -121,7 +121,7 @@ def test_routes_shared_mounts_and_foreign_cgroups_each_fail_the_check():
 
 
 def test_a_process_that_took_over_a_machines_number_is_left_alone(tmp_path):
-    machine = Machine(State(tmp_path), "node1")
+    machine = Machine(StateFolder(tmp_path), "node1")
     machine.home.mkdir()
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as bystander:
         machine.pid_file.write_text(f"{bystander.pid} an-earlier-boot/123\n")
