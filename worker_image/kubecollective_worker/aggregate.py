@@ -168,7 +168,7 @@ class _Aggregation:
         return bool(full)
 
     def _fold_across_nodes(self) -> None:
-        """Go one level up the tree, once each node has one result and the round takes no more."""
+        """Combine the nodes' results, one from each: in tasks, or in the driver if they are few."""
         results = [(node, ref) for node, (ref,) in self._waiting.items()]
         self._waiting.clear()
         if len(results) <= _FAN_IN:

@@ -63,7 +63,7 @@ class GroupFolder:
 
     @property
     def runtime(self) -> Path:
-        """Takes the place of the image, and of the runtime that is copied into each pod."""
+        """The folder that stands in for the image, and for the runtime that each pod is given."""
         return self.path / "runtime"
 
     @property

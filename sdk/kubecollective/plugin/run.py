@@ -1,4 +1,4 @@
-"""`run`: the edit-and-run loop on a warm group."""
+"""`run`: sends a folder to a warm group, and runs a command in it on every rank."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def run(
     timeout: float | None,
     as_json: bool,
 ) -> int:
-    """Returns the exit code of the first rank to fail, or 0."""
+    """Run the command on a role's ranks. Returns the exit code of the first to fail, or 0."""
     arguments = (list(command), _folder_id(folder), upload.gather(folder), uuid.uuid4().hex)
     call = pack_builtin(BuiltinCall.RUN_COMMAND, *arguments, timeout=timeout)
     call = dataclasses.replace(call, unwind_seconds=COMMAND_GRACE_SECONDS + 3)
@@ -52,7 +52,7 @@ def run(
 
 
 def _folder_id(folder: Path) -> str:
-    """Each folder of each machine has its own copy in the pods."""
+    """The name of this folder's copy in the pods. Each folder of each machine has its own."""
     place = os.fsencode(f"{socket.gethostname()}:{folder.resolve()}")
     return hashlib.sha256(place).hexdigest()[:16]
 

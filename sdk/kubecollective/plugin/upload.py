@@ -18,7 +18,10 @@ _NEVER_SENT = frozenset({".git", "__pycache__"})
 
 
 def gather(folder: Path) -> dict[str, File]:
-    """Sizes are checked before anything is read, so a forgotten data set is refused at once."""
+    """Read the files of the folder that are to be sent.
+
+    Sizes are checked before anything is read, so a forgotten data set is refused at once.
+    """
     folder = folder.resolve()
     found: dict[Path, os.stat_result] = {}
     total = 0

@@ -53,7 +53,7 @@ class Gloo(Backend):
         return group
 
     def abort_named_groups(self) -> None:
-        """This also aborts a process group that is still connecting."""
+        """Abort the default group and those made from it, even one that is still connecting."""
         with self._lock:
             _shut(lambda loop: loop not in self._standalone_loops)
 

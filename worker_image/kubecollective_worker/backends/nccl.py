@@ -96,7 +96,10 @@ class Nccl(Backend):
         return not (failed or isinstance(error, dist.DistError))
 
     def trace_connections(self, file: Path) -> None:
-        """NCCL reads these variables once, so the rank's own children need not inherit them."""
+        """Have NCCL log how it connects to `file`.
+
+        NCCL reads these variables once, so the rank's own children need not inherit them.
+        """
         if os.environ.get("NCCL_DEBUG", "").upper() in ("INFO", "TRACE"):
             self._trace = _users_debug_file()
         elif "NCCL_DEBUG_FILE" not in os.environ:

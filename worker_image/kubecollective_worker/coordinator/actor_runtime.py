@@ -108,7 +108,7 @@ class ActorRuntime(Protocol):
         """The node of the pod's latest container, if one has joined."""
 
     def start_agent(self, node: RayNode, gpus: int, grace_seconds: float) -> AgentHandle:
-        """The agent holds the pod's GPUs for the ranks, so that Ray gives them to nobody else."""
+        """Start a pod's agent. It holds the ranks' GPUs, so that Ray gives them to nobody else."""
 
     def start_rank(self, node: RayNode, role: DesiredRole) -> RankHandle: ...
 

@@ -55,8 +55,9 @@ def find_or_start() -> Any:
 
 
 def _actor_name() -> str:
-    """A registry can outlive an upgrade, so one with other messages must have another name.
+    """The name of the registry's actor.
 
+    A registry can outlive an upgrade, so one with other messages must have another name.
     Release 0.1.0 named its own by the bare namespace.
     """
     return f"registry-2:{ray.get_runtime_context().namespace}"

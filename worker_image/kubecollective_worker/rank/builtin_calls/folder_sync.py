@@ -71,7 +71,10 @@ def _remove(path: Path) -> None:
 
 
 def _prune(folder: Path, name: PurePosixPath) -> None:
-    """An emptied folder would still be importable, as a namespace package."""
+    """Remove the folder `name` and its parents, as far as they are empty.
+
+    An emptied folder would still be importable, as a namespace package.
+    """
     for parent in (name, *name.parents)[:-1]:
         path = folder / parent
         if not path.is_dir() or any(entry.name != "__pycache__" for entry in path.iterdir()):
