@@ -37,7 +37,7 @@ def group(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(work)
         patch.setenv("TOKEN", "$$ecret")
-        with pytest.warns(UserWarning, match=r"ignored: spec.env\[3\].valueFrom$") as warned:
+        with pytest.warns(UserWarning, match=r"ignored: spec.env\[4\].valueFrom$") as warned:
             group = kc.local(spec, name="bare")
         assert [warning.filename for warning in warned] == [__file__]
         with pytest.warns(UserWarning, match="ignored"):
