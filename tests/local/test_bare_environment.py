@@ -11,6 +11,7 @@ from kubecollective_worker.host import procfs
 from tests.local_groups import operator_pid, processes, send_signal
 
 IDLE_SECONDS = 8
+AGENT_PIPE = "RAY_enable_pipe_based_agent_to_parent_health_check"
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +22,7 @@ def group(tmp_path_factory):
     variables = {
         "PYTHONPATH": str(site),
         "TORCH_FR_BUFFER_SIZE": "0",
-        "RAY_enable_pipe_based_agent_to_parent_health_check": "0",  # a common workaround
+        AGENT_PIPE: "0",
         "GREETING": "$(KUBECOLLECTIVE_GROUP) $$(HOME) $(UNKNOWN); `id`",
     }
     spec = {
@@ -51,6 +52,10 @@ def test_variables_are_expanded_as_in_a_pod_and_the_actor_comes_from_the_working
     found = group.rank(0).run(lambda ctx: [os.environ[name] for name in ("GREETING", "HEADER")])
     assert found == ["bare $(HOME) $(UNKNOWN); `id`", "Bearer $$ecret"]
     assert group.call("name") == ["tally"] * 2
+
+
+def test_the_pipe_without_which_a_raylet_would_end_after_ten_seconds_cannot_be_turned_off(group):
+    assert group.rank(0).run(lambda ctx, name: os.environ[name], AGENT_PIPE) == "1"
 
 
 def test_another_spec_under_the_same_name_is_refused(group):

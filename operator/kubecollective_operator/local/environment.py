@@ -85,7 +85,7 @@ def variables(container: Json, pod: HostPodSettings) -> dict[str, str]:
         "KUBECOLLECTIVE_POD_UID": pod.uid,
         "RAY_AUTH_TOKEN": pod.token,
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite the name: use loopback, on Linux too
-        # The dashboard agent of `loopback_ray` would exit at once without this pipe.
+        # Without this pipe the dashboard agent of `loopback_ray` exits, and then the raylet does.
         "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would copy the whole project.
         "RAY_TMPDIR": str(pod.home),
