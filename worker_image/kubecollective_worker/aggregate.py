@@ -168,7 +168,10 @@ class _Aggregation:
         return bool(full)
 
     def _fold_across_nodes(self) -> None:
-        """Combine the nodes' results, one from each: in tasks, or in the driver if they are few."""
+        """Combine the nodes' results, one from each: in tasks, or in the driver if they are few.
+
+        Call it only once each node has one result, and the round accepts no more inputs.
+        """
         results = [(node, ref) for node, (ref,) in self._waiting.items()]
         self._waiting.clear()
         if len(results) <= _FAN_IN:

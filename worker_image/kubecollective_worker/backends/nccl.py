@@ -96,7 +96,7 @@ class Nccl(Backend):
         return not (failed or isinstance(error, dist.DistError))
 
     def trace_connections(self, file: Path) -> None:
-        """Have NCCL log how it connects to `file`.
+        """Have NCCL write to `file` how it connects.
 
         NCCL reads these variables once, so the rank's own children need not inherit them.
         """

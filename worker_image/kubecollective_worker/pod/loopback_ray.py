@@ -5,8 +5,8 @@ external one, and listens on every interface, unless it is told that there will 
 So the environment tells it that, and this script disables only the command's own refusal to start a
 second node.
 
-It also leaves out Ray Client's server, the dashboard and each node's dashboard agent. A local group
-offers none of them, and they would take a quarter of the CPU time that its start needs.
+It also leaves out the dashboard and each node's dashboard agent. A local group offers neither, and
+they would take a quarter of the CPU time that its start needs.
 """
 
 from __future__ import annotations
@@ -42,7 +42,9 @@ def main() -> None:
     patches = (
         (ray_constants, "ENABLE_RAY_CLUSTER", True),
         (services, "get_node_ip_address", lambda address=None: "127.0.0.1"),
+        # Nothing here uses Ray Client, whose server would take the same port in every group.
         (scripts, "get_ray_client_dependency_error", turned_off),
+        # Ray's own check would import all that the dashboard needs.
         (utils, "get_dashboard_dependency_error", turned_off),
         (services, "start_api_server", lambda *args, **options: (None, None)),
         (services, "start_ray_process", start_without_agent),
