@@ -27,13 +27,16 @@ POD_UID_LABEL = "kubecollective.io/pod-uid"
 #: When that container started. It tells a restarted container from the one before it.
 POD_STARTED_LABEL = "kubecollective.io/started"
 
-#: The reason of the one failure after which the same pods are not tried again.
 SLOW_FABRIC = "SlowFabric"
+WRONG_VALUES = "WrongValues"
+#: After these the same pods are not tried again, because a pass would only hide the fault.
+NOT_RETRIED = (SLOW_FABRIC, WRONG_VALUES)
 #: The reason of the one failure after which a process that still runs is of no more use.
 DEVICE_FAILED = "DeviceFailed"
 
 MAX_MESSAGE = 2000
 MAX_LOG_TAIL = 4000
+MAX_RECOVERIES = 20
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,8 @@ class DesiredRole:
     command: tuple[str, ...] = ()
     actor: str = ""
     default_process_group: bool = True
+    #: From SIGTERM to SIGKILL, when its job is stopped on purpose. None for `grace_seconds`.
+    stop_seconds: float | None = None
 
 
 @dataclass(frozen=True)
@@ -94,7 +99,7 @@ class Desired:
     fail_on_exit_codes: tuple[int, ...] = ()
     rendezvous_seconds: float = 120
     hang_seconds: float = 600
-    #: How long a job's processes get between SIGTERM and SIGKILL.
+    #: From SIGTERM to SIGKILL, when a job is stopped because one of its ranks has failed.
     grace_seconds: float = 15
     standby: bool = True
     #: In bytes per second. 0 for any.
@@ -158,6 +163,19 @@ class FailureReport:
 
 
 @dataclass(frozen=True)
+class RecoveryReport:
+    """Why a role formed again, or why one of its processes was replaced."""
+
+    #: Counts from 1, in each coordinator.
+    number: int
+    role: str
+    reason: str
+    message: str
+    #: Seconds since 1970. For a failure, the same as in its `FailureReport`.
+    time: float = 0.0
+
+
+@dataclass(frozen=True)
 class VerificationReport:
     """What a role's verification measured."""
 
@@ -215,6 +233,8 @@ class Report:
     roles: tuple[RoleReport, ...] = ()
     links: tuple[LinkReport, ...] = ()
     idle: bool = False
+    #: The latest `MAX_RECOVERIES`, oldest first. They include the failures.
+    recoveries: tuple[RecoveryReport, ...] = ()
 
 
 def _known(message: Callable[..., T], data: Mapping[str, Any]) -> T:

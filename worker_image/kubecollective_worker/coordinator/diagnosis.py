@@ -78,6 +78,8 @@ class PodHealth(Enum):
     DRAINING = "draining"
     #: The connection to the agent broke.
     LOST = "lost"
+    #: The agent's process died, in a container that still runs.
+    AGENT_LOST = "agent lost"
     #: The agent's heartbeats stopped.
     UNREACHABLE = "unreachable"
 

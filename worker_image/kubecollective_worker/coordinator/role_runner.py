@@ -157,7 +157,7 @@ class RoleRunner:
                 container.agent.interrupt(self._calls)
             self.abandon_links()
 
-    def abandon(self, epoch: int) -> None:
+    def abandon(self, epoch: int, cause: str = "") -> None:
         self._send(EpochBroken(self.name, epoch))
 
     def abandon_links(self) -> None:

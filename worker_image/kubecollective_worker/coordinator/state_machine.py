@@ -18,7 +18,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from kubecollective_worker.contracts.protocol import (
-    SLOW_FABRIC,
+    NOT_RETRIED,
     Desired,
     DesiredLink,
     DesiredRole,
@@ -46,8 +46,8 @@ class RoleState:
     membership: str = ""
     #: The membership on which a verification last passed.
     verified_on: str = ""
-    #: The membership that was too slow. Trying it until it passes would only hide the slow node.
-    too_slow: str = ""
+    #: The membership that was too slow, or gave wrong values. It is not tried again.
+    rejected: str = ""
     #: The next formation replaces every process.
     replace_processes: bool = False
     failures_in_a_row: int = 0
@@ -210,7 +210,7 @@ def _reset(role: RoleState) -> RoleState:
     if role.step in FINAL:
         return role
     step = Step.DIAGNOSING if role.step is Step.DIAGNOSING else Step.WAITING
-    return replace(role, step=step, replace_processes=True, not_before=0.0, too_slow="")
+    return replace(role, step=step, replace_processes=True, not_before=0.0, rejected="")
 
 
 def _apply(
@@ -270,8 +270,8 @@ def _apply_diagnosis(state: State, diagnosed: Diagnosed, now: float) -> State:
     role = replace(
         role, failure=failure, failures_in_a_row=earlier + 1, not_before=now + _backoff(earlier)
     )
-    if failure.reason == SLOW_FABRIC:
-        role = replace(role, too_slow=role.membership)
+    if failure.reason in NOT_RETRIED:
+        role = replace(role, rejected=role.membership)
     fatal = diagnosed.counts_as_restart and (
         state.counted_restarts >= state.desired.charge_limit
         or failure.exit_code in state.desired.fail_on_exit_codes
@@ -288,7 +288,7 @@ def _apply_diagnosis(state: State, diagnosed: Diagnosed, now: float) -> State:
 
 def _start_if_possible(state: State, name: str, now: float) -> State:
     role, epoch = state.roles[name], _next_epoch(state)
-    if role.step is not Step.WAITING or role.membership in ("", role.too_slow):
+    if role.step is not Step.WAITING or role.membership in ("", role.rejected):
         return state
     if now < role.not_before or not epoch:
         return state

@@ -41,6 +41,11 @@ class Process:
         """The pid of the subreaper, the command's parent. It exits once the whole tree has."""
         return self._subreaper.pid
 
+    @property
+    def subreaper_killed(self) -> bool:
+        """Whether `wait` found that a signal ended the subreaper, and not the command."""
+        return (self._subreaper.returncode or 0) < 0
+
     def wait(self, timeout: float | None = None) -> int | None:
         """The exit code (128 + N after signal N), or None if it still runs after `timeout`."""
         try:

@@ -149,7 +149,7 @@ class ActorRanks:
         if self._is_live(epoch):
             self._send_to_all("interrupt", self._calls)
 
-    def abandon(self, epoch: int) -> None:
+    def abandon(self, epoch: int, cause: str = "") -> None:
         if self._is_live(epoch):
             self._send_to_all("end", epoch)
             self._ending.set_result(EpochEnd(None, state_lost=False))

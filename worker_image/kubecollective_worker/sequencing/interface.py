@@ -22,6 +22,10 @@ class Formation:
     world_size: int
     #: The first epoch of the current rank processes. Earlier state is partly or wholly lost.
     state_epoch: int
+    #: Why the role last formed again, as a clause with no full stop. Empty in its first epoch.
+    cause: str = ""
+    #: Why processes were replaced for `state_epoch`, in the same form.
+    state_cause: str = ""
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,8 @@ class EpochEnd:
     failure: FailureReport | None
     #: Whether some rank is certain to lose its process, and so its state.
     state_lost: bool
+    #: Why, if nothing failed, as a clause with no full stop.
+    cause: str = ""
 
 
 class Ranks(Protocol):
@@ -57,5 +63,8 @@ class Ranks(Protocol):
         A rank inside one of the role's own collectives stays blocked.
         """
 
-    def abandon(self, epoch: int) -> None:
-        """End the epoch, unblock its ranks and form again. Not counted toward `maxRestarts`."""
+    def abandon(self, epoch: int, cause: str = "") -> None:
+        """End the epoch, unblock its ranks and form again. Not counted toward `maxRestarts`.
+
+        `cause` comes back in `EpochEnd` and `Formation`.
+        """
