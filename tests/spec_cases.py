@@ -73,7 +73,12 @@ EVERY_FIELD = {
         "standby": False,
         "healthyAfterSeconds": 1,
     },
-    "timeouts": {"provisioningSeconds": 1, "rendezvousSeconds": 1, "teardownSeconds": 1},
+    "timeouts": {
+        "provisioningSeconds": 1,
+        "rendezvousSeconds": 1,
+        "teardownSeconds": 1,
+        "stopSeconds": 1,
+    },
     "releaseAfterFinishedSeconds": 60,
     "suspend": True,
     "verification": {"minBusBandwidth": "100G"},
@@ -258,5 +263,6 @@ MALFORMED = {
     "misplaced field": (group(maxRestarts=1), "maxRestarts"),
     "negative budget": (group(recovery={"maxRestarts": -1}), "recovery.maxRestarts"),
     "failing on 0": (group(recovery={"failOnExitCodes": [0]}), "recovery.failOnExitCodes[0]"),
+    "no time to stop": (group(timeouts={"stopSeconds": 0}), "timeouts.stopSeconds"),
     "zero timeout": (group(timeouts={"teardownSeconds": 0}), "timeouts.teardownSeconds"),
 }

@@ -371,11 +371,16 @@ spec:
                     type: integer
                     default: 120
                   teardownSeconds:
-                    description: How long a graceful shutdown of the ranks and pods may take. After that the pods are deleted by force.
+                    description: How long a graceful shutdown of the ranks and pods may take, on top of a job's stop time. After that the pods are deleted by force.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
                     default: 30
+                  stopSeconds:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: 'A job''s stop time: how long its ranks get from SIGTERM to SIGKILL, to save their work, when it is preempted, suspended, replaced or deleted. Defaults to `terminationGracePeriodSeconds` in the role''s template, or without that to half of `teardownSeconds`. A warm role has none.'
               suspend:
                 description: Delete the pods until this is false again. The ranks lose their state. On resuming, a job's `command` runs again from its beginning, and has to load its own checkpoint.
                 type: boolean
@@ -511,6 +516,9 @@ spec:
                     hangDetection:
                       type: boolean
                       description: Whether hangs are detected, which needs torch's flight recorder to count this role's collectives. If false, a hang lasts until torch's own timeout, and no rank is named. Absent until the role is verified.
+                    stopSeconds:
+                      type: integer
+                      description: The time from SIGTERM to SIGKILL that its running job gets, if the spec gives one. It still applies while a changed spec replaces these pods.
                 type: array
               links:
                 description: The state of each link.

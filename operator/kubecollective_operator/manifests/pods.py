@@ -16,6 +16,9 @@ GPU_PRODUCT_LABEL = "nvidia.com/gpu.product"
 
 _RUNTIME = "/kubecollective"
 _RUN_DIR = "/tmp/ray/kubecollective"
+_GRACE_PERIOD = "terminationGracePeriodSeconds"
+#: For the SIGTERM to get from the kubelet to the ranks, and for their last output to be logged.
+_STOP_MARGIN_SECONDS = 5
 _UNPRIVILEGED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
 _NON_ROOT = {"runAsNonRoot": True, "runAsUser": 1000}
 _RAY_SETTINGS = {
@@ -60,7 +63,9 @@ def head_template(group: CollectiveGroup, settings: Settings, secret: str) -> di
         # A Ray driver looks for its raylet in the process list.
         "shareProcessNamespace": True,
     }
-    return _template(group, settings, spec, head.template, {})
+    # Ray dies with its head, so the head must outlive every rank that is saving its work.
+    template = _template(group, settings, spec, head.template, {})
+    return _with_time_to_stop(template, group.spec.longest_stop_seconds)
 
 
 def worker_template(
@@ -87,7 +92,17 @@ def worker_template(
                 {"key": gpu.resource_name, "operator": "Exists", "effect": "NoSchedule"}
             ],
         }
-    return _template(group, settings, spec, role.template, required)
+    template = _template(group, settings, spec, role.template, required)
+    return _with_time_to_stop(template, group.spec.timeouts.stop_seconds if role.command else None)
+
+
+def _with_time_to_stop(template: dict[str, Any], stop_seconds: int | None) -> dict[str, Any]:
+    """Lengthen the pod's grace period, if the kubelet would kill it within a job's stop time."""
+    if not stop_seconds:
+        return template
+    grace, needed = template["spec"][_GRACE_PERIOD], stop_seconds + _STOP_MARGIN_SECONDS
+    long_enough = isinstance(grace, int) and grace >= needed
+    return template if long_enough else merge(template, {"spec": {_GRACE_PERIOD: needed}})
 
 
 def _template(
@@ -103,7 +118,7 @@ def _template(
             user_template.get("spec", {}).get("serviceAccountName")
         ),
         "enableServiceLinks": False,
-        "terminationGracePeriodSeconds": group.spec.timeouts.teardown_seconds,
+        _GRACE_PERIOD: group.spec.timeouts.teardown_seconds,
         "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
         "initContainers": [_inject_container(settings)],
         "volumes": [

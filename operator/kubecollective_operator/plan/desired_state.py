@@ -61,6 +61,7 @@ def for_running(observed: Observation, status: GroupStatus, placements: Placemen
             command=tuple(role.command or ()),
             actor=role.actor or "",
             default_process_group=role.default_process_group,
+            stop_seconds=spec.stop_seconds_of(role),
         )
         for role in spec.workers
     )

@@ -133,6 +133,7 @@ def _with_roles_and_links(
                 for pod in placements[role.role]
             ],
             hang_detection=report.verification.hang_detection if report.verification else None,
+            stop_seconds=spec.stop_seconds_of(role),
         )
         for role, report in zip(spec.workers, roles, strict=True)
     ]

@@ -1,7 +1,8 @@
-"""Plans the graceful removal of a group's pods, within `teardownSeconds`.
+"""Plans the graceful removal of a group's pods, within a job's stop time plus `teardownSeconds`.
 
-The coordinator gets two thirds of that time to destroy the communicators and stop the ranks. Then
-the RayCluster is deleted. Pods that are still there at the deadline are force-deleted.
+The coordinator gets the stop time and two thirds of `teardownSeconds` to stop the ranks and destroy
+the communicators. Then the RayCluster is deleted. Pods that are still there at the deadline are
+force-deleted.
 """
 
 from __future__ import annotations
@@ -80,11 +81,12 @@ def tear_down(observed: Observation, status: GroupStatus) -> Plan:
     began = conditions.last_transition(status, conditions.TORN_DOWN) if in_progress else 0
     deleted = seconds(observed.group.metadata.deletion_timestamp)
     elapsed = observed.now - min(moment for moment in (began, deleted, observed.now) if moment)
-    allowed = observed.group.spec.timeouts.teardown_seconds - _MARGIN_SECONDS
+    teardown_seconds = observed.group.spec.timeouts.teardown_seconds - _MARGIN_SECONDS
+    allowed = _stop_seconds(observed, status) + teardown_seconds
     cluster = observed.cluster if lifecycle.owns_cluster(observed) else None
 
     actions: list[Action] = []
-    ranks_have_time = elapsed < allowed * 2 / 3
+    ranks_have_time = elapsed < allowed - teardown_seconds / 3
     if cluster and not cluster.deleting and ranks_have_time and _has_ranks(observed, status):
         step = _DESTROYING
         stop, report = desired_state.for_stopping(observed), observed.connection.report
@@ -102,6 +104,15 @@ def tear_down(observed: Observation, status: GroupStatus) -> Plan:
     status = conditions.put(status, conditions.TORN_DOWN, False, step, observed.now)
     requeue_after = min(_POLL_SECONDS, allowed - elapsed) if elapsed < allowed else _POLL_SECONDS
     return Plan(status, tuple(actions), requeue_after)
+
+
+def _stop_seconds(observed: Observation, status: GroupStatus) -> int:
+    """Return the longest stop time of the jobs that run, which may be those of an earlier spec."""
+    spec = observed.group.spec
+    if status.spec_hash == names.spec_hash(spec):
+        return spec.longest_stop_seconds
+    recorded = (role.stop_seconds or 0 for role in status.workers)
+    return max(recorded, default=spec.longest_stop_seconds)
 
 
 def _will_not_stop(observed: Observation, pod: ObservedPod) -> bool:

@@ -207,8 +207,13 @@ class Timeouts(Model):
     """How long the ranks may take to connect to each other and pass verification."""
 
     teardown_seconds: Seconds = 30
-    """How long a graceful shutdown of the ranks and pods may take. After that the pods are deleted
-    by force."""
+    """How long a graceful shutdown of the ranks and pods may take, on top of a job's stop time.
+    After that the pods are deleted by force."""
+
+    stop_seconds: Seconds | None = None
+    """A job's stop time: how long its ranks get from SIGTERM to SIGKILL, to save their work, when
+    it is preempted, suspended, replaced or deleted. Defaults to `terminationGracePeriodSeconds` in
+    the role's template, or without that to half of `teardownSeconds`. A warm role has none."""
 
 
 class GroupSpec(Model):
@@ -269,6 +274,18 @@ class GroupSpec(Model):
         """Return the link's backend, with the default resolved."""
         backends = {self.backend_of(self.role(member.role)) for member in link.members}
         return link.backend or ("nccl" if backends == {"nccl"} else "gloo")
+
+    def stop_seconds_of(self, role: Role) -> int | None:
+        """Return the stop time that the spec gives the role's job, or None if it gives none."""
+        if not role.command:
+            return None
+        grace = role.template.get("spec", {}).get("terminationGracePeriodSeconds")
+        return self.timeouts.stop_seconds or (max(grace, 0) if isinstance(grace, int) else None)
+
+    @property
+    def longest_stop_seconds(self) -> int:
+        """The longest stop time that the spec gives any role, or 0."""
+        return max(self.stop_seconds_of(role) or 0 for role in self.workers)
 
     @property
     def is_job(self) -> bool:

@@ -68,6 +68,10 @@ class RoleStatus(Model):
     collectives. If false, a hang lasts until torch's own timeout, and no rank is named. Absent
     until the role is verified."""
 
+    stop_seconds: int | None = None
+    """The time from SIGTERM to SIGKILL that its running job gets, if the spec gives one. It still
+    applies while a changed spec replaces these pods."""
+
 
 class LinkStatus(Model):
     name: str = ""

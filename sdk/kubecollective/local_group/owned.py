@@ -38,7 +38,7 @@ _RUN_OPERATOR = (
     "import sys; sys.path = list(filter(None, sys.path)); "
     "from kubecollective_operator.local.loop import main; main()"
 )
-#: Added to `timeouts.teardownSeconds`, because a killed process takes time to free its memory.
+#: Added to a teardown's time limit, because a killed process takes time to free its memory.
 _KILL_TIMEOUT_SECONDS = 60
 
 #: The groups that this process has started and not yet deleted, by name.
@@ -154,8 +154,9 @@ class OwnedResource(LocalResource):
         """Delete the group and wait. Ctrl-C during the wait kills the ranks at once."""
         if _owned.get(self.name) is not self:  # It has ended, or this is a fork of its owner.
             return
+        teardown_seconds = self.spec.longest_stop_seconds + self.spec.timeouts.teardown_seconds
         try:
-            self.delete(self.spec.timeouts.teardown_seconds + _KILL_TIMEOUT_SECONDS)
+            self.delete(teardown_seconds + _KILL_TIMEOUT_SECONDS)
         except KeyboardInterrupt:
             self._operator.terminate()
             self.delete(_KILL_TIMEOUT_SECONDS)
