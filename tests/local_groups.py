@@ -119,11 +119,14 @@ class RoleUnderTest:
         assert failure.reason in reasons, failure
         return failure
 
-    def healed(self, *reasons, rank, **expected):
-        """The failure has one of these reasons and names this rank. Then as `recovered`."""
+    def healed(self, *reasons, rank=None, pod_of=None, **expected):
+        """The failure has one of these reasons and names this rank. Then as `recovered`.
+
+        With `pod_of`, it names that rank's pod and node, and no rank.
+        """
         failure = self.wait_for_failure(*reasons)
-        if rank is not None:
-            pod = [pod for pod in self._placed.pods if pod.first_rank <= rank][-1]
+        if (inside := rank if pod_of is None else pod_of) is not None:
+            pod = [pod for pod in self._placed.pods if pod.first_rank <= inside][-1]
             found = (failure.role, failure.rank, failure.pod, failure.node)
             assert found == (self.role.name, rank, pod.name, pod.node)
         self.recovered(**expected)

@@ -193,7 +193,7 @@ def test_two_ranks_die_at_once_while_the_operator_is_stopped(group, workers):
 
 def test_a_pod_is_told_to_stop(group, workers):
     send_signal("TERM", first_process(group, 0))
-    workers.healed("PodDeleted", rank=0, restarts=(0,))
+    workers.healed("PodDeleted", pod_of=0, restarts=(0,))
 
 
 def test_a_pod_is_cut_off_and_comes_back(group, workers):
@@ -204,13 +204,13 @@ def test_a_pod_is_cut_off_and_comes_back(group, workers):
         assert group.status().phase == "Recovering"
     finally:
         send_signal("CONT", *cut_off)
-    workers.healed("PodUnreachable", rank=2)
+    workers.healed("PodUnreachable", pod_of=2)
 
 
 def test_a_pod_is_killed(group, workers):
     pod = first_process(group, 2)
     send_signal("KILL", pod, *subreaper.descendants(pod))
-    assert workers.healed("ContainerCrashed", rank=2).exit_code == 137
+    assert workers.healed("ContainerCrashed", pod_of=2).exit_code == 137
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,8 @@ CERTAIN = {
 def test_the_first_cause_is_named_at_once_with_its_pod_and_node(found, rank, reason, words):
     cause = diagnosis.certain_cause(found)
     failure, index = cause.failure, rank // 2
-    assert (failure.role, failure.rank, failure.reason) == ("trainer", rank, reason)
+    named = None if reason.startswith("Pod") else rank
+    assert (failure.role, failure.rank, failure.reason) == ("trainer", named, reason)
     assert (failure.pod, failure.node) == (f"pod-{index}", f"node-{index}")
     assert words in failure.message
     assert reason in diagnosis.COUNTS_AS_RESTART

@@ -156,7 +156,7 @@ async def test_a_pod_that_stops_answering_breaks_the_epoch_and_keeps_its_ranks_w
     old = group.ranks()
     group.container(1).set_reachable(False)
     assert await group.until(group.failure) == pytest.approx(MISSED_HEARTBEATS, abs=1.5)
-    assert (group.failure(), group.role().joined) == (("PodUnreachable", 2, 1), False)
+    assert (group.failure(), group.role().joined) == (("PodUnreachable", None, 1), False)
     group.container(1).set_reachable(True)
     await group.until_formed_again()
     assert group.ranks() == old
@@ -185,7 +185,7 @@ async def test_a_restarted_container_is_used_while_ray_still_lists_the_old_one()
     old = group.ranks()
     group.restart_container(1)
     assert await group.until_formed_again() < NODE_TIMEOUT_SECONDS
-    assert (group.failure(), replaced(old, group)) == (("PodLost", 2, 1), [2, 3])
+    assert (group.failure(), replaced(old, group)) == (("PodLost", None, 1), [2, 3])
     assert group.ranks()[2].container is group.container(1)
 
 
@@ -195,7 +195,7 @@ async def test_an_agent_that_dies_is_replaced_with_its_pods_ranks():
     old = group.ranks()
     group.container(0).live_actors[0].die()
     await group.until_formed_again()
-    assert (group.failure(), replaced(old, group)) == (("PodLost", 0, 1), [0, 1])
+    assert (group.failure(), replaced(old, group)) == (("PodLost", None, 1), [0, 1])
     assert not old[0].alive
 
 
@@ -209,7 +209,7 @@ async def test_a_draining_pod_does_not_count_as_a_restart_even_when_its_containe
     await asyncio.sleep(5)
     group.replace_pod(1)
     await group.until_formed_again()
-    assert (group.failure(), replaced(old, group)) == (("PodDeleted", 2, 0), [2, 3])
+    assert (group.failure(), replaced(old, group)) == (("PodDeleted", None, 0), [2, 3])
 
 
 @on_virtual_time
@@ -218,7 +218,7 @@ async def test_a_pod_that_the_operator_removes_keeps_its_actors_for_the_grace_ti
     removed = group.container(1)
     group.replace_pod(1)
     assert await group.until(lambda: not removed.live_actors) == pytest.approx(20, abs=1.5)
-    assert (group.failure(), group.role().step) == (("PodDeleted", 2, 0), Step.READY)
+    assert (group.failure(), group.role().step) == (("PodDeleted", None, 0), Step.READY)
 
 
 @on_virtual_time

@@ -97,7 +97,7 @@ async def test_a_peer_error_from_a_pod_that_is_cut_off_waits_until_that_pod_is_u
     group.container(1).set_reachable(False)
     group.ranks()[0].die(code=1, log_tail=PEER_ERROR)
     await group.until(group.failure)
-    assert group.failure() == ("PodUnreachable", 2, 1)
+    assert group.failure() == ("PodUnreachable", None, 1)
 
 
 @on_virtual_time

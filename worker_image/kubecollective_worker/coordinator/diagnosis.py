@@ -31,6 +31,7 @@ from kubecollective_worker.contracts.protocol import (
     FailureReport,
 )
 from kubecollective_worker.contracts.ranks import name_ranks
+from kubecollective_worker.contracts.text import plain
 from kubecollective_worker.fabric.findings import SlowNode, rate
 
 RENDEZVOUS_TIMEOUT = "RendezvousTimeout"
@@ -39,6 +40,7 @@ RENDEZVOUS_TIMEOUT = "RendezvousTimeout"
 #: do not are infrastructure failures, which are retried until the infrastructure is mended.
 COUNTS_AS_RESTART = {
     # From a pod's health, in `_diagnose_pod`.
+    "AgentLost": True,
     "PodDeleted": False,
     "PodLost": True,
     "PodUnreachable": True,
@@ -135,7 +137,7 @@ class Diagnosis:
 
 def certain_cause(evidence: Evidence) -> Diagnosis | None:
     """The cause, if no evidence that is still on its way could explain it."""
-    for health in (PodHealth.DRAINING, PodHealth.LOST):
+    for health in (PodHealth.DRAINING, PodHealth.LOST, PodHealth.AGENT_LOST):
         if pod := next((p for p in evidence.pods if p.health is health), None):
             return _diagnose_pod(evidence, pod)
     causes = (exit for exit in evidence.exits if exit.code != 0 and not _failed_from_peer(exit))
@@ -212,12 +214,15 @@ def _failed_from_peer(exit: RankExit) -> bool:
 
 def _diagnose_pod(evidence: Evidence, pod: PodEvidence) -> Diagnosis:
     reason, what = {
-        PodHealth.DRAINING: ("PodDeleted", "its pod was told to stop"),
-        PodHealth.LOST: ("PodLost", "its pod's container ended"),
-        PodHealth.UNREACHABLE: ("PodUnreachable", "its pod stopped answering"),
+        PodHealth.DRAINING: ("PodDeleted", "it was told to stop"),
+        PodHealth.LOST: ("PodLost", "its container ended"),
+        PodHealth.AGENT_LOST: ("AgentLost", "the agent that monitors its ranks died"),
+        PodHealth.UNREACHABLE: ("PodUnreachable", "it stopped answering"),
     }[pod.health]
+    failure = _failure(evidence, pod.pod.first_rank, reason, what, pod.log_tail)
+    message = f"Pod {pod.pod.name} on node {pod.pod.node}: {what}"
     return Diagnosis(
-        _failure(evidence, pod.pod.first_rank, reason, what, pod.log_tail),
+        replace(failure, rank=None, message=message),
         process_lost=pod.health is not PodHealth.UNREACHABLE,
     )
 
@@ -281,17 +286,10 @@ def _failure(
     pod = [pod.pod for pod in evidence.pods if pod.pod.first_rank <= rank][-1]
     return FailureReport(
         reason=reason,
-        message=_storable(f"Rank {rank} in pod {pod.name} on node {pod.node}: {what}")[
-            :MAX_MESSAGE
-        ],
+        message=plain(f"Rank {rank} in pod {pod.name} on node {pod.node}: {what}")[:MAX_MESSAGE],
         role=evidence.role,
         rank=rank,
         pod=pod.name,
         node=pod.node,
-        log_tail=_storable(log)[-MAX_LOG_TAIL:],
+        log_tail=plain(log)[-MAX_LOG_TAIL:],
     )
-
-
-def _storable(text: str) -> str:
-    """Escape what UTF-8 cannot hold, such as the name of a file in another encoding."""
-    return text.encode(errors="backslashreplace").decode()
