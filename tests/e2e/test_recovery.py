@@ -65,7 +65,8 @@ class RoleInPods:
         failure = self.wait_for_failure(expected_reason)
         if rank is not None:
             pod = self.pods[rank]
-            assert (failure.rank, failure.pod, failure.node) == (rank, pod.name, pod.node)
+            named = None if expected_reason.startswith(("Pod", "Evicted", "Container")) else rank
+            assert (failure.rank, failure.pod, failure.node) == (named, pod.name, pod.node)
         self.group.wait_ready(after_epoch=self.before.epoch)
         if lost and not notified:
             with pytest.raises(kc.GroupReformed):

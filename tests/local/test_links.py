@@ -100,7 +100,7 @@ def test_the_example_outlives_a_rollout_pod_and_ends_with_equal_weights(group, c
     example = runpy.run_path(str(EXAMPLE / "loop.py"))
     trained, served = example["loop"](client, steps=10, after_step=stop_halfway)
     failure = failure_once_ready(group, "PodDeleted")
-    assert (failure.role, failure.rank) == ("rollout", 1)
+    assert (failure.role, failure.rank) == ("rollout", None)
     assert served == trained == [trained[0]] * 2
     assert identify(client, "trainer") == trainers
     assert client.role("trainer").run(lambda ctx: ctx.state["steps"]) == [10, 10]

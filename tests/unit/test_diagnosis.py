@@ -3,8 +3,9 @@ from pathlib import Path
 import pytest
 
 from kubecollective_worker.backends.error_text import is_peer_error
+from kubecollective_worker.contracts.errors import FormationError
 from kubecollective_worker.contracts.heartbeat import RankExit, RankStack
-from kubecollective_worker.contracts.protocol import MAX_LOG_TAIL, MAX_MESSAGE
+from kubecollective_worker.contracts.protocol import MAX_LOG_TAIL, MAX_MESSAGE, STOP_FAILED
 from kubecollective_worker.coordinator import diagnosis
 from kubecollective_worker.coordinator.diagnosis import Evidence, PodEvidence, PodHealth, StepError
 from tests.unit.builders import placed
@@ -74,6 +75,8 @@ CERTAIN = {
         "told to stop",
     ),
     "a lost pod": (evidence(lost_peer(0), second_pod=PodHealth.LOST), 2, "PodLost", "ended"),
+    "a dead agent": (evidence(second_pod=PodHealth.AGENT_LOST), 2, "AgentLost", "agent"),
+    "a killed subreaper": (evidence(ended(3, subreaper_killed=True)), 3, "AgentLost", "killed"),
     "an unreachable pod": (
         evidence(lost_peer(0), second_pod=PodHealth.UNREACHABLE),
         2,
@@ -93,7 +96,7 @@ CERTAIN = {
 def test_the_first_cause_is_named_at_once_with_its_pod_and_node(found, rank, reason, words):
     cause = diagnosis.certain_cause(found)
     failure, index = cause.failure, rank // 2
-    named = None if reason.startswith("Pod") else rank
+    named = None if reason.startswith(("Pod", "Agent")) else rank
     assert (failure.role, failure.rank, failure.reason) == ("trainer", named, reason)
     assert (failure.pod, failure.node) == (f"pod-{index}", f"node-{index}")
     assert words in failure.message
@@ -135,6 +138,31 @@ def test_an_error_of_the_users_code_counts_as_a_restart_and_one_of_the_infrastru
         diagnosis.likeliest_cause(evidence(error=StepError(3, reason, "no"))).counts_as_restart
         is counts
     )
+
+
+def test_a_pod_that_is_silent_before_the_users_code_has_started_spends_no_restart():
+    found = evidence(second_pod=PodHealth.UNREACHABLE, launched=False)
+    assert not diagnosis.certain_cause(found).counts_as_restart
+
+
+@pytest.mark.parametrize(
+    ("error", "reason", "counts"),
+    [(FormationError(STOP_FAILED, "stuck"), STOP_FAILED, False), (OSError(), "AgentLost", True)],
+)
+def test_an_error_of_an_agent_names_its_pod_and_node_but_no_rank(error, reason, counts):
+    found = diagnosis.likeliest_cause(evidence(error=diagnosis.agent_error(2, error, "")))
+    assert (found.failure.reason, found.counts_as_restart) == (reason, counts)
+    assert (found.failure.rank, found.failure.pod, found.failure.node) == (None, "pod-1", "node-1")
+    assert found.failure.message.startswith("Pod pod-1 on node node-1: ")
+
+
+@pytest.mark.parametrize("rank", [0, None])
+def test_a_failure_holds_no_terminal_codes(rank):
+    text = "\x1b[36mray::Rank.enter()\x1b[39m \x1b]8;;file:a\x07failed\x1b[2K\x00"
+    error = StepError(rank, "ActorFailed", text, text)
+    failure = diagnosis.likeliest_cause(evidence(error=error)).failure
+    assert failure.message.endswith(": ray::Rank.enter() failed")
+    assert "\x1b" not in failure.log_tail
 
 
 def test_the_troubleshooting_page_explains_every_reason():

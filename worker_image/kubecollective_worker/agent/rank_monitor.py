@@ -47,7 +47,9 @@ class RankMonitor:
             return
         states = [procfs.state(pid) for pid in self._tree]
         code = self.job.wait(0) if self.job else None
-        if code is not None or (not self.job and states == ["dead"]):
+        if self.job and self.job.subreaper_killed and code is not None:
+            self.exit = self._exit(subreaper_killed=True)
+        elif code is not None or (not self.job and states == ["dead"]):
             oom_killed = code in (None, _KILLED) and procfs.oom_kills() > self._oom_kills
             self.exit = self._exit(code=code, out_of_memory=oom_killed)
         elif "stopped" not in states:

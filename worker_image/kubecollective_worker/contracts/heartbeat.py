@@ -21,6 +21,8 @@ class RankExit:
     #: The agent stopped it, so its exit code says nothing of the job.
     stopped_by_agent: bool = False
     log_tail: str = ""
+    #: Our own process above the job's was killed, so the job's exit code is not known.
+    subreaper_killed: bool = False
 
 
 @dataclass(frozen=True)

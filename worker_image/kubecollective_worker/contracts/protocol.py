@@ -33,6 +33,8 @@ WRONG_VALUES = "WrongValues"
 NOT_RETRIED = (SLOW_FABRIC, WRONG_VALUES)
 #: The reason of the one failure after which a process that still runs is of no more use.
 DEVICE_FAILED = "DeviceFailed"
+#: A process of an earlier epoch cannot be killed, so the next must not start.
+STOP_FAILED = "StopFailed"
 
 MAX_MESSAGE = 2000
 MAX_LOG_TAIL = 4000
@@ -168,6 +170,7 @@ class RecoveryReport:
 
     #: Counts from 1, in each coordinator.
     number: int
+    #: Empty for a link.
     role: str
     reason: str
     message: str

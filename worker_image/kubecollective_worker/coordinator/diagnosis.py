@@ -27,6 +27,7 @@ from kubecollective_worker.contracts.protocol import (
     MAX_LOG_TAIL,
     MAX_MESSAGE,
     SLOW_FABRIC,
+    STOP_FAILED,
     DesiredPod,
     FailureReport,
 )
@@ -63,8 +64,12 @@ COUNTS_AS_RESTART = {
     "NoCUDA": False,
     "NoTorch": False,
     "RendezvousFailed": False,
+    STOP_FAILED: False,
     "VerificationFailed": False,
 }
+
+#: Faults of the platform or of kubecollective. They name a pod and its node, but no rank.
+_OF_A_POD = ("AgentLost", "PodDeleted", "PodLost", "PodUnreachable", STOP_FAILED)
 
 _ABORTED = 128 + signal.SIGABRT
 _FATAL = re.compile(r"^Fatal Python error: (.*)$", re.MULTILINE)
@@ -116,6 +121,8 @@ class Evidence:
     #: Where each rank is, if a collective has made no progress for `hang_seconds`.
     hung: Sequence[RankStack] = ()
     hang_seconds: float = 0.0
+    #: Whether the user's code has been started.
+    launched: bool = True
 
     @property
     def exits(self) -> list[RankExit]:
@@ -129,10 +136,12 @@ class Diagnosis:
     failure: FailureReport
     #: Whether the blamed rank's process is certainly gone.
     process_lost: bool = False
+    #: A pod was only slow, and none of the user's work was lost.
+    harmless: bool = False
 
     @property
     def counts_as_restart(self) -> bool:
-        return COUNTS_AS_RESTART.get(self.failure.reason, True)
+        return not self.harmless and COUNTS_AS_RESTART.get(self.failure.reason, True)
 
 
 def certain_cause(evidence: Evidence) -> Diagnosis | None:
@@ -178,10 +187,18 @@ def likeliest_cause(evidence: Evidence) -> Diagnosis | None:
 
 
 def step_error(rank: int, cause: BaseException, details: str) -> StepError:
-    """Describe the exception with which a call to a rank, or to its agent, failed."""
+    """Describe the exception with which a call to a rank failed."""
     if isinstance(cause, FormationError):
         return StepError(rank, cause.reason, cause.message, cause.details)
     return StepError(rank, "RankDied", f"its process failed: {type(cause).__name__}", details)
+
+
+def agent_error(rank: int, cause: BaseException, details: str) -> StepError:
+    """Describe the exception with which a call to the agent of a rank's pod failed."""
+    if isinstance(cause, FormationError):
+        return step_error(rank, cause, details)
+    what = f"the agent that monitors its ranks failed: {type(cause).__name__}"
+    return StepError(rank, "AgentLost", what, details)
 
 
 def step_timeout(late: Sequence[int], seconds: float) -> StepError:
@@ -202,7 +219,7 @@ def slow_fabric(bandwidth: int, least: int, slow: SlowNode | None) -> StepError:
 
 def _failed_from_peer(exit: RankExit) -> bool:
     """Whether the process ended only because a peer went away, or kept it waiting."""
-    if exit.frozen or exit.out_of_memory or exit.code == 0:
+    if exit.frozen or exit.out_of_memory or exit.subreaper_killed or exit.code == 0:
         return False
     if is_timeout(exit.log_tail) and exit.code in (1, _ABORTED):
         return True
@@ -219,11 +236,11 @@ def _diagnose_pod(evidence: Evidence, pod: PodEvidence) -> Diagnosis:
         PodHealth.AGENT_LOST: ("AgentLost", "the agent that monitors its ranks died"),
         PodHealth.UNREACHABLE: ("PodUnreachable", "it stopped answering"),
     }[pod.health]
-    failure = _failure(evidence, pod.pod.first_rank, reason, what, pod.log_tail)
-    message = f"Pod {pod.pod.name} on node {pod.pod.node}: {what}"
+    silent = pod.health is PodHealth.UNREACHABLE
     return Diagnosis(
-        replace(failure, rank=None, message=message),
-        process_lost=pod.health is not PodHealth.UNREACHABLE,
+        _failure(evidence, pod.pod.first_rank, reason, what, pod.log_tail),
+        process_lost=not silent,
+        harmless=silent and not evidence.launched,
     )
 
 
@@ -235,6 +252,8 @@ def _diagnose_exit(evidence: Evidence, exit: RankExit) -> Diagnosis:
 
 def _exit_reason(exit: RankExit) -> tuple[str, str]:
     """The reason, and the message that goes with it."""
+    if exit.subreaper_killed:
+        return "AgentLost", "the process that supervises one of its ranks was killed"
     if exit.frozen:
         return "RankStopped", "its process was stopped by a signal, and did not continue"
     if exit.out_of_memory:
@@ -282,14 +301,20 @@ def _failure(
     evidence: Evidence, rank: int | None, reason: str, what: str, log: str
 ) -> FailureReport:
     if rank is None:
-        return FailureReport(reason, f"Role {evidence.role}: {what}", evidence.role)
+        return FailureReport(reason, _message(f"Role {evidence.role}", what), evidence.role)
     pod = [pod.pod for pod in evidence.pods if pod.pod.first_rank <= rank][-1]
+    place = f"{pod.name} on node {pod.node}" if pod.node else pod.name
+    of_pod = reason in _OF_A_POD
     return FailureReport(
         reason=reason,
-        message=plain(f"Rank {rank} in pod {pod.name} on node {pod.node}: {what}")[:MAX_MESSAGE],
+        message=_message(f"Pod {place}" if of_pod else f"Rank {rank} in pod {place}", what),
         role=evidence.role,
-        rank=rank,
+        rank=None if of_pod else rank,
         pod=pod.name,
         node=pod.node,
         log_tail=plain(log)[-MAX_LOG_TAIL:],
     )
+
+
+def _message(subject: str, what: str) -> str:
+    return plain(f"{subject}: {what}")[:MAX_MESSAGE]

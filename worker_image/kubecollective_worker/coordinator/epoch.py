@@ -84,6 +84,7 @@ class Epoch:
         self.state_epoch = number
         #: By uid, how each pod first became unhealthy. Its recovery does not mend this epoch.
         self.unhealthy: dict[str, PodHealth] = {}
+        self._launched = False
 
     async def prepare(self, replace_processes: bool) -> None:
         """Give every rank a process that is free and has torch imported."""
@@ -150,6 +151,7 @@ class Epoch:
         return bandwidth
 
     async def enter(self) -> None:
+        self._launched = True
         await self._on_ranks(lambda info: self.actors[info.rank].enter(info, self._links(info)))
 
     async def launch(self, restarts: int) -> Address:
@@ -161,7 +163,8 @@ class Epoch:
 
         await self._on_pods(clear)
         first = self.containers[0]
-        master: Address = (await gather_by_rank({0: first.agent.reserve_port(first.node.host)}))[0]
+        reserved = first.agent.reserve_port(first.node.host)
+        (master,) = await gather_by_rank({0: reserved}, describe=diagnosis.agent_error)
         launch = Launch(
             self.role.command, master, self.desired.group, restarts, self.desired.max_restarts
         )
@@ -170,6 +173,7 @@ class Epoch:
             # This replaces the heartbeat with the verifying processes' exits, of the same epoch.
             container.record(await container.agent.launch(rank_infos, launch))
 
+        self._launched = True
         await self._on_pods(start)
         return master
 
@@ -237,7 +241,9 @@ class Epoch:
             )
             for pod, c in self.members
         ]
-        return diagnosis.Evidence(self.role.name, pods, self.error, hung, self.desired.hang_seconds)
+        return diagnosis.Evidence(
+            self.role.name, pods, self.error, hung, self.desired.hang_seconds, self._launched
+        )
 
     async def _on_ranks(
         self, work: Callable[[RankInfo], Awaitable[T]], seconds: float | None = None
@@ -254,7 +260,8 @@ class Epoch:
                     container, self.rank_infos[pod.first_rank : pod.first_rank + size]
                 )
                 for pod, container in self.members
-            }
+            },
+            describe=diagnosis.agent_error,
         )
 
 
@@ -268,7 +275,11 @@ async def _refresh_heartbeat(container: ContainerActors) -> None:
         await asyncio.sleep(0.1)
 
 
-async def gather_by_rank(work: Mapping[int, Awaitable[T]], seconds: float | None = None) -> list[T]:
+async def gather_by_rank(
+    work: Mapping[int, Awaitable[T]],
+    seconds: float | None = None,
+    describe: Callable[[int, BaseException, str], StepError] = diagnosis.step_error,
+) -> list[T]:
     """Await each rank's work, and return the results. An error or timeout raises `StepFailed`."""
     tasks = {rank: asyncio.ensure_future(awaitable) for rank, awaitable in work.items()}
     try:
@@ -277,7 +288,7 @@ async def gather_by_rank(work: Mapping[int, Awaitable[T]], seconds: float | None
         for rank, error in errors:
             if error:
                 cause = error.cause if isinstance(error, ActorCallError) else error
-                raise StepFailed(diagnosis.step_error(rank, cause, str(error)))
+                raise StepFailed(describe(rank, cause, str(error)))
         if late := [rank for rank, task in tasks.items() if not task.done()]:
             assert seconds is not None
             raise StepFailed(diagnosis.step_timeout(late, seconds))
