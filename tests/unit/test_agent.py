@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from kubecollective_worker.agent.actor import Agent, Launch
+from kubecollective_worker.agent.actor import Agent, GracePeriods, Launch
 from kubecollective_worker.contracts.ranks import Address, RankInfo
 from kubecollective_worker.host import procfs, rundir
 
@@ -31,7 +31,7 @@ async def exit_of(agent, process):
 
 def test_a_dead_rank_is_in_the_next_heartbeat_with_its_log_tail(ranks, tmp_path):
     async def scenario():
-        agent = Agent(grace_seconds=1)
+        agent = Agent(GracePeriods(1, 1))
         await agent.watch(1, {4: ranks[0].pid, 5: ranks[1].pid})
         rundir.process_file(ranks[1].pid, "log").write_text("last line")
         exit = await exit_of(agent, ranks[1])
@@ -41,9 +41,25 @@ def test_a_dead_rank_is_in_the_next_heartbeat_with_its_log_tail(ranks, tmp_path)
     assert (tmp_path / "pod-log").read_text() == "[rank 5] last line\n"
 
 
+def test_nccls_warnings_reach_the_pods_log_without_the_rest_of_its_trace(ranks, tmp_path):
+    warning = "pod:7:9 [0] ib.cc:99 NCCL WARN NET/IB : Got completion with error 12"
+
+    async def scenario():
+        agent = Agent(GracePeriods(1, 1))
+        await agent.heartbeat(-1)
+        await agent.watch(1, {3: ranks[0].pid})
+        rundir.process_file(ranks[0].pid, "trace").write_text(f"NCCL INFO Channel\n\n{warning}\n")
+        await agent.kill(ranks[0].pid)
+        await agent.flush_log()
+
+    asyncio.run(scenario())
+    assert (tmp_path / "pod-log").read_text() == f"[rank 3] {warning}\n"
+    assert list(tmp_path.glob(f"{ranks[0].pid}.*")) == []
+
+
 def test_a_late_request_for_an_epoch_that_is_over_is_ignored(ranks):
     async def scenario():
-        agent = Agent(grace_seconds=1)
+        agent = Agent(GracePeriods(1, 1))
         await agent.end(3)
         await agent.watch(3, {0: ranks[0].pid})
         assert (await agent.heartbeat(-1)).epoch == 0
@@ -53,7 +69,7 @@ def test_a_late_request_for_an_epoch_that_is_over_is_ignored(ranks):
 
 def test_a_survivor_is_not_blamed_for_the_memory_that_killed_its_neighbour(ranks, monkeypatch):
     async def scenario():
-        agent = Agent(grace_seconds=1)
+        agent = Agent(GracePeriods(1, 1))
         monkeypatch.setattr(procfs, "oom_kills", lambda: 0)
         await agent.watch(1, {0: ranks[0].pid, 1: ranks[1].pid})
         monkeypatch.setattr(procfs, "oom_kills", lambda: 1)
@@ -67,7 +83,7 @@ def test_a_survivor_is_not_blamed_for_the_memory_that_killed_its_neighbour(ranks
 @pytest.mark.usefixtures("ranks")
 def test_a_job_that_loses_its_coordinator_stops_and_its_clean_exit_is_no_success(monkeypatch):
     async def scenario():
-        agent = Agent(grace_seconds=30)
+        agent = Agent(GracePeriods(30, 30))
         info = RankInfo("worker", "gloo", 1, 0, 1, 0, 1, 0, 1, "127.0.0.1")
         script = "trap 'exit 0' TERM; echo trapped; sleep 60 & wait"
         await agent.launch([info], Launch(("sh", "-c", script), Address(info.host, 1), "id", 0, 0))

@@ -10,12 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from hack import paths
-from kubecollective_worker.agent.rank_monitor import RankMonitor
 from kubecollective_worker.backends import error_text, interfaces, recorder
 from kubecollective_worker.backends.nccl import Nccl
 from kubecollective_worker.backends.recorder import Counts
-from kubecollective_worker.host import rundir
-from kubecollective_worker.host.logs import Log
 from kubecollective_worker.process_groups import verification
 from kubecollective_worker.rank import reservation
 
@@ -79,16 +76,6 @@ def test_a_log_that_the_user_asked_for_stays_as_it_is_and_is_read(
     assert [os.environ.get(name) for name in DEBUG] == ["info", None, str(tmp_path / "own.%p")]
     (tmp_path / f"own.{os.getpid()}").write_text(CHANNEL + "[send] via NET/IB/0")
     assert quiet_nccl.transports() == {"IB"}
-
-
-def test_nccls_warnings_reach_the_pods_log_without_the_rest_of_its_trace(tmp_path, monkeypatch):
-    monkeypatch.setenv(rundir.VARIABLE, str(tmp_path))
-    watched = RankMonitor(3, os.getpid(), Log(tmp_path / "log", "[rank 3] "))
-    warning = "pod:7:9 [0] ib.cc:99 NCCL WARN NET/IB : Got completion with error 12"
-    rundir.process_file(os.getpid(), "trace").write_text(f"{CHANNEL}\n\n{warning}\n")
-    assert watched.new_lines(final=False).decode() == f"[rank 3] {warning}\n"
-    watched.remove_logs()
-    assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,8 @@ def path(tmp_path):
 def log(path):
     log = Log(path, "> ")
     yield log
-    log.remove()
+    log.unlink()
+    log.close()
     assert not path.exists()
 
 
@@ -68,7 +69,7 @@ def test_the_disk_space_of_copied_output_is_freed_and_its_end_can_still_be_read(
     block = (b"x" * 1023 + b"\n") * (RETAINED_BYTES // 1024)
     for _ in range(8):
         write(block)
-        assert len(log.new_lines()) > RETAINED_BYTES
+        assert sum(map(len, iter(log.new_lines, b""))) > RETAINED_BYTES
     assert path.stat().st_blocks * 512 < 4 * RETAINED_BYTES
     printed = log.read(origin=0)
     assert (printed.offset, printed.data) == (7 * RETAINED_BYTES, block)

@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 from dataclasses import dataclass, replace
 
-from kubecollective_worker.agent.actor import HEARTBEAT_SECONDS, ORPHANED_SECONDS
+from kubecollective_worker.agent.actor import HEARTBEAT_SECONDS, LEASE_SECONDS, ORPHANED_SECONDS
 from kubecollective_worker.contracts.calls import OutputChunk, RankOutcome, Reply
 from kubecollective_worker.contracts.errors import FormationError
 from kubecollective_worker.contracts.heartbeat import Heartbeat, RankExit, RankStack
@@ -66,7 +66,23 @@ class FakeJob(FakeProcess):
     def __init__(self, container, info, launch):
         super().__init__(container)
         self.info, self.launch = info, launch
+        #: How long it goes on after SIGTERM, and the grace period that it got with that.
+        self.save_seconds, self.grace = 0, None
+        jobs = [p for p in self.runtime.processes if isinstance(p, FakeJob) and p.alive]
+        earlier = [p for p in jobs if p.info.role == info.role and p.info.epoch != info.epoch]
+        assert not earlier, "two attempts of a job run at once"
         self.runtime.processes.append(self)
+
+    def terminate(self, grace):
+        if self.grace is None:
+            self.grace = grace
+            self.die_after(min(self.save_seconds, grace))
+
+    def die_after(self, seconds):
+        if seconds:
+            asyncio.get_running_loop().call_later(seconds, self.die_after, 0)
+        else:
+            self.die(code=143, stopped_by_agent=True)
 
 
 class FakeRank(FakeProcess):
@@ -229,9 +245,9 @@ class FakeRank(FakeProcess):
 class FakeAgent(FakeProcess):
     concurrent = True
 
-    def __init__(self, container, gpus):
+    def __init__(self, container, gpus, grace):
         super().__init__(container)
-        self.gpus = gpus
+        self.gpus, self.grace = gpus, grace
         self._watched = {}
         self._heartbeat = Heartbeat()
         self._ended_epoch = 0
@@ -243,9 +259,10 @@ class FakeAgent(FakeProcess):
         super().die(**how)
 
     async def heartbeat(self, after):
-        if self._orphaned:
-            self._orphaned.cancel()
-        self._orphaned = asyncio.get_running_loop().call_later(ORPHANED_SECONDS, self._stop_job)
+        if after >= 0:
+            if self._orphaned:
+                self._orphaned.cancel()
+            self._orphaned = asyncio.get_running_loop().call_later(ORPHANED_SECONDS, self._orphan)
         await self.runtime.until(lambda: self._current().serial != after, HEARTBEAT_SECONDS)
         stalls = [now() - p.stalled_since for p in self._watched.values() if p.stalled_since]
         return replace(self._current(), stalled_seconds=max(stalls, default=0.0))
@@ -262,13 +279,16 @@ class FakeAgent(FakeProcess):
                 del self._watched[rank]
                 process.die()
 
-    async def end(self, epoch):
+    async def end(self, epoch, save=False):
         self._ended_epoch = max(self._ended_epoch, epoch)
         for process in self._of_type(FakeRank):
             process.ended_epoch = max(process.ended_epoch, epoch)
-        if self._heartbeat.epoch <= epoch:
-            self._stop_job()
         self.runtime.notify()
+        if self._heartbeat.epoch <= epoch:
+            await self._stop_job(save)
+
+    async def flush_log(self):
+        pass
 
     async def interrupt(self, call):
         for process in self._of_type(FakeRank):
@@ -287,7 +307,7 @@ class FakeAgent(FakeProcess):
         return Address(host, next(self.runtime.numbers))
 
     async def launch(self, rank_infos, launch):
-        self._stop_job()
+        await self._stop_job(save=False)
         epoch = rank_infos[0].epoch
         if epoch > self._ended_epoch and not self.container.draining:
             assert self.container.live_actors == [self], "a rank actor still holds GPU memory"
@@ -321,9 +341,19 @@ class FakeAgent(FakeProcess):
     def _of_type(self, kind):
         return [process for process in self._watched.values() if isinstance(process, kind)]
 
-    def _stop_job(self):
+    def terminate_job(self, save):
         for job in self._of_type(FakeJob):
-            job.die(code=143, stopped_by_agent=True)
+            job.terminate(self.grace.to_save if save else self.grace.after_failure)
+
+    async def _stop_job(self, save):
+        jobs = self._of_type(FakeJob)
+        self.terminate_job(save)
+        await self.runtime.until(lambda: not any(job.alive for job in jobs))
+
+    def _orphan(self):
+        for job in self._of_type(FakeJob):
+            job.terminate(LEASE_SECONDS - ORPHANED_SECONDS)
+            job.die_after(LEASE_SECONDS - ORPHANED_SECONDS)
 
     def _current(self):
         exits = tuple(RankExit(n, p.pid, **p.exit) for n, p in self._watched.items() if p.exit)

@@ -54,6 +54,9 @@ class FakeContainer:
     def drain(self):
         """Kubernetes asks the pod to stop."""
         self.draining = True
+        for actor in self.live_actors:
+            if isinstance(actor, FakeAgent):
+                actor.terminate_job(save=True)
         self.runtime.notify()
 
     def crash(self):
@@ -166,9 +169,9 @@ class FakeRuntime:
     async def node_of(self, pod_uid):
         return await self._nodes.of(pod_uid)
 
-    def start_agent(self, node, gpus, grace_seconds):
+    def start_agent(self, node, gpus, grace):
         container = self._container_of(node)
-        return FakeHandle(container, FakeAgent(container, gpus))
+        return FakeHandle(container, FakeAgent(container, gpus, grace))
 
     def start_rank(self, node, role):
         container = self._container_of(node)

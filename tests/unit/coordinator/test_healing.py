@@ -195,7 +195,7 @@ async def test_an_agent_that_dies_is_replaced_with_its_pods_ranks():
     old = group.ranks()
     group.container(0).live_actors[0].die()
     await group.until_formed_again()
-    assert (group.failure(), replaced(old, group)) == (("PodLost", None, 1), [0, 1])
+    assert (group.failure(), replaced(old, group)) == (("AgentLost", None, 1), [0, 1])
     assert not old[0].alive
 
 
@@ -213,12 +213,14 @@ async def test_a_draining_pod_does_not_count_as_a_restart_even_when_its_containe
 
 
 @on_virtual_time
-async def test_a_pod_that_the_operator_removes_keeps_its_actors_for_the_grace_time():
-    group = await formed(grace_seconds=20)
+async def test_a_pod_that_the_operator_removes_loses_its_actors_once_its_log_is_flushed():
+    group = await formed()
     removed = group.container(1)
     group.replace_pod(1)
-    assert await group.until(lambda: not removed.live_actors) == pytest.approx(20, abs=1.5)
-    assert (group.failure(), group.role().step) == (("PodDeleted", None, 0), Step.READY)
+    await group.until_formed_again()
+    assert [call.actor.container for call in group.calls("flush_log")] == [removed]
+    assert removed.live_actors == []
+    assert group.failure() == ("PodDeleted", None, 0)
 
 
 @on_virtual_time

@@ -11,30 +11,32 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-import signal
 import socket
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from kubecollective_worker.agent.leftovers import DYING_SECONDS, Leftovers, until_gone
+from kubecollective_worker.agent.pod_log import PodLog
 from kubecollective_worker.agent.rank_monitor import RankMonitor
 from kubecollective_worker.contracts.calls import OutputChunk
 from kubecollective_worker.contracts.errors import FormationError
 from kubecollective_worker.contracts.heartbeat import Heartbeat, RankStack
 from kubecollective_worker.contracts.ranks import Address, RankInfo
-from kubecollective_worker.host import network, procfs, rundir
+from kubecollective_worker.host import network, rundir
 from kubecollective_worker.host.critical_task import critical_task
 from kubecollective_worker.host.logs import Log
 from kubecollective_worker.host.process import Process
 from kubecollective_worker.rank import torchrun
 
 HEARTBEAT_SECONDS = 1.0
-#: An agent that its coordinator has not polled for so long stops its job. That is before the
-#: operator replaces a pod that is cut off, so two copies of a rank never write at once.
+#: An agent that has not heard from its coordinator for so long sends SIGTERM to its job.
 ORPHANED_SECONDS = 20.0
+#: After so long the job is killed, even if the agent hangs. So a coordinator that cannot reach a
+#: pod knows when its ranks have stopped.
+LEASE_SECONDS = 30.0
 _TICK_SECONDS = 0.1
-_DYING_POLLS = 2000
 _LOG_TAIL_CHARACTERS = 1000
 
 
@@ -49,34 +51,51 @@ class Launch:
     max_restarts: int
 
 
+@dataclass(frozen=True)
+class GracePeriods:
+    """The seconds from SIGTERM to SIGKILL that a job gets."""
+
+    after_failure: float
+    #: When it is stopped on purpose, as in a preemption.
+    to_save: float
+
+
 class Agent:
-    def __init__(self, grace_seconds: float) -> None:
-        self._grace = grace_seconds
+    def __init__(self, grace: GracePeriods) -> None:
+        self._grace = grace
+        self._leftovers = Leftovers()
         self._monitors: dict[int, RankMonitor] = {}
         self._heartbeat = Heartbeat()
         self._ended_epoch = 0
         self._changed = asyncio.Event()
-        self._stopping_job = asyncio.Lock()
-        self._last_polled = time.monotonic()
+        #: When the last heartbeat was sent, and the last that the coordinator is known to have.
+        self._sent = self._acknowledged = time.monotonic()
         self._port: socket.socket | None = None
         self._shutdown_delay = rundir.delay_shutdown()
-        self._pod_log = os.open(
-            os.environ.get("KUBECOLLECTIVE_POD_LOG", "/dev/stdout"), os.O_WRONLY | os.O_APPEND
-        )
+        self._pod_log = PodLog()
         self._tasks: list[asyncio.Task[None]] = []
 
     async def heartbeat(self, after: int) -> Heartbeat:
-        """Long poll: return the pod's state when its serial differs from `after`, or in 1 s."""
+        """Long poll: return the pod's state when its serial differs from `after`, or in 1 s.
+
+        A poll acknowledges the last one's answer, which renews the job's lease. With an `after` of
+        -1 it only takes a look.
+        """
         if not self._tasks:
             self._tasks = [
                 critical_task(self._check_until_drained()),
-                critical_task(self._check_stalls_and_coordinator()),
+                critical_task(self._check_stalls()),
+                critical_task(self._pod_log.copy()),
             ]
-        self._last_polled = time.monotonic()
         self._check_ranks()
+        if after >= 0:
+            self._acknowledged = self._sent
+            self._renew_leases()
         if self._heartbeat.serial == after:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), HEARTBEAT_SECONDS)
+        if after >= 0:
+            self._sent = time.monotonic()
         if not self._monitors:
             return self._heartbeat
         first = self._monitors[min(self._monitors)]
@@ -93,28 +112,33 @@ class Agent:
             if rank not in self._monitors:
                 self._add_monitor(RankMonitor(rank, pid, _log(f"{pid}.log", rank)))
             self._monitors[rank].begin_epoch()
+        self._leftovers.record(pids.values())
         self._publish(epoch=epoch, exits=(), stalled_seconds=0.0)
 
     async def kill(self, pid: int) -> None:
-        """End a watched actor, even one that is stopped, and wait until its memory is free."""
+        """End a watched actor and all that it started, and wait until their memory is free."""
         for rank, monitor in list(self._monitors.items()):
             if monitor.pid == pid:
-                if not monitor.exit or monitor.exit.frozen:
-                    with contextlib.suppress(ProcessLookupError):
-                        os.kill(pid, signal.SIGKILL)
+                self._leftovers.add(pid)
                 self._remove_monitor(rank)
-                for _ in range(_DYING_POLLS):
-                    if procfs.gone(pid):
-                        break
-                    await asyncio.sleep(0.005)
+        await self._leftovers.clear()
 
-    async def end(self, epoch: int) -> None:
-        """End an epoch: unblock the actors that are blocked in it, and stop its job."""
+    async def end(self, epoch: int, save: bool = False) -> None:
+        """End an epoch: unblock the actors that are blocked in it, and stop its job.
+
+        Returns once no process of that job, or of an earlier agent, is left in the container. With
+        `save` the job gets its longer grace period, unless it has already been told to stop.
+        """
         self._ended_epoch = max(self._ended_epoch, epoch)
+        if self._heartbeat.epoch <= epoch:
+            await self._stop_job(save)
         ranks = list(self._monitors.values())
         await asyncio.gather(*(monitor.ask("end", epoch) for monitor in ranks if not monitor.job))
-        if self._heartbeat.epoch <= epoch:
-            await self._stop_job()
+        await self._leftovers.clear()
+
+    async def flush_log(self) -> None:
+        """Give the pod's log a few seconds to get the rest of the ranks' output."""
+        await self._pod_log.flush()
 
     async def interrupt(self, call: int) -> None:
         """Raise `Interrupted` in the ranks that are still in the call with this number."""
@@ -137,7 +161,8 @@ class Agent:
 
     async def launch(self, rank_infos: Sequence[RankInfo], launch: Launch) -> Heartbeat:
         """Start the job's command for each of the pod's ranks."""
-        await self._stop_job()
+        await self._stop_job(save=False)
+        await self._leftovers.clear()
         if rank_infos[0].epoch <= self._ended_epoch or self._heartbeat.draining:
             return self._heartbeat
         await self.watch(rank_infos[0].epoch, {})
@@ -150,6 +175,7 @@ class Agent:
             with (rundir.path() / name).open("ab") as output:
                 job = Process(launch.command, environment, output=output)
             self._add_monitor(RankMonitor(info.rank, job.pid, _log(name, info.rank), job))
+        self._renew_leases()
         return self._heartbeat
 
     async def stacks(self) -> list[RankStack]:
@@ -167,6 +193,9 @@ class Agent:
 
     def _add_monitor(self, monitor: RankMonitor) -> None:
         self._monitors[monitor.rank] = monitor
+        self._pod_log.follow(monitor.log)
+        if monitor.trace:
+            self._pod_log.follow(monitor.trace, containing=b" NCCL WARN ")
         try:
             handle = os.pidfd_open(monitor.pid)
         except (OSError, AttributeError):
@@ -182,29 +211,45 @@ class Agent:
 
     def _remove_monitor(self, rank: int) -> None:
         monitor = self._monitors.pop(rank)
-        self._copy_output(monitor, final=True)
-        monitor.remove_logs()
+        for log in filter(None, (monitor.log, monitor.trace)):
+            self._pod_log.release(log)
 
-    async def _stop_job(self) -> None:
-        async with self._stopping_job:
-            await asyncio.gather(
-                *(_stop_rank(rank, self._grace) for rank in self._monitors.values())
-            )
-            self._check_ranks()
+    def _renew_leases(self) -> None:
+        for monitor in self._monitors.values():
+            if monitor.job:
+                monitor.job.lease(self._acknowledged + LEASE_SECONDS)
+
+    async def _stop_job(self, save: bool) -> None:
+        jobs = [monitor.job for monitor in self._monitors.values() if monitor.job]
+        self._check_ranks()
+        self._terminate_job(self._grace.to_save if save else self._grace.after_failure)
+        await until_gone(
+            lambda: [job.pid for job in jobs if job.wait(0) is None],
+            max(self._grace.to_save, self._grace.after_failure) + DYING_SECONDS,
+        )
+        self._check_ranks()
+
+    def _terminate_job(self, grace: float) -> None:
+        for monitor in self._monitors.values():
+            running = not monitor.exit or monitor.exit.frozen
+            if monitor.job and running and not monitor.stopped_by_agent:
+                monitor.stopped_by_agent = True
+                monitor.job.terminate(grace)
 
     def _check_ranks(self) -> None:
+        # This comes first, so that a job whose lease has run out is not taken for failed.
+        if time.monotonic() - self._acknowledged > ORPHANED_SECONDS:
+            self._terminate_job(LEASE_SECONDS - ORPHANED_SECONDS)
         for monitor in self._monitors.values():
             monitor.check()
-            self._copy_output(monitor, final=monitor.exit is not None)
+            if monitor.exit:
+                self._pod_log.end(monitor.log)
+        if draining := rundir.draining().exists():
+            self._terminate_job(self._grace.to_save)
+        self._pod_log.limit_backlog()
         exits = tuple(monitor.exit for monitor in self._monitors.values() if monitor.exit)
-        draining = rundir.draining().exists()
         if (exits, draining) != (self._heartbeat.exits, self._heartbeat.draining):
             self._publish(exits=exits, draining=draining)
-
-    def _copy_output(self, monitor: RankMonitor, final: bool) -> None:
-        lines = memoryview(monitor.new_lines(final))
-        while lines:
-            lines = lines[os.write(self._pod_log, lines) :]
 
     def _publish(self, **changes: object) -> None:
         self._heartbeat = replace(self._heartbeat, serial=self._heartbeat.serial + 1, **changes)  # type: ignore[arg-type]
@@ -215,27 +260,21 @@ class Agent:
         while not self._heartbeat.draining:
             await asyncio.sleep(_TICK_SECONDS)
             self._check_ranks()
-        await self._stop_job()
+        with contextlib.suppress(FormationError):
+            await self._stop_job(save=True)
+        await self._pod_log.flush()
         await asyncio.sleep(2 * _TICK_SECONDS)  # Lets the last heartbeat leave the pod.
         self._shutdown_delay.close()
 
-    async def _check_stalls_and_coordinator(self) -> None:
+    async def _check_stalls(self) -> None:
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             epoch, ranks = self._heartbeat.epoch, list(self._monitors.values())
             stalls = await asyncio.gather(*(monitor.stalled_seconds() for monitor in ranks))
             if epoch == self._heartbeat.epoch:
                 self._heartbeat = replace(self._heartbeat, stalled_seconds=max(stalls, default=0.0))
-            if time.monotonic() - self._last_polled > ORPHANED_SECONDS:
-                await self._stop_job()
             rundir.sweep()
 
 
 def _log(name: str, rank: int) -> Log:
     return Log(rundir.path() / name, f"[rank {rank}] ")
-
-
-async def _stop_rank(rank: RankMonitor, grace: float) -> None:
-    if rank.job and rank.job.wait(0) is None:
-        rank.stopped_by_agent = True
-        await asyncio.to_thread(rank.job.stop, grace)

@@ -59,16 +59,6 @@ class RankMonitor:
         elif time.monotonic() - self._frozen_since > FROZEN_SECONDS:
             self.exit = self._exit(frozen=True)
 
-    def new_lines(self, final: bool) -> bytes:
-        """What the pod's log has yet to get: the rank's output, and NCCL's warnings."""
-        traced = self.trace.new_lines(final).splitlines(keepends=True) if self.trace else []
-        warnings = (line for line in traced if b" NCCL WARN " in line)
-        return b"".join([self.log.new_lines(final), *warnings])
-
-    def remove_logs(self) -> None:
-        for log in filter(None, (self.log, self.trace)):
-            log.remove()
-
     async def stalled_seconds(self) -> float:
         """How long the rank has been waiting in the same collective."""
         if self.exit:

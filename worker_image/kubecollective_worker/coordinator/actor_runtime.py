@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from kubecollective_worker.agent.actor import Launch
+from kubecollective_worker.agent.actor import GracePeriods, Launch
 from kubecollective_worker.contracts.calls import OutputChunk, RankOutcome, Request
 from kubecollective_worker.contracts.heartbeat import Heartbeat, RankStack
 from kubecollective_worker.contracts.protocol import DesiredRole, VerificationReport
@@ -60,7 +60,9 @@ class AgentHandle(Protocol):
 
     def kill(self, pid: int) -> Awaitable[None]: ...
 
-    def end(self, epoch: int) -> Awaitable[None]: ...
+    def end(self, epoch: int, save: bool = False) -> Awaitable[None]: ...
+
+    def flush_log(self) -> Awaitable[None]: ...
 
     def interrupt(self, call: int) -> Awaitable[None]: ...
 
@@ -107,7 +109,7 @@ class ActorRuntime(Protocol):
     async def node_of(self, pod_uid: str) -> RayNode | None:
         """The node of the pod's latest container, if one has joined."""
 
-    def start_agent(self, node: RayNode, gpus: int, grace_seconds: float) -> AgentHandle:
+    def start_agent(self, node: RayNode, gpus: int, grace: GracePeriods) -> AgentHandle:
         """Start a pod's agent. It holds the ranks' GPUs, so that Ray gives them to nobody else."""
 
     def start_rank(self, node: RayNode, role: DesiredRole) -> RankHandle: ...

@@ -6,10 +6,12 @@ import asyncio
 import contextlib
 from dataclasses import dataclass, replace
 
+from kubecollective_worker.agent.actor import GracePeriods
 from kubecollective_worker.contracts.heartbeat import Heartbeat
 from kubecollective_worker.contracts.protocol import DesiredRole
 from kubecollective_worker.coordinator.actor_runtime import (
     ActorCallError,
+    ActorRaised,
     ActorRuntime,
     RankHandle,
     RayNode,
@@ -29,13 +31,17 @@ class RankProcess:
     pid: int = 0
     #: The epoch in which it became a rank.
     first_epoch: int = 0
+    #: Why it could not be used again, as a clause.
+    unfit: str = ""
+    #: It was only too slow to leave an epoch.
+    slow: bool = False
 
 
 class ContainerActors:
     """The agent, ranks and standbys in one run of a pod's container. They end with it."""
 
     def __init__(
-        self, runtime: ActorRuntime, node: RayNode, role: DesiredRole, grace_seconds: float
+        self, runtime: ActorRuntime, node: RayNode, role: DesiredRole, grace: GracePeriods
     ) -> None:
         self.node = node
         #: The latest one.
@@ -47,7 +53,7 @@ class ContainerActors:
         self._standbys: list[RankProcess] = []
         self._role = role
         self._runtime = runtime
-        self.agent = runtime.start_agent(node, role.gpus_per_pod, grace_seconds)
+        self.agent = runtime.start_agent(node, role.gpus_per_pod, grace)
 
     def record(self, heartbeat: Heartbeat) -> None:
         """Keep a heartbeat unless a later one is known. Answers can overtake each other."""
@@ -126,11 +132,17 @@ class ContainerActors:
     ) -> bool:
         """Have a process leave an epoch. Returns whether it did, and so can be used again."""
         if any(exit.pid == process.pid for exit in self.heartbeat.exits):
+            process.unfit = "it had died"
             return False
         try:
             if not process.pid:
                 await self._wait_until_started(process, process.first_epoch)
             await asyncio.wait_for(process.actor.leave(epoch), seconds)
-        except (ActorCallError, asyncio.TimeoutError):
-            return False
-        return True
+        except asyncio.TimeoutError:
+            process.unfit = f"it did not stop its work and leave the old epoch within {seconds:g} s"
+            process.slow = True
+        except ActorRaised as error:
+            process.unfit = f"it could not leave the old epoch: {error.cause}"
+        except ActorCallError:
+            process.unfit = "it had died"
+        return not process.unfit

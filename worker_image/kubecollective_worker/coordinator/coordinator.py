@@ -22,6 +22,7 @@ from kubecollective_worker.contracts.protocol import (
 from kubecollective_worker.coordinator import state_machine
 from kubecollective_worker.coordinator.actor_runtime import ActorRuntime
 from kubecollective_worker.coordinator.link_runner import LinkRunner
+from kubecollective_worker.coordinator.recoveries import Recoveries
 from kubecollective_worker.coordinator.role_runner import RoleRunner
 
 _log = logging.getLogger(__name__)
@@ -35,6 +36,7 @@ class Coordinator:
         self.roles: dict[str, RoleRunner] = {}
         self._links: dict[str, LinkRunner] = {}
         self._idle = False
+        self._recoveries = Recoveries()
         self._runtime = runtime
         self._state = state_machine.State()
         self._placements: dict[str, str] = {}
@@ -49,10 +51,11 @@ class Coordinator:
         for role in desired.roles:
             self._placements[role.name] = placement_digest(role.pods)
             if role.name not in self.roles:
-                self.roles[role.name] = RoleRunner(role, self._runtime, self.send)
+                self.roles[role.name] = RoleRunner(role, self._runtime, self.send, self._recoveries)
         for wanted in desired.links:
             if wanted.name not in self._links:
-                link = self._links[wanted.name] = LinkRunner(wanted, self.roles, self.send)
+                link = LinkRunner(wanted, self.roles, self.send, self._recoveries)
+                self._links[wanted.name] = link
                 for member in link.roles.values():
                     member.ended_links[link.name] = 0
                     member.abandon_link_callbacks.append(link.abandon)
@@ -162,11 +165,10 @@ class Coordinator:
                 for name, link in state.links.items()
             ),
             idle=self._idle,
+            recoveries=self._recoveries.latest,
         )
         if report == before:
             return
-        if report.last_failure and report.last_failure != before.last_failure:
-            _log.warning("%s: %s", report.last_failure.reason, report.last_failure.message)
         earlier = {(role.name, role.epoch, role.step) for role in before.roles}
         for role in report.roles:
             if (role.name, role.epoch, role.step) not in earlier:

@@ -19,6 +19,7 @@ from kubecollective_worker.contracts.ranks import Address, RankInfo
 from kubecollective_worker.coordinator import state_machine
 from kubecollective_worker.coordinator.actor_runtime import AgentHandle
 from kubecollective_worker.coordinator.epoch import StepFailed, gather_by_rank
+from kubecollective_worker.coordinator.recoveries import Recoveries
 from kubecollective_worker.coordinator.role_runner import RoleRunner
 from kubecollective_worker.coordinator.state_machine import LinkBroken, LinkFormed
 from kubecollective_worker.host.critical_task import critical_task
@@ -46,11 +47,12 @@ class LinkRunner:
         link: DesiredLink,
         roles: Mapping[str, RoleRunner],
         send: Callable[[state_machine.Event], None],
+        recoveries: Recoveries,
     ) -> None:
         self.name = link.name
         self.roles = {member.role: roles[member.role] for member in link.members}
         self.state = state_machine.LinkState()
-        self._link, self._send = link, send
+        self._link, self._send, self._recoveries = link, send, recoveries
         self._members: list[_LinkRank] = []
         self._work: asyncio.Task[None] | None = None
 
@@ -68,6 +70,9 @@ class LinkRunner:
 
     def abandon(self) -> None:
         """End the link's epoch without an error, so that it forms again at once."""
+        if self.state.step is Step.READY:
+            why = "a call on one of its roles failed, and may have left it out of step"
+            self._recoveries.add("", "CallFailed", f"Link {self.name} forms again: {why}")
         self._send(LinkBroken(self.name, self.state.epoch))
 
     def _end(self, epoch: int) -> None:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
+import sys
 from collections.abc import Callable
 
-from kubecollective_worker.agent.actor import HEARTBEAT_SECONDS
+from kubecollective_worker.agent.actor import HEARTBEAT_SECONDS, LEASE_SECONDS, GracePeriods
 from kubecollective_worker.contracts.heartbeat import Heartbeat
 from kubecollective_worker.contracts.protocol import DesiredPod, DesiredRole
 from kubecollective_worker.coordinator.actor_runtime import (
     ActorCallError,
+    ActorDead,
     ActorRuntime,
     ActorUnavailable,
 )
@@ -23,8 +26,12 @@ from kubecollective_worker.host.critical_task import critical_task
 #: that was itself held up blames no pod.
 MISSED_HEARTBEATS = 8
 ABANDON_SECONDS = 60.0
+#: Ray takes a second or two to report a closed connection, and far longer for a silent one.
+_SILENT_HEARTBEATS = 4
 _MISSED_SECONDS = HEARTBEAT_SECONDS * 1.1
 _RETRY_SECONDS = 2.0
+#: How long a job's processes are given to die from SIGKILL, where no agent can confirm it.
+_KILL_SECONDS = 2.0
 
 _log = logging.getLogger(__name__)
 
@@ -36,17 +43,26 @@ class PodMonitor:
         self,
         pod: DesiredPod,
         role: DesiredRole,
-        grace_seconds: float,
+        grace: GracePeriods,
         runtime: ActorRuntime,
         notify: Callable[[PodMonitor], None],
+        earlier_lease_end: float = 0.0,
+        after: asyncio.Future[None] | None = None,
     ) -> None:
+        """It starts no agent before `after` is done.
+
+        `earlier_lease_end` is until when an earlier coordinator's job may run in the pod.
+        """
         self.pod = pod
         self.container: ContainerActors | None = None
         #: Part of the membership, so that a pod that was away and is back still changes it.
         self.health_changes = 0
-        self._role, self._grace, self._runtime, self._notify = role, grace_seconds, runtime, notify
+        self._role, self._grace, self._runtime, self._notify = role, grace, runtime, notify
         self._unhealthy_since: float | None = None
-        self._task = critical_task(self._monitor_containers())
+        #: Until when a job may run in the pod, if nothing more is heard from it.
+        self._lease_end = earlier_lease_end
+        self._closing: asyncio.Task[None] | None = None
+        self._task = critical_task(self._monitor_containers(after))
 
     @property
     def healthy(self) -> bool:
@@ -58,30 +74,64 @@ class PodMonitor:
         since = self._unhealthy_since
         return since is not None and asyncio.get_running_loop().time() - since > ABANDON_SECONDS
 
-    def close(self) -> None:
-        """Stop monitoring a pod that has left the group. Its agent gets time to drain it."""
+    def close(self) -> asyncio.Future[None]:
+        """Let go of a pod that has left the group. The result is done once no job runs in it."""
+        if self.healthy and self.container:
+            self.container.health = PodHealth.DRAINING
+        stopped = critical_task(self.stop_job())
+        self._closing = critical_task(self._release(stopped))
+        return stopped
+
+    async def stop_job(self) -> None:
+        """Stop the pod's job for good, with time to save, and wait until that is known to be done.
+
+        The agent confirms it. If the agent cannot be reached, the end of the job's lease does.
+        """
+        loop = asyncio.get_running_loop()
+        ending: asyncio.Future[None] | None = None
+        try:
+            while self._role.command and loop.time() < self._lease_end + _KILL_SECONDS:
+                if self.container and not ending:
+                    ending = asyncio.ensure_future(self.container.agent.end(sys.maxsize, True))
+                if ending:
+                    await asyncio.wait([ending], timeout=POLL_SECONDS)
+                    if not ending.done():
+                        continue
+                    if not ending.exception():
+                        return
+                ending = None
+                await asyncio.sleep(POLL_SECONDS)
+        finally:
+            if ending:
+                ending.cancel()
+
+    async def _release(self, stopped: asyncio.Future[None]) -> None:
+        await stopped
         self._task.cancel()
         if container := self.container:
-            if container.health is PodHealth.HEALTHY:
-                container.health = PodHealth.DRAINING
-            asyncio.get_running_loop().call_later(self._grace + 1, container.kill_all)
+            with contextlib.suppress(ActorCallError, asyncio.TimeoutError):
+                await asyncio.wait_for(container.agent.flush_log(), self._grace.after_failure)
+            container.kill_all()
 
-    async def _monitor_containers(self) -> None:
+    async def _monitor_containers(self, after: asyncio.Future[None] | None) -> None:
+        if after:
+            await asyncio.shield(after)
         while True:
             if node := await self._runtime.node_of(self.pod.uid):
                 container = self.container = ContainerActors(
                     self._runtime, node, self._role, self._grace
                 )
-                container.start_standbys(self._role.ranks_per_pod)
-                await self._monitor_heartbeats(container)
-                self._set_health(container, PodHealth.LOST)
+                if not self._closing:
+                    container.start_standbys(self._role.ranks_per_pod)
+                self._set_health(container, await self._monitor_heartbeats(container))
                 container.kill_all()
                 if container.heartbeat.draining or container.heartbeat.serial < 0:
                     await asyncio.sleep(_RETRY_SECONDS)  # Another agent would fare no better now.
             await asyncio.sleep(POLL_SECONDS)
 
-    async def _monitor_heartbeats(self, container: ContainerActors) -> None:
-        """Return when the agent is dead, or the pod has a newer container."""
+    async def _monitor_heartbeats(self, container: ContainerActors) -> PodHealth:
+        """Return what was lost, once the agent is dead or the pod has a newer container."""
+        loop = asyncio.get_running_loop()
         missed = 0
         pending: asyncio.Future[Heartbeat] | None = None
         try:
@@ -94,21 +144,29 @@ class PodMonitor:
                     missed += 1
                     if missed >= MISSED_HEARTBEATS and container.health:
                         self._set_health(container, PodHealth.UNREACHABLE)
-                except ActorUnavailable:
+                except ActorCallError as error:
+                    # A network that fails is silent. If the connection closes with no silence
+                    # before, the pod's kernel closed it: the agent is dead, and so is its job.
+                    closed = after >= 0 and missed < _SILENT_HEARTBEATS
+                    if closed:
+                        self._lease_end = min(self._lease_end, loop.time())
+                    if not isinstance(error, ActorUnavailable):
+                        _log.info("The agent of pod %s ended: %s", self.pod.name, error)
+                        alone = closed and isinstance(error, ActorDead)
+                        alone = alone and container.health is PodHealth.HEALTHY
+                        return PodHealth.AGENT_LOST if alone else PodHealth.LOST
                     pending = None
                     self._set_health(container, PodHealth.LOST)
                     await asyncio.sleep(POLL_SECONDS)
-                except ActorCallError as error:
-                    _log.info("The agent of pod %s ended: %s", self.pod.name, error)
-                    return
                 else:
                     pending, missed = None, 0
+                    self._lease_end = loop.time() + LEASE_SECONDS
                     container.record(heartbeat)
                     health = PodHealth.DRAINING if heartbeat.draining else PodHealth.HEALTHY
                     self._set_health(container, health)
                     continue
                 if await self._runtime.node_of(self.pod.uid) != container.node:
-                    return
+                    return PodHealth.LOST
         finally:
             if pending:
                 pending.cancel()  # Or asyncio logs its error, when the agent ends, as unhandled.

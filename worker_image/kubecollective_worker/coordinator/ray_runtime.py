@@ -10,7 +10,7 @@ import ray
 from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from kubecollective_worker.agent.actor import Agent
+from kubecollective_worker.agent.actor import Agent, GracePeriods
 from kubecollective_worker.contracts.protocol import POD_STARTED_LABEL, POD_UID_LABEL, DesiredRole
 from kubecollective_worker.coordinator.actor_runtime import (
     ActorDead,
@@ -36,8 +36,8 @@ class RayRuntime:
         await self.connected.wait()
         return await self._nodes.of(pod_uid)
 
-    def start_agent(self, node: RayNode, gpus: int, grace_seconds: float) -> AgentHandle:
-        actor = _Agent.options(num_gpus=gpus, **_placed_on(node)).remote(grace_seconds)
+    def start_agent(self, node: RayNode, gpus: int, grace: GracePeriods) -> AgentHandle:
+        actor = _Agent.options(num_gpus=gpus, **_placed_on(node)).remote(grace)
         return _RayHandle(actor)
 
     def start_rank(self, node: RayNode, role: DesiredRole) -> RankHandle:
@@ -80,7 +80,8 @@ class _RayCall:
 
 def _placed_on(node: RayNode) -> dict[str, object]:
     strategy = NodeAffinitySchedulingStrategy(node.id, soft=False)
-    return {"num_cpus": 0, "scheduling_strategy": strategy}
+    # With task events, every call and every heartbeat would be reported to the head.
+    return {"num_cpus": 0, "scheduling_strategy": strategy, "enable_task_events": False}
 
 
 async def _live_nodes() -> list[RayNode] | None:

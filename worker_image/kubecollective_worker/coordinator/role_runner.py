@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from kubecollective_worker import backends
+from kubecollective_worker.agent.actor import LEASE_SECONDS, GracePeriods
 from kubecollective_worker.contracts.calls import OutputChunk, RankOutcome
 from kubecollective_worker.contracts.errors import FormationError, RoleUnavailable
 from kubecollective_worker.contracts.protocol import Desired, DesiredRole, Step
@@ -22,12 +23,14 @@ from kubecollective_worker.coordinator.container_actors import ContainerActors
 from kubecollective_worker.coordinator.diagnosis import PodHealth, step_error
 from kubecollective_worker.coordinator.epoch import Epoch, StepFailed
 from kubecollective_worker.coordinator.pod_monitor import PodMonitor
+from kubecollective_worker.coordinator.recoveries import Recoveries, RoleCauses
 from kubecollective_worker.coordinator.state_machine import (
     Diagnosed,
     Done,
     EpochBroken,
     Event,
     MembershipChanged,
+    Reset,
 )
 from kubecollective_worker.host.critical_task import critical_task
 from kubecollective_worker.sequencing.interface import EpochEnd, Formation
@@ -41,7 +44,11 @@ class RoleRunner:
     """Monitors a role's pods and forms its epochs. It is also the sequencer's `Ranks`."""
 
     def __init__(
-        self, role: DesiredRole, runtime: ActorRuntime, send: Callable[[Event], None]
+        self,
+        role: DesiredRole,
+        runtime: ActorRuntime,
+        send: Callable[[Event], None],
+        recoveries: Recoveries,
     ) -> None:
         self.name = role.name
         self.spec = role
@@ -56,7 +63,11 @@ class RoleRunner:
         self._runtime, self._send = runtime, send
         #: Whether each epoch needs new processes for all ranks.
         self._replaces_all = not backends.named(role.backend).survives_abort
+        self._causes = RoleCauses(role.name, recoveries, self._replaces_all)
         self._state = state_machine.RoleState()
+        self._created = asyncio.get_running_loop().time()
+        #: By uid, for each pod that has left the role: done once no job runs in it.
+        self._leaving: dict[str, asyncio.Future[None]] = {}
         self._health_changes: dict[str, int] = {}
         self._work: asyncio.Task[None] | None = None
         self._step_changed = asyncio.Event()
@@ -65,21 +76,30 @@ class RoleRunner:
         self._large_requests = LargeRequests(runtime.share)
 
     def configure(self, desired: Desired, role: DesiredRole) -> None:
-        self.spec = role
+        before, self.spec = self.spec, role
         if self.epoch:
             self.epoch.desired = desired
+        if role.replicas != before.replicas:
+            self._note_request("Resized", f"it went from {before.replicas} to {role.replicas} pods")
         wanted = {pod.uid: pod for pod in role.pods}
+        self._leaving = {uid: left for uid, left in self._leaving.items() if not left.done()}
         for uid, monitor in list(self.monitors.items()):
             if wanted.get(uid) != monitor.pod:
-                self.monitors.pop(uid).close()
+                self._leaving[uid] = self.monitors.pop(uid).close()
                 self._health_changes.pop(uid, None)
                 self._record_unhealthy(monitor)
+        to_save = desired.grace_seconds if role.stop_seconds is None else role.stop_seconds
         for uid in [uid for uid in wanted if uid not in self.monitors]:
             if not desired.stop and self._state.step not in state_machine.FINAL:
-                monitor = PodMonitor(
-                    wanted[uid], role, desired.grace_seconds, self._runtime, self._on_heartbeat
+                self.monitors[uid] = PodMonitor(
+                    wanted[uid],
+                    role,
+                    GracePeriods(desired.grace_seconds, to_save),
+                    self._runtime,
+                    self._on_heartbeat,
+                    self._created + LEASE_SECONDS if desired.first_epoch > 1 else 0.0,
+                    after=self._leaving.get(uid),
                 )
-                self.monitors[uid] = monitor
         self._send(MembershipChanged(self.name, self._membership()))
 
     def apply(self, state: state_machine.State) -> None:
@@ -93,6 +113,7 @@ class RoleRunner:
         if self.epoch and (role.epoch != before.epoch or role.step in _EPOCH_IS_OVER):
             self._end(self.epoch, EpochEnd(None, state_lost=role.replace_processes))
         if role.epoch != before.epoch:
+            self._causes.epoch_began()
             assert state.desired
             members = [
                 (monitor.pod, monitor.container)
@@ -116,7 +137,8 @@ class RoleRunner:
 
     async def formed(self) -> Formation:
         epoch = await self.ready()
-        return Formation(epoch.number, len(epoch.rank_infos), epoch.state_epoch)
+        causes = (self._causes.cause, self._causes.state_cause)
+        return Formation(epoch.number, len(epoch.rank_infos), epoch.state_epoch, *causes)
 
     def execute(self, epoch: int, rank: int, request: Any) -> Awaitable[RankOutcome]:
         current = self._current(epoch)
@@ -149,7 +171,7 @@ class RoleRunner:
     def ended(self, epoch: int) -> Awaitable[EpochEnd]:
         if self.epoch and self.epoch.number == epoch:
             return asyncio.shield(self.epoch.ending)
-        return asyncio.sleep(0, EpochEnd(None, state_lost=False))
+        return asyncio.sleep(0, EpochEnd(None, state_lost=False, cause=self._causes.cause))
 
     def interrupt(self, epoch: int) -> None:
         if current := self._current(epoch):
@@ -158,7 +180,14 @@ class RoleRunner:
             self.abandon_links()
 
     def abandon(self, epoch: int, cause: str = "") -> None:
+        if self._current(epoch):
+            self._causes.abandoned(cause)
         self._send(EpochBroken(self.name, epoch))
+
+    def reset(self) -> None:
+        """Form again, with new processes."""
+        self._note_request("Reset", "a user asked for a reset")
+        self._send(Reset(self.name))
 
     def abandon_links(self) -> None:
         for abandon in self.abandon_link_callbacks:
@@ -183,10 +212,25 @@ class RoleRunner:
         current = self.epoch
         return current if current and current.number == epoch and current.actors else None
 
+    def _note_request(self, reason: str, clause: str) -> None:
+        if self.epoch and self._state.step not in state_machine.FINAL:
+            self._causes.requested(reason, clause)
+
     def _end(self, epoch: Epoch, ending: EpochEnd) -> None:
-        if not epoch.ending.done():
-            state_lost = ending.state_lost or self._replaces_all
-            epoch.ending.set_result(EpochEnd(ending.failure, state_lost))
+        if epoch.ending.done():
+            return
+        failure, step = ending.failure, self._state.step
+        if step in state_machine.FINAL:
+            cause = f"role {self.name} is {step.value.lower()}"
+        else:
+            self._causes.epoch_ended(epoch, failure)
+            cause = self._causes.cause
+        on_purpose = failure.reason == "PodDeleted" if failure else self._state.replace_processes
+        if self.spec.command and on_purpose:
+            # This arrives before any other `end`, and so sets the job's grace period.
+            for container in epoch.containers:
+                container.agent.end(epoch.number, True)
+        epoch.ending.set_result(EpochEnd(failure, ending.state_lost or self._replaces_all, cause))
 
     def _membership(self) -> str:
         """A digest of the pods and their health changes. Empty unless all are there and well."""
@@ -226,6 +270,8 @@ class RoleRunner:
     async def _do_step(self, state: state_machine.State) -> None:
         role, epoch = state.roles[self.name], self.epoch
         if role.step is Step.WAITING or role.step in state_machine.FINAL:
+            if role.step is Step.STOPPING:
+                await self._stop_job()
             await self._unblock_ranks(role)
             self._send(Done(self.name, role.epoch, role.step))
             return
@@ -244,11 +290,14 @@ class RoleRunner:
         match role.step:
             case Step.PREPARING:
                 await epoch.prepare(replace_processes=role.replace_processes or self._replaces_all)
+                if not self.spec.command:
+                    self._causes.prepared(epoch)
             case Step.RENDEZVOUS:
                 master = await epoch.rendezvous()
             case Step.VERIFYING:
                 verification = await epoch.verify(measure=role.verified_on != role.membership)
             case Step.LAUNCHING if self.spec.command:
+                await self._until_removed_pods_stop()
                 master = await epoch.launch(state_machine.restarts(state))
             case Step.LAUNCHING:
                 await epoch.enter()
@@ -270,6 +319,22 @@ class RoleRunner:
             for container in epoch.containers:
                 container.start_standbys(self.spec.ranks_per_pod if self._replaces_all else 1)
 
+    async def _until_removed_pods_stop(self) -> None:
+        if self._leaving:
+            await asyncio.wait(self._leaving.values())
+
+    async def _stop_job(self) -> None:
+        """Wait while the job saves, also in terminating pods: it dies with this process."""
+        answering = (PodHealth.HEALTHY, PodHealth.DRAINING)
+        await asyncio.gather(
+            self._until_removed_pods_stop(),
+            *(
+                monitor.stop_job()
+                for monitor in self.monitors.values()
+                if monitor.container and monitor.container.health in answering
+            ),
+        )
+
     async def _unblock_ranks(self, role: state_machine.RoleState) -> None:
         """Unblock the ranks of the epoch that is over, and if no other will follow, end them."""
 
@@ -278,6 +343,8 @@ class RoleRunner:
                 await container.agent.end(role.epoch)
                 if role.step is not Step.WAITING:
                     await container.kill_ranks_and_standbys(leave_epoch=role.epoch)
+                    if role.step is Step.STOPPING:
+                        await container.agent.flush_log()
                 elif self._replaces_all:
                     await container.kill_ranks()
                     container.start_standbys(self.spec.ranks_per_pod)

@@ -20,7 +20,6 @@ from kubecollective_worker.contracts.websocket import RESET_PATH, STACKS_PATH
 from kubecollective_worker.coordinator.call_routes import add_routes
 from kubecollective_worker.coordinator.coordinator import Coordinator
 from kubecollective_worker.coordinator.role_runner import RoleRunner
-from kubecollective_worker.coordinator.state_machine import Reset
 from kubecollective_worker.host.critical_task import critical_task
 from kubecollective_worker.sequencing.multi_role import MultiRoleCalls
 
@@ -65,7 +64,7 @@ def application(coordinator: Coordinator, token: str) -> web.Application:
         if not roles:
             raise RoleUnavailable("the group has not started yet")
         for role in roles:
-            coordinator.send(Reset(role.name))
+            role.reset()
         return web.json_response({"epoch": max([(await role.ready()).number for role in roles])})
 
     async def stacks(request: web.Request) -> web.Response:

@@ -17,7 +17,7 @@ from kubecollective_worker.contracts.protocol import MAX_LOG_TAIL
 #: How much of a process's output can still be read after it has been copied.
 RETAINED_BYTES = 1 << 20
 _MAX_LINE_BYTES = 1 << 14
-_LINE_END = re.compile(rb"\r\n|\r|\n")
+_BLOCK_BYTES = 1 << 18
 _NATIVE_FRAME = re.compile(
     rb"^(\[rank\d+\]: )? ?(frame #\d+: |/\S+\(\S*\+0x|Extension modules: ).*\n", re.MULTILINE
 )
@@ -39,21 +39,35 @@ class Log:
         self._path = path
         self._prefix = prefix.encode()
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        self._copied = self._freed = 0
+        self._copied = self._freed = self._skipped = 0
+
+    @property
+    def backlog(self) -> int:
+        """How many bytes `new_lines` has yet to return."""
+        return max(0, os.fstat(self._descriptor).st_size - self._copied)
 
     def new_lines(self, final: bool = False) -> bytes:
-        """The complete lines since the last call, prefixed. `final` includes an unfinished one."""
-        size = os.fstat(self._descriptor).st_size
-        wanted = size - self._copied if final else min(size - self._copied, RETAINED_BYTES)
-        if wanted <= 0:
+        """The next block of complete lines, prefixed. `final` includes an unfinished last one."""
+        data = os.pread(self._descriptor, _BLOCK_BYTES, self._copied)
+        end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1  # A last CR may be half a CRLF.
+        if len(data) - end > _MAX_LINE_BYTES or (final and len(data) < _BLOCK_BYTES):
+            end = len(data)
+        if not end:
             return b""
-        data = os.pread(self._descriptor, wanted, self._copied)
-        *lines, rest = _LINE_END.split(data)
-        if rest and (final or len(rest) > _MAX_LINE_BYTES):
-            lines, rest = [*lines, rest], b""
-        self._copied += len(data) - len(rest)
+        self._copied += end
         self._free_disk_space()
-        return b"".join(self._prefix + line + b"\n" for line in lines)
+        text = data[:end].replace(b"\r\n", b"\n").replace(b"\r", b"\n").removesuffix(b"\n")
+        if self._skipped:
+            text = b"(%d bytes are left out: the log was read too slowly)\n" % self._skipped + text
+            self._skipped = 0
+        return self._prefix + text.replace(b"\n", b"\n" + self._prefix) + b"\n"
+
+    def limit_backlog(self, limit: int) -> None:
+        """Drop the oldest output beyond `limit` bytes. The next line says how much that was."""
+        if (excess := self.backlog - limit) > 0:
+            self._copied += excess
+            self._skipped += excess
+            self._free_disk_space()
 
     def read(self, origin: int, offset: int = 0) -> OutputChunk:
         return read_from(self._descriptor, origin, offset)
@@ -67,8 +81,8 @@ class Log:
     def close(self) -> None:
         os.close(self._descriptor)
 
-    def remove(self) -> None:
-        self.close()
+    def unlink(self) -> None:
+        """Free the file's name. It can still be read until it is closed."""
         self._path.unlink(missing_ok=True)
 
     def _free_disk_space(self) -> None:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import signal
 import subprocess
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
-from kubecollective_worker.host import subreaper
+from kubecollective_worker.host import rundir, subreaper
 
 
 class Process:
@@ -30,11 +33,12 @@ class Process:
             stdout=output,
             stderr=output,
             bufsize=0,
-            # Ray kills an actor's process group with it, which would orphan the tree.
+            # A signal to this process's group would kill the subreaper, and orphan the tree.
             start_new_session=True,
         )
         assert self._subreaper.stdin
         self._control_pipe = self._subreaper.stdin
+        os.set_blocking(self._control_pipe.fileno(), False)
 
     @property
     def pid(self) -> int:
@@ -55,12 +59,42 @@ class Process:
         self._control_pipe.close()
         return code if code >= 0 else 128 - code
 
+    def lease(self, until: float) -> None:
+        """Have the tree killed at this `time.monotonic`, unless a later lease comes before then.
+
+        That holds even if this process hangs.
+        """
+        self._request("lease", until)
+
+    def terminate(self, grace: float) -> None:
+        """Send SIGTERM to the command, and have its tree killed after `grace` seconds.
+
+        Helpers such as data loader workers get no signal while the command saves its work. If the
+        command is a wrapper, the script below it that uses torch gets SIGTERM too. Only the first
+        call counts.
+        """
+        self._request("terminate", time.monotonic() + grace, *(self._to_script() if grace else ()))
+
     def stop(self, grace: float) -> None:
-        """Send SIGTERM, then SIGKILL to what is left after `grace` seconds, and wait."""
-        with contextlib.suppress(BrokenPipeError, ValueError):
-            self._control_pipe.write(b"\0")
+        """Terminate the tree, and wait until it is gone."""
+        self.terminate(grace)
         try:
             self.wait(grace)
         finally:
             self._control_pipe.close()
         self.wait()
+
+    def _request(self, *words: object) -> None:
+        with contextlib.suppress(BrokenPipeError, ValueError):
+            self._control_pipe.write(" ".join(map(str, words)).encode() + b"\n")
+            self._subreaper.send_signal(signal.SIGCONT)  # A stopped one would never obey.
+
+    def _to_script(self) -> list[int]:
+        """The topmost process that has imported torch, and its ancestors within the tree."""
+        tree = subreaper.descendants(self.pid)
+        pid = next((pid for pid in tree if rundir.process_file(pid, "sock").exists()), 0)
+        parents, chain = subreaper.parents(), []
+        while pid in tree:
+            chain.append(pid)
+            pid = parents.get(pid, 0)
+        return chain

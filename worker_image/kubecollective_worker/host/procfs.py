@@ -35,12 +35,35 @@ def state(pid: int) -> Literal["alive", "stopped", "dead"]:
     return "stopped" if fields[0] == b"T" else "alive"
 
 
+def parent(pid: int) -> int:
+    """The pid of the process's parent, or 0 if the process is gone."""
+    fields = _stat_fields(pid)
+    return int(fields[1]) if fields else 0
+
+
+def started(pid: int) -> int:
+    """When the process started, in ticks since boot, or 0. It tells a reused pid from the first."""
+    fields = _stat_fields(pid)
+    return int(fields[19]) if fields else 0
+
+
+def name(pid: int) -> str:
+    """The name of the process's program, or nothing if the process is gone."""
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
+    return ""
+
+
+def children(pid: int) -> list[int] | None:
+    """The child processes of the process's main thread. None if the kernel does not say."""
+    with contextlib.suppress(OSError):
+        return list(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_bytes().split()))
+    return None
+
+
 def has_children(pid: int) -> bool:
     """Whether the process's main thread has child processes. True if the kernel does not say."""
-    try:
-        return bool(Path(f"/proc/{pid}/task/{pid}/children").read_bytes())
-    except OSError:
-        return True
+    return children(pid) != []
 
 
 def oom_kills() -> int:

@@ -2,8 +2,12 @@
 
 This is a script, started by `process.Process`. As a child subreaper (see prctl(2)) it adopts the
 command's orphans, so even a daemon that leaves its session is found. Its standard input is the
-control pipe: a byte asks for SIGTERM, and end of file, which also comes when the parent dies, for
-SIGKILL.
+control pipe, which takes one request on each line. Times are those of `time.monotonic`.
+
+    terminate TIME PID...   send SIGTERM to the command and to each PID, and kill the tree at TIME
+    lease TIME              kill the tree at TIME, unless another lease comes first
+
+End of file, which also comes when the parent dies, kills the tree at once.
 """
 
 from __future__ import annotations
@@ -14,57 +18,127 @@ import os
 import select
 import signal
 import sys
+import time
+from collections.abc import Iterable
 
 _PR_SET_CHILD_SUBREAPER = 36
 _CANNOT_EXECUTE = 127
+_NEVER = float("inf")
+
+
+def become_subreaper() -> None:
+    """Have the kernel give this process the orphans among its descendants."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def parents() -> dict[int, int]:
+    """The parent of every process, by pid."""
+    found = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as stat:
+            found[int(name)] = int(stat.read().rpartition(b")")[2].split()[1])
+    return found
 
 
 def descendants(root: int) -> list[int]:
     """The pids of all descendants of `root`, breadth first."""
     children: dict[int, list[int]] = {}
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as stat:
-            parent = int(stat.read().rpartition(b")")[2].split()[1])
-            children.setdefault(parent, []).append(int(name))
+    for pid, parent in parents().items():
+        children.setdefault(parent, []).append(pid)
     found = list(children.get(root, ()))
     for pid in found:
         found.extend(children.pop(pid, ()))
     return found
 
 
-def _signal_tree(*signals: int) -> None:
-    for pid in descendants(os.getpid()):
-        for number in signals:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, number)
+def frees_shared_memory(pid: int) -> bool:
+    """Whether this is Python's resource tracker, or torch's manager of shared memory.
+
+    Each removes its clients' files from /dev/shm once they have died, and then exits. So we never
+    kill one, and never wait for one.
+    """
+    try:
+        with open(f"/proc/{pid}/cmdline", "rb") as file:
+            argv = file.read().rstrip(b"\0").split(b"\0")
+    except OSError:
+        return False
+    first_statement = argv[-1].partition(b";")[0]
+    return os.path.basename(argv[0]) == b"torch_shm_manager" or (
+        argv[-2:-1] == [b"-c"]
+        and first_statement.endswith(b".resource_tracker import main")
+        and b"\n" not in first_statement
+    )
 
 
-def _supervise(command_pid: int, wakeup_reader: int) -> int:
-    """Wait for the command, or after SIGTERM for its whole tree. Return the command's status."""
-    status: int | None = None
-    terminating = False
-    watched = [0, wakeup_reader]
-    while True:
+def send_signal(pids: Iterable[int], number: int) -> None:
+    """Signal those of the processes that still exist."""
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
+class _Supervisor:
+    def __init__(self, command: int) -> None:
+        self._command = command
+        #: The command's wait status, once it has ended.
+        self._status: int | None = None
+        #: The processes that got SIGTERM. Empty until that is asked for.
+        self._signalled: set[int] = set()
+        self._grace_end = self._lease_end = _NEVER
+
+    def run(self, wakeup: int) -> int:
+        """Wait for the command, or after SIGTERM for its whole tree. Return its wait status."""
+        watched = [0, wakeup]
+        while self._reap():
+            seconds = min(self._grace_end, self._lease_end) - time.monotonic()
+            if self._status is not None or seconds <= 0:
+                rest = [pid for pid in descendants(os.getpid()) if not frees_shared_memory(pid)]
+                if self._status is not None and not rest:
+                    break
+                if seconds <= 0 or not self._signalled:
+                    send_signal(rest, signal.SIGKILL)
+                elif self._signalled.isdisjoint(rest):
+                    # A wrapper such as a shell dies without passing the signal on.
+                    parent = parents()
+                    self._terminate(pid for pid in rest if parent.get(pid) == os.getpid())
+            timeout = seconds if 0 < seconds < _NEVER else None
+            for ready in select.select(watched, [], [], timeout)[0]:
+                data = os.read(ready, 1 << 20)  # All that a pipe holds, so never half a line.
+                if ready == 0 and data:
+                    for line in data.splitlines():
+                        self._obey(*line.split())
+                elif ready == 0:
+                    watched.remove(0)
+                    self._grace_end = 0
+        assert self._status is not None
+        return self._status
+
+    def _reap(self) -> bool:
+        """Collect the children that have ended. Returns whether any are left."""
         try:
             while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
-                if reaped[0] == command_pid:
-                    status = reaped[1]
+                if reaped[0] == self._command:
+                    self._status = reaped[1]
         except ChildProcessError:
-            assert status is not None
-            return status
-        if 0 not in watched or (status is not None and not terminating):
-            _signal_tree(signal.SIGKILL)
-        for ready in select.select(watched, [], [])[0]:
-            data = os.read(ready, 512)
-            if ready == 0 and data:
-                terminating = True
-                _signal_tree(signal.SIGTERM, signal.SIGCONT)
-            elif ready == 0:
-                watched.remove(0)
+            return False
+        return True
+
+    def _obey(self, request: bytes, moment: bytes, *pids: bytes) -> None:
+        if request == b"lease":
+            self._lease_end = float(moment)
+        elif not self._signalled:
+            self._grace_end = float(moment)
+            tree = descendants(os.getpid())
+            self._terminate({self._command, *map(int, pids)}.intersection(tree))
+            send_signal(tree, signal.SIGCONT)
+
+    def _terminate(self, pids: Iterable[int]) -> None:
+        self._signalled.update(chosen := list(pids))
+        send_signal(chosen, signal.SIGTERM)
 
 
 def main(argv: list[str]) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    become_subreaper()
     wakeup_reader, wakeup_writer = os.pipe()
     os.set_blocking(wakeup_writer, False)
     signal.set_wakeup_fd(wakeup_writer)
@@ -82,7 +156,7 @@ def main(argv: list[str]) -> None:
     except OSError as error:
         print(f"cannot start {argv[0]!r}: {error.strerror}", file=sys.stderr)
         sys.exit(_CANNOT_EXECUTE)
-    code = os.waitstatus_to_exitcode(_supervise(command_pid, wakeup_reader))
+    code = os.waitstatus_to_exitcode(_Supervisor(command_pid).run(wakeup_reader))
     sys.exit(code if code >= 0 else 128 - code)
 
 

@@ -13,7 +13,6 @@ import os
 import runpy
 import shutil
 import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -30,6 +29,17 @@ _MISSING_MODULE_ERRORS = {
     "ray": "NoRay: the image has no Ray. Install `ray[default]` in it.",
     "aiohttp": "NoRay: the image has only a minimal Ray. Install `ray[default]` in it.",
     "torch": "NoTorch: the image has no torch. Install `torch` in it.",
+}
+
+#: A pod's template may set these otherwise.
+_RAY_DEFAULTS = {
+    # Ray would kill a dead actor's children, but not theirs, and among them the processes that
+    # clean up after it. `host/orphans.py` does this instead.
+    "RAY_kill_child_processes_on_worker_exit": "0",
+    "RAY_process_group_cleanup_enabled": "0",
+    # The head would remember 100,000 tasks, and as many dead actors.
+    "RAY_task_events_max_num_task_in_gcs": "1000",
+    "RAY_maximum_gcs_destroyed_actor_cached_count": "1000",
 }
 
 
@@ -57,9 +67,9 @@ def check_image(kind: str) -> None:
 
 
 def run_ray() -> NoReturn:
-    """Run KubeRay's `ray start` command as a child, until it ends or SIGTERM arrives."""
+    """Run KubeRay's `ray start` command, until it ends or SIGTERM arrives."""
     from kubecollective_worker.contracts.protocol import POD_STARTED_LABEL, POD_UID_LABEL
-    from kubecollective_worker.host import devices, rundir
+    from kubecollective_worker.host import devices, orphans, rundir
 
     if gpus := int(os.environ.get("KUBECOLLECTIVE_GPUS", "0")):
         inherited = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -77,13 +87,13 @@ def run_ray() -> NoReturn:
         rundir.wait_until_shutdown_allowed()
         sys.exit(0)
 
-    signal.signal(signal.SIGTERM, on_sigterm)
     # KubeRay writes this command for a shell. No user's text is in it.
-    ray = subprocess.Popen(
-        ["bash", "-c", f"ulimit -n hard; exec {os.environ['KUBERAY_GEN_RAY_START_CMD']}"],
-        env={**os.environ, "RAY_OVERRIDE_LABELS": json.dumps(labels)},
+    reaper = orphans.start_reaper(
+        f"ulimit -n hard; exec {os.environ['KUBERAY_GEN_RAY_START_CMD']}",
+        {**_RAY_DEFAULTS, **os.environ, "RAY_OVERRIDE_LABELS": json.dumps(labels)},
     )
-    while os.wait()[0] != ray.pid:  # As PID 1, this also reaps the orphans.
+    signal.signal(signal.SIGTERM, on_sigterm)
+    while os.wait()[0] != reaper:  # As PID 1, this also reaps what `kubectl exec` leaves.
         pass
     sys.exit("Ray stopped.")
 

@@ -23,7 +23,7 @@ from kubecollective_worker.contracts.protocol import DesiredRole, VerificationRe
 from kubecollective_worker.contracts.ranks import Address, RankInfo
 from kubecollective_worker.fabric import qualification
 from kubecollective_worker.fabric.findings import SlowNode
-from kubecollective_worker.host import rundir
+from kubecollective_worker.host import orphans, rundir
 from kubecollective_worker.process_groups import gpus
 from kubecollective_worker.rank import output, torchrun
 from kubecollective_worker.rank.reservation import Reservation
@@ -44,6 +44,7 @@ class Rank:
         """Import torch, if that is not done yet, and return the process id."""
         if self._started:
             return os.getpid()
+        orphans.keep_own_descendants()
         self._log = output.redirect_to_log()
         self._set_environment()
         with _failing_as("NoTorch"), _hidden_from_garbage_collector():
