@@ -8,11 +8,11 @@ import asyncio
 import contextlib
 from dataclasses import dataclass, replace
 
-from kubecollective_worker.agent.actor import HEARTBEAT_SECONDS, LEASE_SECONDS, ORPHANED_SECONDS
+from kubecollective_worker.agent.actor import HEARTBEAT_SECONDS, ORPHANED_SECONDS
 from kubecollective_worker.contracts.calls import OutputChunk, RankOutcome, Reply
 from kubecollective_worker.contracts.errors import FormationError
 from kubecollective_worker.contracts.heartbeat import Heartbeat, RankExit, RankStack
-from kubecollective_worker.contracts.protocol import VerificationReport
+from kubecollective_worker.contracts.protocol import LEASE_SECONDS, VerificationReport
 from kubecollective_worker.contracts.ranks import Address
 from kubecollective_worker.rank.reservation import RESERVE_TIMEOUT_SECONDS
 from tests.unit.coordinator.virtual_time import now

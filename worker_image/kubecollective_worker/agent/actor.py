@@ -23,6 +23,7 @@ from kubecollective_worker.agent.rank_monitor import RankMonitor
 from kubecollective_worker.contracts.calls import OutputChunk
 from kubecollective_worker.contracts.errors import FormationError
 from kubecollective_worker.contracts.heartbeat import Heartbeat, RankStack
+from kubecollective_worker.contracts.protocol import LEASE_SECONDS
 from kubecollective_worker.contracts.ranks import Address, RankInfo
 from kubecollective_worker.host import network, rundir
 from kubecollective_worker.host.critical_task import critical_task
@@ -33,9 +34,6 @@ from kubecollective_worker.rank import torchrun
 HEARTBEAT_SECONDS = 1.0
 #: An agent that has not heard from its coordinator for so long sends SIGTERM to its job.
 ORPHANED_SECONDS = 20.0
-#: After so long the job is killed, even if the agent hangs. So a coordinator that cannot reach a
-#: pod knows when its ranks have stopped.
-LEASE_SECONDS = 30.0
 _TICK_SECONDS = 0.1
 _LOG_TAIL_CHARACTERS = 1000
 

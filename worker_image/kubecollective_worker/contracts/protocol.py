@@ -19,8 +19,13 @@ T = TypeVar("T")
 PORT = 8470
 DESIRED_PATH = "/v1/desired"
 REPORT_PATH = "/v1/report"
+#: For the kubelet's probe. It tells nothing, and is the only route that needs no token.
+HEALTH_PATH = "/healthz"
 #: The longest that a request for the next report waits.
 REPORT_WAIT_SECONDS = 120
+#: A job's ranks are killed so long after their agent last heard from its coordinator, even if the
+#: agent hangs. So whoever cannot reach a pod still knows when its ranks have stopped.
+LEASE_SECONDS = 30.0
 
 #: The uid of a worker pod, which it puts on its Ray node.
 POD_UID_LABEL = "kubecollective.io/pod-uid"
@@ -146,6 +151,12 @@ class Step(str, Enum):
     FAILED = "Failed"
     STOPPING = "Stopping"
     STOPPED = "Stopped"
+    #: Never sent. It is how a step that a later release has added is read.
+    UNKNOWN = "Unknown"
+
+    @classmethod
+    def _missing_(cls, value: object) -> Step:
+        return cls.UNKNOWN
 
 
 @dataclass(frozen=True)

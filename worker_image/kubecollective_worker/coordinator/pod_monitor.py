@@ -8,9 +8,9 @@ import logging
 import sys
 from collections.abc import Callable
 
-from kubecollective_worker.agent.actor import HEARTBEAT_SECONDS, LEASE_SECONDS, GracePeriods
+from kubecollective_worker.agent.actor import HEARTBEAT_SECONDS, GracePeriods
 from kubecollective_worker.contracts.heartbeat import Heartbeat
-from kubecollective_worker.contracts.protocol import DesiredPod, DesiredRole
+from kubecollective_worker.contracts.protocol import LEASE_SECONDS, DesiredPod, DesiredRole
 from kubecollective_worker.coordinator.actor_runtime import (
     ActorCallError,
     ActorDead,

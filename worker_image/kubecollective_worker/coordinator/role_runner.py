@@ -9,10 +9,10 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from kubecollective_worker import backends
-from kubecollective_worker.agent.actor import LEASE_SECONDS, GracePeriods
+from kubecollective_worker.agent.actor import GracePeriods
 from kubecollective_worker.contracts.calls import OutputChunk, RankOutcome
 from kubecollective_worker.contracts.errors import FormationError, RoleUnavailable
-from kubecollective_worker.contracts.protocol import Desired, DesiredRole, Step
+from kubecollective_worker.contracts.protocol import LEASE_SECONDS, Desired, DesiredRole, Step
 from kubecollective_worker.coordinator import state_machine
 from kubecollective_worker.coordinator.actor_runtime import (
     ActorCallError,

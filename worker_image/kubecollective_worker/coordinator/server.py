@@ -1,4 +1,4 @@
-"""The coordinator's HTTP routes. Every one of them needs the group's token."""
+"""The coordinator's HTTP routes. All but the health check need the group's token."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from aiohttp import web
 from kubecollective_worker.contracts.errors import RoleUnavailable
 from kubecollective_worker.contracts.protocol import (
     DESIRED_PATH,
+    HEALTH_PATH,
     REPORT_PATH,
     REPORT_WAIT_SECONDS,
     Desired,
@@ -31,6 +32,8 @@ def application(coordinator: Coordinator, token: str) -> web.Application:
 
     @web.middleware
     async def authenticate(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.path == HEALTH_PATH:
+            return web.Response(text="ok")
         given = request.headers.get("Authorization", "").encode(errors="replace")
         if not hmac.compare_digest(given, expected):
             return _error(401, "this needs the group's token")
