@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from kubecollective_operator.model.observation import Crash, ObservedContainer
+from kubecollective_worker.host import orphans, subreaper
 from kubecollective_worker.host.logs import Log
 from kubecollective_worker.host.process import Process
 
 #: A container that exits is restarted, but at most once in this time.
 _RESTART_SECONDS = 5.0
+
+#: The subreapers of all containers. Any other child of this process is left from a killed one.
+_subreapers: set[int] = set()
 
 
 class HostContainer:
@@ -33,14 +38,19 @@ class HostContainer:
         if self._process:
             if (code := self._process.wait(0)) is None:
                 return False
+            _subreapers.discard(self._process.pid)
+            if self._process.subreaper_killed and orphans.kill_adopted(os.getpid(), _subreapers):
+                return False
             with contextlib.closing(Log(self._log, prefix="")) as log:
                 self._process, self._crash = None, Crash("Error", code, log.tail(), time.time())
             return True
         if time.monotonic() < self._not_before:
             return False
         self._not_before = time.monotonic() + _RESTART_SECONDS
+        subreaper.become_subreaper()
         with self._log.open("ab") as output:
             self._process = Process(self._command, self._variables, output=output)
+        _subreapers.add(self._process.pid)
         return True
 
     async def stop(self) -> None:
@@ -48,3 +58,4 @@ class HostContainer:
         process, self._process = self._process, None
         if process:
             await asyncio.to_thread(process.stop, 0)
+            _subreapers.discard(process.pid)

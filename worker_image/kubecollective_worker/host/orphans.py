@@ -11,7 +11,7 @@ from __future__ import annotations
 import os
 import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from kubecollective_worker.host import procfs, subreaper
 
@@ -31,7 +31,7 @@ def start_reaper(ray_script: str, environment: Mapping[str, str]) -> int:
         ray = os.posix_spawnp("bash", argv, environment, setsigdef=restored)
         while (ended := os.waitpid(-1, os.WNOHANG)[0]) != ray:
             if not ended:
-                _kill(os.getpid(), ray)
+                kill_adopted(os.getpid(), [ray])
                 time.sleep(_POLL_SECONDS)
     finally:
         os._exit(1)
@@ -48,19 +48,20 @@ def kill() -> list[int]:
     """Kill the container's orphans now. Returns those that were still there."""
     ray = int(os.environ.get(_RAY_PID, 0))
     reaper = procfs.parent(ray)
-    return _kill(reaper, ray) if reaper else []
+    return kill_adopted(reaper, [ray]) if reaper else []
 
 
-def _kill(reaper: int, ray: int) -> list[int]:
+def kill_adopted(reaper: int, own: Collection[int]) -> list[int]:
+    """Kill the trees of a subreaper's children but its `own`. Returns what was still there."""
     children = procfs.children(reaper)
     if children is None:
         children = [pid for pid, parent in subreaper.parents().items() if parent == reaper]
-    if ray not in children:  # Ray has ended, and `reaper` may be some other process.
-        return []
+    if reaper != os.getpid() and not set(own) <= set(children):
+        return []  # The reaper has ended, and its pid may be another process's by now.
     orphans = [
         pid
         for child in children
-        if child != ray
+        if child not in own
         for pid in (child, *subreaper.descendants(child))
         if not subreaper.frees_shared_memory(pid)
     ]
