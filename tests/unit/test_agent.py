@@ -2,10 +2,13 @@
 
 import asyncio
 import subprocess
+import sys
 
 import pytest
 
 from kubecollective_worker.agent.actor import Agent, GracePeriods, Launch
+from kubecollective_worker.agent.leftovers import until_gone
+from kubecollective_worker.contracts.errors import FormationError
 from kubecollective_worker.contracts.ranks import Address, RankInfo
 from kubecollective_worker.host import procfs, rundir
 
@@ -96,3 +99,24 @@ def test_a_job_that_loses_its_coordinator_stops_and_its_clean_exit_is_no_success
         return [(exit.code, exit.stopped_by_agent) for exit in heartbeat.exits]
 
     assert asyncio.run(asyncio.wait_for(scenario(), 30)) == [(0, True)]
+
+
+def test_a_new_agent_ends_an_earlier_one_and_its_ranks_and_no_other_process(ranks):
+    earlier = (
+        "import sys, time; from kubecollective_worker.agent.leftovers import Leftovers; "
+        "Leftovers().record([int(sys.argv[1])]); print(flush=True); time.sleep(60)"
+    )
+    argv = [sys.executable, "-c", earlier, str(ranks[0].pid)]
+
+    async def take_over():
+        await Agent(GracePeriods(1, 1)).end(0)
+
+    with subprocess.Popen(argv, stdout=subprocess.PIPE) as agent:
+        agent.stdout.readline()
+        asyncio.run(take_over())
+        assert [process.poll() for process in (agent, *ranks)] == [-9, -9, None]
+
+
+def test_a_process_that_does_not_die_is_named(ranks):
+    with pytest.raises(FormationError, match=rf"process {ranks[0].pid} \(sleep\) of an earlier"):
+        asyncio.run(until_gone(lambda: [ranks[0].pid], seconds=0.05))

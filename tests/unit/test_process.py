@@ -4,11 +4,13 @@ import os
 import signal
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import pytest
 
 from hack.waiting import wait_for
-from kubecollective_worker.host import procfs
+from kubecollective_worker.host import procfs, rundir
 from kubecollective_worker.host.process import Process
 
 #: Leaves a daemon in a session of its own, which ignores SIGTERM and prints its pid.
@@ -98,3 +100,61 @@ def test_the_tree_ends_when_its_owners_whole_process_group_is_killed():
         daemon = int(owner.stdout.readline())
         os.killpg(owner.pid, signal.SIGKILL)
     wait_for(lambda: procfs.gone(daemon), "the daemon to end", 10, 0.01)
+
+
+#: Prints whether its helper was still there when it had saved.
+TRAINER = """
+import os, signal, subprocess, time
+helper = subprocess.Popen(["sleep", "60"])
+def save(*_):
+    time.sleep(0.3)
+    print("helper lives" if helper.poll() is None else "helper is dead", flush=True)
+    os._exit(0)
+signal.signal(signal.SIGTERM, save)
+print(os.getpid(), flush=True)
+time.sleep(60)
+"""
+WRAPPERS = {
+    "no wrapper": (),
+    "a shell that dies": ("sh", "-c", '"$@"; exit $?', "-"),
+    "two shells that die": ("sh", "-c", """sh -c '"$@"; true' - "$@"; true""", "-"),
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS.values(), ids=WRAPPERS)
+def test_a_scripts_helpers_get_no_signal_while_it_saves(start, wrapper):
+    process, output = start(*wrapper, sys.executable, "-c", TRAINER)
+    output.readline()
+    process.stop(grace=60)
+    assert output.read() == "helper lives\n"
+
+
+def test_a_torch_script_gets_sigterm_below_a_wrapper_that_keeps_it_to_itself(
+    start, tmp_path, monkeypatch
+):
+    monkeypatch.setenv(rundir.VARIABLE, str(tmp_path))
+    process, output = start("sh", "-c", 'trap : TERM; "$@"', "-", sys.executable, "-c", TRAINER)
+    rundir.process_file(int(output.readline()), "sock").touch()
+    process.stop(grace=60)
+    assert output.read() == "helper lives\n"
+
+
+def test_the_tree_is_killed_when_its_lease_ends_and_no_sooner(start):
+    process, output = start("sh", "-c", DAEMON + "exec sleep 60")
+    daemon = int(output.readline())
+    process.lease(time.monotonic() + 60)
+    assert process.wait(0.1) is None
+    process.lease(time.monotonic() + 0.05)
+    assert (process.wait(10), procfs.gone(daemon)) == (137, True)
+
+
+def test_pythons_shared_memory_is_freed_when_the_tree_is_killed(start):
+    script = (
+        "import time; from multiprocessing.shared_memory import SharedMemory; "
+        "print(SharedMemory(create=True, size=8).name, flush=True); time.sleep(60)"
+    )
+    process, output = start(sys.executable, "-c", script)
+    segment = Path("/dev/shm", output.readline().strip())
+    assert segment.exists()
+    process.stop(grace=0)
+    wait_for(lambda: not segment.exists(), "the segment to go", 30, 0.01)
