@@ -76,6 +76,9 @@ def test_any_picklable_value_can_be_sent_and_a_function_combines_in_rank_order(o
         assert kc.gather(None, dst=2) == ([None] * 3 if rank == 2 else None)
         assert kc.scatter(["a", None, 3] if rank == 1 else None, src=1) == ["a", None, 3][rank]
         assert kc.all_to_all([(rank, to) for to in range(3)]) == [(by, rank) for by in range(3)]
+        uneven = kc.all_to_all(["x" * 100 * (3 * rank + to) for to in range(3)])
+        assert uneven == ["x" * 100 * (3 * by + rank) for by in range(3)]
+        assert kc.gather("x" * 100 * rank) == (None if rank else ["", "x" * 100, "x" * 200])
         kc.barrier()
 
         ends = dist.new_group([0, 2])

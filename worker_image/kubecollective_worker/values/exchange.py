@@ -2,6 +2,7 @@
 
 Each call starts with an all-gather of fixed size, in which every rank says what it is calling and
 how much it will send. NCCL and Gloo compare nothing, and would give garbage to ranks that differ.
+A rank's row has the same length in a group of any size, so its cost grows only with the ranks.
 """
 
 import struct
@@ -19,6 +20,7 @@ from . import serialization
 T = TypeVar("T")
 NO_VALUE: Any = object()  # in place of a value, for a rank that is sent nothing
 _TAG = 0x6B63  # keeps these messages apart from the user's own tensors
+_ROW = struct.Struct(f"<{HEADER_BYTES}sq")
 
 
 class ValueExchange:
@@ -41,77 +43,64 @@ class ValueExchange:
         self.device = device_types[0] if device_types and host not in device_types else host
 
     def agree(
-        self,
-        call: str,
-        prepare: Callable[[], T],
-        numbers: Callable[[T], Sequence[int]] = lambda _: (),
-    ) -> tuple[T, list[Sequence[int]]]:
+        self, call: str, prepare: Callable[[], T], number: Callable[[T], int] = lambda _: 0
+    ) -> tuple[T, list[int]]:
         """Run `prepare`, and raise on every rank unless all succeeded and made the same `call`.
 
-        Return what `prepare` returned, and each rank's `numbers` of it: at most one for each rank.
+        Return what `prepare` returned, and each rank's `number` of it.
         """
-        row, failure = struct.Struct(f"<{HEADER_BYTES}s{self.size}q"), None
-        own_numbers = [0] * self.size
+        own_number, failure = 0, None
         try:
             prepared = prepare()
-            given = numbers(prepared)
-            own_numbers[: len(given)] = given
+            own_number = number(prepared)
         except Exception as error:  # still join the all-gather, so that the others raise too
             failure, call = error, f"{call}, which failed: {type(error).__name__}: {error}"
-        mine = bytearray(row.pack(agreement.header(call), *own_numbers))
+        mine = bytearray(_ROW.pack(agreement.header(call), own_number))
         gathered = self._all_gather(torch.frombuffer(mine, dtype=torch.uint8).to(self.device))
-        rows = list(row.iter_unpack(serialization.to_bytes(gathered.flatten())))
+        rows = list(_ROW.iter_unpack(serialization.to_bytes(gathered.flatten())))
         if failure:
             raise failure
-        calls = agreement.ranks_by_header(range(self.size), [each[0] for each in rows])
+        calls = agreement.ranks_by_header(range(self.size), [header for header, _ in rows])
         if len(calls) > 1:
             raise agreement.disagreement("a collective", calls)
-        return prepared, [each[1:] for each in rows]
+        return prepared, [each for _, each in rows]
 
     def broadcast(self, value: Any, source: int) -> Any:
         def prepare() -> torch.Tensor:
             return self._pack(value if self.check_rank(source) == self.rank else NO_VALUE)
 
-        packed, sizes = self.agree(f"broadcast(from rank {source})", prepare, _length)
+        packed, sizes = self.agree(f"broadcast(from rank {source})", prepare, len)
         if self.rank != source:
-            packed = self._empty(sizes[source][0])
+            packed = self._empty(sizes[source])
         options = dist.BroadcastOptions()
         options.rootRank = source
         self.group.broadcast([packed], options).wait()
         return serialization.unpack(packed)
 
     def all_gather(self, call: str, value: Any) -> list[Any]:
-        packed, sizes = self.agree(call, lambda: self._pack(value), _length)
-        padding = max(size[0] for size in sizes) - len(packed)
-        rows = self._all_gather(torch.nn.functional.pad(packed, (0, padding)))
+        packed, sizes = self.agree(call, lambda: self._pack(value), len)
+        rows = self._all_gather(torch.nn.functional.pad(packed, (0, max(sizes) - len(packed))))
         return [serialization.unpack(row) for row in rows]
 
     def gather(self, call: str, value: Any, destination: int) -> list[Any] | None:
-        def outgoing() -> list[Any]:
+        def prepare() -> torch.Tensor:
             self.check_rank(destination)
-            return [value if rank == destination else NO_VALUE for rank in range(self.size)]
+            return self._pack(value)
 
-        values = self.all_to_all(f"{call}(to rank {destination})", outgoing)
-        return values if self.rank == destination else None
+        packed, sizes = self.agree(f"{call}(to rank {destination})", prepare, len)
+        send_sizes = [len(packed) if rank == destination else 0 for rank in range(self.size)]
+        if self.rank != destination:
+            self._all_to_all(packed, send_sizes, [0] * self.size)
+            return None
+        return _unpack_each(self._all_to_all(packed, send_sizes, sizes), sizes)
 
     def all_to_all(self, call: str, outgoing: Callable[[], Sequence[Any]]) -> list[Any]:
         """Send one value to each rank, and return the one from each."""
-        packed_values, sizes = self.agree(
-            call,
-            lambda: [self._pack(value) for value in outgoing()],
-            lambda packed: [len(each) for each in packed],
-        )
-        recv_sizes = [row[self.rank] for row in sizes]
-        into, send_sizes = self._empty(sum(recv_sizes)), list(sizes[self.rank])
-        all_to_all_single = (
-            getattr(self.group, "all_to_all_single", None) or self.group.alltoall_base
-        )
-        all_to_all_single(
-            into, torch.cat(packed_values), recv_sizes, send_sizes, dist.AllToAllOptions()
-        ).wait()
-        return [
-            serialization.unpack(each) if len(each) else NO_VALUE for each in into.split(recv_sizes)
-        ]
+        packed, _ = self.agree(call, lambda: [self._pack(value) for value in outgoing()])
+        send_sizes, one_each = [len(each) for each in packed], [1] * self.size
+        announced = torch.tensor(send_sizes, device=self.device)
+        recv_sizes = self._all_to_all(announced, one_each, one_each).tolist()
+        return _unpack_each(self._all_to_all(torch.cat(packed), send_sizes, recv_sizes), recv_sizes)
 
     def send(self, value: Any, destination: int) -> None:
         packed = self._pack(value)
@@ -149,6 +138,14 @@ class ValueExchange:
             work.wait()
         return rows
 
+    def _all_to_all(
+        self, tensor: torch.Tensor, send_sizes: list[int], recv_sizes: list[int]
+    ) -> torch.Tensor:
+        into = tensor.new_empty(sum(recv_sizes))
+        all_to_all = getattr(self.group, "all_to_all_single", None) or self.group.alltoall_base
+        all_to_all(into, tensor, recv_sizes, send_sizes, dist.AllToAllOptions()).wait()
+        return into
+
     def _pack(self, value: Any) -> torch.Tensor:
         return self._empty(0) if value is NO_VALUE else serialization.pack(value, self.device)
 
@@ -156,5 +153,5 @@ class ValueExchange:
         return torch.empty(size, dtype=torch.uint8, device=self.device)
 
 
-def _length(packed: torch.Tensor) -> list[int]:
-    return [len(packed)]
+def _unpack_each(joined: torch.Tensor, sizes: list[int]) -> list[Any]:
+    return [serialization.unpack(each) if len(each) else NO_VALUE for each in joined.split(sizes)]

@@ -80,8 +80,8 @@ def reduce(exchange: ValueExchange, value: Any, op: Op, root: int | None) -> Any
         return describe_leaves(value)
 
     whole_call = call if root is None else f"{call}(to rank {root})"
-    lines, digests = exchange.agree(whole_call, prepare, lambda lines: [_digest(lines)])
-    if len({digest[0] for digest in digests}) > 1:
+    lines, digests = exchange.agree(whole_call, prepare, _digest)
+    if len(set(digests)) > 1:
         _check_same_structure(exchange.all_gather(call, lines))
 
     leaves = [leaf for _, leaf in _walk(value)]
