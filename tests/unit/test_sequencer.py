@@ -20,6 +20,7 @@ from kubecollective_worker.contracts.calls import (
 from kubecollective_worker.contracts.errors import RoleUnavailable
 from kubecollective_worker.contracts.protocol import FailureReport
 from kubecollective_worker.sequencing import policy
+from kubecollective_worker.sequencing.delivery import deliver_each
 from kubecollective_worker.sequencing.execution import CallTimeouts
 from kubecollective_worker.sequencing.interface import EpochEnd, Formation
 from kubecollective_worker.sequencing.output import OMISSION, OutputMerger
@@ -96,7 +97,10 @@ class FakeRole:
             raise RoleUnavailable(self.unavailable)
         return self.formation
 
-    def execute(self, epoch, rank, request):
+    def execute(self, epoch, ranks, request, deliver):
+        return deliver_each({rank: self._send(rank, request) for rank in ranks}, deliver)
+
+    def _send(self, rank, request):
         assert rank not in self.running, "two calls are running at once"
         self.sent.append((rank, request))
         self.running[rank] = asyncio.Future()

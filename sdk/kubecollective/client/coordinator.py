@@ -213,6 +213,7 @@ class CallTransport:
             dataclasses.replace(call, timeout=left), self._sent_digests
         )
         self._sent_digests = frozenset(call.code)
+        values: list[bytes] = []
         while (timeout := min(_READ_TIMEOUT_SECONDS, deadline - time.monotonic())) > 0:
             try:
                 if outgoing:
@@ -230,9 +231,12 @@ class CallTransport:
             outgoing = websocket.encode(websocket.PONG) if message.type == websocket.PING else b""
             if message.type == websocket.RESULT:
                 self._last_used = time.monotonic()
-                return websocket.decode_result(message)
-            if message.type == websocket.OUTPUT:
-                pending.lines.add(message.fields["rank"], message.blobs[0])
+                return websocket.decode_result(message, values)
+            if message.type == websocket.VALUES:
+                values += message.blobs
+            elif message.type in (websocket.OUTPUT, websocket.OUTPUTS):
+                for rank, data in websocket.decode_output(message):
+                    pending.lines.add(rank, data)
             elif message.type == websocket.STARTED:
                 pending.epoch = message.fields["epoch"]
         self.close()

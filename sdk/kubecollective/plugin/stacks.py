@@ -34,7 +34,7 @@ def group_by_stack(stacks: Iterable[Mapping[str, Any]]) -> list[StackGroup]:
         key = (entry["role"], entry["stack"])
         group = groups.setdefault(key, StackGroup(*key))
         group.ranks.append(entry["rank"])
-        if entry["pod"] not in group.pods:
+        if entry["pod"] not in group.pods[-1:]:  # A pod's ranks are consecutive.
             group.pods.append(entry["pod"])
     return sorted(groups.values(), key=lambda group: (group.role, -len(group.ranks)))
 

@@ -14,6 +14,7 @@ from kubecollective_worker.contracts.errors import FormationError
 from kubecollective_worker.contracts.heartbeat import Heartbeat, RankExit, RankStack
 from kubecollective_worker.contracts.protocol import LEASE_SECONDS, VerificationReport
 from kubecollective_worker.contracts.ranks import Address
+from kubecollective_worker.coordinator.relay import Relay
 from kubecollective_worker.rank.reservation import RESERVE_TIMEOUT_SECONDS
 from tests.unit.coordinator.virtual_time import now
 
@@ -147,7 +148,8 @@ class FakeRank(FakeProcess):
                 lambda: self.ended_epoch >= epoch or self.interrupted_call >= call
             )
             return RankOutcome(None)
-        return RankOutcome(Reply(b"%d:%s" % (self.info.rank, request.payload)))
+        result = b"%d:%s" % (self.info.rank, request.payload)
+        return RankOutcome(Reply(result), OutputChunk(0, self.output))
 
     async def leave(self, epoch):
         if self.step and self.info.epoch <= epoch:
@@ -240,6 +242,16 @@ class FakeRank(FakeProcess):
                     raise fault.effect
                 return fault.effect if fault.effect is BLOCK else await fault.effect(self)
         return None
+
+
+class FakeRelay(Relay, FakeProcess):
+    """The real relay, in a process that can die."""
+
+    concurrent = True
+
+    def __init__(self, container, pods, output_bytes):
+        Relay.__init__(self, pods, output_bytes)
+        FakeProcess.__init__(self, container)
 
 
 class FakeAgent(FakeProcess):

@@ -12,7 +12,7 @@ from kubecollective_worker.coordinator.actor_runtime import (
     RayNode,
 )
 from kubecollective_worker.coordinator.node_cache import NodeCache
-from tests.unit.coordinator.fake_actors import FakeAgent, FakeRank
+from tests.unit.coordinator.fake_actors import FakeAgent, FakeRank, FakeRelay
 from tests.unit.coordinator.virtual_time import now
 
 LATENCY_SECONDS = 0.001
@@ -176,6 +176,10 @@ class FakeRuntime:
     def start_rank(self, node, role):
         container = self._container_of(node)
         return FakeHandle(container, FakeRank(container, role))
+
+    def start_relay(self, node, pods, output_bytes):
+        container = self._container_of(node)
+        return FakeHandle(container, FakeRelay(container, pods, output_bytes))
 
     def kill(self, actor):
         if not actor.actor.frozen:

@@ -11,8 +11,10 @@ from kubecollective_worker.coordinator.actor_runtime import (
     AgentHandle,
     RankHandle,
     RayNode,
+    RelayHandle,
 )
 from kubecollective_worker.coordinator.node_cache import POLL_SECONDS, NodeCache
+from kubecollective_worker.coordinator.relay import Relay
 from kubecollective_worker.host.critical_task import critical_task
 from kubecollective_worker.rank.actor import Rank
 from tests.unit.coordinator.fake_actors import FakeAgent, FakeRank
@@ -29,7 +31,9 @@ def methods(*pairs):
     ]
 
 
-@pytest.mark.parametrize(("declared", "real"), methods((AgentHandle, Agent), (RankHandle, Rank)))
+@pytest.mark.parametrize(
+    ("declared", "real"), methods((AgentHandle, Agent), (RankHandle, Rank), (RelayHandle, Relay))
+)
 def test_a_handle_declares_a_method_with_the_real_actors_arguments_and_types(declared, real):
     signature = inspect.signature(real)
     awaitable = f"Awaitable[{signature.return_annotation}]"

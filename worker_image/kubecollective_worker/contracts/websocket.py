@@ -5,17 +5,20 @@ and a cancelled future are all the same event. A message is a JSON header and an
 
     client                              coordinator
     CALL                          ->
-                                  <-    STARTED, OUTPUT...
+                                  <-    STARTED, OUTPUTS...
                                   <-    PING, every few seconds; the client answers PONG
-                                  <-    RESULT
+                                  <-    VALUES..., RESULT
     PING, before a call after a pause   ->    PONG
+
+OUTPUTS has the output of many ranks, and VALUES a part of a large result. A client whose CALL does
+not say `batches` knows neither. It gets an OUTPUT for each piece of output, and a whole RESULT.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kubecollective_worker.contracts.calls import Call, CallResult, ResultKind
@@ -27,10 +30,14 @@ STACKS_PATH = "/v1/stacks"
 
 MAX_CALL_BYTES = MAX_ARGUMENT_BYTES + MAX_CODE_BYTES + MIB
 PING_SECONDS = 2.0
+#: An OUTPUTS or a VALUES is full at this size.
+BATCH_BYTES = MIB
 
 CALL = "call"
 STARTED = "started"
 OUTPUT = "output"
+OUTPUTS = "outputs"
+VALUES = "values"
 RESULT = "verdict"
 PING = "ping"
 PONG = "pong"
@@ -77,6 +84,7 @@ def encode_call(call: Call, held: Collection[str]) -> bytes:
         step=call.multi_role_id,
         step_roles=call.roles,
         builtin=call.builtin,
+        batches=True,
     )
 
 
@@ -98,6 +106,23 @@ def decode_call(message: WebSocketMessage, held: Mapping[str, bytes]) -> Call:
     )
 
 
+def decode_output(message: WebSocketMessage) -> Iterator[tuple[int, bytes]]:
+    """The rank and the bytes of each piece of an OUTPUT or an OUTPUTS."""
+    ranks = message.fields["ranks"] if message.type == OUTPUTS else [message.fields["rank"]]
+    return zip(ranks, message.blobs, strict=True)
+
+
+def encode_result_in_parts(result: CallResult) -> Iterator[bytes]:
+    """Encode one part at a time, so that a large result is never in memory twice."""
+    first = size = 0
+    for index, value in enumerate(result.values):
+        if size >= BATCH_BYTES:
+            yield encode(VALUES, result.values[first:index])
+            first, size = index, 0
+        size += len(value)
+    yield encode_result(replace(result, values=result.values[first:]))
+
+
 def encode_result(result: CallResult) -> bytes:
     return encode(
         RESULT,
@@ -109,12 +134,13 @@ def encode_result(result: CallResult) -> bytes:
     )
 
 
-def decode_result(message: WebSocketMessage) -> CallResult:
+def decode_result(message: WebSocketMessage, earlier: Sequence[bytes] = ()) -> CallResult:
+    """`earlier` has the blobs of the VALUES that came before it."""
     fields = message.fields
     return CallResult(
         ResultKind(fields["kind"]),
         fields["message"],
         fields["rank"],
         fields["traceback"],
-        message.blobs,
+        (*earlier, *message.blobs),
     )

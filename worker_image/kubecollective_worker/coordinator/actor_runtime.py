@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from kubecollective_worker.agent.actor import GracePeriods, Launch
 from kubecollective_worker.contracts.calls import OutputChunk, RankOutcome, Request
@@ -17,6 +17,10 @@ from kubecollective_worker.contracts.heartbeat import Heartbeat, RankStack
 from kubecollective_worker.contracts.protocol import DesiredRole, VerificationReport
 from kubecollective_worker.contracts.ranks import Address, RankInfo
 from kubecollective_worker.fabric.findings import SlowNode
+
+if TYPE_CHECKING:
+    from kubecollective_worker.coordinator.fanout import NumberedCall
+    from kubecollective_worker.coordinator.relay import Batch
 
 
 class ActorCallError(Exception):
@@ -103,6 +107,28 @@ class RankHandle(Protocol):
     def leave(self, epoch: int) -> Awaitable[None]: ...
 
 
+@dataclass(frozen=True)
+class PodActors:
+    """One pod's agent, and its ranks by number. The handles can be sent to an actor."""
+
+    agent: AgentHandle
+    ranks: Mapping[int, RankHandle]
+
+
+class RelayHandle(Protocol):
+    """The remote methods of `coordinator.relay.Relay`, which runs its calls concurrently."""
+
+    def ping(self) -> Awaitable[None]: ...
+
+    def execute(self, ranks: Sequence[int], call: NumberedCall) -> Awaitable[Batch]: ...
+
+    def next_batch(self) -> Awaitable[Batch]: ...
+
+    def printed(self, offsets: Mapping[int, int | None]) -> Awaitable[dict[int, OutputChunk]]: ...
+
+    def interrupt(self, number: int) -> Awaitable[None]: ...
+
+
 class ActorRuntime(Protocol):
     """Starts and kills actors in worker pods. Only `node_of` waits."""
 
@@ -114,7 +140,11 @@ class ActorRuntime(Protocol):
 
     def start_rank(self, node: RayNode, role: DesiredRole) -> RankHandle: ...
 
-    def kill(self, actor: AgentHandle | RankHandle) -> None: ...
+    def start_relay(
+        self, node: RayNode, pods: Sequence[PodActors], output_bytes: int
+    ) -> RelayHandle: ...
+
+    def kill(self, actor: AgentHandle | RankHandle | RelayHandle) -> None: ...
 
     def share(self, value: object) -> object:
         """Store a value once. Given the result as an argument, an actor receives the value."""

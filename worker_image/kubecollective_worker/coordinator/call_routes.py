@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 
 from aiohttp import WSCloseCode, WSMsgType, web
@@ -20,6 +21,8 @@ from kubecollective_worker.sequencing.sequencer import Listener, Sequencer
 
 #: A client that answers no ping for this long is gone, though its connection never closed.
 CLIENT_TIMEOUT_SECONDS = 60.0
+#: What holding a piece of output costs, beyond its own bytes.
+_PIECE_BYTES = 64
 
 
 def add_routes(
@@ -63,6 +66,15 @@ def add_routes(
     return lambda: max((each.last_call() for each in sequencers.values()), default=0.0)
 
 
+@dataclass
+class _Output:
+    """Pieces of output that wait for a client, and will travel together."""
+
+    ranks: list[int] = field(default_factory=list)
+    pieces: list[bytes] = field(default_factory=list)
+    size: int = 0
+
+
 class _ClientConnection:
     """One connection. Sending goes through a queue, so a slow client never holds up the ranks."""
 
@@ -73,8 +85,12 @@ class _ClientConnection:
     ) -> None:
         self._socket = socket
         self._submit = submit
-        self._send_queue: asyncio.Queue[bytes] = asyncio.Queue()
+        #: Messages that may be encoded only when their turn comes.
+        self._send_queue: asyncio.Queue[Iterable[bytes]] = asyncio.Queue()
+        #: The last output in the queue, for as long as more can be added to it.
+        self._output: _Output | None = None
         self._unsent = 0
+        self._takes_batches = False
         #: The ranks whose output was dropped because the client reads too slowly.
         self._dropped: set[int] = set()
         self._code: Mapping[str, bytes] = {}
@@ -102,11 +118,30 @@ class _ClientConnection:
             self._dropped.add(rank)
         else:
             self._report_dropped_output()
-            self._send(websocket.encode(websocket.OUTPUT, [data], rank=rank))
+            self._send_output(rank, data)
 
     def _report_dropped_output(self) -> None:
         while self._dropped:
-            self._send(websocket.encode(websocket.OUTPUT, [OMISSION], rank=self._dropped.pop()))
+            self._send_output(self._dropped.pop(), OMISSION)
+
+    def _send_output(self, rank: int, data: bytes) -> None:
+        if self._output is None or self._output.size >= websocket.BATCH_BYTES:
+            self._output = _Output()
+            self._send_queue.put_nowait(self._encode_output(self._output))
+        self._output.ranks.append(rank)
+        self._output.pieces.append(data)
+        self._output.size += len(data) + _PIECE_BYTES
+        self._unsent += len(data) + _PIECE_BYTES
+
+    def _encode_output(self, output: _Output) -> Iterator[bytes]:
+        if output is self._output:
+            self._output = None
+        if self._takes_batches:
+            yield websocket.encode(websocket.OUTPUTS, output.pieces, ranks=output.ranks)
+        else:
+            for rank, data in zip(output.ranks, output.pieces, strict=True):
+                yield websocket.encode(websocket.OUTPUT, [data], rank=rank)
+        self._unsent -= output.size
 
     async def _read(self) -> None:
         async for frame in self._socket:
@@ -130,27 +165,33 @@ class _ClientConnection:
                 raise ValueError("a connection carries one call at a time")
             call = websocket.decode_call(message, self._code)
             self._code = call.code
+            self._takes_batches = bool(message.fields.get("batches"))
             self._wants_epoch = call.seen_epoch is None
             self._answer = self._submit(call, self)
             self._answer.add_done_callback(self._send_result)
 
     def _send_result(self, answer: asyncio.Future[CallResult]) -> None:
         self._answer = None
-        if not answer.cancelled():
-            self._report_dropped_output()
+        if answer.cancelled():
+            return
+        self._report_dropped_output()
+        self._output = None  # The next call's output must not overtake this result.
+        if self._takes_batches:
+            self._send_queue.put_nowait(websocket.encode_result_in_parts(answer.result()))
+        else:
             self._send(websocket.encode_result(answer.result()))
 
     def _send(self, data: bytes) -> None:
-        self._unsent += len(data)
-        self._send_queue.put_nowait(data)
+        self._send_queue.put_nowait([data])
 
     async def _write(self) -> None:
         with contextlib.suppress(ConnectionError):
             while True:
-                data = await self._send_queue.get()
-                await self._socket.send_bytes(data)
-                self._unsent -= len(data)
-                del data
+                await self._write_all(await self._send_queue.get())
+
+    async def _write_all(self, messages: Iterable[bytes]) -> None:
+        for data in messages:
+            await self._socket.send_bytes(data)
 
     async def _ping(self) -> None:
         while True:

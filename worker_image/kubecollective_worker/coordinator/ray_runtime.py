@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, cast
 
 import ray
@@ -17,13 +17,16 @@ from kubecollective_worker.coordinator.actor_runtime import (
     ActorRaised,
     ActorUnavailable,
     AgentHandle,
+    PodActors,
     RankHandle,
     RayNode,
+    RelayHandle,
 )
 from kubecollective_worker.coordinator.node_cache import NodeCache
+from kubecollective_worker.coordinator.relay import Relay
 from kubecollective_worker.rank.actor import Rank
 
-_Agent, _Rank = ray.remote(Agent), ray.remote(Rank)
+_Agent, _Rank, _Relay = ray.remote(Agent), ray.remote(Rank), ray.remote(Relay)
 
 
 class RayRuntime:
@@ -43,7 +46,12 @@ class RayRuntime:
     def start_rank(self, node: RayNode, role: DesiredRole) -> RankHandle:
         return _RayHandle(_Rank.options(**_placed_on(node)).remote(role))
 
-    def kill(self, actor: AgentHandle | RankHandle) -> None:
+    def start_relay(
+        self, node: RayNode, pods: Sequence[PodActors], output_bytes: int
+    ) -> RelayHandle:
+        return _RayHandle(_Relay.options(**_placed_on(node)).remote(pods, output_bytes))
+
+    def kill(self, actor: AgentHandle | RankHandle | RelayHandle) -> None:
         ray.kill(cast(_RayHandle, actor).ray_actor)
 
     def share(self, value: object) -> object:
@@ -55,6 +63,9 @@ class _RayHandle:
 
     def __init__(self, ray_actor: Any) -> None:
         self.ray_actor = ray_actor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _RayHandle, (self.ray_actor,)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         method = getattr(self.ray_actor, name)

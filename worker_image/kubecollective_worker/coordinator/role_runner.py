@@ -5,24 +5,26 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import hashlib
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from kubecollective_worker import backends
 from kubecollective_worker.agent.actor import GracePeriods
 from kubecollective_worker.contracts.calls import OutputChunk, RankOutcome
-from kubecollective_worker.contracts.errors import FormationError, RoleUnavailable
+from kubecollective_worker.contracts.errors import RoleUnavailable
 from kubecollective_worker.contracts.protocol import LEASE_SECONDS, Desired, DesiredRole, Step
 from kubecollective_worker.coordinator import state_machine
 from kubecollective_worker.coordinator.actor_runtime import (
     ActorCallError,
-    ActorRaised,
     ActorRuntime,
 )
 from kubecollective_worker.coordinator.container_actors import ContainerActors
-from kubecollective_worker.coordinator.diagnosis import PodHealth, step_error
+from kubecollective_worker.coordinator.diagnosis import PodHealth, StepError
 from kubecollective_worker.coordinator.epoch import Epoch, StepFailed
+from kubecollective_worker.coordinator.fanout import NumberedCall
 from kubecollective_worker.coordinator.pod_monitor import PodMonitor
+from kubecollective_worker.coordinator.rank_calls import RankCalls
 from kubecollective_worker.coordinator.recoveries import Recoveries, RoleCauses
 from kubecollective_worker.coordinator.state_machine import (
     Diagnosed,
@@ -33,8 +35,9 @@ from kubecollective_worker.coordinator.state_machine import (
     Reset,
 )
 from kubecollective_worker.host.critical_task import critical_task
-from kubecollective_worker.sequencing.interface import EpochEnd, Formation
-from kubecollective_worker.sequencing.large_requests import LargeRequests
+from kubecollective_worker.sequencing.delivery import deliver_each
+from kubecollective_worker.sequencing.interface import Deliver, EpochEnd, Formation
+from kubecollective_worker.sequencing.large_requests import shared_if_large
 
 #: A standby imports torch only after the first calls of a new epoch have had the CPU.
 _STANDBY_DELAY_SECONDS = 0.5
@@ -72,8 +75,8 @@ class RoleRunner:
         self._work: asyncio.Task[None] | None = None
         self._step_changed = asyncio.Event()
         self._calls = 0
-        self._latest_call: dict[int, int] = {}
-        self._large_requests = LargeRequests(runtime.share)
+        #: Of `epoch`, once it is prepared.
+        self._rank_calls: RankCalls | None = None
 
     def configure(self, desired: Desired, role: DesiredRole) -> None:
         before, self.spec = self.spec, role
@@ -112,7 +115,10 @@ class RoleRunner:
             self._work.cancel()
         if self.epoch and (role.epoch != before.epoch or role.step in _EPOCH_IS_OVER):
             self._end(self.epoch, EpochEnd(None, state_lost=role.replace_processes))
+            if self._rank_calls:
+                self._rank_calls.close()
         if role.epoch != before.epoch:
+            self._rank_calls = None
             self._causes.epoch_began()
             assert state.desired
             members = [
@@ -140,33 +146,22 @@ class RoleRunner:
         causes = (self._causes.cause, self._causes.state_cause)
         return Formation(epoch.number, len(epoch.rank_infos), epoch.state_epoch, *causes)
 
-    def execute(self, epoch: int, rank: int, request: Any) -> Awaitable[RankOutcome]:
-        current = self._current(epoch)
-        if current is None:
-            return asyncio.sleep(0, RankOutcome(None))
-        request = self._large_requests.to_send(request)
-        self._calls = self._latest_call[rank] = self._calls + 1
-        outcome = current.actors[rank].execute(epoch, self._calls, request, self.ended_links)
-        return self._outcome(current, rank, outcome)
+    def execute(
+        self, epoch: int, ranks: Sequence[int], request: Any, deliver: Deliver
+    ) -> Sequence[asyncio.Future[Any]]:
+        rank_calls = self._current(epoch)
+        if rank_calls is None:
+            return deliver_each({r: asyncio.sleep(0, RankOutcome(None)) for r in ranks}, deliver)
+        self._calls += 1
+        request = shared_if_large(request, self._runtime.share)
+        call = NumberedCall(epoch, self._calls, request, self.ended_links)
+        return rank_calls.execute(ranks, call, deliver)
 
     async def printed(
         self, epoch: int, offsets: Mapping[int, int | None]
     ) -> Mapping[int, OutputChunk]:
-        current = self._current(epoch)
-        if current is None:
-            return {}
-        by_pod: dict[int, dict[int, tuple[int, int]]] = {}
-        for rank, offset in offsets.items():
-            wanted = (self._latest_call.get(rank, -1), offset or 0)
-            by_pod.setdefault(current.rank_infos[rank].pod_index, {})[rank] = wanted
-        answers = await asyncio.gather(
-            *(
-                asyncio.wait_for(current.containers[index].agent.printed(ranks), 2)
-                for index, ranks in by_pod.items()
-            ),
-            return_exceptions=True,
-        )
-        return {r: piece for pod in answers if isinstance(pod, dict) for r, piece in pod.items()}
+        rank_calls = self._current(epoch)
+        return await rank_calls.printed(offsets) if rank_calls else {}
 
     def ended(self, epoch: int) -> Awaitable[EpochEnd]:
         if self.epoch and self.epoch.number == epoch:
@@ -174,9 +169,8 @@ class RoleRunner:
         return asyncio.sleep(0, EpochEnd(None, state_lost=False, cause=self._causes.cause))
 
     def interrupt(self, epoch: int) -> None:
-        if current := self._current(epoch):
-            for container in current.containers:
-                container.agent.interrupt(self._calls)
+        if rank_calls := self._current(epoch):
+            rank_calls.interrupt(self._calls)
             self.abandon_links()
 
     def abandon(self, epoch: int, cause: str = "") -> None:
@@ -193,24 +187,12 @@ class RoleRunner:
         for abandon in self.abandon_link_callbacks:
             abandon()
 
-    async def _outcome(
-        self, epoch: Epoch, rank: int, outcome: Awaitable[RankOutcome]
-    ) -> RankOutcome:
-        """Await a call, and break the epoch if the rank's GPU has failed.
+    def _current(self, epoch: int) -> RankCalls | None:
+        return self._rank_calls if self.epoch and self.epoch.number == epoch else None
 
-        Such a rank lives on, so no agent reports it.
-        """
-        try:
-            return await outcome
-        except ActorRaised as error:
-            if isinstance(error.cause, FormationError):
-                epoch.error = epoch.error or step_error(rank, error.cause, str(error))
-                self._send(EpochBroken(self.name, epoch.number))
-            raise
-
-    def _current(self, epoch: int) -> Epoch | None:
-        current = self.epoch
-        return current if current and current.number == epoch and current.actors else None
+    def _on_rank_error(self, epoch: Epoch, error: StepError) -> None:
+        epoch.error = epoch.error or error
+        self._send(EpochBroken(self.name, epoch.number))
 
     def _note_request(self, reason: str, clause: str) -> None:
         if self.epoch and self._state.step not in state_machine.FINAL:
@@ -292,6 +274,12 @@ class RoleRunner:
                 await epoch.prepare(replace_processes=role.replace_processes or self._replaces_all)
                 if not self.spec.command:
                     self._causes.prepared(epoch)
+                    self._rank_calls = RankCalls(
+                        self._runtime,
+                        epoch,
+                        partial(self._on_rank_error, epoch),
+                        partial(self.abandon, epoch.number),
+                    )
             case Step.RENDEZVOUS:
                 master = await epoch.rendezvous()
             case Step.VERIFYING:

@@ -21,8 +21,9 @@ from kubecollective_worker.plain_ray.messages import (
     MemberMessage,
     MemberSpec,
 )
-from kubecollective_worker.sequencing.interface import EpochEnd, Formation
-from kubecollective_worker.sequencing.large_requests import LargeRequests
+from kubecollective_worker.sequencing.delivery import deliver_each
+from kubecollective_worker.sequencing.interface import Deliver, EpochEnd, Formation
+from kubecollective_worker.sequencing.large_requests import shared_if_large
 
 #: How long a poll for control messages waits. An actor cannot exit while it has one open.
 _POLL_SECONDS = 2
@@ -78,7 +79,6 @@ class ActorRanks:
         self._closed = ""
         self._calls = 0
         self._latest_call: dict[int, int] = {}
-        self._large_requests = LargeRequests(ray.put)
         self._forming: asyncio.Task[None] | None = None
         self._monitors: list[asyncio.Task[None]] = []
 
@@ -117,13 +117,14 @@ class ActorRanks:
             raise RoleUnavailable(self._closed)
         return Formation(self._epoch, len(self.channels), state_epoch=1)
 
-    def execute(self, epoch: int, rank: int, request: Any) -> Awaitable[RankOutcome]:
-        request = self._large_requests.to_send(request)
-        self._calls = self._latest_call[rank] = self._calls + 1
-        step = self.channels[rank].step(
-            lambda: self._is_live(epoch), self.record.uid, "execute", epoch, self._calls, request
-        )
-        return self._outcome(rank, step)
+    def execute(
+        self, epoch: int, ranks: Sequence[int], request: Any, deliver: Deliver
+    ) -> Sequence[asyncio.Future[Any]]:
+        self._calls += 1
+        self._latest_call |= dict.fromkeys(ranks, self._calls)
+        step = (self.record.uid, "execute", epoch, self._calls, shared_if_large(request, ray.put))
+        steps = {r: self.channels[r].step(lambda: self._is_live(epoch), *step) for r in ranks}
+        return deliver_each({rank: self._outcome(rank, steps[rank]) for rank in ranks}, deliver)
 
     async def printed(
         self, epoch: int, offsets: Mapping[int, int | None]

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from typing import Any
 
 from kubecollective_worker.contracts.calls import CallResult, RankOutcome, Request, ResultKind
 from kubecollective_worker.contracts.ranks import name_ranks
@@ -60,7 +60,7 @@ class CallExecution:
         self._future = future
         self._output = output
         self._timeouts = timeouts
-        self._rank_futures: list[asyncio.Future[RankOutcome]] = []
+        self._rank_futures: list[asyncio.Future[Any]] = []
         #: In order of arrival.
         self._outcomes: dict[int, RankOutcome] = {}
         self._dead_ranks: set[int] = set()
@@ -105,9 +105,7 @@ class CallExecution:
     def _send(self, ranks: Sequence[int], request: Request) -> None:
         for rank in ranks:
             self._outcomes.pop(rank, None)
-            future = asyncio.ensure_future(self._ranks.execute(self._epoch, rank, request))
-            future.add_done_callback(partial(self._on_rank_done, rank))
-            self._rank_futures.append(future)
+        self._rank_futures += self._ranks.execute(self._epoch, ranks, request, self._on_outcomes)
 
     def _resume(self, request: Request) -> None:
         """Have ranks wait for their queued GPU work, which ends only if collectives pair up."""
@@ -206,12 +204,13 @@ class CallExecution:
             for rank, chunk in (await asyncio.wait_for(reading, timeout)).items():
                 self._output.add(rank, chunk)
 
-    def _on_rank_done(self, rank: int, future: asyncio.Future[RankOutcome]) -> None:
-        if future.cancelled() or future.exception():
-            self._dead_ranks.add(rank)
-            self._failed = True
-        else:
-            outcome = self._outcomes[rank] = future.result()
+    def _on_outcomes(self, outcomes: Mapping[int, RankOutcome | None]) -> None:
+        for rank, outcome in outcomes.items():
+            if outcome is None:
+                self._dead_ranks.add(rank)
+                self._failed = True
+                continue
+            self._outcomes[rank] = outcome
             reply = outcome.reply
             self._failed |= reply is None or reply.result is None
             self._cause_known |= bool(reply and reply.raised and not reply.raised.peer_error)

@@ -6,12 +6,16 @@ a group of actors on a plain Ray cluster.
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Mapping
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from kubecollective_worker.contracts.calls import OutputChunk, RankOutcome
 from kubecollective_worker.contracts.protocol import FailureReport
+
+#: Takes the outcomes of some ranks, in order of arrival. None is for a rank that has failed.
+Deliver = Callable[[Mapping[int, RankOutcome | None]], None]
 
 
 @dataclass(frozen=True)
@@ -46,8 +50,13 @@ class Ranks(Protocol):
     async def formed(self) -> Formation:
         """Wait until the role is ready, or raise `RoleUnavailable`."""
 
-    def execute(self, epoch: int, rank: int, request: Any) -> Awaitable[RankOutcome]:
-        """Send a request to one rank's executor now. Awaiting it raises if the rank fails."""
+    def execute(
+        self, epoch: int, ranks: Sequence[int], request: Any, deliver: Deliver
+    ) -> Sequence[asyncio.Future[Any]]:
+        """Send a request to these ranks' executors now, and deliver each one's outcome once.
+
+        Cancelling the returned futures ends the wait for the outcomes, and not the ranks' work.
+        """
 
     async def printed(
         self, epoch: int, offsets: Mapping[int, int | None]
