@@ -70,3 +70,30 @@ def test_a_job_restarts_in_place_names_the_failed_rank_and_lets_the_others_save(
         assert status.condition("Succeeded").status == "False"
         assert [pod.name for pod in status.workers[0].pods] == pods
         wait_for(lambda: all(map(procfs.gone, running)), "the job's processes to end")
+
+
+SAVING = """
+import signal, time, torch
+batches = iter(torch.utils.data.DataLoader(range(10**6), num_workers=2))
+stopping = []
+signal.signal(signal.SIGTERM, lambda *_: stopping.append(True))
+print("training")
+while not stopping:
+    next(batches)
+    time.sleep(0.01)
+for _ in range(30):
+    next(batches)
+    time.sleep(0.1)
+print("saved")
+"""
+
+
+def test_a_deleted_job_saves_in_its_stop_time_with_its_data_loader_still_working():
+    spec = {
+        "workers": [{"command": ["sh", "-c", 'python -c "$0"; exit $?', SAVING]}],
+        "timeouts": {"teardownSeconds": 4, "stopSeconds": 120},
+    }
+    lines = []
+    with kc.local(spec, timeout=240, output=lambda _, line: lines.append(line)):
+        wait_for(lambda: "training\n" in lines, "the job to train", 150)
+    assert lines[-1] == "saved\n"

@@ -11,6 +11,7 @@ import pytest
 
 import kubecollective as kc
 from hack.waiting import wait_for
+from kubecollective_worker.host import procfs
 from tests.local_groups import RECOVERY, RoleUnderTest, plugin, send_signal, wait_until_tidy
 
 
@@ -160,3 +161,30 @@ def test_a_reset_gives_new_processes_and_costs_nothing(group, workers):
     assert group.run(lambda ctx: ctx.state) == [{}] * 4
     status = workers.wait_for_next_epoch()
     assert (status.epoch, status.restarts) == (epoch, workers.before.restarts)
+
+
+@pytest.mark.parametrize("end", ["killed", "reset"])
+def test_a_rank_takes_its_children_and_its_shared_memory_with_it(group, workers, end):
+    def start_helpers(ctx):
+        import subprocess
+        from multiprocessing.shared_memory import SharedMemory
+
+        import torch
+
+        torch.multiprocessing.set_sharing_strategy("file_system")
+        batches = iter(torch.utils.data.DataLoader(range(10**6), num_workers=1))
+        ctx.state["held"] = (batches, next(batches), SharedMemory(create=True, size=8))
+        daemon = subprocess.check_output("setsid sleep 600 >&- 2>&- & echo $!", shell=True)
+        return [int(daemon), batches._workers[0].pid]
+
+    before = set(os.listdir("/dev/shm"))
+    helpers = group.rank(1).run(start_helpers)
+    assert {name[:4] for name in set(os.listdir("/dev/shm")) - before} >= {"psm_", "torc"}
+    if end == "reset":
+        group.reset()
+    else:
+        assert not any(map(procfs.gone, helpers))
+        send_signal("KILL", workers.pids[1])
+        workers.healed("RankDied", rank=1, lost={1})
+    workers.wait_for_next_epoch()
+    assert all(map(procfs.gone, helpers))
