@@ -14,9 +14,9 @@ class FakeSequencer:
 
     gate = None
 
-    def submit(self, call, listener, gate):
+    def submit(self, call, listener, together):
         self.result, self.epoch_end = asyncio.Future(), asyncio.Future()
-        self.gate = lambda: gate(self.epoch_end)
+        self.gate = lambda: together.gate(self.epoch_end)
         return self.result
 
 

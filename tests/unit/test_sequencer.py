@@ -19,7 +19,7 @@ from kubecollective_worker.contracts.calls import (
 )
 from kubecollective_worker.contracts.errors import RoleUnavailable
 from kubecollective_worker.contracts.protocol import FailureReport
-from kubecollective_worker.sequencing import policy
+from kubecollective_worker.sequencing import losses, policy
 from kubecollective_worker.sequencing.delivery import deliver_each
 from kubecollective_worker.sequencing.execution import CallTimeouts
 from kubecollective_worker.sequencing.interface import EpochEnd, Formation
@@ -27,7 +27,7 @@ from kubecollective_worker.sequencing.output import OMISSION, OutputMerger
 from kubecollective_worker.sequencing.sequencer import Sequencer
 
 SHORT_TIMEOUTS = CallTimeouts(
-    grace=0.01, peer_error=5, rank_death=5, output_interval=0.001, silent_interval=0.004
+    grace=0.01, losses=5, peer_error=5, rank_death=5, output_interval=0.001, silent_interval=0.004
 )
 CAUSE = RankException("ValueError: no", "the traceback")
 PEER_ERROR = RankException(
@@ -63,6 +63,7 @@ class FakeRole:
         self.output = []
         self.interrupts = 0
         self.abandoned = []
+        self.replaces_processes = False
         self.sequencer = Sequencer(self, SHORT_TIMEOUTS)
 
     def submit(self, payload=b"", **options):
@@ -77,9 +78,11 @@ class FakeRole:
                 await until(lambda rank=rank: rank in self.running)
                 self.running.pop(rank).set_result(outcome)
 
-    def end(self, failure=None, state_lost=False):
+    def end(self, failure=None, state_lost=False, cause=""):
         old, new = self.formation, self.formation.epoch + 1
-        self.formation = Formation(new, old.world_size, new if state_lost else old.state_epoch)
+        self.formation = dataclasses.replace(old, epoch=new, cause=cause)
+        if state_lost:
+            self.formation = dataclasses.replace(self.formation, state_epoch=new, state_cause=cause)
         self.epoch_ends[new] = asyncio.Future()
         self.running.clear()
         self.epoch_ends[old.epoch].set_result(EpochEnd(failure, state_lost))
@@ -115,9 +118,9 @@ class FakeRole:
     def interrupt(self, epoch):
         self.interrupts += 1
 
-    def abandon(self, epoch):
+    def abandon(self, epoch, cause):
         self.abandoned.append(epoch)
-        self.end()
+        self.end(state_lost=self.replaces_processes, cause=cause)
 
 
 async def until(condition):
@@ -148,6 +151,7 @@ async def test_every_rank_sees_one_order_whatever_order_they_answer_in():
 @in_event_loop
 async def test_the_caller_gets_an_error_while_another_rank_is_still_blocked():
     role = FakeRole()
+    role.sequencer = Sequencer(role, dataclasses.replace(SHORT_TIMEOUTS, losses=0.01))
     future = role.submit(unwind_seconds=10)
     await role.finish(None, raised())
     result = await future
@@ -156,6 +160,7 @@ async def test_the_caller_gets_an_error_while_another_rank_is_still_blocked():
         1,
         "the traceback",
     )
+    assert result.message.endswith(losses.UNDECIDED)
     assert role.abandoned == []
 
 
@@ -201,7 +206,7 @@ def member(groups, made=3, **entered):
     ],
 )
 def test_ranks_are_in_step_only_when_that_is_certain(outcomes, called, expected):
-    assert policy.in_step(dict(enumerate(outcomes)), called, 2) is expected
+    assert (policy.why_out_of_step(dict(enumerate(outcomes)), range(called), 2) == "") is expected
 
 
 @in_event_loop
@@ -209,7 +214,7 @@ async def test_the_root_cause_is_reported_though_a_peer_error_came_first():
     role = FakeRole()
     future = role.submit()
     await role.finish(raised(PEER_ERROR), raised(CAUSE))
-    assert (await future).message == "rank 1 raised ValueError: no"
+    assert (await future).message.splitlines()[0] == "rank 1 raised ValueError: no"
 
 
 @pytest.mark.parametrize(
@@ -250,7 +255,8 @@ async def test_a_timeout_names_the_late_ranks_and_interrupts_them():
     role = FakeRole(world_size=4)
     future = role.submit(timeout=0.3)
     await role.finish(returned())
-    assert await future == CallResult(ResultKind.TIMED_OUT, "ranks 1-3 had not finished")
+    message = f"ranks 1-3 had not finished\n{losses.UNDECIDED}"
+    assert await future == CallResult(ResultKind.TIMED_OUT, message)
     await until(lambda: role.interrupts)
 
 

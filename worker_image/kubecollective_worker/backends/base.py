@@ -36,6 +36,8 @@ class Backend(abc.ABC):
     needs_gpu: ClassVar[bool] = False
     #: A collective only queues work on the GPU, and returns before that has ended or failed.
     returns_early: ClassVar[bool] = False
+    #: A receive takes only a send with the same tag.
+    matches_tags: ClassVar[bool] = True
     #: Aborting its groups is safe, so the same process can join the next epoch.
     survives_abort: ClassVar[bool] = True
     #: The variable that chooses its network interface, and the format that selects exactly one.

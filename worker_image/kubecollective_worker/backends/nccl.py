@@ -34,6 +34,7 @@ class Nccl(Backend):
     name = "nccl"
     needs_gpu = True
     returns_early = True
+    matches_tags = False
     # torch calls its abort experimental, and destroying a communicator can hang.
     survives_abort = False
     # Without the "=", NCCL takes every interface whose name begins so.

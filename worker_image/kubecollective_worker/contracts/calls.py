@@ -12,7 +12,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 #: Pickled functions hold bytecode, which only the same minor version of Python can run.
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -60,6 +60,8 @@ class Request:
     resume: bool = False
     #: As `Call.builtin`.
     builtin: str = ""
+    #: The same on all the call's ranks, in all its roles, and for no other call.
+    call_id: str = ""
 
     @property
     def size(self) -> int:
@@ -79,6 +81,10 @@ class RankException:
     peer_error: bool = False
     #: It came out of torch.distributed, and leaves the communicator's state unknown.
     distributed: bool = False
+    #: It comes from using a process group of an earlier epoch.
+    lost_group: bool = False
+    #: It comes from reading a key that `ctx.state` does not have.
+    missing_state: bool = False
 
 
 @dataclass(frozen=True)
@@ -126,9 +132,44 @@ class OutputChunk:
     data: bytes = b""
 
 
+class Tally(NamedTuple):
+    """All that one rank has begun on one process group. `process_groups.ledger` keeps it."""
+
+    #: How many members the group has.
+    size: int
+    #: Whether the call used the group, which must then have nothing unpaired when the call ends.
+    used: bool = False
+    collectives: int = 0
+    #: A checksum of which call began each collective. It is the same on all members.
+    collective_origins: int = 0
+    #: A checksum to which a send adds what its receive takes away. The members' add up to 0.
+    messages: int = 0
+    #: As `messages`, but only if the same call began the send and its receive.
+    message_origins: int = 0
+    #: For naming a rank: by route, this call's sends less its receives. None if they are many.
+    routes: Mapping[int, int] | None = None
+
+    @property
+    def empty(self) -> bool:
+        return not (self.used or self.collectives or self.messages or self.message_origins)
+
+
+class LinkUse(NamedTuple):
+    """What one rank began on a link during a call."""
+
+    name: str
+    epoch: int
+    role: str
+    #: Within the role.
+    rank: int
+    tally: Tally
+    #: Whether the call left an operation that has not ended.
+    unfinished: bool = False
+
+
 @dataclass(frozen=True)
 class RankOutcome:
-    """How a call ended on one rank, and which collectives it began there."""
+    """How a call ended on one rank, and which operations it began there."""
 
     #: What the rank's executor returned. None if the call was refused or interrupted around it.
     reply: Any
@@ -138,9 +179,14 @@ class RankOutcome:
     entered: Mapping[str, int] = field(default_factory=dict)
     #: Whether the call took a link to another role.
     linked: bool = False
-    #: The groups of `entered` in which an operation may still be under way.
+    #: The groups of `entered` in which an operation may still be under way, among those whose
+    #: collectives no tally counts.
     unfinished: frozenset[str] = frozenset()
     #: False if the rank cannot tell which those are, because nothing counts its collectives.
     counted: bool = True
     #: The function has ended, but not the work that it queued on the GPU. See `Request.resume`.
     gpu_busy: bool = False
+    #: By process group, for those of the role on which the rank has begun anything in this epoch.
+    tallies: Mapping[str, Tally] = field(default_factory=dict)
+    #: One for each link that the rank is in.
+    links: tuple[LinkUse, ...] = ()

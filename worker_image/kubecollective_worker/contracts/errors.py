@@ -22,5 +22,13 @@ class Interrupted(BaseException):
     """Raised in a rank's work thread to end a call. `except Exception` does not swallow it."""
 
 
+class LostProcessGroup(RuntimeError):
+    """An operation was refused, because its process group is of an epoch that is over."""
+
+
+class LostLink(RuntimeError):
+    """An operation was refused, because its link has ended since the process group was taken."""
+
+
 class ResultTooLarge(ValueError):
     """A call's result is larger than one rank may return."""

@@ -74,6 +74,8 @@ class ActorRanks:
             asyncio.Queue() for _ in channels
         ]
         self._epoch = 1
+        #: Why the group last formed again.
+        self._cause = ""
         self._ending: asyncio.Future[EpochEnd] = asyncio.Future()
         self._formed_or_stopped = asyncio.Event()
         self._closed = ""
@@ -115,7 +117,7 @@ class ActorRanks:
             await self._formed_or_stopped.wait()
         if self._closed:
             raise RoleUnavailable(self._closed)
-        return Formation(self._epoch, len(self.channels), state_epoch=1)
+        return Formation(self._epoch, len(self.channels), state_epoch=1, cause=self._cause)
 
     def execute(
         self, epoch: int, ranks: Sequence[int], request: Any, deliver: Deliver
@@ -153,7 +155,8 @@ class ActorRanks:
     def abandon(self, epoch: int, cause: str = "") -> None:
         if self._is_live(epoch):
             self._send_to_all("end", epoch)
-            self._ending.set_result(EpochEnd(None, state_lost=False))
+            self._cause = cause
+            self._ending.set_result(EpochEnd(None, state_lost=False, cause=cause))
             self._epoch, self._ending = epoch + 1, asyncio.Future()
             self._formed_or_stopped.clear()
             self._forming = asyncio.create_task(self._form())

@@ -21,7 +21,9 @@ from kubecollective_worker.contracts.protocol import VerificationReport
 from kubecollective_worker.contracts.ranks import Address, RankInfo
 from kubecollective_worker.host import environment
 from kubecollective_worker.process_groups import store, verification
+from kubecollective_worker.process_groups.ledger import Kind
 from kubecollective_worker.process_groups.standalone import Standalone
+from kubecollective_worker.process_groups.tracking import Tracker
 
 #: The store listens before its address is published, so a longer wait cannot help.
 _CONNECT = timedelta(seconds=5)
@@ -46,11 +48,16 @@ class Communicator:
     standalone group itself for its `rank()`: `dist.get_rank(group)` goes by the default group.
 
     With `keep_process`, nobody would replace this process, so it must outlive the group's failure
-    even on a backend whose abort is not safe.
+    even on a backend whose abort is not safe. With `link`, it serves a link and not a role.
     """
 
     def __init__(
-        self, info: RankInfo, *, standalone: bool = False, keep_process: bool = False
+        self,
+        info: RankInfo,
+        *,
+        standalone: bool = False,
+        keep_process: bool = False,
+        link: bool = False,
     ) -> None:
         self.info = info
         self.backend = backends.named(info.backend)
@@ -59,6 +66,8 @@ class Communicator:
         #: Whether `verify` saw the group's collectives being counted, as hang detection needs.
         self.counted = False
         self.device = bind_device(info)
+        self.tracker = Tracker(info.world_size)
+        self._link = link
         self._standalone = Standalone() if standalone else None
         self._keep_process = keep_process
         self._variables = contextlib.ExitStack()
@@ -92,7 +101,9 @@ class Communicator:
             with variables:
                 self._standalone.connect(self.backend, options)
             self.group = self._standalone.group
+            self.tracker.add(self.group, name, Kind.LINK if self._link else Kind.ROLE)
         else:
+            self.tracker.follow_default_group()
             self._variables.enter_context(variables)  # The user's subgroups need them too.
             dist.init_process_group(
                 info.backend,
@@ -130,6 +141,12 @@ class Communicator:
 
     def leave(self) -> None:
         self.group = self._store = None
+        self.tracker.close(
+            f"this process group of the link {self.info.role!r} has ended, as it does when a peer "
+            "is gone or a call fails. Ask ctx.link() for the present one at each use"
+            if self._link
+            else f"this process group was destroyed when epoch {self.info.epoch} ended"
+        )
         if self._standalone:
             self._standalone.close()
             return

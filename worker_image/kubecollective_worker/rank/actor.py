@@ -101,8 +101,8 @@ class Rank:
     def enter(self, info: RankInfo, links: list[str]) -> None:
         """Build the user's actor, or run its `on_formed`. `links` are those of this rank."""
         with _failing_as("ActorFailed"):
-            self._links.belong_to(links)
-            self._links.begin_call({})
+            self._links.belong_to(info, links)
+            self._links.begin_call("", {})
             self._core.enter(info)
 
     def execute(
@@ -112,9 +112,11 @@ class Rank:
         printed = output.LogOutput(self._log)
         self._latest_call = (call, printed.origin)
         if not request.resume:
-            self._links.begin_call(ended_links)
+            self._links.begin_call(request.call_id, ended_links)
         outcome = self._core.execute(epoch, call, request, printed)
-        return dataclasses.replace(outcome, linked=self._links.used)
+        uses = self._links.uses()
+        linked = self._links.used or any(use.tally.used for use in uses)
+        return dataclasses.replace(outcome, linked=linked, links=uses)
 
     def leave(self, epoch: int) -> None:
         """Destroy the communicator of this epoch or an earlier one. Raises if a GPU has failed."""

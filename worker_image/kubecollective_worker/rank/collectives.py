@@ -10,8 +10,10 @@ from typing import Any
 import torch.distributed as dist
 
 from kubecollective_worker import backends
+from kubecollective_worker.contracts.calls import Tally
 from kubecollective_worker.contracts.ranks import RankInfo
 from kubecollective_worker.process_groups import gpus, progress
+from kubecollective_worker.process_groups.tracking import Tracker
 
 #: The record of a collective's end may lag by a moment.
 _LAG_POLLS = 25
@@ -29,8 +31,13 @@ class CallCollectives:
         #: Whether the call may have left work on the rank's GPUs.
         self.gpu_busy = False
         self._before: Mapping[str, int] = {}
+        self._tracker: Tracker
 
-    def begin(self, info: RankInfo) -> None:
+    def formed(self, tracker: Tracker) -> None:
+        self._tracker = tracker
+
+    def begin(self, info: RankInfo, call_id: str) -> None:
+        self._tracker.begin_call(call_id)
         self._before = progress.entered(self.groups())
         self.gpu_busy = bool(info.gpus)
 
@@ -48,20 +55,34 @@ class CallCollectives:
             for backend in _EARLY:  # What is left has failed, or was refused.
                 backend.recorder.ignore_unfinished()
 
-    def entered(self) -> dict[str, int]:
-        """How many operations the call has begun, in each group that it has used."""
+    def end(self) -> None:
+        self._tracker.begin_call("")
+
+    def tallies(self) -> dict[str, Tally]:
+        return self._tracker.tallies()
+
+    def entered(self, tallies: Mapping[str, Tally]) -> dict[str, int]:
+        """How many operations the call has begun in each group that it has used, as torch counts."""
+        left_to_threads = {
+            name for name, tally in tallies.items() if not tally.used and self._tallied(name)
+        }
         return {
             name: count - self._before.get(name, 0)
             for name, count in progress.entered(self.groups()).items()
-            if count != self._before.get(name, 0)
+            if count != self._before.get(name, 0) and name not in left_to_threads
         }
 
     def unfinished(self, entered: Mapping[str, int]) -> frozenset[str]:
         """The groups of `entered` in which an operation may not have met its peers yet.
 
-        On NCCL that is all of them: even a broadcast that has ended may wait in a buffer.
+        On NCCL that is all of them: even a broadcast that has ended may wait in a buffer. Those
+        whose tallies count collectives are left out, as the tallies say more.
         """
-        groups = {name: group for name, group in self.groups().items() if name in entered}
+        groups = {
+            name: group
+            for name, group in self.groups().items()
+            if name in entered and not self._tallied(name)
+        }
         queued = {
             name for name in groups for backend in _EARLY if backend.implementations(groups[name])
         }
@@ -71,3 +92,6 @@ class CallCollectives:
                 break
             time.sleep(0.002)
         return frozenset(queued | others)
+
+    def _tallied(self, name: str) -> bool:
+        return name in self._tracker.ledgers and name not in self._tracker.partial

@@ -17,8 +17,9 @@ from kubecollective_worker.contracts.calls import OutputChunk, RankOutcome, Repl
 from kubecollective_worker.contracts.errors import FormationError, Interrupted
 from kubecollective_worker.contracts.protocol import MAX_LOG_TAIL, VerificationReport
 from kubecollective_worker.contracts.ranks import Address, RankInfo
+from kubecollective_worker.process_groups import origins
 from kubecollective_worker.process_groups.communicator import Communicator, bind_device
-from kubecollective_worker.rank.executor import Executor
+from kubecollective_worker.rank.executor import FORMATION, Executor
 from kubecollective_worker.rank.interrupts import Interrupts
 from kubecollective_worker.rank.reservation import Reservation
 
@@ -94,10 +95,11 @@ class RankCore:
 
         def work(communicator: Communicator) -> None:
             self._begin_work()
-            self._executor.formed(info, communicator.device, communicator.group)
+            self._executor.formed(communicator)
             self._end_work()
 
-        self.step(info, work)
+        with origins.running(origins.Origin(FORMATION)):
+            self.step(info, work)
 
     def execute(self, epoch: int, call: int, request: Request, output: CallOutput) -> RankOutcome:
         """Run a call, and report what the sequencer needs to tell whether the ranks are in step.
@@ -118,9 +120,9 @@ class RankCore:
                 bind_device(communicator.info)
             if not request.resume:
                 self._function_output = output
-                self._executor.begin()
+                self._executor.begin(request.call_id)
             try:
-                with contextlib.suppress(Interrupted):
+                with origins.running(origins.Origin(request.call_id)), contextlib.suppress(Interrupted):
                     reply = self._interrupts.run(work, epoch, call)
             except FormationError as error:
                 raise _with_output(error, self._function_output or output) from None

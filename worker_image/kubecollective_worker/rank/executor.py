@@ -13,7 +13,6 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from kubecollective_worker import backends
@@ -26,11 +25,13 @@ from kubecollective_worker.contracts.calls import (
     Reply,
     Request,
 )
-from kubecollective_worker.contracts.errors import FormationError, Interrupted, ResultTooLarge
+from kubecollective_worker.contracts.errors import FormationError, Interrupted, LostLink, ResultTooLarge
 from kubecollective_worker.contracts.limits import MAX_RESULT_BYTES, MIB, describe_size
 from kubecollective_worker.contracts.protocol import DEVICE_FAILED, MAX_MESSAGE
 from kubecollective_worker.contracts.ranks import RankInfo
 from kubecollective_worker.pickling import pickler
+from kubecollective_worker.process_groups import tracking
+from kubecollective_worker.process_groups.communicator import Communicator
 from kubecollective_worker.rank import builtin_calls
 from kubecollective_worker.rank.caller_code import CallerCode
 from kubecollective_worker.rank.collectives import CallCollectives
@@ -42,6 +43,9 @@ _MAX_PICKLED_EXCEPTION = MIB
 #: others have not begun the same, waiting longer would only wait for the hang timeout.
 _FIRST_WAIT_SECONDS = 0.1
 _NO_VALUE: Any = object()
+#: Stands for the id of a call in an actor's constructor and `on_formed`. It is the same in every
+#: epoch, so a thread that they start in a new process pairs with its peers in the old ones.
+FORMATION = "formation"
 
 
 class Executor:
@@ -66,17 +70,19 @@ class Executor:
         self._code = CallerCode()
         self.context: Context | None = None
 
-    def formed(self, info: RankInfo, device: torch.device, group: Any = None) -> None:
+    def formed(self, communicator: Communicator) -> None:
         """Update `ctx` for a new epoch, then build the actor or run its `on_formed`.
 
         The actor's own exceptions pass through.
         """
+        info, device, group = communicator.info, communicator.device, communicator.group
         if self.context is None:
             self.context = Context(info, device, actor=self._instance, _find_link=self._links)
         context = self.context
         context.seat, context.device, context._group = info, device, group
         self._code.activate(frozenset(), {})
-        self._collectives.begin(info)
+        self._collectives.formed(communicator.tracker)
+        self._collectives.begin(info, FORMATION)
         if self._actor and context.actor is None:
             factory = pkgutil.resolve_name(self._actor)
             wants_context = "ctx" in inspect.signature(factory).parameters
@@ -84,11 +90,12 @@ class Executor:
         if hook := getattr(context.actor, "on_formed", None):
             _finish(hook(context))
         self._collectives.wait(info, math.inf)
+        self._collectives.end()
 
-    def begin(self) -> None:
+    def begin(self, call_id: str) -> None:
         """Reset the state of the call before. Call this and `outcome` where no interrupt lands."""
         self._value, self._raised = _NO_VALUE, None
-        self._collectives.begin(self._seat)
+        self._collectives.begin(self._seat, call_id)
 
     def execute(self, request: Request) -> Reply:
         """Run a call, and wait for its work on the GPU. Raises `FormationError` if a GPU fails."""
@@ -107,7 +114,10 @@ class Executor:
         return Reply(result, self._raised, tuple(self._collectives.groups()), made)
 
     def outcome(self, reply: Reply | None, printed: OutputChunk, counted: bool) -> RankOutcome:
-        entered = self._collectives.entered()
+        tallies = self._collectives.tallies()
+        entered = self._collectives.entered(tallies)
+        if not self._collectives.gpu_busy:
+            self._collectives.end()
         return RankOutcome(
             reply,
             printed,
@@ -115,6 +125,7 @@ class Executor:
             unfinished=self._collectives.unfinished(entered),
             counted=counted,
             gpu_busy=self._collectives.gpu_busy,
+            tallies=tallies,
         )
 
     @property
@@ -133,7 +144,8 @@ class Executor:
             if isinstance(error, FormationError) and error.reason == DEVICE_FAILED:
                 where = self._raised.traceback if self._raised else ""
                 raise FormationError(error.reason, error.message, where) from None
-            raised = _describe(error, backends.named(self._seat.backend))
+            assert self.context
+            raised = _describe(error, self.context)
             first = self._raised or raised
             self._value = _NO_VALUE
             self._raised = dataclasses.replace(
@@ -175,7 +187,8 @@ def _finish(value: Any) -> Any:
     return asyncio.run(value) if inspect.iscoroutine(value) else value
 
 
-def _describe(error: BaseException, backend: backends.Backend) -> RankException:
+def _describe(error: BaseException, context: Context) -> RankException:
+    backend = backends.named(context.seat.backend)
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals is globals():
         frames = frames.tb_next
@@ -185,15 +198,22 @@ def _describe(error: BaseException, backend: backends.Backend) -> RankException:
         pickled = pickler.dumps(error, to_cpu=True)
     except Exception:
         pickled = b""
+    # An operation on a group that is gone reaches no peer, and leaves the present groups alone.
+    chain = _chain(error)
+    live = [link for link in chain if not tracking.is_lost_group_error(link)]
     return RankException(
         summary=summary[:MAX_MESSAGE],
         traceback=text[-_MAX_TRACEBACK:],
         pickled=pickled if len(pickled) <= _MAX_PICKLED_EXCEPTION else b"",
-        peer_error=_is_peer_error(error) or (isinstance(error, CommandFailed) and error.peer_error),
+        peer_error=(_is_peer_error(error) and error in live)
+        or (isinstance(error, CommandFailed) and error.peer_error),
         distributed=any(
             _is_peer_error(link) or (_is_distributed(link) and not backend.left_group_usable(link))
-            for link in _chain(error)
+            for link in live
+            if not isinstance(link, LostLink)
         ),
+        lost_group=len(live) < len(chain),
+        missing_state=_is_missing_state(error, context),
     )
 
 
@@ -209,6 +229,16 @@ def _is_peer_error(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and is_peer_error(
         "".join(traceback.format_exception_only(error))
     )
+
+
+def _is_missing_state(error: BaseException, context: Context) -> bool:
+    """Whether code that names `state` failed on a key that `ctx.state` does not have."""
+    if type(error) is not KeyError or not error.args:
+        return False
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    with contextlib.suppress(TypeError):  # It is no key, but an unhashable argument.
+        return "state" in frame.f_code.co_names and error.args[0] not in context.state
+    return False
 
 
 def _is_distributed(error: BaseException) -> bool:

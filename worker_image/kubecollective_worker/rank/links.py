@@ -12,6 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from kubecollective_worker.contracts.calls import LinkUse
 from kubecollective_worker.contracts.ranks import Address, RankInfo, Rendezvous
 from kubecollective_worker.host import network
 from kubecollective_worker.process_groups.communicator import Communicator
@@ -51,6 +52,9 @@ class RankLinks:
         self._ended: dict[str, int] = {}
         self._ending: dict[str, threading.Lock] = defaultdict(threading.Lock)
         self._own: set[str] = set()
+        #: This rank's role, and its number there.
+        self._member = ("", 0)
+        self._call_id = ""
         self._changed = threading.Condition()
 
     def handlers(self) -> dict[str, Callable[..., object]]:
@@ -64,15 +68,29 @@ class RankLinks:
         }
         return {name: functools.partial(_as_reply, step) for name, step in steps.items()}
 
-    def belong_to(self, names: list[str]) -> None:
-        self._own = set(names)
+    def belong_to(self, info: RankInfo, names: list[str]) -> None:
+        self._member, self._own = (info.role, info.rank), set(names)
 
-    def begin_call(self, ended: Mapping[str, int]) -> None:
+    def begin_call(self, call_id: str, ended: Mapping[str, int]) -> None:
         """End the links that were over before this call, in case their `end_link` comes late."""
         self._taken, self.used = {}, False
         for name, epoch in ended.items():
             self.end(name, epoch)
-        self._known = dict(self._links)
+        with self._changed:
+            self._known, self._call_id = dict(self._links), call_id
+            for link in self._links.values():
+                if link.rendezvous:
+                    link.communicator.tracker.begin_call(call_id)
+
+    def uses(self) -> tuple[LinkUse, ...]:
+        """What the latest call has begun on each link."""
+        with self._changed:
+            return tuple(
+                LinkUse(name, link.rendezvous.epoch, *self._member, each.tally(), each.unfinished())
+                for name, link in self._links.items()
+                if link.rendezvous
+                for each in link.communicator.tracker.ledgers.values()
+            )
 
     def get(self, name: str) -> tuple[Any, Rendezvous]:
         """The link's process group and rendezvous. If it is forming again, wait for it."""
@@ -162,6 +180,7 @@ class RankLinks:
             if self._links.get(info.role) is not link:  # It was ended before it had connected.
                 _close(link)
         with self._changed:
+            link.communicator.tracker.begin_call(self._call_id)
             link.rendezvous = Rendezvous(
                 host, own_port, info.rank, offset, info.world_size, info.epoch
             )
@@ -174,7 +193,7 @@ class RankLinks:
             if info.epoch <= self._ended[info.role]:
                 raise RuntimeError(f"epoch {info.epoch} is over")
             if info.role not in self._links:
-                communicator = Communicator(info, standalone=True, keep_process=True)
+                communicator = Communicator(info, standalone=True, keep_process=True, link=True)
                 self._links[info.role] = _RankLink(communicator)
             return self._links[info.role]
 

@@ -5,6 +5,7 @@ A "pod" here is any set of ranks that can share memory. Its lowest rank is its "
 A collective goes down through these modules:
 
     process_group      the `ProcessGroup` that torch calls
+    observer           tells the runtime of each operation, so that it can check their pairing
     work               its `Work` handles, and the queue that orders asynchronous collectives
     operations         validates the tensors, and gets their raw memory from `staging`
     collectives        each algorithm: check that ranks agree (`agreement`), then move the data

@@ -17,6 +17,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from . import device_backend, operations
 from .agreement import Disagreement, describe, header
+from .observer import Observer, observed_collective, observed_message
 from .rendezvous import GroupComponents
 from .segment import BROKEN, COMPLETED, DESTROYED, ENTERED
 from .staging import TensorStaging
@@ -49,6 +50,7 @@ def _overloaded(options: type) -> Callable[[_Method], _Method]:
 class RayProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def __init__(self, store: Any, components: GroupComponents) -> None:
         super().__init__(components.layout.rank, components.layout.world_size)
+        self.observer: Observer | None = None
         self._store = store
         self._components: GroupComponents | None = components
         self._layout = components.layout
@@ -163,6 +165,7 @@ class RayProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     # Point-to-point
 
+    @observed_message
     def send(self, tensors: Any, destination: int, tag: Hashable = 0) -> Work:
         tensor, staging, transport = (
             _single(tensors),
@@ -175,6 +178,7 @@ class RayProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             transport.send(destination, tag, data, describe(tensor.numel(), tensor.dtype))
         return Work(tensors).finish()
 
+    @observed_message
     def recv(self, tensors: Any, source: int | None, tag: Hashable = 0) -> Work:
         tensor, staging, transport = (
             _single(tensors),
@@ -322,6 +326,7 @@ class RayProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     # Running a collective
 
+    @observed_collective
     def _call(self, name: str, opts: Any, results: Any, prepare: Any, *args: Any) -> Work:
         if _profiling():
             with _profiled(name, args[:1] if results else []):

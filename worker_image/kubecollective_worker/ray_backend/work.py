@@ -1,6 +1,7 @@
 """Asynchronous collectives: the `Work` that torch waits on, and the queue that orders them."""
 
 import collections
+import contextvars
 import threading
 from collections.abc import Callable
 from datetime import timedelta
@@ -20,14 +21,16 @@ class Work(dist.Work):  # type: ignore[misc]
         self._wait = wait
         self._error: BaseException | None = None
         self._lock = threading.Lock()
-        self._futures: list[Any] = []
+        #: Each with the context of whoever asked for it, in which its callbacks will run.
+        self._futures: list[tuple[contextvars.Context, Any]] = []
 
     def finish(self, error: BaseException | None = None) -> "Work":
         with self._lock:
             self._error, self._wait = error, None
             self.done.set()
         while self._futures:
-            self._futures.pop(0).set_result(None)
+            context, trigger = self._futures.pop(0)
+            context.run(trigger.set_result, None)
         return self
 
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -44,7 +47,7 @@ class Work(dist.Work):  # type: ignore[misc]
         future = trigger.then(lambda _: self.result())
         with self._lock:
             if not self.done.is_set():
-                self._futures.append(trigger)
+                self._futures.append((contextvars.copy_context(), trigger))
                 return future
         trigger.set_result(None)
         return future

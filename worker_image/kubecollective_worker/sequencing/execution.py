@@ -1,7 +1,7 @@
 """Runs one call: sends it to the ranks, reports the result, and readies them for the next call.
 
-The caller gets an error as soon as its cause is known. Clean-up continues after that: the other
-ranks are interrupted, and the communicator is abandoned if they may be out of step.
+After a failure the other ranks are interrupted, and the communicator is abandoned if they may be
+out of step. The caller's error waits a moment for that, so that it can say what was lost.
 """
 
 from __future__ import annotations
@@ -12,11 +12,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kubecollective_worker.contracts.calls import CallResult, RankOutcome, Request, ResultKind
+from kubecollective_worker.contracts.calls import CallResult, LinkUse, RankOutcome, Request, ResultKind
 from kubecollective_worker.contracts.ranks import name_ranks
-from kubecollective_worker.sequencing import policy
+from kubecollective_worker.sequencing import losses, pairing, policy
 from kubecollective_worker.sequencing.interface import EpochEnd, Formation, Ranks
 from kubecollective_worker.sequencing.output import OutputMerger
+
+#: Judges what a call that returned on all its ranks has begun on links.
+LinkCheck = Callable[[Sequence[LinkUse]], pairing.Unpaired | None]
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class CallTimeouts:
     peer_error: float = 5.0
     #: After a rank's process dies, how long to wait for the role's diagnosis.
     rank_death: float = 30.0
+    #: How long an error is held back to learn what the failure has cost.
+    losses: float = 5.0
     #: After a call has failed, how long the work that it queued on the GPUs may take to end.
     gpu_drain: float = 30.0
     #: How often output is read while a call prints, and while it is silent. A read costs CPU
@@ -51,6 +56,7 @@ class CallExecution:
         future: asyncio.Future[CallResult],
         output: OutputMerger,
         timeouts: CallTimeouts,
+        check_links: LinkCheck = pairing.on_links,
     ) -> None:
         self._ranks = ranks
         self._formation = formation
@@ -60,6 +66,12 @@ class CallExecution:
         self._future = future
         self._output = output
         self._timeouts = timeouts
+        self._check_links = check_links
+        #: The caller's error, once its cause is known.
+        self._error: CallResult | None = None
+        #: Why the epoch is abandoned, once that is decided.
+        self._out_of_step = ""
+        self._error_timer: asyncio.TimerHandle | None = None
         self._rank_futures: list[asyncio.Future[Any]] = []
         #: In order of arrival.
         self._outcomes: dict[int, RankOutcome] = {}
@@ -72,6 +84,19 @@ class CallExecution:
     def unfinished_ranks(self) -> list[int]:
         return [rank for rank in self._called_ranks if rank not in self._outcomes]
 
+    def report_error(self) -> None:
+        """Give the caller its error now, if there is one, with what is known of its losses."""
+        if self._error is None or self._future.done():
+            return
+        if self._epoch_end.done():
+            note = losses.of_epoch(self._epoch_end.result(), self._out_of_step)
+        elif not (self._out_of_step or self._all_returned()):
+            note = losses.UNDECIDED
+        else:
+            why = self._out_of_step or self._why_out_of_step()
+            note = why and losses.of_epoch(None, why)
+        self._future.set_result(losses.with_note(self._error, note))
+
     async def run(self, request: Request, unwind_seconds: float) -> bool:
         """Run the call, set its result, and clean up. Return whether it succeeded on every rank."""
         self._future.add_done_callback(self._wake)
@@ -83,11 +108,7 @@ class CallExecution:
         try:
             self._send(self._called_ranks, request)
             await self._wait_until(self._failed_or_finished)
-            if (
-                self._succeeded()
-                and self._gpu_busy_ranks()
-                and not self._unpaired_collective_error()
-            ):
+            if self._succeeded() and self._gpu_busy_ranks() and not self._unpaired():
                 self._resume(request)
                 await self._wait_until(self._failed_or_finished)
             if self._succeeded():
@@ -96,9 +117,10 @@ class CallExecution:
             await self._clean_up(request, unwind_seconds)
             return False
         finally:
+            self.report_error()
             timer.cancel()
             self._epoch_end.remove_done_callback(self._wake)
-            for pending in (*self._rank_futures, self._output_task):
+            for pending in (*self._rank_futures, self._output_task, self._error_timer):
                 if pending:
                     pending.cancel()
 
@@ -112,19 +134,28 @@ class CallExecution:
         self._send(self._gpu_busy_ranks(), replace(request, payload=b"", code={}, resume=True))
 
     async def _report_success(self) -> bool:
-        """Return the ranks' values to the caller, or an error if a collective is unpaired."""
-        unpaired_error = self._unpaired_collective_error()
-        values = tuple(self._outcomes[rank].reply.result for rank in self._called_ranks)
-        await self._set_result(unpaired_error or CallResult(ResultKind.DONE, values=values))
+        """Return the ranks' values to the caller, or an error if an operation is unpaired."""
+        if unpaired := self._unpaired():
+            self._out_of_step = "nothing may pair with a later call"
+            self._hold(policy.unpaired_result(unpaired))
+            await self._abandon_epoch(f"in a call, {unpaired.what}")
+            return False
+        outcomes = [self._outcomes[rank] for rank in self._called_ranks]
+        if unpaired := self._check_links([use for outcome in outcomes for use in outcome.links]):
+            self._ranks.interrupt(self._epoch)
+            note = "The link forms again, with a new process group."
+            self._set_result(losses.with_note(policy.unpaired_result(unpaired), note))
+            return False
+        values = tuple(outcome.reply.result for outcome in outcomes)
+        self._set_result(CallResult(ResultKind.DONE, values=values))
         # If a rank does not count its collectives, unequal numbers of operations may be harmless
         # sends or an unpaired collective, so the communicator cannot be trusted.
-        counted = all(outcome.counted for outcome in self._outcomes.values())
-        if unpaired_error or not (counted or self._in_step()):
-            await self._abandon_epoch()
-        return not unpaired_error
+        if not all(outcome.counted for outcome in outcomes) and (why := self._why_out_of_step()):
+            await self._abandon_epoch(f"a call returned, but {why}")
+        return True
 
     async def _report_failure(self) -> None:
-        """Wait for the root cause of the failure, and report it to the caller."""
+        """Wait for the root cause of the failure, and make that the caller's error."""
         timeouts = self._timeouts
         await self._wait_until(
             lambda: self._cause_known or bool(self._dead_ranks) or self._nothing_to_wait_for(),
@@ -139,18 +170,19 @@ class CallExecution:
             )
         if self._future.done():
             return
+        if running := set(self.unfinished_ranks()) - self._dead_ranks:
+            await self._read_output(sorted(running), timeouts.output_timeout)
         raised = policy.raised_by_rank(self._outcomes)
         epoch_end = self._epoch_end.result() if self._epoch_end.done() else None
         if epoch_end and (epoch_end.state_lost or epoch_end.failure or not self._cause_known):
-            result = policy.epoch_ended_result(epoch_end)
+            self._set_result(policy.epoch_ended_result(epoch_end))
         elif self._dead_ranks:
             message = f"{name_ranks(self._dead_ranks)} stopped answering during this call"
-            result = CallResult(ResultKind.RAISED, message, min(self._dead_ranks))
+            self._hold(CallResult(ResultKind.RAISED, message, min(self._dead_ranks)))
         elif raised:
-            result = policy.root_cause_result(raised)
+            self._hold(policy.root_cause_result(raised, self._formation))
         else:
-            result = CallResult(ResultKind.UNAVAILABLE, "the call was interrupted on the ranks")
-        await self._set_result(result)
+            self._hold(CallResult(ResultKind.UNAVAILABLE, "the call was interrupted on the ranks"))
 
     async def _clean_up(self, request: Request, unwind_seconds: float) -> None:
         """After a failure, stop the other ranks, and abandon the epoch unless all are in step."""
@@ -160,27 +192,38 @@ class CallExecution:
             await self._wait_until(
                 lambda: self._all_returned() or self._epoch_end.done(), unwind_seconds
             )
-        if self._gpu_busy_ranks() and self._in_step() and not self._epoch_end.done():
+        why = self._why_out_of_step()
+        if self._gpu_busy_ranks() and not why and not self._epoch_end.done():
             self._resume(request)
             await self._wait_until(
                 lambda: self._all_returned() or self._epoch_end.done(), self._timeouts.gpu_drain
             )
+            why = self._why_out_of_step()
+        if not why and (busy := self._gpu_busy_ranks()):
+            why = f"the work on the GPUs of {name_ranks(busy)} did not end"
         if self._dead_ranks:  # Abandoning now would hide the failure from the role's diagnosis.
             await self._wait_until(self._epoch_end.done, self._timeouts.rank_death)
-        if self._gpu_busy_ranks() or not self._in_step():
-            await self._abandon_epoch()
+        if why and not self._epoch_end.done():
+            self._out_of_step = why
+            answered = self._future.done() and not self._future.cancelled()
+            result = self._error or (self._future.result() if answered else None)
+            await self._abandon_epoch(f"{policy.how_it_failed(result)}, and {why}")
 
-    async def _abandon_epoch(self) -> None:
+    async def _abandon_epoch(self, cause: str) -> None:
         if not self._epoch_end.done():
-            self._ranks.abandon(self._epoch)
+            self._ranks.abandon(self._epoch, cause)
             await self._wait_until(self._epoch_end.done)
 
-    async def _set_result(self, result: CallResult) -> None:
-        """Forward the remaining output, then set the call's result if it has none yet."""
-        if result.kind is not ResultKind.DONE and (
-            running := set(self.unfinished_ranks()) - self._dead_ranks
-        ):
-            await self._read_output(sorted(running), self._timeouts.output_timeout)
+    def _hold(self, error: CallResult) -> None:
+        """Report the error at the end of the clean-up, or if that takes too long, before."""
+        self._error = error
+        if self._timeouts.losses:
+            loop = asyncio.get_running_loop()
+            self._error_timer = loop.call_later(self._timeouts.losses, self.report_error)
+        else:
+            self.report_error()
+
+    def _set_result(self, result: CallResult) -> None:
         if not self._future.done():
             self._future.set_result(result)
 
@@ -218,11 +261,13 @@ class CallExecution:
         if self._failed or self._all_returned():
             self._changed.set()
 
-    def _unpaired_collective_error(self) -> CallResult | None:
-        return policy.unpaired_collective_error(self._outcomes, self._formation.world_size)
+    def _unpaired(self) -> pairing.Unpaired | None:
+        return pairing.in_role(self._outcomes, self._formation.world_size)
 
-    def _in_step(self) -> bool:
-        return policy.in_step(self._outcomes, len(self._called_ranks), self._formation.world_size)
+    def _why_out_of_step(self) -> str:
+        return policy.why_out_of_step(
+            self._outcomes, self._called_ranks, self._formation.world_size
+        )
 
     def _gpu_busy_ranks(self) -> list[int]:
         return [rank for rank, outcome in self._outcomes.items() if outcome.gpu_busy]

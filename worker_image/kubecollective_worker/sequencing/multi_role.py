@@ -9,12 +9,13 @@ again, so that none of its collectives pairs with a later call's.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
-from kubecollective_worker.contracts.calls import Call, CallResult, ResultKind
+from kubecollective_worker.contracts.calls import Call, CallResult, LinkUse, ResultKind
+from kubecollective_worker.sequencing import pairing
 from kubecollective_worker.sequencing.interface import EpochEnd
 from kubecollective_worker.sequencing.sequencer import Listener, Sequencer
 
@@ -62,13 +63,15 @@ class MultiRoleCalls:
 
 
 class _MultiRoleCall:
-    """The parts of one multi-role call, which start together and fail together."""
+    """The parts of one multi-role call, which start and fail together. Implements `Together`."""
 
     def __init__(self, links: LinkControl, roles: tuple[str, ...]) -> None:
         self._links, self._roles = links, roles
         self._parts: list[_RoleCall] = []
         #: For each part that is ready to start, the end of its role's epoch.
         self._epoch_ends: list[asyncio.Future[EpochEnd]] = []
+        #: For each part that has returned, what it began on links.
+        self._link_uses: list[Sequence[LinkUse]] = []
         self._start_task: asyncio.Task[None] | None = None
         self._gate_open = asyncio.Event()
         self._started = False
@@ -83,15 +86,21 @@ class _MultiRoleCall:
         part.future.add_done_callback(self._on_part_done)
         if len(self._parts) == len(self._roles):
             for each in self._parts:
-                each.queued = each.sequencer.submit(each.call, each.listener, self._gate)
+                each.queued = each.sequencer.submit(each.call, each.listener, self)
                 each.queued.add_done_callback(partial(_copy_result, each.future))
 
-    async def _gate(self, epoch_end: asyncio.Future[EpochEnd]) -> None:
-        """The sequencers' `Gate`: hold each part until all are at the front of their queues."""
+    async def gate(self, epoch_end: asyncio.Future[EpochEnd]) -> None:
+        """Hold each part until all are at the front of their queues."""
         self._epoch_ends.append(epoch_end)
         if len(self._epoch_ends) == len(self._roles):
             self._start_task = asyncio.create_task(self._start())
         await self._gate_open.wait()
+
+    def check_links(self, uses: Sequence[LinkUse]) -> pairing.Unpaired | None:
+        self._link_uses.append(uses)
+        if len(self._link_uses) < len(self._roles):
+            return None
+        return pairing.on_links(use for part in self._link_uses for use in part)
 
     async def _start(self) -> None:
         await self._links.linked(self._roles)

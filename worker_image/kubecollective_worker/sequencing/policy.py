@@ -1,11 +1,11 @@
 """Pure decisions about a call: may it run, which rank failed, and are the ranks still in step.
 
-Ranks are "in step" when all have entered the same collectives, so that the next ones pair up.
+Ranks are "in step" when all that they have begun has paired up, so that the next ones will.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from kubecollective_worker.contracts.calls import (
     PYTHON,
@@ -13,14 +13,16 @@ from kubecollective_worker.contracts.calls import (
     CallResult,
     RankException,
     RankOutcome,
-    Reply,
     ResultKind,
 )
 from kubecollective_worker.contracts.limits import MAX_ARGUMENT_BYTES, MAX_CODE_BYTES, describe_size
 from kubecollective_worker.contracts.ranks import name_ranks
+from kubecollective_worker.sequencing import losses, pairing
 from kubecollective_worker.sequencing.interface import EpochEnd, Formation
 
-_LOST_STATE = "ctx.state and the actor instances are lost on some ranks or all: set them up again"
+#: How much of an exception's text the cause of a re-formation repeats.
+_MAX_SUMMARY = 200
+_DIFFERENT = "the ranks had not all begun the same operations"
 
 
 def refusal_reason(call: Call) -> str:
@@ -53,8 +55,8 @@ def check_formation(call: Call, formation: Formation) -> CallResult | None:
     if call.seen_epoch is not None and formation.state_epoch > call.seen_epoch:
         return CallResult(
             ResultKind.REFORMED,
-            f"the group formed again with new processes in epoch {formation.state_epoch}, and this "
-            f"call was not run. {_LOST_STATE}",
+            f"the group formed again with new processes in epoch {formation.state_epoch}"
+            f"{losses.the_cause(formation.state_cause)}, and this call was not run. {losses.STATE}",
         )
     return None
 
@@ -67,19 +69,20 @@ def raised_by_rank(outcomes: Mapping[int, RankOutcome]) -> dict[int, RankExcepti
     }
 
 
-def root_cause_result(raised: Mapping[int, RankException]) -> CallResult:
+def root_cause_result(raised: Mapping[int, RankException], formation: Formation) -> CallResult:
     """The result that names the first rank, in order of arrival, whose error is no peer error."""
     causes = [rank for rank, error in raised.items() if not error.peer_error]
     rank = causes[0] if causes else next(iter(raised))
     error = raised[rank]
     also = f" ({name_ranks(causes[1:])} raised too)" if causes[1:] else ""
-    return CallResult(
+    result = CallResult(
         ResultKind.RAISED,
         f"rank {rank} raised {error.summary}{also}",
         rank,
         error.traceback,
         (error.pickled,) if error.pickled else (),
     )
+    return losses.with_note(result, losses.behind(error, formation))
 
 
 def epoch_ended_result(epoch_end: EpochEnd) -> CallResult:
@@ -91,58 +94,59 @@ def epoch_ended_result(epoch_end: EpochEnd) -> CallResult:
         where = f" in pod {failure.pod}" if failure.pod else ""
         why = f"{who} failed{where} ({failure.reason}: {failure.message})"
     message = f"{why} during this call, which may have run in part"
+    if not failure:
+        message += losses.the_cause(epoch_end.cause)
     rank = failure.rank if failure else None
     if epoch_end.state_lost:
-        return CallResult(ResultKind.REFORMED, f"{message}. {_LOST_STATE}", rank)
+        return CallResult(ResultKind.REFORMED, f"{message}. {losses.STATE}", rank)
     if failure:
-        return CallResult(ResultKind.RAISED, message, rank, failure.log_tail)
+        result = CallResult(ResultKind.RAISED, message, rank, failure.log_tail)
+        return losses.with_note(result, losses.of_epoch(epoch_end, ""))
     return CallResult(ResultKind.UNAVAILABLE, message)
 
 
-def unpaired_collective_error(
-    outcomes: Mapping[int, RankOutcome], world_size: int
-) -> CallResult | None:
-    """The error for a call that returned although only some ranks began a collective, or None.
+def unpaired_result(unpaired: pairing.Unpaired) -> CallResult:
+    """The result of a call whose ranks all returned, but left something unpaired."""
+    message = f"{unpaired.what}. {unpaired.advice}" if unpaired.advice else unpaired.what
+    return CallResult(ResultKind.RAISED, message, unpaired.rank)
 
-    NCCL only queues a collective, as `async_op=True` does, so the rank returns as if all were
-    well, and its collective would pair with the next call's.
+
+def why_out_of_step(
+    outcomes: Mapping[int, RankOutcome], called_ranks: Sequence[int], world_size: int
+) -> str:
+    """After a failed call: why the ranks' next operations might pair up wrongly, as a clause.
+
+    It is "" if they are certain not to.
     """
-    if len(outcomes) == world_size:
-        for group in {group for outcome in outcomes.values() for group in outcome.unfinished}:
-            counts = _entered_counts(outcomes, group)
-            if behind := [rank for rank in counts if counts[rank] < max(counts.values())]:
-                message = f"{name_ranks(behind)} returned without a collective that others began"
-                return CallResult(ResultKind.RAISED, message, min(behind))
-        return None
-    for rank, outcome in outcomes.items():
-        if any(outcome.entered.get(group) for group in outcome.reply.groups):
-            message = f"rank {rank} began a collective in a call to it alone. Call all the ranks"
-            return CallResult(ResultKind.RAISED, message, rank)
-    return None
-
-
-def in_step(outcomes: Mapping[int, RankOutcome], called_count: int, world_size: int) -> bool:
-    """Whether the ranks' next collectives are certain to pair up correctly after a failed call."""
-    if len(outcomes) < called_count:
-        return False
+    if running := [rank for rank in called_ranks if rank not in outcomes]:
+        return f"{name_ranks(running)} did not stop, as happens in a collective that a peer has left"
     # An error on a link to another role is no reason to abandon the role's own communicator.
     raised = raised_by_rank(outcomes)
-    if any(error.distributed and not outcomes[rank].linked for rank, error in raised.items()):
-        return False
-    if called_count < world_size:
-        return not any(any(outcome.entered.values()) for outcome in outcomes.values())
-    replies: list[Reply] = [outcome.reply for outcome in outcomes.values() if outcome.reply]
-    if len({reply.groups_made for reply in replies}) > 1:
-        return False
-    entered = {group for outcome in outcomes.values() for group in outcome.entered}
-    return all(len(set(_entered_counts(outcomes, group).values())) <= 1 for group in entered)
+    if failed := [r for r, error in raised.items() if error.distributed and not outcomes[r].linked]:
+        return f"an operation of torch.distributed failed on {name_ranks(failed)}"
+    if pairing.in_role(outcomes, world_size):
+        return _DIFFERENT
+    # An interrupt can land between an operation's record and its start, so tallies prove nothing.
+    if cut := [rank for rank, outcome in outcomes.items() if _interrupted_among_messages(outcome)]:
+        return f"{name_ranks(cut)} may have been interrupted in a send or a receive"
+    if len(called_ranks) < world_size:
+        entered = any(any(outcome.entered.values()) for outcome in outcomes.values())
+        return _DIFFERENT if entered else ""
+    if len({outcome.reply.groups_made for outcome in outcomes.values() if outcome.reply}) > 1:
+        return "only some ranks had made a new process group"
+    return _DIFFERENT if pairing.unequal_groups(outcomes) else ""
 
 
-def _entered_counts(outcomes: Mapping[int, RankOutcome], group: str) -> dict[int, int]:
-    """How many operations each rank that could be in the process group has entered in it."""
-    named = any(outcome.reply and group in outcome.reply.groups for outcome in outcomes.values())
-    return {
-        rank: outcome.entered.get(group, 0)
-        for rank, outcome in outcomes.items()
-        if not named or not outcome.reply or group in outcome.reply.groups
-    }
+def how_it_failed(result: CallResult | None) -> str:
+    """A clause for the cause of a re-formation. `result` is None if the call was cancelled."""
+    if result is None:
+        return "a call was cancelled"
+    if result.kind is ResultKind.TIMED_OUT:
+        return "a call timed out"
+    return f"a call failed ({result.message.splitlines()[0][:_MAX_SUMMARY]})"
+
+
+def _interrupted_among_messages(outcome: RankOutcome) -> bool:
+    reply = outcome.reply
+    interrupted = reply is None or (reply.result is None and reply.raised is None)
+    return interrupted and any(each.used and each.routes != {} for each in outcome.tallies.values())

@@ -9,24 +9,34 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol
 
-from kubecollective_worker.contracts.calls import Call, CallResult, Request, ResultKind
+from kubecollective_worker.contracts.calls import Call, CallResult, LinkUse, Request, ResultKind
 from kubecollective_worker.contracts.errors import RoleUnavailable
 from kubecollective_worker.contracts.limits import MAX_RESULT_BYTES, queue_refusal
 from kubecollective_worker.contracts.ranks import name_ranks
-from kubecollective_worker.sequencing import policy
+from kubecollective_worker.sequencing import losses, pairing, policy
 from kubecollective_worker.sequencing.execution import CallExecution, CallTimeouts
 from kubecollective_worker.sequencing.interface import EpochEnd, Formation, Ranks
 from kubecollective_worker.sequencing.output import OutputMerger
 
 logger = logging.getLogger(__name__)
 
-#: A hook that delays the call at the front of the queue. It returns when the call may start, or
-#: already has a result. Its argument is the end of the epoch in which the call would run.
-Gate = Callable[[asyncio.Future[EpochEnd]], Awaitable[None]]
+
+class Together(Protocol):
+    """The multi-role call of which a call is one part."""
+
+    async def gate(self, epoch_end: asyncio.Future[EpochEnd]) -> None:
+        """Delay the part at the front of its queue, until it may start or has a result.
+
+        `epoch_end` is the end of the epoch in which it would run.
+        """
+
+    def check_links(self, uses: Sequence[LinkUse]) -> pairing.Unpaired | None:
+        """Take what the part has begun on links. The last part to return is told the verdict."""
 
 
 class Listener(Protocol):
@@ -44,7 +54,7 @@ class _SubmittedCall:
     call: Call
     listener: Listener
     future: asyncio.Future[CallResult]
-    gate: Gate | None = None
+    together: Together | None = None
     execution: CallExecution | None = None
 
     def set_result(self, result: CallResult) -> None:
@@ -73,11 +83,11 @@ class Sequencer:
         self._loaded_code: tuple[int, frozenset[str]] | None = None
 
     def submit(
-        self, call: Call, listener: Listener, gate: Gate | None = None
+        self, call: Call, listener: Listener, together: Together | None = None
     ) -> asyncio.Future[CallResult]:
         """Queue a call. Cancelling the future withdraws it, or interrupts it if it has begun."""
         loop = asyncio.get_running_loop()
-        entry = _SubmittedCall(call, listener, loop.create_future(), gate)
+        entry = _SubmittedCall(call, listener, loop.create_future(), together)
         size = self._queued_bytes + call.size
         if reason := policy.refusal_reason(call) or queue_refusal(len(self._queue) + 1, size):
             entry.set_result(CallResult(ResultKind.REFUSED, reason))
@@ -104,8 +114,10 @@ class Sequencer:
 
     def _time_out(self, entry: _SubmittedCall) -> None:
         if entry.execution:
+            entry.execution.report_error()
             late = entry.execution.unfinished_ranks()
             why = f"{name_ranks(late)} had not finished" if late else "it had just ended"
+            why += f"\n{losses.UNDECIDED}"
         elif self._executing:
             why = "it was not run, because another call held the ranks"
         else:
@@ -129,8 +141,8 @@ class Sequencer:
         self._dequeue(entry)
         if result := policy.check_formation(entry.call, formation):
             entry.set_result(result)
-        if entry.gate and not entry.future.done():
-            await entry.gate(self._epoch_end(formation.epoch))
+        if entry.together and not entry.future.done():
+            await entry.together.gate(self._epoch_end(formation.epoch))
         if entry.future.done():
             return
         self._executing = True
@@ -138,10 +150,10 @@ class Sequencer:
             await self._execute(entry, formation)
         except Exception as error:
             logger.exception("A call failed in the sequencer")
-            entry.set_result(
-                CallResult(ResultKind.UNAVAILABLE, f"the call failed in the sequencer: {error!r}")
-            )
-            self.ranks.abandon(formation.epoch)
+            problem = f"the call failed in the sequencer: {error!r}"
+            result = CallResult(ResultKind.UNAVAILABLE, problem)
+            entry.set_result(losses.with_note(result, losses.of_epoch(None, "")))
+            self.ranks.abandon(formation.epoch, problem)
         finally:
             self._executing = False
             entry.execution = None
@@ -157,6 +169,7 @@ class Sequencer:
             {} if loaded else call.code,
             MAX_RESULT_BYTES // len(called_ranks),
             builtin=call.builtin,
+            call_id=call.multi_role_id or secrets.token_hex(8),
         )
         entry.listener.started(formation.epoch)
         entry.execution = CallExecution(
@@ -166,7 +179,9 @@ class Sequencer:
             called_ranks,
             entry.future,
             OutputMerger(entry.printed),
-            self._timeouts,
+            # The other parts must learn of an error at once, or their own would come first.
+            replace(self._timeouts, losses=0) if entry.together else self._timeouts,
+            entry.together.check_links if entry.together else pairing.on_links,
         )
         if await entry.execution.run(request, call.unwind_seconds) and (
             loaded or call.rank is None

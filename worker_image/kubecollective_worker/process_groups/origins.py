@@ -1,0 +1,87 @@
+"""Tells which call began the code that is running, also in a thread that outlives that call.
+
+The origin is a context variable, so asyncio tasks inherit it. Threads and the jobs of a thread pool
+inherit nothing by themselves, and `install` makes them inherit this one variable.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+@dataclass(eq=False)
+class Origin:
+    """A call's function, or a thread or a pool's job that comes from it."""
+
+    #: The call's id.
+    call: str
+    #: It is a thread or a job, and has not ended.
+    in_background: bool = False
+
+
+_origin: contextvars.ContextVar[Origin | None] = contextvars.ContextVar("origin", default=None)
+
+
+def current() -> Origin | None:
+    """None in a thread that no call started, such as one of Ray's."""
+    origin = _origin.get()
+    # On a GPU, a backward pass runs on torch's own threads, which are lent their caller's context.
+    if origin is None and torch._C._is_key_in_tls("context"):
+        context = torch._C._get_obj_in_tls("context")
+        return context.get(_origin) if context else None
+    return origin
+
+
+@contextlib.contextmanager
+def running(origin: Origin | None) -> Iterator[None]:
+    """The code in this block, and all that it starts, has this origin."""
+    token = _origin.set(origin)
+    try:
+        yield
+    finally:
+        _origin.reset(token)
+        if origin:
+            origin.in_background = False
+
+
+@functools.cache
+def install() -> None:
+    start, submit = threading.Thread.start, ThreadPoolExecutor.submit
+
+    @functools.wraps(start)
+    def start_in_call(self: Any) -> None:
+        if (origin := _for_background()) and self.ident is None:
+            run = self.run
+
+            def run_in_call() -> None:
+                vars(self).pop("run", None)  # The thread must not keep itself alive.
+                _run(origin, run)
+
+            self.run = run_in_call
+        start(self)
+
+    @functools.wraps(submit)
+    def submit_in_call(self: Any, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return submit(self, functools.partial(_run, _for_background(), fn), *args, **kwargs)
+
+    threading.Thread.start = start_in_call  # type: ignore[method-assign]
+    ThreadPoolExecutor.submit = submit_in_call  # type: ignore[method-assign]
+
+
+def _for_background() -> Origin | None:
+    parent = current()
+    return parent and Origin(parent.call, in_background=True)
+
+
+def _run(origin: Origin | None, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with running(origin):
+        return work(*args, **kwargs)

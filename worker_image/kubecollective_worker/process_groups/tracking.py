@@ -1,0 +1,180 @@
+"""Feeds each operation on a communicator's process groups to that group's `Ledger`.
+
+Collectives are seen through torch's hook on a process group, which also fires for those that DDP
+and compiled code begin from C++. The hook is not told a message's tag, so `ProcessGroup`'s methods
+for sends and receives are wrapped. The `ray` backend calls its ledger itself.
+
+Where torch has no such hook, only sends and receives are seen.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import threading
+import traceback
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from kubecollective_worker import backends
+from kubecollective_worker.backends.base import named_groups
+from kubecollective_worker.contracts.calls import Tally
+from kubecollective_worker.contracts.errors import LostProcessGroup
+from kubecollective_worker.process_groups import origins
+from kubecollective_worker.process_groups.ledger import Kind, Ledger
+
+_HAS_HOOKS = hasattr(dist.ProcessGroup, "register_pre_hook")
+#: Hooks run in the order of their ids. An operation that ours refuses must reach no other.
+_HOOK_ID = -(2**40)
+_NO_COLLECTIVES = ("SPLIT", "NEW_WINDOW", "RECONFIGURE")
+_UNTAGGED = tuple(backend.name for backend in backends.ALL if not backend.matches_tags)
+#: What torch says of a name that no group has, as when a device mesh is of an earlier epoch.
+_UNKNOWN_NAME = "Could not resolve the process group registered under the name"
+
+_ledgers: weakref.WeakKeyDictionary[Any, Ledger] = weakref.WeakKeyDictionary()
+#: The tracker of torch's default process group, which also takes the groups made from that.
+_default: Tracker | None = None
+#: Its `active` is true while a thread is inside a wrapped send or receive.
+_wrapped = threading.local()
+
+
+class Tracker:
+    """The ledgers of one communicator: of its process group, and of those made from that."""
+
+    def __init__(self, world_size: int) -> None:
+        _install()
+        #: By the name of the group.
+        self.ledgers: dict[str, Ledger] = {}
+        #: The groups whose ledgers see no collectives.
+        self.partial: set[str] = set()
+        self._world_size = world_size
+        self._call: str | None = None
+
+    def follow_default_group(self) -> None:
+        """Track the default process group that is made next, and each group made from it."""
+        global _default
+        _default = self
+
+    def add(self, group: Any, name: str, kind: Kind) -> None:
+        ledger = self.ledgers[name] = _ledgers[group] = Ledger(group.rank(), group.size(), kind)
+        if self._call is not None:
+            ledger.begin_call(self._call)
+        if hasattr(group, "observer"):
+            group.observer = ledger
+        elif _HAS_HOOKS:
+            group.register_pre_hook(_HOOK_ID, functools.partial(_before, ledger))
+            if kind is Kind.LINK:
+                group.register_post_hook(_HOOK_ID, lambda operation: ledger.begun(operation.work))
+        else:
+            self.partial.add(name)
+
+    def begin_call(self, call: str) -> None:
+        """As `Ledger.begin_call`."""
+        self._call = call
+        if _default is self:  # Forget the groups that the user has destroyed.
+            for name in set(self.ledgers) - named_groups().keys():
+                del self.ledgers[name]
+                self.partial.discard(name)
+        for ledger in list(self.ledgers.values()):
+            ledger.begin_call(call)
+
+    def tallies(self) -> dict[str, Tally]:
+        """For each group on which this rank has begun anything."""
+        found = {name: ledger.tally() for name, ledger in list(self.ledgers.items())}
+        return {name: tally for name, tally in found.items() if not tally.empty}
+
+    def close(self, why: str) -> None:
+        """Make each later operation on these groups raise, with this message."""
+        global _default
+        if _default is self:
+            _default = None
+        for ledger in list(self.ledgers.values()):
+            ledger.close(why)
+
+    def _made(self, group: Any, name: str) -> None:
+        """A default group that the user makes in place of ours may have other members."""
+        world = dist.group.WORLD
+        if world is None and group.size() == self._world_size:
+            self.add(group, name, Kind.ROLE)
+        elif world is not None and world in _ledgers:
+            self.add(group, name, Kind.SUBGROUP)
+
+
+def is_lost_group_error(error: BaseException) -> bool:
+    """Whether the error comes from using a process group of an epoch that is over.
+
+    torch often fails by itself before any hook runs, in words that do not say so.
+    """
+    if isinstance(error, LostProcessGroup):
+        return True
+    if isinstance(error, RuntimeError) and _UNKNOWN_NAME in str(error):
+        return True
+    ledgers = (
+        _ledgers.get(value)
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+        if str(frame.f_globals.get("__name__")).startswith("torch.distributed")
+        for value in frame.f_locals.values()
+        if isinstance(value, dist.ProcessGroup)
+    )
+    # A link can end while it is in use, and that error is a peer's doing.
+    return any(ledger and ledger.lost and ledger.kind is not Kind.LINK for ledger in ledgers)
+
+
+def _before(ledger: Ledger, operation: Any) -> None:
+    name = operation.name.name
+    if name not in ("SEND", "RECV"):
+        if name not in _NO_COLLECTIVES:
+            ledger.collective()
+    elif not getattr(_wrapped, "active", False) and operation.root >= 0:  # From compiled code.
+        ledger.message(name == "SEND", operation.root, 0, lambda: None)
+
+
+def _message(
+    group: Any, sends: bool, tensors: Any, peer: Any, tag: Any, begin: Callable[[], Any]
+) -> Any:
+    if (ledger := _ledgers.get(group)) is None or hasattr(group, "observer"):
+        return begin()
+    try:
+        peer, tag = None if peer is None else operator.index(peer), operator.index(tag)
+        if tag and group._get_backend(tensors[0].device).name().startswith(_UNTAGGED):
+            tag = 0
+    except (AttributeError, LookupError, RuntimeError, TypeError):
+        return begin()  # torch will say what is wrong with these arguments.
+    try:
+        _wrapped.active = True
+        return ledger.message(sends, peer, tag, begin)
+    finally:
+        _wrapped.active = False
+
+
+@functools.cache
+def _install() -> None:
+    origins.install()
+    group_class, register = dist.ProcessGroup, c10d._register_process_group
+    torch_send, torch_recv = group_class.send, group_class.recv
+    torch_recv_anysource = group_class.recv_anysource
+
+    # The names of these and of their arguments are torch's.
+    def send(self: Any, tensors: Any, dstRank: Any, tag: Any) -> Any:
+        begin = functools.partial(torch_send, self, tensors, dstRank, tag)
+        return _message(self, True, tensors, dstRank, tag, begin)
+
+    def recv(self: Any, tensors: Any, srcRank: Any, tag: Any) -> Any:
+        begin = functools.partial(torch_recv, self, tensors, srcRank, tag)
+        return _message(self, False, tensors, srcRank, tag, begin)
+
+    def recv_anysource(self: Any, tensors: Any, tag: Any) -> Any:
+        begin = functools.partial(torch_recv_anysource, self, tensors, tag)
+        return _message(self, False, tensors, None, tag, begin)
+
+    def register_and_track(name: str, group: Any) -> None:
+        register(name, group)
+        if _default:
+            _default._made(group, name)
+
+    group_class.send, group_class.recv, group_class.recv_anysource = send, recv, recv_anysource
+    c10d._register_process_group = register_and_track

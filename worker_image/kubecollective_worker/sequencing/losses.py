@@ -1,0 +1,47 @@
+"""The sentences that tell a caller what its ranks have lost, and why."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from kubecollective_worker.contracts.calls import CallResult, RankException
+from kubecollective_worker.sequencing.interface import EpochEnd, Formation
+
+STATE = "ctx.state and the actor instances are lost on some ranks or all: set them up again"
+_REBUILD = "Build again whatever holds one, such as a DDP or FSDP model or a device mesh."
+_GROUPS = "lose their process groups, and on NCCL also their processes and ctx.state"
+#: For a caller who cannot wait to learn whether the ranks are in step.
+UNDECIDED = f"Unless all ranks now stop, having begun the same collectives, they {_GROUPS}."
+
+
+def with_note(result: CallResult, note: str) -> CallResult:
+    return replace(result, message=f"{result.message}\n{note}") if note else result
+
+
+def of_epoch(epoch_end: EpochEnd | None, cause: str) -> str:
+    """What is lost with an epoch. `epoch_end` is None if it is about to end."""
+    because = cause and f", because {cause}"
+    if epoch_end is None:
+        return f"The ranks {_GROUPS}{because}."
+    if epoch_end.state_lost:
+        return f"The ranks get new processes{because}. {STATE}."
+    return f"The ranks have lost their process groups{because}. {_REBUILD}"
+
+
+def behind(error: RankException, formation: Formation) -> str:
+    """The earlier loss that this error comes from, or "" if there is none."""
+    if error.lost_group and formation.cause:
+        return (
+            "It used a process group that no longer exists. The ranks last got new ones in epoch "
+            f"{formation.epoch}{the_cause(formation.cause)}. {_REBUILD}"
+        )
+    if error.missing_state and formation.state_cause:
+        return (
+            "Some ranks or all got new processes, and so an empty ctx.state, in epoch "
+            f"{formation.state_epoch}{the_cause(formation.state_cause)}."
+        )
+    return ""
+
+
+def the_cause(cause: str) -> str:
+    return cause and f" (the cause: {cause})"
