@@ -55,7 +55,8 @@ def running(origin: Origin | None) -> Iterator[None]:
 
 @functools.cache
 def install() -> None:
-    start, submit = threading.Thread.start, ThreadPoolExecutor.submit
+    start = threading.Thread.start
+    submit: Callable[..., Any] = ThreadPoolExecutor.submit
 
     @functools.wraps(start)
     def start_in_call(self: Any) -> None:

@@ -62,7 +62,7 @@ class CallCollectives:
         return self._tracker.tallies()
 
     def entered(self, tallies: Mapping[str, Tally]) -> dict[str, int]:
-        """How many operations the call has begun in each group that it has used, as torch counts."""
+        """How many operations the call has begun in each group that it used, by torch's count."""
         left_to_threads = {
             name for name, tally in tallies.items() if not tally.used and self._tallied(name)
         }

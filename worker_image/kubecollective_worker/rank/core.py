@@ -122,7 +122,10 @@ class RankCore:
                 self._function_output = output
                 self._executor.begin(request.call_id)
             try:
-                with origins.running(origins.Origin(request.call_id)), contextlib.suppress(Interrupted):
+                with (
+                    origins.running(origins.Origin(request.call_id)),
+                    contextlib.suppress(Interrupted),
+                ):
                     reply = self._interrupts.run(work, epoch, call)
             except FormationError as error:
                 raise _with_output(error, self._function_output or output) from None

@@ -25,7 +25,12 @@ from kubecollective_worker.contracts.calls import (
     Reply,
     Request,
 )
-from kubecollective_worker.contracts.errors import FormationError, Interrupted, LostLink, ResultTooLarge
+from kubecollective_worker.contracts.errors import (
+    FormationError,
+    Interrupted,
+    LostLink,
+    ResultTooLarge,
+)
 from kubecollective_worker.contracts.limits import MAX_RESULT_BYTES, MIB, describe_size
 from kubecollective_worker.contracts.protocol import DEVICE_FAILED, MAX_MESSAGE
 from kubecollective_worker.contracts.ranks import RankInfo

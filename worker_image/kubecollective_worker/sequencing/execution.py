@@ -12,7 +12,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kubecollective_worker.contracts.calls import CallResult, LinkUse, RankOutcome, Request, ResultKind
+from kubecollective_worker.contracts.calls import (
+    CallResult,
+    LinkUse,
+    RankOutcome,
+    Request,
+    ResultKind,
+)
 from kubecollective_worker.contracts.ranks import name_ranks
 from kubecollective_worker.sequencing import losses, pairing, policy
 from kubecollective_worker.sequencing.interface import EpochEnd, Formation, Ranks

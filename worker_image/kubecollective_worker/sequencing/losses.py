@@ -9,9 +9,10 @@ from kubecollective_worker.sequencing.interface import EpochEnd, Formation
 
 STATE = "ctx.state and the actor instances are lost on some ranks or all: set them up again"
 _REBUILD = "Build again whatever holds one, such as a DDP or FSDP model or a device mesh."
-_GROUPS = "lose their process groups, and on NCCL also their processes and ctx.state"
+GROUPS = f"The ranks have lost their process groups. {_REBUILD}"
+_MAY_LOSE = "lose their process groups, and on NCCL also their processes and ctx.state"
 #: For a caller who cannot wait to learn whether the ranks are in step.
-UNDECIDED = f"Unless all ranks now stop, having begun the same collectives, they {_GROUPS}."
+UNDECIDED = f"Unless all ranks now stop, having begun the same collectives, they {_MAY_LOSE}."
 
 
 def with_note(result: CallResult, note: str) -> CallResult:
@@ -19,10 +20,15 @@ def with_note(result: CallResult, note: str) -> CallResult:
 
 
 def of_epoch(epoch_end: EpochEnd | None, cause: str) -> str:
-    """What is lost with an epoch. `epoch_end` is None if it is about to end."""
+    """What is lost with an epoch. `epoch_end` is None if it is about to end.
+
+    `cause` is a clause. If it is empty, the call did not end the epoch, and `epoch_end` says why.
+    """
     because = cause and f", because {cause}"
+    if epoch_end and not cause:
+        because = the_cause(epoch_end.failure.message if epoch_end.failure else epoch_end.cause)
     if epoch_end is None:
-        return f"The ranks {_GROUPS}{because}."
+        return f"The ranks {_MAY_LOSE}{because}."
     if epoch_end.state_lost:
         return f"The ranks get new processes{because}. {STATE}."
     return f"The ranks have lost their process groups{because}. {_REBUILD}"

@@ -74,11 +74,11 @@ def on_links(uses: Iterable[LinkUse]) -> Unpaired | None:
     for (name, _), link in by_link.items():
         tallies = [use.tally for use in link]
         if len(link) < tallies[0].size:
-            if use := next((use for use in link if use.unfinished), None):
+            if left := next((use for use in link if use.unfinished), None):
                 return Unpaired(
-                    f"rank {use.rank} of role {use.role} returned before its operation on the link "
-                    f"{name!r} had ended",
-                    use.rank,
+                    f"rank {left.rank} of role {left.role} returned before its operation on the "
+                    f"link {name!r} had ended",
+                    left.rank,
                     "Call wait() on it before the function returns",
                 )
         elif any(tally.used for tally in tallies) and set(_compare(tallies)) != {_Pairing.PAIRED}:
@@ -121,7 +121,9 @@ class _Pairing(Enum):
 
 def _compare(tallies: Collection[Tally]) -> tuple[_Pairing, _Pairing]:
     """How one group's collectives have paired, and how its sends and receives have."""
-    records = Counter((t.size, t.collectives, t.collective_origins) for t in tallies if t.collectives)
+    records = Counter(
+        (t.size, t.collectives, t.collective_origins) for t in tallies if t.collectives
+    )
     counts: Counter[tuple[int, int]] = Counter()
     for (size, count, _), ranks in records.items():
         counts[size, count] += ranks

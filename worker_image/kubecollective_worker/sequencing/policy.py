@@ -101,7 +101,7 @@ def epoch_ended_result(epoch_end: EpochEnd) -> CallResult:
         return CallResult(ResultKind.REFORMED, f"{message}. {losses.STATE}", rank)
     if failure:
         result = CallResult(ResultKind.RAISED, message, rank, failure.log_tail)
-        return losses.with_note(result, losses.of_epoch(epoch_end, ""))
+        return losses.with_note(result, losses.GROUPS)
     return CallResult(ResultKind.UNAVAILABLE, message)
 
 
@@ -119,7 +119,9 @@ def why_out_of_step(
     It is "" if they are certain not to.
     """
     if running := [rank for rank in called_ranks if rank not in outcomes]:
-        return f"{name_ranks(running)} did not stop, as happens in a collective that a peer has left"
+        return (
+            f"{name_ranks(running)} did not stop, as happens in a collective that a peer has left"
+        )
     # An error on a link to another role is no reason to abandon the role's own communicator.
     raised = raised_by_rank(outcomes)
     if failed := [r for r, error in raised.items() if error.distributed and not outcomes[r].linked]:
