@@ -88,7 +88,7 @@ def root_cause_result(raised: Mapping[int, RankException], formation: Formation)
 def epoch_ended_result(epoch_end: EpochEnd) -> CallResult:
     """The result of a call whose epoch ended while it ran."""
     failure = epoch_end.failure
-    why = "the group was reset or stopped"
+    why = "the epoch ended" if epoch_end.cause else "the group was reset or stopped"
     if failure:
         who = "the group" if failure.rank is None else f"rank {failure.rank}"
         where = f" in pod {failure.pod}" if failure.pod else ""
@@ -102,7 +102,8 @@ def epoch_ended_result(epoch_end: EpochEnd) -> CallResult:
     if failure:
         result = CallResult(ResultKind.RAISED, message, rank, failure.log_tail)
         return losses.with_note(result, losses.GROUPS)
-    return CallResult(ResultKind.UNAVAILABLE, message)
+    result = CallResult(ResultKind.UNAVAILABLE, message)
+    return losses.with_note(result, epoch_end.cause and losses.GROUPS)
 
 
 def unpaired_result(unpaired: pairing.Unpaired) -> CallResult:
