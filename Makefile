@@ -108,8 +108,8 @@ else
 	$(ON_CLUSTER) bench $(ARGS)
 endif
 
-soak: setup ## Inject random faults into a group that does checked all-reduces
-	$(ON_CLUSTER) bench.soak $(ARGS)
+soak: setup ## Deal random faults to a warm group and a job, and check the values and the blame
+	$(BIN)/python -m bench.soak $(ARGS)
 
 test-slow: setup ## Run the longest tests, and find a slow node among three
 	$(ISOLATED) pytest -m slow tests/local

@@ -22,6 +22,9 @@ from kubecollective.api import (
 
 Json = dict[str, Any]
 
+#: The query of a watch. Without a timeout, the API server would end it after 30 to 60 minutes.
+WATCH = f"watch=1&timeoutSeconds={7 * 24 * 3600}"
+
 
 @dataclass(frozen=True)
 class ObservedVersion:
@@ -58,7 +61,7 @@ class AppliedGroup:
         self._changed = threading.Condition()
         path = f"/apis/{API_VERSION}/namespaces/{namespace}/collectivegroups"
         self._watch = subprocess.Popen(
-            ["kubectl", "get", "--raw", f"{path}?watch=1&fieldSelector=metadata.name%3D{name}"],
+            ["kubectl", "get", "--raw", f"{path}?{WATCH}&fieldSelector=metadata.name%3D{name}"],
             env={**os.environ, **cluster.environment},
             stdout=subprocess.PIPE,
         )
