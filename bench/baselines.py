@@ -1,4 +1,4 @@
-"""The baselines: KubeRay and Ray Train, with a head, two workers and their default settings."""
+"""The baselines: KubeRay and Ray Train, with a head and two workers."""
 
 import json
 import time
@@ -8,10 +8,11 @@ from typing import Any
 
 from bench.output import PROGRAMS, printed_times
 from hack.cluster import Cluster
+from kubecollective_operator.manifests.pods import GCS_PORT, RAYLET_PORT
 
 
 def _cluster_spec(cluster: Cluster) -> dict[str, Any]:
-    # Ray does not start without a token, and nothing else is set.
+    # Ray does not start without a token. All else is left at its default.
     env = [{"name": "RAY_AUTH_MODE", "value": "token"}, {"name": "RAY_AUTH_TOKEN", "value": "t"}]
     container = {"name": "ray", "image": cluster.images.worker, "env": env}
     template = {"spec": {"containers": [container], "terminationGracePeriodSeconds": 1}}
@@ -19,6 +20,27 @@ def _cluster_spec(cluster: Cluster) -> dict[str, Any]:
     return {
         "headGroupSpec": {"rayStartParams": {"num-cpus": "0"}, "template": template},
         "workerGroupSpecs": [{"groupName": "worker", "template": template, **sizes}],
+    }
+
+
+def _with_tuned_probes(spec: dict[str, Any]) -> dict[str, Any]:
+    """Probe the same ports as a group does, each second and with no initial delay."""
+
+    def tuned(group: dict[str, Any], option: str, port: int) -> dict[str, Any]:
+        pod, connect = group["template"]["spec"], {"tcpSocket": {"port": port}}
+        probes = {
+            "readinessProbe": connect | {"periodSeconds": 1},
+            "livenessProbe": connect | {"periodSeconds": 60, "failureThreshold": 60},
+        }
+        return group | {
+            "rayStartParams": group.get("rayStartParams", {}) | {option: str(port)},
+            "template": {"spec": pod | {"containers": [pod["containers"][0] | probes]}},
+        }
+
+    (workers,) = spec["workerGroupSpecs"]
+    return {
+        "headGroupSpec": tuned(spec["headGroupSpec"], "port", GCS_PORT),
+        "workerGroupSpecs": [tuned(workers, "node-manager-port", RAYLET_PORT)],
     }
 
 
@@ -40,9 +62,10 @@ def _wait(cluster: Cluster, in_namespace: str, kind: str, field: str, value: str
     cluster.kubectl("wait", in_namespace, f"{kind}/base", condition, "--timeout=300s")
 
 
-def ray_cluster_seconds(cluster: Cluster) -> float:
+def ray_cluster_seconds(cluster: Cluster, *, tuned_probes: bool = False) -> float:
     """Seconds from apply until a RayCluster says that it is ready."""
-    with _created(cluster, "RayCluster", _cluster_spec(cluster)) as (in_namespace, start):
+    spec = _with_tuned_probes(_cluster_spec(cluster)) if tuned_probes else _cluster_spec(cluster)
+    with _created(cluster, "RayCluster", spec) as (in_namespace, start):
         _wait(cluster, in_namespace, "raycluster", "state", "ready")
         return time.time() - start
 

@@ -9,11 +9,18 @@ def seconds(value: float) -> str:
 
 
 def compare(
-    measure: str, ours: Sequence[float], baseline: str, theirs: Sequence[float], at_most: float
+    measure: str,
+    ours: Sequence[float],
+    baseline: str,
+    theirs: Sequence[float],
+    at_most: float | None,
 ) -> None:
     ratio = statistics.median(ours) / statistics.median(theirs)
     found = f"{_summary(ours)}; {baseline} {_summary(theirs)}; ratio {ratio:.3g}"
-    verdict(measure, found, f"at most {at_most:.3g}", ratio <= at_most)
+    if at_most is None:
+        print(f"       {measure}: {found} (no target)", flush=True)
+    else:
+        verdict(measure, found, f"at most {at_most:.3g}", ratio <= at_most)
 
 
 def bound(measure: str, ours: Sequence[float], at_most: float) -> None:

@@ -57,13 +57,15 @@ def start_and_delete(
 
 def main() -> None:
     with running_cluster() as cluster:
-        ours, clusters, jobs = [], [], []
+        ours, clusters, tuned, jobs = [], [], [], []
         for number in range(ROUNDS):
             ours.append(start_and_delete(cluster, 1, settle=number == ROUNDS - 1))
             clusters.append(baselines.ray_cluster_seconds(cluster))
+            tuned.append(baselines.ray_cluster_seconds(cluster, tuned_probes=True))
             jobs.append(baselines.ray_job_seconds(cluster))
         ready, gone = zip(*ours, strict=True)
         report.compare("Apply to Ready", ready, "a RayCluster turns ready", clusters, 1)
+        report.compare("Apply to Ready", ready, "the same with tuned probes", tuned, None)
         report.compare("Apply to Ready", ready, "a RayJob's first all-reduce", jobs, 0.4)
         report.bound("Delete to gone", gone, 10)
         seconds, _ = start_and_delete(cluster, 8)
