@@ -24,6 +24,11 @@ Start = Callable[[str, SharedFolder], AbstractContextManager[Target]]
 _WORLD_SIZE = PODS * RANKS_PER_POD
 
 
+def _numbers(text: str) -> range:
+    first, _, last = text.partition("-")
+    return range(int(first), int(last or first) + 1)
+
+
 def parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[Fault]]:
     """The options, and the faults that they choose."""
 
@@ -40,6 +45,12 @@ def parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[Fault]]:
     parser = argparse.ArgumentParser(prog="make soak ARGS=...", description=__doc__)
     parser.add_argument("--faults", type=int, default=200, help="how many in all (default 200)")
     parser.add_argument("--seed", type=int, default=0, help="the same seed deals the same faults")
+    parser.add_argument(
+        "--only",
+        type=_numbers,
+        metavar="N[-M]",
+        help="replay the faults with these numbers, of those that the other options deal",
+    )
     parser.add_argument(
         "--kinds",
         type=names(list(faults.BY_NAME)),
@@ -68,6 +79,10 @@ def parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[Fault]]:
         dealt = faults.deal(options.faults, options.seed, _WORLD_SIZE, kinds, options.groups)
     except ValueError as error:
         parser.error(str(error))
+    if options.only is not None:
+        if not 1 <= options.only.start < options.only.stop <= len(dealt) + 1:
+            parser.error(f"--only must be within 1-{len(dealt)}")
+        dealt = [fault for fault in dealt if fault.number in options.only]
     return options, dealt
 
 
@@ -102,6 +117,8 @@ def main() -> None:
                     Soak(driver, tally, folder, limits).run([f for f in dealt if f.group == group])
     finally:
         met = tally.print_verdict()
+    if failed := [result.fault.number for result in tally.results if result.findings]:
+        print(f"To replay one, add --only {failed[0]} to the same options.")
     sys.exit(not met)
 
 

@@ -77,7 +77,7 @@ KINDS = (
     Kind("kill coordinator in recovery", 3, 3, "kill", outside=KILL_COORDINATOR),
     Kind("reset", 8, 0, outside=RESET),
     Kind("kill subreaper", 0, 5, "kill subreaper"),
-    Kind(KILL_AGENT, 8, 5, outside=KILL_AGENT),
+    Kind(KILL_AGENT, 8, 5, outside=KILL_AGENT, reasons=("AgentLost",)),
     Kind(KILL_COORDINATOR, 3, 3, outside=KILL_COORDINATOR, reasons=("CoordinatorRestarted",)),
     Kind(KILL_OPERATOR, 3, 3, outside=KILL_OPERATOR),
     Kind(DELETE_POD, 4, 3, outside=DELETE_POD, reasons=("PodDeleted",)),
@@ -97,6 +97,8 @@ class Fault:
     ranks: tuple[int, int] = (0, 1)
     #: A rank acts before the all-reduce with this number.
     step: int = 0
+    #: Its place among those that were dealt, from 1.
+    number: int = 1
 
     @property
     def acting_ranks(self) -> tuple[int, ...]:
@@ -127,7 +129,7 @@ def deal(
     order = chance.sample(list(dealt), len(dealt))
     for _ in range(count):
         dealt[min(order, key=lambda pair: dealt[pair] / weights[pair])] += 1
-    faults = []
+    faults: list[Fault] = []
     for group in groups:
         deck = [kind for (to, kind), times in dealt.items() if to == group for _ in range(times)]
         chance.shuffle(deck)
@@ -136,5 +138,6 @@ def deal(
         deck[first:] = chance.sample(deck[first:], len(deck) - first)
         for kind in deck:
             one, another = chance.sample(range(world_size), 2)
-            faults.append(Fault(kind, group, (one, another), chance.randrange(STEPS)))
+            step = chance.randrange(STEPS)
+            faults.append(Fault(kind, group, (one, another), step, len(faults) + 1))
     return faults

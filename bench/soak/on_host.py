@@ -65,7 +65,7 @@ class HostGroup:
         return None
 
     def strike(self, action: str, rank: int) -> None:
-        """Kill the coordinator or an agent. The pods here look alike, so the rank only picks one."""
+        """Kill the coordinator or an agent. The pods here look alike, so `rank` just picks one."""
         patterns = {
             faults.KILL_AGENT: processes.AGENT,
             faults.KILL_COORDINATOR: processes.COORDINATOR,

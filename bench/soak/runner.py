@@ -70,9 +70,8 @@ class Soak:
         """Inject one fault and judge it. Returns whether the group recovered."""
         driver, kind, before = self.driver, fault.kind, self._ready
         time.sleep(max(0.0, self._ready_since + driver.steady_seconds(fault) - time.time()))
-        number = len(self.tally.results) + 1
         order = Order(
-            *(number, before.epoch, kind.action, fault.acting_ranks, fault.step),
+            *(fault.number, before.epoch, kind.action, fault.acting_ranks, fault.step),
             *(kind.second_action, fault.second_rank),
         )
         timeout = self.limits.step + (driver.target.restart_delay() if kind.outside else 0)
@@ -90,7 +89,8 @@ class Soak:
         findings, self._findings = self._findings, []
         self.tally.add(Result(fault, seconds, findings))
         if findings:
-            self._save(f"{number:04}-{fault.group}-{kind.name.replace(' ', '-')}", findings, seen)
+            name = f"{fault.number:04}-{fault.group}-{kind.name.replace(' ', '-')}"
+            self._save(name, findings, seen)
         return recovered
 
     def _wait_until_ready(self, worked: Record, timeout: float) -> bool:

@@ -38,7 +38,7 @@ class Tally:
     def add(self, result: Result) -> None:
         self.results.append(result)
         took = "no recovery" if result.seconds is None else report.seconds(result.seconds)
-        print(f"{len(self.results):4} {result.fault}: {took}", flush=True)
+        print(f"{result.fault.number:4} {result.fault}: {took}", flush=True)
         self.count(result.findings)
 
     def count(self, findings: Sequence[Finding]) -> None:

@@ -105,7 +105,7 @@ class Rank:
             size = 8 if acts and due == "wrong size" else SIZE
             values = self._tensor((salt + step) * (self.rank + 1), size)
             dist.all_reduce(values)
-            # With unequal sizes too: such an all-reduce may raise, but must not return wrong values.
+            # With unequal sizes too: that may raise, but must not return wrong values.
             total = (salt + step) * sum(range(1, dist.get_world_size() + 1))
             self._check(values, total, f"all-reduce {step}")
         if acts and order.action in _LEFT_BEHIND:
