@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import kubecollective as kc
 from bench.soak import workload
 from bench.soak.faults import KILL_AGENT, KILL_OPERATOR, WARM, Fault
-from bench.soak.target import Json
+from bench.soak.target import Json, pod_of
 from bench.soak.workload import Record
-from kubecollective.api import Failure, GroupStatus
+from kubecollective.api import Failure, GroupStatus, PodStatus
 
 #: The kinds of finding. Any finding fails the soak.
 WRONG, HANG, BLAME = "wrong results", "hangs", "wrong blames"
@@ -47,6 +47,8 @@ class Observed:
     records: Sequence[Record] = ()
     #: What the warm group's call with the fault raised, if it did.
     error: kc.Error | None = None
+    #: The worker pod that the soak struck from outside, if it did.
+    struck: PodStatus | None = None
 
     @property
     def failures(self) -> list[Failure]:
@@ -71,7 +73,8 @@ class Observed:
 def of_ranks(records: Sequence[Record]) -> list[Finding]:
     """What the ranks themselves found. It holds even if the group never recovered."""
     kinds = {workload.WRONG: WRONG, workload.OVERLAP: OVERLAP}
-    return [Finding(kinds[record.kind], record.text) for record in records if record.kind in kinds]
+    found = (Finding(kinds[record.kind], record.text) for record in records if record.kind in kinds)
+    return list(dict.fromkeys(found))
 
 
 def of_recovery(seen: Observed) -> list[Finding]:
@@ -120,6 +123,8 @@ def _blame_in_status(seen: Observed) -> Iterator[str]:
         return
     for failure in failures:
         yield from _wrong_in(failure, seen)
+    if seen.struck and not kind.action and all(each.pod != seen.struck.name for each in failures):
+        yield f"status does not name pod {seen.struck.name}: {failures[-1].message}"
     last = failures[-1]
     if kind.reasons and last.reason not in kind.reasons:
         yield f"the reason is {last.reason}, and not {' or '.join(kind.reasons)}: {last.message}"
@@ -137,8 +142,10 @@ def _wrong_in(failure: Failure, seen: Observed) -> Iterator[str]:
     elif failure.rank is None:
         if _NAMES_A_RANK.match(failure.message):
             yield f"no rank is at fault, and the message names one: {failure.message}"
+        if failure.pod in _innocent_pods(seen):
+            yield f"status blames pod {failure.pod}, which was not struck: {failure.message}"
     else:
-        pod = [pod for pod in seen.before.workers[0].pods if pod.first_rank <= failure.rank][-1]
+        pod = pod_of(failure.rank, seen.before)
         if (failure.pod, failure.node) != (pod.name, pod.node):
             yield f"rank {failure.rank} is not in pod {failure.pod} on node {failure.node}"
     if seen.fault.kind.outside == KILL_AGENT and failure.reason in _CONTAINER_ENDED:
@@ -165,6 +172,11 @@ def _guilty(seen: Observed) -> set[int | None]:
     # NCCL does not compare sizes. Every rank enters the collective, and it hangs.
     undecidable = kind.action == "wrong size" and seen.before.backend == "nccl"
     return {*ranks, None} if kind.is_ours or undecidable else {*ranks}
+
+
+def _innocent_pods(seen: Observed) -> set[str]:
+    struck = [seen.struck, *(pod_of(rank, seen.before) for rank in seen.injectors)]
+    return {pod.name for pod in seen.before.workers[0].pods if pod not in struck}
 
 
 def _name(ranks: set[int | None]) -> str:

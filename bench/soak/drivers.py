@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import kubecollective as kc
@@ -16,6 +16,7 @@ from bench.soak.shared_folder import SharedFolder
 from bench.soak.target import Target
 from bench.soak.workload import Order, Record
 from hack.waiting import wait_for
+from kubecollective.api import PodStatus
 from kubecollective_worker.coordinator.state_machine import STEADY_JOB_SECONDS, STEADY_SECONDS
 
 _POLL_SECONDS = 0.02
@@ -25,15 +26,20 @@ class WrongResult(Exception):
     """A call returned something else than its ranks did."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Trial:
     """One fault as it is dealt."""
 
     fault: Fault
     order: Order
+    #: The pod of the fault's first rank.
+    pod: PodStatus
     #: How many records there were before it.
     since: int
     timeout: float
+    #: Set by an outside action: when it began, and the worker pod that it struck.
+    struck_at: float | None = None
+    struck: PodStatus | None = None
 
 
 def first_whole_round(records: Sequence[Record], world_size: int, after: int = 0) -> Record | None:
@@ -54,8 +60,6 @@ class Driver:
     target: Target
     shared: SharedFolder
     world_size: int
-    #: When the latest outside action began.
-    struck_at: float | None = field(default=None, init=False)
 
     def start(self, timeout: float) -> Record:
         """Return the record of the first whole round."""
@@ -79,9 +83,9 @@ class Driver:
     def _strike(self, trial: Trial) -> None:
         if action := trial.fault.kind.outside:
             if trial.order.action:
-                self._wait(trial, "a rank's action", lambda records: _actions(records))
-            self.struck_at = time.time()
-            self.target.strike(action, trial.fault.ranks[0])
+                self._wait(trial, "a rank's action", _actions)
+            trial.struck_at = time.time()
+            trial.struck = self.target.strike(action, trial.pod)
 
     def _after_last_action(self, trial: Trial) -> int:
         return len(self.shared.records()) if trial.fault.kind.outside else trial.since
@@ -114,7 +118,7 @@ class WarmDriver(Driver):
     def inject(self, trial: Trial) -> kc.Error | None:
         kind = trial.fault.kind
         if kind.outside == RESET:
-            self.struck_at = time.time()
+            trial.struck_at = time.time()
             self.client.reset(timeout=trial.timeout)
             return None
         # What comes only from outside strikes a call that goes on until it is released.

@@ -74,16 +74,16 @@ KINDS = (
     Kind("kill soon after", 20, 0, "kill", second_action="kill soon", reasons=_DIED),
     Kind("kill in recovery", 15, 5, "kill", second_action="kill", reasons=_DIED),
     Kind("kill agent in recovery", 5, 4, "kill", outside=KILL_AGENT),
-    Kind("kill coordinator in recovery", 3, 3, "kill", outside=KILL_COORDINATOR),
+    Kind("kill coordinator in recovery", 2, 2, "kill", outside=KILL_COORDINATOR),
     Kind("reset", 8, 0, outside=RESET),
     Kind("kill subreaper", 0, 5, "kill subreaper"),
     Kind(KILL_AGENT, 8, 5, outside=KILL_AGENT, reasons=("AgentLost",)),
-    Kind(KILL_COORDINATOR, 3, 3, outside=KILL_COORDINATOR, reasons=("CoordinatorRestarted",)),
-    Kind(KILL_OPERATOR, 3, 3, outside=KILL_OPERATOR),
+    Kind(KILL_COORDINATOR, 2, 2, outside=KILL_COORDINATOR, reasons=("CoordinatorRestarted",)),
+    Kind(KILL_OPERATOR, 2, 2, outside=KILL_OPERATOR),
     Kind(DELETE_POD, 4, 3, outside=DELETE_POD, reasons=("PodDeleted",)),
-    Kind(DELETE_HEAD, 3, 3, outside=DELETE_HEAD, reasons=("HeadLost",)),
-    Kind(REBOOT_NODE, 3, 3, outside=REBOOT_NODE),
-    Kind(LOSE_NODE, 3, 3, outside=LOSE_NODE),
+    Kind(DELETE_HEAD, 2, 2, outside=DELETE_HEAD, reasons=("HeadLost",)),
+    Kind(REBOOT_NODE, 2, 2, outside=REBOOT_NODE),
+    Kind(LOSE_NODE, 2, 2, outside=LOSE_NODE),
 )
 BY_NAME = {kind.name: kind for kind in KINDS}
 

@@ -67,24 +67,26 @@ class ClusterGroup:
     def events(self) -> Sequence[Json]:
         return list(self._events)
 
-    def strike(self, action: str, rank: int) -> None:
-        pod = [pod for pod in self._pods if pod.first_rank <= rank][-1].name
+    def strike(self, action: str, pod: PodStatus) -> PodStatus | None:
         match action:
             case faults.KILL_AGENT:
-                self._kill(processes.AGENT, pod, "worker")
+                self._kill(processes.AGENT, pod.name, "worker")
+                return pod
             case faults.KILL_COORDINATOR:
                 # The head's containers share their processes, and this one outlives the kill.
                 self._kill(processes.COORDINATOR, self._head, "ray-head")
             case faults.KILL_OPERATOR:
                 self._kill_operator()
             case faults.DELETE_POD:
-                self._group.kubectl("delete", "pod", pod, "--wait=false")
+                self._group.kubectl("delete", "pod", pod.name, "--wait=false")
+                return pod
             case faults.DELETE_HEAD:
                 self._group.kubectl("delete", "pod", self._head, "--wait=false")
             case faults.REBOOT_NODE | faults.LOSE_NODE:
-                self._cut_power(until_pod_is_given_up=action == faults.LOSE_NODE)
+                return self._cut_power(until_pod_is_given_up=action == faults.LOSE_NODE)
             case _:
                 raise ValueError(f"There is no action {action!r}.")
+        return None
 
     def restart_delay(self) -> float:
         """The kubelet waits 10 s before a container's second restart, and twice that each time."""
@@ -146,7 +148,7 @@ class ClusterGroup:
         self._group.patch({"recovery": {"maxRestarts": budget + 1}})
         self._group.wait(lambda _: True, "the next operator", self._limits.step)
 
-    def _cut_power(self, until_pod_is_given_up: bool) -> None:
+    def _cut_power(self, until_pod_is_given_up: bool) -> PodStatus:
         """Cut the power of the node without the head, until the group has noticed or done more."""
         pod = next(pod for pod in self._pods if pod.node != self._cluster.nodes[0])
 
@@ -160,6 +162,7 @@ class ClusterGroup:
             self._group.wait(is_time, f"the loss of {pod.node} to show", self._limits.step)
         finally:
             self._cluster.power_on(pod.node)
+        return pod
 
     def _record_events(self) -> None:
         assert self._watch.stdout

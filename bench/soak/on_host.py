@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -18,7 +17,7 @@ from bench.soak import faults, processes, workload
 from bench.soak.shared_folder import SharedFolder
 from bench.soak.target import Json, Limits
 from hack import nccl
-from kubecollective.api import GroupStatus
+from kubecollective.api import GroupStatus, PodStatus
 from kubecollective.client.local_folder import GroupFolder
 from kubecollective_worker.host import subreaper
 
@@ -64,33 +63,34 @@ class HostGroup:
     def events(self) -> None:
         return None
 
-    def strike(self, action: str, rank: int) -> None:
-        """Kill the coordinator or an agent. The pods here look alike, so `rank` just picks one."""
-        patterns = {
-            faults.KILL_AGENT: processes.AGENT,
-            faults.KILL_COORDINATOR: processes.COORDINATOR,
-        }
-        found = self._find(patterns[action])
-        os.kill(found[rank % len(found)][0], signal.SIGKILL)
+    def strike(self, action: str, pod: PodStatus) -> PodStatus | None:
+        pattern, inside = {
+            faults.KILL_AGENT: (processes.AGENT, pod),
+            faults.KILL_COORDINATOR: (processes.COORDINATOR, None),
+        }[action]
+        os.kill(self._find(pattern, inside)[0], signal.SIGKILL)
+        return inside
 
     def restart_delay(self) -> float:
         return 0.0
 
     def kibibytes(self) -> int:
-        found = self._find(processes.COORDINATOR) + self._find(processes.AGENT)
+        found = [self._find(processes.AGENT, pod) for pod in self._statuses[-1].workers[0].pods]
+        found.append(self._find(processes.COORDINATOR))
         return sum(kibibytes for _, _, kibibytes in found)
 
     def save_logs(self, folder: Path) -> None:
         shutil.copytree(self._folder.logs, folder / "logs")
 
-    def _find(self, pattern: str) -> list[processes.Process]:
-        """The processes of this group, and of no other, whose command line matches."""
+    def _find(self, pattern: str, pod: PodStatus | None = None) -> processes.Process:
+        """The one process of this group, or of its pod, whose command line matches."""
+        ours = set(subreaper.descendants(int(self._folder.pid.read_text())))
+        if pod:
+            (log,) = self._folder.logs.glob(f"*.{pod.name}.worker")
+            writers = (pid for pid in ours if Path(f"/proc/{pid}/fd/1").resolve() == log.resolve())
+            ours = {pid for writer in writers for pid in subreaper.descendants(writer)}
         listed = json.loads(subprocess.check_output([sys.executable, "-ISc", processes.LIST]))
-        ours = subreaper.descendants(int(self._folder.pid.read_text()))
-        found = [each for each in listed if each[0] in ours and re.match(pattern, each[1])]
-        if not found:
-            raise RuntimeError(f"No process of the group matches {pattern}.")
-        return found
+        return processes.the_one(pattern, (each for each in listed if each[0] in ours))
 
     def _record_statuses(self) -> None:
         written = 0

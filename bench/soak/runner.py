@@ -14,7 +14,7 @@ from bench.soak.checks import Finding, Observed
 from bench.soak.drivers import Driver, Trial, WrongResult
 from bench.soak.faults import Fault
 from bench.soak.tally import Result, Tally
-from bench.soak.target import Limits
+from bench.soak.target import Limits, pod_of
 from bench.soak.workload import Order, Record
 from hack.waiting import wait_for
 from kubecollective.api import GroupStatus
@@ -75,17 +75,17 @@ class Soak:
             *(kind.second_action, fault.second_rank),
         )
         timeout = self.limits.step + (driver.target.restart_delay() if kind.outside else 0)
-        trial = Trial(fault, order, len(driver.shared.records()), timeout)
-        driver.struck_at = None
+        pod = pod_of(fault.ranks[0], before)
+        trial = Trial(fault, order, pod, len(driver.shared.records()), timeout)
         driver.shared.give(order)
         error = self._step("the fault", lambda: driver.inject(trial), timeout)
         worked = self._step("the recovery", lambda: driver.recover(trial), timeout)
         recovered = bool(worked and self._wait_until_ready(worked, timeout))
-        seen = self._judge(Observed(fault, before, error=error), recovered)
+        seen = self._judge(Observed(fault, before, error=error, struck=trial.struck), recovered)
         seconds = None
         if worked and recovered:
             actions = (each.time for each in seen.records if each.kind == workload.INJECTED)
-            seconds = worked.time - next(actions, driver.struck_at or worked.time)
+            seconds = worked.time - next(actions, trial.struck_at or worked.time)
         findings, self._findings = self._findings, []
         self.tally.add(Result(fault, seconds, findings))
         if findings:
@@ -104,7 +104,8 @@ class Soak:
         status = self._step("the status", lambda: wait_for(ready, what, timeout, 0.01), timeout)
         if status and status.epoch != self._ready.epoch:
             # A job is Ready from its launch on, which comes before its ranks' first record.
-            starts = (r for r in self.driver.shared.records(self._judged[2]) if r.kind == "started")
+            records = self.driver.shared.records(self._judged[2])
+            starts = (record for record in records if record.kind == workload.STARTED)
             self._ready_since = max((start.time for start in starts), default=worked.time) + 0.1
         self._ready = status or self._ready
         return bool(status)

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import kubecollective as kc
 from bench.soak.faults import JOB
 from bench.soak.shared_folder import MODULE
-from kubecollective.api import GroupStatus
+from kubecollective.api import GroupStatus, PodStatus
 
 Json = dict[str, Any]
 
@@ -26,8 +26,11 @@ class Target(Protocol):
     def events(self) -> Sequence[Json] | None:
         """Its Events so far, or None where there are no Events."""
 
-    def strike(self, action: str, rank: int) -> None:
-        """Take one of the outside actions in `faults`, on that rank's pod if it needs a pod."""
+    def strike(self, action: str, pod: PodStatus) -> PodStatus | None:
+        """Take one of the outside actions in `faults`, and return the worker pod that it struck.
+
+        That is `pod` if there is a choice.
+        """
 
     def restart_delay(self) -> float:
         """The longest that a container may now have to wait to be restarted, in seconds."""
@@ -53,6 +56,10 @@ class Limits:
     def report(self) -> float:
         """How long after a group is Ready again its blame and its Events may arrive."""
         return 5 * self.patience
+
+
+def pod_of(rank: int, status: GroupStatus) -> PodStatus:
+    return [pod for pod in status.workers[0].pods if pod.first_rank <= rank][-1]
 
 
 def spec(group: str, limits: Limits, **role: Any) -> Json:

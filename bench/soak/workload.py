@@ -7,6 +7,7 @@ file there, at once: a return value or a printed line would be lost with the pro
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import fcntl
 import json
@@ -225,13 +226,15 @@ def begin_attempt(rank: Rank) -> int:
     fcntl.flock(own, fcntl.LOCK_EX)
     for path in _folder().glob("attempt-*"):
         _, epoch, other = path.name.split("-")
-        if int(epoch) != rank.epoch:
-            with path.open() as file:
-                try:
-                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    what = f"rank {other} of epoch {epoch}, or its child, was still running"
-                    rank.record(OVERLAP, f"{what} when rank {rank.rank} of {rank.epoch} started")
+        if int(epoch) == rank.epoch:
+            continue
+        with contextlib.suppress(FileNotFoundError), path.open() as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                what = f"rank {other} of epoch {epoch}, or its child, was still running"
+                rank.record(OVERLAP, f"{what} when epoch {rank.epoch} started")
+            path.unlink()  # Otherwise each later attempt would report it again.
     return own
 
 
@@ -265,7 +268,12 @@ def job() -> None:
             done = order.number
         else:
             order = Order()
-        rank.round(salt := salt + STEPS, order)
+        try:
+            rank.round(salt := salt + STEPS, order)
+        except RuntimeError:
+            if order.action == "storage error":  # So only the guilty rank's log reads as a peer's.
+                sys.exit("Training has stopped.")
+            raise
         time.sleep(_PAUSE_SECONDS)
 
 
