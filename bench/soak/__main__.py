@@ -26,6 +26,8 @@ _WORLD_SIZE = PODS * RANKS_PER_POD
 
 def _numbers(text: str) -> range:
     first, _, last = text.partition("-")
+    if not (first + last).isdecimal() or not first:
+        raise argparse.ArgumentTypeError(f"{text!r} is not N or N-M")
     return range(int(first), int(last or first) + 1)
 
 
@@ -106,7 +108,7 @@ def main() -> None:
     if options.on != "cluster":
         isolated.ensure("bench.soak")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # It cleans up then, too.
-    limits, tally = Limits(options.patience), Tally(len(dealt))
+    limits, tally = Limits().times(options.patience), Tally(len(dealt))
     folder: Path = paths.LOCAL / "soak" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     try:
         with _platform(options.on, limits) as start:

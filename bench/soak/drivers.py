@@ -11,7 +11,7 @@ from typing import Any
 
 import kubecollective as kc
 from bench.soak import workload
-from bench.soak.faults import KILL_OPERATOR, RESET, Fault
+from bench.soak.faults import DELETE_HEAD, KILL_OPERATOR, RESET, Fault
 from bench.soak.shared_folder import SharedFolder
 from bench.soak.target import Target
 from bench.soak.workload import Order, Record
@@ -124,9 +124,13 @@ class WarmDriver(Driver):
         # What comes only from outside strikes a call that goes on until it is released.
         repeats = not kind.action
         salt, call = self._submit(trial.order, trial.timeout, until_released=repeats)
-        if repeats:
-            self._whole_round(trial.since, 0, trial.timeout)
-        self._strike(trial)
+        try:
+            if repeats:
+                self._whole_round(trial.since, 0, trial.timeout)
+            self._strike(trial)
+        except Exception:
+            self.shared.release()
+            raise
         if kind.outside == KILL_OPERATOR:
             self.shared.release()
         try:
@@ -139,6 +143,12 @@ class WarmDriver(Driver):
         kind = trial.fault.kind
         if kind.second_action == "kill soon" and not self._replaces_all:
             self._wait(trial, "the second kill", lambda records: _actions(records) == 2)
+        if kind.outside == DELETE_HEAD:  # Until then a call may find the group unavailable.
+            self._wait(
+                trial,
+                "a new head's ranks",
+                lambda records: workload.STARTED in {r.kind for r in records},
+            )
         losses = bool(kind.second_action) + bool(kind.action) * kind.ranks + kind.is_ours
         return self._clean_call(trial.timeout, may_be_told=losses)
 

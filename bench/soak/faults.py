@@ -54,7 +54,7 @@ class Kind:
 
 _DIED, _HANG, _EXITED = ("RankDied",), ("Hang",), ("NonZeroExit",)
 KINDS = (
-    Kind("raise", 190, 10, "raise", reasons=_EXITED),
+    Kind("raise", 226, 10, "raise", reasons=_EXITED),
     Kind("storage error", 60, 10, "storage error", reasons=_EXITED),
     Kind("exit early", 0, 4, "exit", reasons=("ExitedEarly",)),
     Kind("kill", 90, 12, "kill", reasons=_DIED),

@@ -137,11 +137,15 @@ class ClusterGroup:
         self._group.exec(pod, "bash", "-c", f"kill -KILL {pid:d}", container=container)
 
     def _kill_operator(self) -> None:
-        """Kill it, and return once the next one has acted on the group."""
+        """Kill every replica, and return once a new one has acted on the group."""
         node = self._cluster.nodes[0]
         listed = self._cluster.on_node(node, "python3", "-ISc", processes.LIST)
-        pid, _, _ = processes.the_one(processes.OPERATOR, json.loads(listed))
-        self._cluster.on_node(node, "sh", "-c", f"kill -KILL {pid:d}")
+        pids = [
+            f"{pid:d}" for pid, _, _ in processes.matching(processes.OPERATOR, json.loads(listed))
+        ]
+        if not pids:
+            raise RuntimeError(f"No operator runs on {node}.")
+        self._cluster.on_node(node, "sh", "-c", f"kill -KILL {' '.join(pids)}")
         # A new pod starts without the kubelet's back-off. It still has to wait for the Lease.
         self._cluster.kubectl("delete", "pods", "--all", _IN_OPERATORS_NAMESPACE)
         budget = self._group.history[-1].group.spec.recovery.max_restarts

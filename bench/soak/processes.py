@@ -26,9 +26,13 @@ print(json.dumps(found))
 """
 
 
+def matching(pattern: str, processes: Iterable[Process]) -> list[Process]:
+    return [process for process in processes if re.match(pattern, process[1])]
+
+
 def the_one(pattern: str, processes: Iterable[Process]) -> Process:
     """The one process whose command line matches."""
-    found = [process for process in processes if re.match(pattern, process[1])]
+    found = matching(pattern, processes)
     if len(found) != 1:
         raise RuntimeError(f"Expected one process that matches {pattern}, and found {len(found)}.")
     return found[0]

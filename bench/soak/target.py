@@ -1,7 +1,7 @@
 """What the soak needs of a running group, and the spec that it runs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -43,19 +43,20 @@ class Target(Protocol):
 
 @dataclass(frozen=True)
 class Limits:
-    """The deadlines in seconds, all of which grow with `patience`."""
+    """The deadlines, in seconds."""
 
-    patience: float = 1
+    #: A step of the soak that takes longer is a hang.
+    step: int = 120
+    #: How long after a group is Ready again its blame and its Events may arrive.
+    report: int = 5
+    #: `hangTimeoutSeconds`. A job's ranks import torch at different speeds, so it needs longer.
+    warm_hang: int = 1
+    job_hang: int = 5
+    rendezvous: int = 20
+    teardown: int = 6
 
-    @property
-    def step(self) -> float:
-        """A step of the soak that takes longer is a hang."""
-        return 120 * self.patience
-
-    @property
-    def report(self) -> float:
-        """How long after a group is Ready again its blame and its Events may arrive."""
-        return 5 * self.patience
+    def times(self, factor: int) -> "Limits":
+        return Limits(*(factor * seconds for seconds in astuple(self)))
 
 
 def pod_of(rank: int, status: GroupStatus) -> PodStatus:
@@ -71,11 +72,7 @@ def spec(group: str, limits: Limits, **role: Any) -> Json:
         "workers": [{"replicas": PODS, "ranksPerPod": RANKS_PER_POD, **program, **role}],
         "recovery": {
             "maxRestarts": 1_000_000,
-            # A job's ranks import torch at different speeds, and the first then waits for the last.
-            "hangTimeoutSeconds": round((5 if group == JOB else 1) * limits.patience),
+            "hangTimeoutSeconds": limits.job_hang if group == JOB else limits.warm_hang,
         },
-        "timeouts": {
-            "rendezvousSeconds": round(20 * limits.patience),
-            "teardownSeconds": round(6 * limits.patience),
-        },
+        "timeouts": {"rendezvousSeconds": limits.rendezvous, "teardownSeconds": limits.teardown},
     }

@@ -1,197 +1,190 @@
-"""The soak passes a sound group, and catches each kind of finding that is planted in one."""
+"""The soak passes a sound group, and catches each kind of finding that is planted in a real one.
 
-import json
-import subprocess
-import sys
-import threading
+`tests/unit/test_soak_checks.py` plants the other ways in which a report can be wrong.
+"""
+
+import os
+import time
+from dataclasses import replace
 
 import pytest
 
-import kubecollective as kc
-from bench import soak_memory, soak_ranks
-from bench.soak import ERROR, HANG, UNNOTICED, WRONG, Soak
-from bench.soak_ranks import Fault
-from tests.local_groups import processes
+from bench.soak import on_host, target, workload
+from bench.soak.checks import BLAME, ERROR, HANG, HARM, OVERLAP, UNNOTICED, WRONG
+from bench.soak.drivers import Driver, WarmDriver
+from bench.soak.faults import BY_NAME, JOB, KILL_AGENT, WARM, Fault
+from bench.soak.runner import Soak
+from bench.soak.shared_folder import SharedFolder
+from bench.soak.tally import Tally
+from bench.soak.target import Limits
 
-#: The first all-reduce that returns after this fault is one of the clean call.
-RAISE_AT_ONCE = Fault("raise", ranks=(0, 1), step=0)
-
-
-@pytest.fixture(scope="module")
-def group():
-    spec = {
-        "workers": [{"ranksPerPod": 2}],
-        "recovery": {"maxRestarts": 100, "hangTimeoutSeconds": 30},
-    }
-    with kc.local(spec, name="soak", timeout=240) as group:
-        yield group
+#: So long that a busy machine gives no finding.
+PATIENT = Limits(report=60, warm_hang=60, job_hang=60, rendezvous=120)
 
 
-def soak_of(group, **changes):
-    """A soak whose `memory` is constant, and which has no pod to delete."""
-    return Soak(**{"connect": lambda: group, "delete_pod": None, "memory": lambda: 1} | changes)
+def fault(name, step=0, group=WARM):
+    """Rank 1 takes the action, and rank 0 any second one."""
+    return Fault(BY_NAME[name], group, ranks=(1, 0), step=step)
 
 
-def shorten_timeout(soak, name, seconds):
-    """Shorten it for one step only, so that a busy machine makes no other step hang."""
-    step, usual = soak._step, soak.timeout
+@pytest.fixture(scope="class")
+def driver(request, tmp_path_factory):
+    group = request.cls.group
+    shared = SharedFolder(tmp_path_factory.mktemp("soak") / group)
+    with on_host.started(target.spec(group, PATIENT, replicas=1), shared, PATIENT) as running:
+        driver = (WarmDriver if group == WARM else Driver)(running, shared, world_size=2)
+        driver.steady_seconds = lambda _: 1.1  # A failure's time is given in whole seconds.
+        yield driver
 
-    def with_its_timeout(step_name, action):
-        soak.timeout = seconds if step_name == name else usual
-        return step(step_name, action)
 
-    soak._step = with_its_timeout
+@pytest.fixture
+def findings(driver, tmp_path, monkeypatch):
+    """Deals faults, and returns how many findings of each kind they gave.
+
+    `plant` is called just before each fault is injected.
+    """
+    records, inject = driver.shared.records, driver.inject
+    of_other_tests = len(records())
+    monkeypatch.setattr(driver.shared, "records", lambda since=0: records(of_other_tests + since))
+
+    def deal(*faults, plant=None):
+        limits = PATIENT
+        if plant:
+            monkeypatch.setattr(driver, "inject", lambda trial: (plant(), inject(trial))[1])
+            limits = replace(PATIENT, report=0)  # No later report can make a planted fault right.
+        tally = Tally(len(faults))
+        numbered = [replace(each, number=time.monotonic_ns()) for each in faults]
+        Soak(driver, tally, tmp_path, limits).run(numbered)
+        assert tally.print_verdict() == (not tally.findings)
+        return dict(tally.findings)
+
+    return deal
 
 
-def plant(ranks, replacement, times=1):
-    """Make the ranks' next all-reduces call `replacement(ctx, all_reduce, values)` instead."""
+def replace_calls(ranks, name, replacement, times=1):
+    """Make the next calls of a torch.distributed function go to `replacement(ctx, real, *args)`."""
 
     def patch(ctx):
         import torch.distributed as dist
 
-        real, left = dist.all_reduce, [times]
+        real, left = getattr(dist, name), [times]
 
-        def planted(values):
+        def planted(*args, **options):
+            if options:  # Only the runtime's own verification passes any.
+                return real(*args, **options)
             left[0] -= 1
             if not left[0]:
-                dist.all_reduce = real
-            replacement(ctx, real, values)
+                setattr(dist, name, real)
+            return replacement(ctx, real, *args)
 
-        dist.all_reduce = planted
+        setattr(dist, name, planted)
 
     ranks.run(patch, timeout=60)
 
 
-def plant_wrong_sum(rank):
-    def off_by_one(ctx, all_reduce, values):
-        all_reduce(values)
-        values[-1] += 1
+class TestWarmGroup:
+    group = WARM
 
-    plant(rank, off_by_one)
+    def test_a_group_that_recovers_rightly_passes(self, findings):
+        assert not findings(fault("raise", 3), fault("kill", 7), fault("raise", 19))
 
+    def test_the_memory_probe_finds_the_agent_and_the_coordinator(self, driver):
+        assert driver.target.kibibytes() > 20 << 10
 
-def test_a_group_that_survives_its_faults_passes(group, capsys):
-    soak = soak_of(group)
-    faults = [Fault("raise", (0,), 3), Fault("kill", (1,), 7), Fault("raise", (1,), 19)]
-    assert soak.run(faults) == 0
-    assert "met    3 of 3 faults: 0 wrong results, 0 hangs" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize(
-    "fault",
-    [RAISE_AT_ONCE, Fault("raise", (1,), 1), Fault("kill", (1,), 1), Fault("wrong size", (1,), 1)],
-    ids=["in the clean call", "then raises", "then is killed", "then gives a wrong size"],
-)
-def test_a_wrong_sum_on_one_rank_fails_the_soak(group, fault, capsys):
-    plant_wrong_sum(group.rank(1))
-    soak = soak_of(group)
-    assert soak.run([fault]) == 1
-    assert soak.findings == {WRONG: 1}
-    assert "MISSED 1 of 1 faults: 1 wrong results" in capsys.readouterr().out
-
-
-def test_a_call_that_returns_another_calls_result_fails_the_soak(group, monkeypatch):
-    run = group.run
-
-    def with_stale_result(function, *args, **options):
-        results = run(function, *args, **options)
-        return [results[0], 0] if function is soak_ranks.all_reduces else results
-
-    monkeypatch.setattr(group, "run", with_stale_result)
-    soak = soak_of(group)
-    assert soak.run([RAISE_AT_ONCE]) == 1
-    assert soak.findings == {WRONG: 1}
-
-
-def test_a_group_that_takes_no_more_calls_ends_the_soak_with_a_verdict(group, monkeypatch, capsys):
-    def unavailable(*_, **__):
-        raise kc.GroupUnavailable("it has failed")
-
-    soak = soak_of(group, delete_pod=lambda _: monkeypatch.setattr(group, "run", unavailable))
-    assert soak.run([RAISE_AT_ONCE, Fault("delete pod"), RAISE_AT_ONCE]) == 1
-    assert "MISSED 1 of 3 faults" in capsys.readouterr().out
-
-
-def test_a_call_that_returns_in_spite_of_its_fault_fails_the_soak(group):
-    def sum_without_peers(ctx, all_reduce, values):
-        values.fill_(int(values[0]) // (ctx.rank + 1) * 3)
-
-    plant(group, sum_without_peers, times=soak_ranks.STEPS)
-    soak = soak_of(group)
-    assert soak.run([Fault("wrong size", (1,), 4)]) == 1
-    assert soak.findings == {UNNOTICED: 1}
-
-
-def test_a_call_that_fails_before_its_fault_is_injected_fails_the_soak(group):
-    plant(group, lambda *_: 1 / 0)
-    soak = soak_of(group)
-    assert soak.run([Fault("kill", (1,), 4)]) == 1
-    assert soak.findings == {ERROR: 1}
-
-
-def test_a_clean_call_that_fails_fails_the_soak(group):
-    plant(group, lambda *_: 1 / 0)
-    soak = soak_of(group)
-    assert soak.run([RAISE_AT_ONCE]) == 1
-    assert soak.findings == {ERROR: 1}
-
-
-def test_records_that_were_lost_fail_the_soak(group):
-    def lose_records(ctx, all_reduce, values):
-        soak_ranks._file(ctx).unlink()
-        all_reduce(values)
-
-    plant(group.rank(0), lose_records)
-    soak = soak_of(group)
-    assert soak.run([Fault("raise", (1,), 1)]) == 1
-    assert soak.findings == {ERROR: 1}
-
-
-@pytest.mark.parametrize(
-    ("action", "step", "fault"),
-    [
-        ("connect", "waiting for Ready", RAISE_AT_ONCE),
-        ("memory", "measuring memory", RAISE_AT_ONCE),
-        ("reset", "the fault 'reset'", Fault("reset")),
-        ("delete_pod", "the fault 'delete pod'", Fault("delete pod")),
-    ],
-)
-def test_a_step_that_ignores_its_timeout_fails_the_soak_and_the_verdict_is_printed(
-    group, action, step, fault, monkeypatch, capsys
-):
-    soak, released = soak_of(group), threading.Event()
-    monkeypatch.setattr("bench.soak._GRACE_SECONDS", 0)
-    monkeypatch.setattr(
-        group if action == "reset" else soak, action, lambda *_, **__: released.wait()
+    @pytest.mark.parametrize(
+        ("name", "dealt"),
+        [
+            ("all_reduce", fault("raise", 0)),
+            ("all_reduce", fault("raise", 1)),
+            ("all_reduce", fault("kill", 1)),
+            ("recv", fault("raise", 1)),
+        ],
+        ids=["in the clean call", "then raises", "then is killed", "in a message"],
     )
-    shorten_timeout(soak, step, 0.1)
-    try:
-        assert soak.run([fault]) == 1
-    finally:
-        released.set()
-    assert set(soak.findings) == {HANG}
-    assert f", {soak.findings[HANG]} hangs" in capsys.readouterr().out
+    def test_one_wrong_element_on_one_rank(self, driver, findings, name, dealt):
+        def off_by_one(ctx, real, values, *peer):
+            real(values, *peer)
+            values[-1] += 1
+
+        found = findings(
+            dealt, plant=lambda: replace_calls(driver.client.rank(1), name, off_by_one)
+        )
+        assert found == {WRONG: 1}
+
+    def test_a_call_that_returns_another_calls_result(self, driver, findings, monkeypatch):
+        def plant():
+            submit = driver.client.submit
+
+            def with_another_salt(function, salt, *args, **options):
+                return submit(function, salt + 1, *args, **options)
+
+            monkeypatch.setattr(driver.client, "submit", with_another_salt)
+
+        assert findings(fault("raise"), plant=plant) == {WRONG: 1}
+
+    def test_a_call_that_returns_in_spite_of_its_fault(self, driver, findings):
+        def sum_without_peers(ctx, real, values):
+            values.fill_(int(values[0]) // (ctx.rank + 1) * 3)
+
+        def plant():
+            replace_calls(driver.client, "all_reduce", sum_without_peers, workload.STEPS)
+
+        assert findings(fault("wrong size", 4), plant=plant) == {UNNOTICED: 1}
+
+    @pytest.mark.parametrize("step", [4, 0], ids=["before the fault", "in the clean call"])
+    def test_a_call_that_fails_of_something_else(self, driver, findings, step):
+        def plant():
+            replace_calls(driver.client.rank(1), "all_reduce", lambda *_: 1 / 0)
+
+        assert findings(fault("raise", step), plant=plant) == {ERROR: 1}
+
+    def test_a_status_that_names_another_rank(self, driver, findings):
+        def kill_this_instead(ctx, pid):
+            import os
+            import signal
+
+            def redirected(number):
+                signal.raise_signal = real
+                os.kill(pid, number)
+
+            real, signal.raise_signal = signal.raise_signal, redirected
+
+        def plant():
+            innocent = driver.client.rank(0).run(lambda _: __import__("os").getpid())
+            driver.client.rank(1).run(kill_this_instead, innocent)
+
+        assert set(findings(fault("kill"), plant=plant)) == {BLAME}
+
+    def test_a_call_that_hangs(self, driver, findings, monkeypatch):
+        def plant():
+            replace_calls(driver.client.rank(1), "all_reduce", lambda *_: time.sleep(600))
+
+        recover = driver.recover
+        monkeypatch.setattr(driver, "recover", lambda trial: recover(replace(trial, timeout=2)))
+        assert findings(fault("raise"), plant=plant) == {HANG: 1}
 
 
-def test_memory_that_grows_fails_the_soak(group, capsys):
-    soak = soak_of(group, memory=iter([100 << 10, 120 << 10]).__next__)
-    assert soak.run([RAISE_AT_ONCE]) == 1
-    assert not soak.findings
-    assert "100 to 120 MiB" in capsys.readouterr().out
+class TestJob:
+    group = JOB
 
+    def test_a_job_that_recovers_rightly_passes(self, findings):
+        assert not findings(fault(KILL_AGENT, group=JOB))
 
-@pytest.mark.parametrize("pattern", [soak_memory.COORDINATOR, soak_memory.AGENT])
-def test_the_memory_probe_finds_its_process_in_a_real_group(group, pattern):
-    listed = subprocess.check_output([sys.executable, "-ISc", soak_memory.LIST_PROCESSES])
-    pids = processes(group.folder)
-    ours = [process for process in json.loads(listed) if process[0] in pids]
-    assert soak_memory.kibibytes_of(pattern, ours) > 10 << 10
+    def test_a_process_of_an_earlier_attempt_that_still_runs(self, driver, findings, monkeypatch):
+        monkeypatch.setenv(workload.FOLDER_VARIABLE, str(driver.shared.path))
+        epoch, locks = driver.target.statuses()[-1].epoch, []
 
+        def plant():
+            locks.append(workload.begin_attempt(workload.Rank(2, epoch)))
 
-def test_a_call_that_hangs_fails_the_soak_and_the_group_is_used_again(group, capsys):
-    plant(group, lambda *_: __import__("time").sleep(600))
-    soak = soak_of(group)
-    shorten_timeout(soak, "the clean call", 2)
-    assert soak.run([RAISE_AT_ONCE]) == 1
-    assert soak.findings == {HANG: 1}
-    assert "MISSED 1 of 1 faults: 0 wrong results, 1 hangs" in capsys.readouterr().out
+        try:
+            assert findings(fault("kill", group=JOB), plant=plant) == {OVERLAP: 1}
+        finally:
+            os.close(locks.pop())
+
+    def test_ranks_that_restart_when_the_operator_is_lost(self, driver, findings, monkeypatch):
+        strike, recover = driver.target.strike, driver.recover
+        monkeypatch.setattr(driver.target, "strike", lambda _, pod: strike(KILL_AGENT, pod))
+        as_agent_loss = fault(KILL_AGENT, group=JOB)
+        monkeypatch.setattr(driver, "recover", lambda t: recover(replace(t, fault=as_agent_loss)))
+        assert set(findings(fault("kill operator", group=JOB), plant=lambda: None)) == {HARM}
