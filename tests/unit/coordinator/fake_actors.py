@@ -299,6 +299,9 @@ class FakeAgent(FakeProcess):
         if self._heartbeat.epoch <= epoch:
             await self._stop_job(save)
 
+    async def set_grace(self, grace):
+        self.grace = grace
+
     async def flush_log(self):
         pass
 

@@ -4,6 +4,7 @@ A `FakeJob` asserts, as it starts, that no process of an earlier attempt lives.
 """
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 
@@ -42,6 +43,14 @@ async def test_every_rank_gets_the_stop_time_and_the_next_attempt_waits_for_them
     assert 50 <= await group.until(lambda: (2, Step.READY) in group.steps()) < 60
     assert [process.grace for process in old] == [90] * 4
     assert group.report.charged == 0
+
+
+@on_virtual_time
+async def test_a_changed_stop_time_applies_to_the_job_that_runs():
+    group, old = await saving_job()
+    group.change_role(replace(group.spec(), stop_seconds=600))
+    await group.coordinator.stop()
+    assert [process.grace for process in old] == [600] * 4
 
 
 @on_virtual_time

@@ -134,6 +134,9 @@ class Agent:
         await asyncio.gather(*(monitor.ask("end", epoch) for monitor in ranks if not monitor.job))
         await self._leftovers.clear()
 
+    async def set_grace(self, grace: GracePeriods) -> None:
+        self._grace = grace
+
     async def flush_log(self) -> None:
         """Give the pod's log a few seconds to get the rest of the ranks' output."""
         await self._pod_log.flush()

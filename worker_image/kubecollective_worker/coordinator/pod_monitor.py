@@ -74,6 +74,12 @@ class PodMonitor:
         since = self._unhealthy_since
         return since is not None and asyncio.get_running_loop().time() - since > ABANDON_SECONDS
 
+    def set_grace(self, grace: GracePeriods) -> None:
+        if grace != self._grace:
+            self._grace = grace
+            if self.container:
+                self.container.agent.set_grace(grace)
+
     def close(self) -> asyncio.Future[None]:
         """Let go of a pod that has left the group. The result is done once no job runs in it."""
         if self.healthy and self.container:

@@ -84,20 +84,22 @@ class RoleRunner:
             self.epoch.desired = desired
         if role.replicas != before.replicas:
             self._note_request("Resized", f"it went from {before.replicas} to {role.replicas} pods")
+        to_save = desired.grace_seconds if role.stop_seconds is None else role.stop_seconds
+        grace = GracePeriods(desired.grace_seconds, to_save)
         wanted = {pod.uid: pod for pod in role.pods}
         self._leaving = {uid: left for uid, left in self._leaving.items() if not left.done()}
         for uid, monitor in list(self.monitors.items()):
+            monitor.set_grace(grace)
             if wanted.get(uid) != monitor.pod:
                 self._leaving[uid] = self.monitors.pop(uid).close()
                 self._health_changes.pop(uid, None)
                 self._record_unhealthy(monitor)
-        to_save = desired.grace_seconds if role.stop_seconds is None else role.stop_seconds
         for uid in [uid for uid in wanted if uid not in self.monitors]:
             if not desired.stop and self._state.step not in state_machine.FINAL:
                 self.monitors[uid] = PodMonitor(
                     wanted[uid],
                     role,
-                    GracePeriods(desired.grace_seconds, to_save),
+                    grace,
                     self._runtime,
                     self._on_heartbeat,
                     self._created + LEASE_SECONDS if desired.first_epoch > 1 else 0.0,
