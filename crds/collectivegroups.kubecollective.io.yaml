@@ -344,14 +344,19 @@ spec:
                     type: boolean
                     default: true
                   healthyAfterSeconds:
-                    description: When a warm group has been Ready for this long, `status.restarts` is reset to 0. A job's count is never reset.
+                    description: When a warm group has been Ready for this long, `status.restarts` is reset to 0. For a job, see `resetRestartsAfterSeconds`.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
                     default: 600
+                  resetRestartsAfterSeconds:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: When a job has run for this long without a failure, `status.restarts` is reset to 0. By default it never is. Set it well above `hangTimeoutSeconds`, or a job that always hangs is restarted for ever.
               timeouts:
                 type: object
-                description: Time limits for starting and stopping the group.
+                description: Time limits for starting, running and stopping the group.
                 default: {}
                 properties:
                   provisioningSeconds:
@@ -376,7 +381,12 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: 'A job''s stop time: how long its ranks get from SIGTERM to SIGKILL, to save their work, when it is preempted, suspended, replaced or deleted. Defaults to `terminationGracePeriodSeconds` in the role''s template, or without that to half of `teardownSeconds`. A warm role has none.'
+                    description: 'A job''s stop time: how long its ranks get from SIGTERM to SIGKILL, to save their work, when it is preempted, suspended, replaced or deleted. Defaults to `terminationGracePeriodSeconds` in the role''s template, or without that to half of `teardownSeconds`. A warm role has none. Pods keep the grace period that they were created with, so a value raised later does not give more time to a pod that Kubernetes stops.'
+                  runSeconds:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: How long a job may run, from `status.startTime` and through all its restarts. After that it is stopped, with its stop time, and is Failed with the reason `DeadlineExceeded`.
               suspend:
                 description: Delete the pods until this is false again. The ranks lose their state. On resuming, a job's `command` runs again from its beginning, and has to load its own checkpoint.
                 type: boolean
@@ -408,6 +418,12 @@ spec:
             - rule: '!has(self.idleSuspendSeconds) || self.workers.all(w, !has(w.command))'
               message: 'a job is never idle: remove idleSuspendSeconds, or every command'
               fieldPath: .idleSuspendSeconds
+            - rule: '!has(self.timeouts.runSeconds) || self.workers.exists(w, has(w.command))'
+              message: 'only a job has a deadline: remove runSeconds, or use idleSuspendSeconds'
+              fieldPath: .timeouts.runSeconds
+            - rule: '!has(self.recovery.resetRestartsAfterSeconds) || self.workers.exists(w, has(w.command))'
+              message: 'this is for jobs: for a warm group, use healthyAfterSeconds'
+              fieldPath: .recovery.resetRestartsAfterSeconds
             - rule: '!has(self.backend) || self.backend != ''nccl'' || self.workers.all(w, has(w.gpu))'
               message: 'backend nccl needs GPUs in every role: set gpu.count, or use backend gloo'
               fieldPath: .backend
@@ -485,6 +501,9 @@ spec:
                     backend:
                       description: The backend that it uses.
                       type: string
+                    job:
+                      type: boolean
+                      description: True if its pods run a `command`. It still holds while a changed spec replaces them.
                     worldSize:
                       description: Its number of ranks.
                       type: integer
@@ -515,6 +534,9 @@ spec:
                     stopSeconds:
                       type: integer
                       description: The time from SIGTERM to SIGKILL that its running job gets, if the spec gives one. It still applies while a changed spec replaces these pods.
+                    stopped:
+                      type: boolean
+                      description: True once the coordinator has confirmed that the role's ranks have ended for good.
                 type: array
               links:
                 description: The state of each link.
@@ -591,6 +613,14 @@ spec:
               specHash:
                 type: string
                 description: A hash of the spec fields that cannot change without replacing the pods.
+              startTime:
+                format: date-time
+                type: string
+                description: When a job's first attempt started. It is cleared while the job is suspended or queued.
+              leaseExpiryTime:
+                format: date-time
+                type: string
+                description: Until when a job's ranks may have been running in a pod that is gone from the API server. A new coordinator starts no attempt before then.
               completionTime:
                 format: date-time
                 type: string
@@ -620,4 +650,10 @@ spec:
                   charged:
                     description: How many of the failures that this instance has reported are already counted in `status.restarts`.
                     type: integer
+                  recoveries:
+                    description: How many of the recoveries that this instance has reported already have their Event.
+                    type: integer
+              secretUid:
+                type: string
+                description: The uid of the token's Secret, by which the operator notices that it was deleted.
             default: {}

@@ -97,6 +97,8 @@ ACCEPTED = {
         "idleSuspendSeconds": 60,
         "verification": {"minBusBandwidth": "1.5Gi"},
     },
+    "a job with a deadline, that earns its restarts back": role(command=["x"])
+    | {"timeouts": {"runSeconds": 86400}, "recovery": {"resetRestartsAfterSeconds": 3600}},
     "a bandwidth as a plain number": group(verification={"minBusBandwidth": 10**11}),
     "nulls for left out": {"workers": [{"replicas": None, "gpu": None}], "head": None},
     "exactly 4096 ranks": role(replicas=512, gpu={"count": 8}),
@@ -124,6 +126,16 @@ BROKEN_RULES = {
         linked({"role": "b"}) | {"links": linked({"role": "b"})["links"] * 2},
         "links",
         "give each its own",
+    ),
+    "a warm group with a deadline": (
+        group(timeouts={"runSeconds": 1}),
+        "timeouts.runSeconds",
+        "remove",
+    ),
+    "a warm group that would earn restarts as a job does": (
+        group(recovery={"resetRestartsAfterSeconds": 1}),
+        "recovery.resetRestartsAfterSeconds",
+        "use healthyAfterSeconds",
     ),
     "an idle job": (
         role(command=["x"]) | {"idleSuspendSeconds": 1},

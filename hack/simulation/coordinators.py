@@ -14,6 +14,7 @@ from kubecollective_worker.contracts import protocol
 from kubecollective_worker.contracts.protocol import (
     Desired,
     FailureReport,
+    RecoveryReport,
     Report,
     RoleReport,
     Step,
@@ -56,6 +57,12 @@ class FakeCoordinator:
         failure = FailureReport(reason, "Rank 0 ended", role="worker", rank=0, time=time.time())
         step = Step.FAILED if fatal else Step.DIAGNOSING
         self.enter(step, last_failure=failure, charged=self.report.charged + 1)
+
+    def recover(self, reason: str, message: str) -> None:
+        """Report a recovery that followed no failure."""
+        earlier = self.report.recoveries
+        new = RecoveryReport(len(earlier) + 1, "worker", reason, message, time.time())
+        self._publish(recoveries=(*earlier, new))
 
     def become_idle(self) -> None:
         self.enter(Step.STOPPED, idle=True)

@@ -6,12 +6,13 @@ import logging
 import random
 from dataclasses import dataclass
 
-from kubecollective.api import CollectiveGroup, GroupStatus
+from kubecollective.api import GroupStatus
 from kubecollective_operator.controller.workqueue import GroupKey
 from kubecollective_operator.kube import api_server
 from kubecollective_operator.manifests.disruption import budget_name, disruption_budget
 from kubecollective_operator.manifests.event import event
 from kubecollective_operator.manifests.network import network_policy
+from kubecollective_operator.manifests.pods import release_patch
 from kubecollective_operator.manifests.raycluster import ray_cluster, resize_patch
 from kubecollective_operator.manifests.secret import token_secret
 from kubecollective_operator.model import names
@@ -20,7 +21,7 @@ from kubecollective_operator.model.settings import Settings
 from kubecollective_operator.observe.coordinators import CoordinatorConnections
 from kubecollective_operator.observe.observer import Observer
 from kubecollective_operator.plan import actions, plan
-from kubecollective_operator.plan.events import events_for
+from kubecollective_operator.plan.events import StatusEvent, events_for
 from kubecollective_operator.plan.time_to_ready import BecameReady, Recovered, ready_transition
 from kubecollective_operator.telemetry import metrics
 
@@ -50,7 +51,7 @@ class Reconciler:
             # Write the status first: a grant of epochs must be stored before it is used.
             version = await self._write_status(key, observed, planned.status)
             for action in planned.actions:
-                await self._apply(key, observed.group, version, action)
+                await self._apply(key, observed, version, action)
         except api_server.ApiStatusError as error:
             if error.status not in (api_server.CONFLICT, api_server.NOT_FOUND):
                 raise
@@ -73,21 +74,22 @@ class Reconciler:
                 metrics.TIME_TO_READY.observe(seconds)
             case Recovered(reason, seconds):
                 metrics.observe_recovery(reason, seconds)
-        for change in events_for(group.status, status):
-            _log.info("%s: %s", change.reason, change.message)
-            try:
-                await self.api.create(
-                    api_server.EVENTS,
-                    event(group, change.reason, change.message, change.warning, observed.now),
-                )
-            except api_server.ApiStatusError as error:  # as in a namespace that is being deleted
-                _log.debug("Cannot create an Event: %s", error)
+        for change in events_for(group.status, status, observed.connection.report):
+            await self._emit(observed, change)
         return version
 
+    async def _emit(self, observed: Observation, change: StatusEvent) -> None:
+        _log.info("%s: %s", change.reason, change.message)
+        body = event(observed.group, change.reason, change.message, change.warning, observed.now)
+        try:
+            await self.api.create(api_server.EVENTS, body)
+        except api_server.ApiStatusError as error:  # as in a namespace that is being deleted
+            _log.debug("Cannot create an Event: %s", error)
+
     async def _apply(
-        self, key: GroupKey, group: CollectiveGroup, version: str, action: actions.Action
+        self, key: GroupKey, observed: Observation, version: str, action: actions.Action
     ) -> None:
-        api, namespace = self.api, key.namespace
+        api, group, namespace = self.api, observed.group, key.namespace
         others = [name for name in group.metadata.finalizers if name != names.FINALIZER]
         match action:
             case actions.AddFinalizer():
@@ -96,7 +98,11 @@ class Reconciler:
             case actions.RemoveFinalizer():
                 await api.replace_field(api_server.GROUPS, *key, version, _FINALIZERS, others)
             case actions.CreateCluster():
-                await self._create_cluster(key, group)
+                await self._create_cluster(key, observed)
+            case actions.RepairSecretAndPolicy():
+                for made in await self._create_secret_and_policy(observed):
+                    message = f"The {made} was missing, and has been created again."
+                    await self._emit(observed, StatusEvent("Repaired", message, warning=True))
             case actions.DeleteCluster(cluster):
                 await api.delete(api_server.RAY_CLUSTERS, namespace, cluster.name, cluster.uid)
             case actions.ResizeRole(cluster, role, replicas, remove):
@@ -104,6 +110,8 @@ class Reconciler:
                 await api.patch(api_server.RAY_CLUSTERS, namespace, cluster.name, patch)
             case actions.RemovePod(pod):
                 await api.delete(api_server.PODS, namespace, pod.name, pod.uid, force=True)
+                if pod.has_finalizers:
+                    await api.patch(api_server.PODS, namespace, pod.name, release_patch())
             case actions.SetDisruptionBudget(cluster, present=True):
                 await api.create(api_server.DISRUPTION_BUDGETS, disruption_budget(group, cluster))
             case actions.SetDisruptionBudget(cluster, present=False):
@@ -111,16 +119,14 @@ class Reconciler:
             case actions.SendDesiredState(desired):
                 self.coordinators.send_desired_state(key, desired)
 
-    async def _create_cluster(self, key: GroupKey, group: CollectiveGroup) -> None:
+    async def _create_cluster(self, key: GroupKey, observed: Observation) -> None:
         """Create the Secret, the NetworkPolicy and the RayCluster.
 
         A rejection is not a reconcile error. The next plan shows it in the status, and retries.
         """
-        secret = token_secret(group, self.observer.token(group))
-        cluster = ray_cluster(group, self.settings, secret["metadata"]["name"])
+        cluster = ray_cluster(observed.group, self.settings, observed.secret)
         try:
-            await self.api.create(api_server.SECRETS, secret)
-            await self.api.create(api_server.NETWORK_POLICIES, network_policy(group))
+            await self._create_secret_and_policy(observed)
             await self.api.create(api_server.RAY_CLUSTERS, cluster)
         except api_server.ApiStatusError as error:
             reason = "QuotaExceeded" if "quota" in error.message else "CreationRefused"
@@ -131,5 +137,24 @@ class Reconciler:
         else:
             self.observer.creation_errors.pop(key, None)
 
+    async def _create_secret_and_policy(self, observed: Observation) -> list[str]:
+        """Create whichever of the two is missing, and return the kind and name of each."""
+        api, group = self.api, observed.group
+        new_uid = await api.create(
+            api_server.SECRETS, token_secret(group, self.observer.token(group))
+        )
+        created = [f"Secret {observed.secret}"] if new_uid else []
+        policy = network_policy(group, observed.secret, new_uid or group.status.secret_uid)
+        metadata = policy["metadata"]
+        if await api.create(api_server.NETWORK_POLICIES, policy):
+            created.append(f"NetworkPolicy {metadata['name']}")
+        elif new_uid:
+            owners = {"op": "add", "path": _OWNERS, "value": metadata["ownerReferences"]}
+            await api.patch(
+                api_server.NETWORK_POLICIES, metadata["namespace"], metadata["name"], [owners]
+            )
+        return created
+
 
 _FINALIZERS = "/metadata/finalizers"
+_OWNERS = "/metadata/ownerReferences"

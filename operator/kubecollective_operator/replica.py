@@ -47,7 +47,7 @@ class Replica:
             stack.push_async_callback(self._lease_api.close)
             server = await health.serve(self._election, watches, self._groups, self._settings)
             stack.push_async_callback(server.cleanup)
-            watching = watches.run(self._group_changed, self._pod_changed)
+            watching = watches.run(self._group_changed, self._pod_changed, self._child_changed)
             await until_one_ends([watching, self._election.run(self._lead)])
 
     async def _lead(self) -> None:
@@ -85,4 +85,8 @@ class Replica:
     def _pod_changed(self, key: GroupKey, pod: Json, event: str | None) -> None:
         if self._leader:
             self._leader.observer.record_pod_event(key, pod)
+        self._child_changed(key, pod, event)
+
+    def _child_changed(self, key: GroupKey, _child: Json, event: str | None) -> None:
+        if self._leader:
             self._leader.queue.add(key, urgent=event is not None)

@@ -7,6 +7,8 @@ from kubecollective_operator.model.settings import Settings
 from kubecollective_worker.contracts import protocol
 
 START = 1_800_000_000.0
+#: Long enough for the lease of a pod that has left a job to run out.
+LEASE = protocol.LEASE_SECONDS + 6
 SECRET = "demo-token"
 SETTINGS = Settings("system", "operator:1", "worker:cpu", "worker:cuda")
 

@@ -48,6 +48,9 @@ UNUSABLE = {
     "a time after the calendar ends": failed(time=1e18),
     "a time that is no number": failed(time=float("nan")),
     "a reason with a line break": failed(reason="Ready\n"),
+    "such a reason in a recovery": report(
+        recoveries=[{"number": 1, "role": "", "reason": "a b", "message": ""}]
+    ),
     "an endless latency": measured(latency_seconds=float("inf")),
     "a bandwidth that Kubernetes cannot store": measured(bus_bandwidth=2**63),
     "a bandwidth that no float can hold": measured(bus_bandwidth=10**400),

@@ -9,20 +9,24 @@ from kubecollective_operator.model.observation import (
     ObservedContainer,
     ObservedNode,
     ObservedPod,
+    StorageEviction,
     coordinator_address,
+    find_disruption,
 )
 
 OOM = {"terminated": {"reason": "OOMKilled", "exitCode": 137, "finishedAt": "1970-01-01T00:01:00Z"}}
 DONE = {"terminated": {"reason": "Completed", "exitCode": 0}}
 
 
-def pod(status=None, **metadata):
+def stored(status=None, **metadata):
     owners = [{"kind": "RayCluster", "uid": "cluster"}]
     labels = {"kubecollective.io/role": "trainer"}
     metadata = {"name": "p", "uid": "u", "labels": labels, "ownerReferences": owners} | metadata
-    return ObservedPod.parse(
-        {"metadata": metadata, "spec": {}} | ({"status": status} if status else {})
-    )
+    return {"metadata": metadata, "spec": {}} | ({"status": status} if status else {})
+
+
+def pod(status=None, **metadata):
+    return ObservedPod.parse(stored(status, **metadata))
 
 
 def test_a_pod_that_was_just_made_has_only_its_identity():
@@ -37,6 +41,30 @@ def test_a_pod_is_terminating_once_it_is_deleted_or_has_failed():
     assert pod(deletionTimestamp="2030-01-01T00:00:00Z").terminating
     assert pod({"phase": "Failed"}).terminating
     assert not pod({"phase": "Running"}).terminating
+
+
+def test_a_deleted_pod_knows_when_that_was_and_not_when_its_grace_ends():
+    deleted = pod(deletionTimestamp="1970-01-01T00:10:00Z", deletionGracePeriodSeconds=500)
+    assert deleted.deleted == 100
+
+
+@pytest.mark.parametrize(
+    ("message", "conditions", "kind"),
+    [
+        ('Usage of EmptyDir volume "scratch" exceeds the limit "1Mi". ', [], StorageEviction),
+        ("Container worker exceeded its local ephemeral storage limit", [], StorageEviction),
+        ("The node was low on memory.", [{"type": "DisruptionTarget", "status": "True"}], Cause),
+        ("Pod was rejected: The node had condition: [DiskPressure].", [], type(None)),
+    ],
+)
+def test_only_an_eviction_for_the_pods_own_limit_is_its_fault(message, conditions, kind):
+    status = {"phase": "Failed", "reason": "Evicted", "message": message, "conditions": conditions}
+    assert type(find_disruption(stored(status))) is kind
+
+
+def test_a_crash_has_its_run_time_and_no_colour_codes():
+    more = {"startedAt": "1970-01-01T00:00:15Z", "message": "\x1b[31mRay stopped\x1b[0m"}
+    assert Crash.parse(OOM["terminated"] | more) == Crash("OOMKilled", 137, "Ray stopped", 60, 45)
 
 
 def test_the_schedulers_message_is_kept():

@@ -4,13 +4,12 @@ import random
 
 import pytest
 
-from kubecollective_operator.model.observation import Cause, ConnectionState, ObservedNode
-from kubecollective_operator.plan.actions import CreateCluster, DeleteCluster, RemovePod
+from kubecollective_operator.model.observation import Cause
+from kubecollective_operator.plan.actions import CreateCluster, RemovePod
 from kubecollective_operator.plan.desired_state import EPOCH_GRANT
-from kubecollective_operator.plan.recovery import UNREACHABLE_HEAD_SECONDS
 from kubecollective_worker.coordinator import state_machine
 from kubecollective_worker.coordinator.diagnosis import COUNTS_AS_RESTART
-from tests.unit.builders import JOB, ROLLOUT, WARM, WEIGHTS, crashed
+from tests.unit.builders import JOB, LEASE, ROLLOUT, WARM, WEIGHTS, crashed
 from tests.unit.world import World
 
 
@@ -59,8 +58,8 @@ FAULTS = {
     head_is_deleted: (0, True, "HeadLost"),
     head_is_replaced_between_reconciles: (0, True, "HeadLost"),
     worker_is_deleted: (0, False, "PodDeleted"),
-    cluster_is_deleted: (0, True, None),
-    all_children_vanish_between_reconciles: (0, True, "HeadLost"),
+    cluster_is_deleted: (0, True, "ClusterDeleted"),
+    all_children_vanish_between_reconciles: (0, True, "ClusterDeleted"),
     group_is_reset: (0, False, None),
 }
 COUNTED = [fault for fault, (restarts, *_) in FAULTS.items() if restarts]
@@ -86,7 +85,10 @@ def test_failures_of_ranks_coordinators_and_heads_share_max_restarts_and_then_fa
     world = World.ready(JOB)
     for restarts, fault in enumerate(COUNTED, 1):
         fault(world)
-        assert (world.settle().status.phase, world.status.restarts) == ("Ready", restarts)
+        assert (world.settle().wait(LEASE).status.phase, world.status.restarts) == (
+            "Ready",
+            restarts,
+        )
     last(world)
     assert (world.settle().status.phase, world.status.restarts) == ("Failed", 3)
     assert (world.reason("Stalled"), world.reason("Succeeded")) == ("RestartsExhausted",) * 2
@@ -115,7 +117,7 @@ def test_the_next_coordinator_knows_how_many_restarts_came_before_it():
     world = World.ready(JOB)
     for fault in (rank_dies, head_crashes):
         fault(world)
-        world.settle()
+        world.settle().wait(LEASE)
     assert state_machine.restarts(world.coordinator.state) == 2
 
 
@@ -158,30 +160,13 @@ def test_only_a_listed_exit_code_fails_the_job_at_once(code, reason):
     assert (world.reason(), failure.exit_code, failure.log_tail) == (reason, code, "the log tail")
 
 
-def test_an_unreachable_coordinator_turns_ready_false_at_once_and_is_replaced_only_later():
-    world = World.ready()
-    world.overrides["connection"] = ConnectionState(error="it timed out", error_since=world.now)
-    assert world.settle().reason() == "CoordinatorUnreachable"
-    assert not world.wait(UNREACHABLE_HEAD_SECONDS).actions_of(DeleteCluster)
-    world.now += 1
-    world.reconcile()
-    assert (len(world.actions_of(DeleteCluster)), world.status.restarts) == (1, 1)
-
-
-def test_a_coordinator_that_answers_again_causes_no_restart():
-    world = World.ready()
-    world.overrides["connection"] = ConnectionState(error="it timed out", error_since=world.now)
-    world.wait(30).overrides.clear()
-    assert (world.settle().status.phase, world.status.restarts, world.epochs) == ("Ready", 0, [1])
-
-
 def test_a_pod_on_a_dead_node_is_replaced_and_the_survivors_keep_their_ranks():
     world = World({"replicas": 3})
     world.reconcile()
     for node in "abc":
         world.add_pod("worker", node=node)
     first, _, last = world.settle().status.workers[0].pods
-    world.overrides["nodes"] = {"b": ObservedNode(ready=False)}
+    world.lose_nodes("b")
     assert world.settle().is_true("Ready")
     assert [action.pod.node for action in world.actions_of(RemovePod)] == ["b"]
     assert world.status.workers[0].pods[::2] == [first, last]
@@ -265,7 +250,7 @@ def test_in_any_history_epochs_only_grow_and_the_group_ends_ready_or_finished(se
             spec = world.group.spec
             world.edit(*roles, image=spec.image, suspend=not spec.suspend, **fields)
     world.edit(*roles, image=world.group.spec.image, **fields)
-    world.settle().wait(state_machine.LONGEST_BACKOFF)
+    world.settle().wait(max(LEASE, state_machine.LONGEST_BACKOFF))
     assert world.status.phase in ("Ready", "Succeeded", "Failed")
     assert world.epochs == sorted(set(world.epochs))
     assert all(status.restarts <= fields["recovery"]["maxRestarts"] for status in world.statuses)

@@ -4,7 +4,7 @@ import pytest
 
 from kubecollective_operator.plan.actions import CreateCluster, Plan
 from kubecollective_worker.contracts.protocol import Step
-from tests.unit.builders import JOB, ROLLOUT, WARM
+from tests.unit.builders import JOB, LEASE, ROLLOUT, WARM
 from tests.unit.world import World
 
 
@@ -80,7 +80,7 @@ def test_a_preempted_job_goes_back_into_its_queue_and_counts_no_restart():
     world.settle().admit(False)
     assert (world.settle().reason(), world.has_disruption_budget) == ("Queued", False)
     world.admit()
-    status = world.settle().status
+    status = world.settle().wait(LEASE).status
     assert (status.phase, status.restarts, status.last_failure) == ("Ready", 0, None)
     assert len(world.actions_of(CreateCluster)) == 1
 

@@ -14,7 +14,9 @@ from kubecollective_operator.model.observation import (
     ConnectionState,
     Observation,
     ObservedCluster,
+    ObservedNode,
     ObservedPod,
+    ObservedPolicy,
     live_head,
 )
 from kubecollective_operator.model.timestamps import timestamp
@@ -43,7 +45,11 @@ class FakeCoordinator:
     def __init__(self, world, instance):
         self.world, self.instance = world, instance
         self.state = state_machine.State()
-        self.abandoned, self.idle = (), False
+        self.abandoned, self.idle, self.recoveries = (), False, ()
+        #: The uids of pods whose agents do not answer.
+        self.silent = set()
+        #: Each role's pods when it last had all of them.
+        self._members = {}
 
     def send(self, event):
         before = self.state.epoch
@@ -59,9 +65,11 @@ class FakeCoordinator:
         self._sync_membership()
 
     def _sync_membership(self):
-        alive = {pod.uid for pod in self.world.pods if not pod.terminating}
+        alive = {pod.uid for pod in self.world.pods if not pod.terminating} - self.silent
         for desired_role in self.state.desired.roles if self.state.desired else ():
             joined = sum(pod.uid in alive for pod in desired_role.pods) == desired_role.replicas
+            if joined:
+                self._members[desired_role.name] = desired_role.pods
             membership = placement_digest(desired_role.pods) if joined else ""
             self.send(state_machine.MembershipChanged(desired_role.name, membership))
         return alive
@@ -128,11 +136,12 @@ class FakeCoordinator:
             roles=roles,
             links=links,
             idle=self.idle,
+            recoveries=self.recoveries,
         )
 
-    @staticmethod
-    def _lost_pod(desired_role, alive):
-        name = next((pod.name for pod in desired_role.pods if pod.uid not in alive), "")
+    def _lost_pod(self, desired_role, alive):
+        members = self._members.get(desired_role.name, ())
+        name = next((pod.name for pod in members if pod.uid not in alive), "")
         return builders.failure("PodDeleted", message="Its pod was told to stop.", pod=name)
 
 
@@ -200,6 +209,14 @@ class World:
     def delete(self):
         self._change_metadata(deletion_timestamp=timestamp(self.now))
 
+    def lose_contact(self):
+        self.overrides["connection"] = ConnectionState(error="it timed out", error_since=self.now)
+
+    def lose_nodes(self, *nodes):
+        """The nodes stop reporting, and the coordinator stops hearing from their pods."""
+        self.overrides["nodes"] = dict.fromkeys(nodes, ObservedNode(ready=False))
+        self.coordinator.silent |= {pod.uid for pod in self.pods if pod.node in nodes}
+
     def wake(self):
         since = self.status.condition("Suspended").last_transition_time
         self._change_metadata(annotations={WAKE_ANNOTATION: since})
@@ -234,6 +251,7 @@ class World:
             "secret": builders.SECRET,
             "connection": connection,
             "has_disruption_budget": self.has_disruption_budget,
+            "network_policy": ObservedPolicy("secret-uid"),
         }
         return Observation(
             self.now,
@@ -257,7 +275,7 @@ class World:
         assert plan(replace(observed, group=self.group)).status == stored, "the plan is not stable"
         if stored != before:
             self.statuses.append(stored)
-            self.events += events_for(before, stored)
+            self.events += events_for(before, stored, observed.connection.report)
         for action in planned.actions if apply_actions else ():
             self.actions.append(action)
             self._apply(action)

@@ -131,7 +131,8 @@ class LeaderElection:
         """Create or update the Lease. Returns False if another replica wrote it first."""
         if lease is None:
             metadata = {"name": self._name, "namespace": self._namespace}
-            return await self._api.create(api_server.LEASES, {"metadata": metadata, "spec": spec})
+            new = {"metadata": metadata, "spec": spec}
+            return await self._api.create(api_server.LEASES, new) is not None
         try:
             await self._api.update(api_server.LEASES, lease | {"spec": spec})
         except api_server.ApiStatusError as error:

@@ -1,4 +1,4 @@
-"""Watches groups and their pods with kopf. No other module imports kopf.
+"""Watches groups and their children with kopf. No other module imports kopf.
 
 Only kopf's event handlers are used. Its other handlers write annotations and finalizers onto the
 objects that they watch.
@@ -29,7 +29,14 @@ _log = logging.getLogger(__name__)
 #: Takes the group's key, the object, and the event type, which is None for the initial list.
 EventHandler = Callable[[GroupKey, api_server.Json, str | None], None]
 
-_WATCHED = (PLURAL, "pods")
+_PODS = ("", "v1", "pods")
+#: These are watched to make them again if they are deleted. A RayCluster's deletion shows in its
+#: pods.
+_OTHER_CHILDREN = (
+    ("networking.k8s.io", "v1", "networkpolicies"),
+    ("policy", "v1", "poddisruptionbudgets"),
+)
+_WATCHED = (PLURAL, *(plural for _, _, plural in (_PODS, *_OTHER_CHILDREN)))
 
 
 class _NoDiffs(kopf.DiffBaseStorage):
@@ -45,8 +52,18 @@ class _NoDiffs(kopf.DiffBaseStorage):
         return None
 
 
+def _watch_children(
+    registry: kopf.OperatorRegistry, resource: tuple[str, str, str], changed: EventHandler
+) -> None:
+    @kopf.on.event(*resource, id=resource[2], labels={GROUP_LABEL: kopf.PRESENT}, registry=registry)
+    async def on_child(event: kopf.RawEvent, **_: Any) -> None:
+        metadata = event["object"]["metadata"]
+        key = GroupKey(metadata["namespace"], metadata["labels"][GROUP_LABEL])
+        changed(key, dict(event["object"]), event["type"])
+
+
 class Watches:
-    """The watches on groups and pods, and whether they are up to date.
+    """The watches on groups and their children, and whether they are up to date.
 
     The API server ends each watch after `watch_seconds`, and kopf opens it again. So a watch whose
     connection has silently died times out soon after that, and one that was read to its end has
@@ -64,7 +81,9 @@ class Watches:
         recently = time.monotonic() - 3 * self._settings.watch_seconds
         return [name for name in _WATCHED if self._complete_at.get(name, recently) <= recently]
 
-    async def run(self, group_changed: EventHandler, pod_changed: EventHandler) -> None:
+    async def run(
+        self, group_changed: EventHandler, pod_changed: EventHandler, child_changed: EventHandler
+    ) -> None:
         """Watch until the process is told to stop. kopf installs its own signal handlers."""
         await self._wait_for_crd()
         self.started = True
@@ -81,11 +100,9 @@ class Watches:
             key = GroupKey(metadata["namespace"], metadata["name"])
             group_changed(key, dict(event["object"]), event["type"])
 
-        @kopf.on.event("", "v1", "pods", labels={GROUP_LABEL: kopf.PRESENT}, registry=registry)
-        async def on_pod(event: kopf.RawEvent, **_: Any) -> None:
-            metadata = event["object"]["metadata"]
-            key = GroupKey(metadata["namespace"], metadata["labels"][GROUP_LABEL])
-            pod_changed(key, dict(event["object"]), event["type"])
+        _watch_children(registry, _PODS, pod_changed)
+        for resource in _OTHER_CHILDREN:
+            _watch_children(registry, resource, child_changed)
 
         namespace = self._settings.watch_namespace
         # `kopf.operator` would, on stopping, wait for our tasks too, and then cancel them.
@@ -105,7 +122,8 @@ class Watches:
         settings.scanning.disabled = True
         settings.persistence.diffbase_storage = _NoDiffs()
         settings.process.ultimate_exiting_timeout = None
-        settings.watching.label_selectors["", "v1", "pods"] = names.UID_LABEL
+        for resource in (_PODS, *_OTHER_CHILDREN):
+            settings.watching.label_selectors[resource] = names.UID_LABEL
         settings.watching.server_timeout = seconds
         settings.watching.client_timeout = seconds + max(2, seconds / 6)
         settings.watching.chunk_size = 200

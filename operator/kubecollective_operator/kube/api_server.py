@@ -86,15 +86,20 @@ class ApiServer:
             query |= {"resourceVersion": not_older_than, "resourceVersionMatch": "NotOlderThan"}
         return list(from_json(await self._request("GET", kind, namespace, query=query))["items"])
 
-    async def create(self, kind: str, body: Json) -> bool:
-        """Create the object. Return False if it exists."""
+    async def list_events(self, namespace: str, uid: str) -> list[Json]:
+        """List the Events of one object."""
+        query = {"fieldSelector": f"involvedObject.uid={uid}"}
+        return list(from_json(await self._request("GET", EVENTS, namespace, query=query))["items"])
+
+    async def create(self, kind: str, body: Json) -> str | None:
+        """Create the object, and return its uid. Return None if it exists."""
         try:
-            await self._request("POST", kind, body["metadata"]["namespace"], body=body)
+            created = await self._request("POST", kind, body["metadata"]["namespace"], body=body)
         except ApiStatusError as error:
             if error.status != CONFLICT:
                 raise
-            return False
-        return True
+            return None
+        return str(from_json(created)["metadata"]["uid"])
 
     async def update(self, kind: str, body: Json) -> None:
         """Replace the object, if it still has the resourceVersion in `body`."""

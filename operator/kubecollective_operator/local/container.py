@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from kubecollective_operator.model.observation import Crash, ObservedContainer
+from kubecollective_worker.contracts.text import plain
 from kubecollective_worker.host import orphans, subreaper
 from kubecollective_worker.host.logs import Log
 from kubecollective_worker.host.process import Process
@@ -28,7 +29,7 @@ class HostContainer:
         self._name, self._command, self._variables, self._log = name, command, variables, log
         self._process: Process | None = None
         self._crash: Crash | None = None
-        self._not_before = 0.0
+        self._started = -_RESTART_SECONDS
 
     def observe(self) -> ObservedContainer:
         return ObservedContainer(self._name, running=self._process is not None, crash=self._crash)
@@ -42,11 +43,13 @@ class HostContainer:
             if self._process.subreaper_killed and orphans.kill_adopted(os.getpid(), _subreapers):
                 return False
             with contextlib.closing(Log(self._log, prefix="")) as log:
-                self._process, self._crash = None, Crash("Error", code, log.tail(), time.time())
+                ran = time.monotonic() - self._started
+                self._crash = Crash("Error", code, plain(log.tail()), time.time(), ran)
+            self._process = None
             return True
-        if time.monotonic() < self._not_before:
+        if time.monotonic() < self._started + _RESTART_SECONDS:
             return False
-        self._not_before = time.monotonic() + _RESTART_SECONDS
+        self._started = time.monotonic()
         subreaper.become_subreaper()
         with self._log.open("ab") as output:
             self._process = Process(self._command, self._variables, output=output)

@@ -9,6 +9,7 @@ import signal
 import sys
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from kubecollective_operator.model import names
 from kubecollective_operator.model.observation import (
     ConnectionState,
     Observation,
+    ObservedPod,
     coordinator_address,
     live_head,
 )
@@ -68,6 +70,7 @@ class LocalOperator:
         pods = self._cluster.observe_pods() if self._cluster else ()
         if head := live_head(pods):
             connection = self._coordinators.state(self._key, coordinator_address(head), self._token)
+            pods = tuple(_probed(pod, connection) if pod is head else pod for pod in pods)
         else:
             self._coordinators.disconnect(self._key)
             connection = ConnectionState()
@@ -81,8 +84,7 @@ class LocalOperator:
         )
 
     async def _apply(self, action: actions.Action) -> None:
-        """Apply one action. Disruption budgets and resizing are ignored: a host is not drained, and
-        a local group's spec never changes."""
+        """Apply one action. Those that only a Kubernetes cluster needs are ignored."""
         match action:
             case actions.SendDesiredState(desired):
                 self._coordinators.send_desired_state(self._key, desired)
@@ -140,6 +142,14 @@ class LocalOperator:
             self._group = group
             self._folder.store(group)
             self._changed.set()
+
+
+def _probed(head: ObservedPod, connection: ConnectionState) -> ObservedPod:
+    """Mark a head that does not answer as not ready: on one host, no network can be at fault."""
+    if not connection.error:
+        return head
+    containers = tuple(replace(container, unready=True) for container in head.containers)
+    return replace(head, unready_since=connection.error_since, containers=containers)
 
 
 def main() -> None:

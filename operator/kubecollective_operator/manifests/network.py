@@ -3,6 +3,10 @@
 The sockets of torch's store, Gloo and NCCL have no authentication, so only the group's own pods may
 reach them. The two ports that are open to all, the coordinator's and the dashboard's, require the
 group's token.
+
+The token's Secret is the policy's second owner. The operator may not read or watch Secrets, but
+when that one is deleted, the garbage collector takes it off the policy's owners, and the operator
+sees that.
 """
 
 from __future__ import annotations
@@ -16,15 +20,16 @@ from kubecollective_worker.contracts.protocol import PORT
 _DASHBOARD_PORT = 8265
 
 
-def network_policy(group: CollectiveGroup) -> dict[str, Any]:
-    metadata = group.metadata
+def network_policy(group: CollectiveGroup, secret: str, secret_uid: str | None) -> dict[str, Any]:
+    metadata = names.child_metadata(group, names.network_policy_name(group))
+    if secret_uid:
+        owner = {"apiVersion": "v1", "kind": "Secret", "name": secret, "uid": secret_uid}
+        metadata["ownerReferences"].append(owner)
     own_pods = {"matchLabels": names.labels(group)}
     return {
         "apiVersion": "networking.k8s.io/v1",
         "kind": "NetworkPolicy",
-        "metadata": names.child_metadata(
-            group, f"{names.cluster_name(metadata.name)}-{metadata.uid[:8]}"
-        ),
+        "metadata": metadata,
         "spec": {
             "podSelector": own_pods,
             "policyTypes": ["Ingress"],

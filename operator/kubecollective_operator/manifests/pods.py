@@ -8,7 +8,7 @@ from kubecollective.api import ROLE_LABEL, CollectiveGroup, Role
 from kubecollective_operator.manifests.merge import merge
 from kubecollective_operator.model import names
 from kubecollective_operator.model.settings import Settings
-from kubecollective_worker.contracts.protocol import PORT
+from kubecollective_worker.contracts.protocol import HEALTH_PATH, PORT
 
 GCS_PORT = 6379
 RAYLET_PORT = 6380
@@ -57,6 +57,13 @@ def head_template(group: CollectiveGroup, settings: Settings, secret: str) -> di
         group, names.COORDINATOR_CONTAINER, "coordinator", image, secret, address
     )
     coordinator["ports"] = [{"name": "coordinator", "containerPort": PORT}]
+    # This tells a coordinator that hangs from one that only the operator cannot reach.
+    coordinator["readinessProbe"] = {
+        "httpGet": {"path": HEALTH_PATH, "port": PORT},
+        "periodSeconds": 5,
+        "timeoutSeconds": 5,
+        "failureThreshold": 6,
+    }
     spec = {
         "containers": [ray, coordinator],
         "nodeSelector": head.node_selector,
@@ -94,6 +101,15 @@ def worker_template(
         }
     template = _template(group, settings, spec, role.template, required)
     return _with_time_to_stop(template, group.spec.timeouts.stop_seconds if role.command else None)
+
+
+def release_patch() -> list[Any]:
+    """Return a JSON patch after which neither KubeRay nor the operator counts a pod."""
+    labels = {"ray.io/cluster": "", names.RELEASED_LABEL: "true"}
+    return [
+        {"op": "add", "path": f"/metadata/labels/{key.replace('/', '~1')}", "value": value}
+        for key, value in labels.items()
+    ]
 
 
 def _with_time_to_stop(template: dict[str, Any], stop_seconds: int | None) -> dict[str, Any]:
@@ -164,8 +180,7 @@ def _inject_container(settings: Settings) -> dict[str, Any]:
 def _container(
     group: CollectiveGroup, name: str, kind: str, image: str, secret: str, extra_env: dict[str, str]
 ) -> dict[str, Any]:
-    metadata = group.metadata
-    service = f"{names.cluster_name(metadata.name)}-head-svc.{metadata.namespace}.svc"
+    metadata, service = group.metadata, names.head_service(group)
     values = {
         "KUBECOLLECTIVE_GROUP": metadata.name,
         "KUBECOLLECTIVE_NAMESPACE": metadata.namespace,

@@ -11,6 +11,8 @@ from kubecollective.api import API_VERSION, GROUP, GROUP_LABEL, KIND, Collective
 
 FINALIZER = f"{GROUP}/teardown"
 UID_LABEL = f"{GROUP}/group-uid"
+#: On a deleted pod that a finalizer keeps, and that no longer counts as one of its group's.
+RELEASED_LABEL = f"{GROUP}/released"
 SPEC_HASH_ANNOTATION = f"{GROUP}/spec-hash"
 SECRET_ANNOTATION = f"{GROUP}/token-secret"
 
@@ -19,6 +21,8 @@ QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 WORKER_CONTAINER = "worker"
 HEAD_CONTAINER = "ray-head"
 COORDINATOR_CONTAINER = "coordinator"
+#: The init container that KubeRay adds to each worker pod. It ends once the head answers.
+WAIT_CONTAINER = "wait-gcs-ready"
 
 #: KubeRay drops the start of a longer name in the head's Service name, so two could collide.
 _MAX_CLUSTER_NAME_LENGTH = 41
@@ -54,6 +58,15 @@ def cluster_name(group_name: str) -> str:
     if len(group_name) <= _MAX_CLUSTER_NAME_LENGTH and re.fullmatch(r"[a-z][-a-z0-9]*", group_name):
         return group_name
     return f"cg-{group_name.replace('.', '-')[:29]}-{digest(group_name)[:8]}"
+
+
+def head_service(group: CollectiveGroup) -> str:
+    """Return the DNS name of the Service that KubeRay makes for the head."""
+    return f"{cluster_name(group.metadata.name)}-head-svc.{group.metadata.namespace}.svc"
+
+
+def network_policy_name(group: CollectiveGroup) -> str:
+    return f"{cluster_name(group.metadata.name)}-{group.metadata.uid[:8]}"
 
 
 def secret_name(group_name: str, token: str) -> str:

@@ -11,8 +11,12 @@ from kubecollective_operator.model import names
 from kubecollective_operator.model.timestamps import seconds
 from kubecollective_worker.contracts.protocol import PORT, Report
 from kubecollective_worker.contracts.ranks import Address
+from kubecollective_worker.contracts.text import plain
 
 Json = dict[str, Any]
+
+_GRACE_PERIOD = "deletionGracePeriodSeconds"
+_DISRUPTION_REASONS = {"PreemptionByScheduler": "Preempted", "DeletionByTaintManager": "NodeLost"}
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,19 @@ class Crash:
     #: The end of its log, or the container runtime's error.
     message: str = ""
     time: float = 0.0
+    #: How long it had been running.
+    run_seconds: float = 0.0
+
+    @classmethod
+    def parse(cls, terminated: Json) -> Crash:
+        started, ended = seconds(terminated.get("startedAt")), seconds(terminated.get("finishedAt"))
+        return cls(
+            terminated.get("reason", "Error"),
+            terminated["exitCode"],
+            plain(terminated.get("message", "")),
+            ended,
+            ended - started if started else 0.0,
+        )
 
 
 @dataclass(frozen=True)
@@ -40,6 +57,9 @@ class ObservedContainer:
     running: bool = False
     waiting: Cause | None = None
     crash: Crash | None = None
+    #: The kubelet reports that it does not run, or does not pass its readiness probe.
+    unready: bool = False
+    running_since: float | None = None
 
     @classmethod
     def parse(cls, status: Json, init: bool) -> ObservedContainer:
@@ -52,13 +72,9 @@ class ObservedContainer:
             name=status["name"],
             running="running" in state,
             waiting=waiting and Cause(waiting.get("reason", ""), waiting.get("message", "")),
-            crash=terminated
-            and Crash(
-                terminated.get("reason", "Error"),
-                terminated["exitCode"],
-                terminated.get("message", ""),
-                seconds(terminated.get("finishedAt")),
-            ),
+            crash=terminated and Crash.parse(terminated),
+            unready=status.get("ready") is False,
+            running_since=seconds(state.get("running", {}).get("startedAt")) or None,
         )
 
 
@@ -74,6 +90,12 @@ class ObservedPod:
     ip: str = ""
     #: It is being deleted, or is in the phase Failed.
     terminating: bool = False
+    #: When its deletion was requested.
+    deleted: float | None = None
+    has_finalizers: bool = False
+    #: Since when its condition Ready has been true, or false.
+    ready_since: float | None = None
+    unready_since: float | None = None
     unschedulable: Cause | None = None
     containers: tuple[ObservedContainer, ...] = ()
     #: Where its coordinator listens, if it is the head.
@@ -86,12 +108,14 @@ class ObservedPod:
 
     @classmethod
     def parse(cls, pod: Json) -> ObservedPod | None:
-        """Parse a pod. Returns None for one that has our labels but belongs to no RayCluster."""
+        """Parse a pod. Returns None for one that has our labels, but is in no RayCluster."""
         metadata, status = pod["metadata"], pod.get("status", {})
         owners = [o for o in metadata.get("ownerReferences", []) if o["kind"] == "RayCluster"]
-        if not owners:
+        if not owners or names.RELEASED_LABEL in metadata["labels"]:
             return None
         is_head = metadata["labels"].get("ray.io/node-type") == "head"
+        # A pod's `deletionTimestamp` is the end of its grace period.
+        deadline, grace = metadata.get("deletionTimestamp"), metadata.get(_GRACE_PERIOD, 0)
         return cls(
             name=metadata["name"],
             uid=metadata["uid"],
@@ -100,7 +124,11 @@ class ObservedPod:
             created=seconds(metadata.get("creationTimestamp")),
             node=pod["spec"].get("nodeName", ""),
             ip=status.get("podIP", ""),
-            terminating="deletionTimestamp" in metadata or status.get("phase") == "Failed",
+            terminating=bool(deadline) or status.get("phase") == "Failed",
+            deleted=seconds(deadline) - grace if deadline else None,
+            has_finalizers=bool(metadata.get("finalizers")),
+            ready_since=_condition_time(pod, "Ready", "True"),
+            unready_since=_condition_time(pod, "Ready", "False"),
             unschedulable=find_condition(pod, "PodScheduled", "False"),
             containers=tuple(
                 ObservedContainer.parse(container, init=kind == "initContainerStatuses")
@@ -108,6 +136,46 @@ class ObservedPod:
                 for container in status.get(kind, [])
             ),
         )
+
+
+@dataclass(frozen=True)
+class StorageEviction(Cause):
+    """The kubelet evicted a pod for exceeding its own `emptyDir` or ephemeral storage limit."""
+
+    pod: ObservedPod
+
+
+def find_disruption(pod: Json) -> Cause | None:
+    """Return why Kubernetes is evicting or preempting a pod, if it is."""
+    if cause := find_condition(pod, "DisruptionTarget", "True"):
+        return Cause(_DISRUPTION_REASONS.get(cause.reason, "Evicted"), cause.message)
+    status = pod.get("status", {})
+    message = status.get("message", "").strip()
+    # A node under pressure that refuses a new pod also calls it Evicted, with no condition.
+    if status.get("reason") == "Evicted" and not message.startswith("Pod was rejected"):
+        evicted = ObservedPod.parse(pod)
+        return StorageEviction("Evicted", message, evicted) if evicted else None
+    return None
+
+
+@dataclass(frozen=True)
+class PodEvent(Cause):
+    """The latest Event of a pod."""
+
+    warning: bool = False
+
+
+@dataclass(frozen=True)
+class ObservedPolicy:
+    """The group's NetworkPolicy. `manifests/network.py` says why the Secret owns it."""
+
+    #: The uid of the token's Secret, if that is among its owners.
+    secret_uid: str | None = None
+
+    @classmethod
+    def parse(cls, policy: Json, secret: str) -> ObservedPolicy:
+        owners = policy["metadata"].get("ownerReferences", [])
+        return cls(next((o["uid"] for o in owners if o["name"] == secret), None))
 
 
 @dataclass(frozen=True)
@@ -184,12 +252,15 @@ class Observation:
     nodes: Mapping[str, ObservedNode] = field(default_factory=dict)
     connection: ConnectionState = ConnectionState()
     has_disruption_budget: bool = False
+    network_policy: ObservedPolicy | None = None
     #: Why the API server rejected the creation of one of the group's objects.
     creation_error: Cause | None = None
     #: Kueue's message on why it has not admitted the RayCluster.
     queue_message: str = ""
     #: Why Kubernetes evicted or preempted pods, by pod name. It may outlast the pods.
     disruptions: Mapping[str, Cause] = field(default_factory=dict)
+    #: By pod name. Read only for the pod that a group is waiting for.
+    pod_events: Mapping[str, PodEvent] = field(default_factory=dict)
 
     @property
     def head(self) -> ObservedPod | None:
@@ -209,7 +280,15 @@ def coordinator_address(head: ObservedPod) -> str:
 
 def find_condition(resource: Json, kind: str, status: str) -> Cause | None:
     """Return the reason and message of an object's condition, if it has that status."""
-    for found in resource.get("status", {}).get("conditions") or []:
-        if (found["type"], found["status"]) == (kind, status):
-            return Cause(found.get("reason", kind), found.get("message", ""))
-    return None
+    found = _condition(resource, kind, status)
+    return Cause(found.get("reason", kind), found.get("message", "")) if found else None
+
+
+def _condition_time(resource: Json, kind: str, status: str) -> float | None:
+    found = _condition(resource, kind, status)
+    return seconds(found.get("lastTransitionTime")) if found else None
+
+
+def _condition(resource: Json, kind: str, status: str) -> Json | None:
+    conditions = resource.get("status", {}).get("conditions") or []
+    return next((c for c in conditions if (c["type"], c["status"]) == (kind, status)), None)

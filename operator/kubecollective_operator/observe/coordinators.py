@@ -30,6 +30,7 @@ from kubecollective_worker.contracts.protocol import (
     Desired,
     Report,
 )
+from kubecollective_worker.contracts.text import plain
 
 MAX_REPORT_BYTES = 512 << 10
 _CONNECT_SECONDS = 3
@@ -46,15 +47,18 @@ def parse_report(data: bytes) -> Report:
     report = _report_adapter.validate_json(data)
     numbers: list[float] = [report.serial, report.epoch, report.charged]
     numbers += [link.epoch for link in report.links]
+    identifiers = [report.instance]
     for role in report.roles:
         numbers.append(role.epoch)
         if found := role.verification:
             numbers += [found.first_collective_seconds, found.latency_seconds]
             numbers.append(found.bus_bandwidth // 2**30)
-    identifiers = [report.instance]
-    if failure := report.last_failure:
+    for failure in filter(None, [report.last_failure, *(role.trouble for role in report.roles)]):
         numbers += [failure.time, failure.rank or 0, failure.exit_code or 0]
         identifiers.append(failure.reason)
+    for recovery in report.recoveries:
+        numbers += [recovery.number, recovery.time]
+        identifiers.append(recovery.reason)
     if not all(0 <= number < _MAX_NUMBER for number in numbers):
         raise ValueError("its report has a number that is out of range")
     if not all(re.fullmatch(r"[A-Za-z0-9]{1,64}", name) for name in identifiers):
@@ -165,7 +169,7 @@ class CoordinatorConnections:
 
     def _on_error(self, key: GroupKey, connection: _Connection, error: Exception) -> None:
         if not connection.state.error:
-            message = str(error).splitlines()[0][:200] if str(error) else "it timed out"
+            message = plain(str(error).splitlines()[0][:200]) if str(error) else "it timed out"
             connection.state = ConnectionState(error=message, error_since=time.time())
             self._on_change(key)
 

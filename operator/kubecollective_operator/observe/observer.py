@@ -21,15 +21,18 @@ from kubecollective_operator.model.observation import (
     ObservedCluster,
     ObservedNode,
     ObservedPod,
+    ObservedPolicy,
+    PodEvent,
     coordinator_address,
     find_condition,
+    find_disruption,
     live_head,
 )
+from kubecollective_operator.model.timestamps import seconds
 from kubecollective_operator.observe import tokens
 from kubecollective_operator.observe.coordinators import CoordinatorConnections
-from kubecollective_operator.plan import conditions
+from kubecollective_operator.plan import conditions, pod_problems
 
-_DISRUPTION_REASONS = {"PreemptionByScheduler": "Preempted", "DeletionByTaintManager": "NodeLost"}
 #: A huge group must leave connections free for the other groups.
 _MAX_CONCURRENT_NODE_READS = 8
 
@@ -44,6 +47,7 @@ class Observer:
         self._nodes: MutableMapping[str, ObservedNode] = TLRUCache(10_000, _node_expiry)
         self._disruptions: MutableMapping[GroupKey, dict[str, Cause]] = TTLCache(10_000, ttl=300)
         self._pod_versions: MutableMapping[GroupKey, str] = TTLCache(100_000, ttl=300)
+        self._pod_events: MutableMapping[str, PodEvent | None] = TTLCache(10_000, ttl=10)
         self._node_reads = asyncio.Semaphore(_MAX_CONCURRENT_NODE_READS)
 
     def token(self, group: CollectiveGroup) -> str:
@@ -57,9 +61,11 @@ class Observer:
         self._pod_versions[key] = pod["metadata"]["resourceVersion"]
         if find_condition(pod, "Ready", "False"):  # Its node may be lost: read that again.
             self._nodes.pop(pod["spec"].get("nodeName", ""), None)
-        if cause := find_condition(pod, "DisruptionTarget", "True"):
-            reason = _DISRUPTION_REASONS.get(cause.reason, "Evicted")
-            disruption = {pod["metadata"]["name"]: Cause(reason, cause.message)}
+        self._record_disruption(key, pod)
+
+    def _record_disruption(self, key: GroupKey, pod: Json) -> None:
+        if cause := find_disruption(pod):
+            disruption = {pod["metadata"]["name"]: cause}
             self._disruptions[key] = self._disruptions.get(key, {}) | disruption
 
     async def observe(self, key: GroupKey) -> Observation | None:
@@ -70,14 +76,17 @@ class Observer:
             self.creation_errors.pop(key, None)
             return None
         group = CollectiveGroup.model_validate(stored)
-        cluster, pods = await self._children(group)
+        cluster, pods = await self._children(key, group)
+        secret = names.secret_name(key.name, self.token(group))
         return Observation(
             group=group,
-            secret=names.secret_name(key.name, self.token(group)),
+            secret=secret,
             cluster=cluster,
             pods=pods,
             nodes=await self._nodes_of(group, pods),
             has_disruption_budget=await self._has_disruption_budget(group, cluster),
+            network_policy=await self._network_policy(group, secret) if cluster else None,
+            pod_events=await self._events_of_awaited_pod(key, pods),
             queue_message=await self._queue_message(key, cluster),
             connection=self._connection_state(key, group, pods),
             creation_error=self.creation_errors.get(key),
@@ -86,7 +95,7 @@ class Observer:
         )
 
     async def _children(
-        self, group: CollectiveGroup
+        self, key: GroupKey, group: CollectiveGroup
     ) -> tuple[ObservedCluster | None, tuple[ObservedPod, ...]]:
         metadata = group.metadata
         stored, listed = await asyncio.gather(
@@ -95,6 +104,8 @@ class Observer:
             ),
             self._pods(group),
         )
+        for pod in listed:  # The list may be ahead of the watch.
+            self._record_disruption(key, pod)
         cluster = ObservedCluster.parse(stored) if stored else None
         foreign = cluster.uid if cluster and cluster.owner_uid != metadata.uid else None
         return cluster, tuple(
@@ -141,6 +152,26 @@ class Observer:
             )
         )
 
+    async def _network_policy(self, group: CollectiveGroup, secret: str) -> ObservedPolicy | None:
+        stored = await self._api.get(
+            api_server.NETWORK_POLICIES, group.metadata.namespace, names.network_policy_name(group)
+        )
+        return ObservedPolicy.parse(stored, secret) if stored else None
+
+    async def _events_of_awaited_pod(
+        self, key: GroupKey, pods: tuple[ObservedPod, ...]
+    ) -> dict[str, PodEvent]:
+        """Read a slow pod's latest Event: only that tells of a volume that cannot be mounted."""
+        pod = pod_problems.first_being_created(pods, time.time())
+        if pod is None:
+            return {}
+        try:
+            latest = self._pod_events[pod.uid]
+        except KeyError:
+            events = await self._api.list_events(key.namespace, pod.uid)
+            latest = self._pod_events[pod.uid] = _latest_event(events)
+        return {pod.name: latest} if latest else {}
+
     async def _queue_message(self, key: GroupKey, cluster: ObservedCluster | None) -> str:
         if cluster is None or not (cluster.suspended and cluster.queue):
             return ""
@@ -175,6 +206,16 @@ class Observer:
                 node = ObservedNode()  # The chart was installed without its ClusterRoles.
             self._nodes[name] = node
         return node
+
+
+def _latest_event(events: list[Json]) -> PodEvent | None:
+    def order(event: Json) -> tuple[float, bool]:
+        return seconds(event.get("lastTimestamp")), event.get("type") == "Warning"
+
+    if not events:
+        return None
+    latest = max(events, key=order)
+    return PodEvent(latest.get("reason", ""), latest.get("message", ""), warning=order(latest)[1])
 
 
 def _node_expiry(_name: str, node: ObservedNode, now: float) -> float:

@@ -9,7 +9,17 @@ from dataclasses import replace
 
 from kubecollective_operator.model import names
 from kubecollective_operator.model.observation import Observation
-from kubecollective_operator.plan import conditions, lifecycle, recovery, suspension, teardown
+from kubecollective_operator.plan import (
+    budget,
+    conditions,
+    deadline,
+    head_failures,
+    lifecycle,
+    recovery,
+    repair,
+    suspension,
+    teardown,
+)
 from kubecollective_operator.plan.actions import AddFinalizer, Plan
 from kubecollective_operator.plan.running import keep_running
 
@@ -18,7 +28,7 @@ def plan(observed: Observation) -> Plan:
     metadata = observed.group.metadata
     if names.FINALIZER not in metadata.finalizers:
         return Plan(observed.group.status, () if metadata.deletion_timestamp else (AddFinalizer(),))
-    planned = _plan(observed)
+    planned = deadline.requeue_by(observed, repair.add_to(observed, _plan(observed)))
     return replace(
         planned, status=conditions.set_observed_generation(planned.status, metadata.generation)
     )
@@ -37,14 +47,19 @@ def _plan(observed: Observation) -> Plan:
     if cause := suspension.cause(observed, status):
         return suspension.suspend(observed, status, cause)
     status = conditions.without(status, conditions.SUSPENDED)
+    status = deadline.enforce(observed, budget.count_evictions(observed, status))
+    if not status.completion_time and (failure := head_failures.deleted_cluster(observed, status)):
+        status = head_failures.record(observed, status, failure)
+    if status.completion_time:
+        return teardown.after_finishing(observed, status)
     stale = conditions.tearing_down(status) or lifecycle.has_stale_children(observed)
     if stale and lifecycle.has_children(observed):
         return teardown.for_replacement(observed, status)
     status = conditions.without(status, conditions.TORN_DOWN)
     if suspension.is_queued(observed):
         return suspension.wait_in_queue(observed, status)
-    if failure := recovery.lost_head(observed, status):
-        status = recovery.record_head_failure(observed, status, failure)
+    if failure := head_failures.lost_head(observed, status):
+        status = head_failures.record(observed, status, failure)
         if status.completion_time:
             return teardown.after_finishing(observed, status)
         if lifecycle.has_children(observed):

@@ -23,6 +23,11 @@ class CreateCluster:
 
 
 @dataclass(frozen=True)
+class RepairSecretAndPolicy:
+    """Create the token Secret and the NetworkPolicy, if they are missing."""
+
+
+@dataclass(frozen=True)
 class DeleteCluster:
     cluster: ObservedCluster
 
@@ -40,7 +45,10 @@ class ResizeRole:
 
 @dataclass(frozen=True)
 class RemovePod:
-    """Force-delete a pod, without waiting for its kubelet."""
+    """Force-delete a pod, without waiting for its kubelet.
+
+    If a finalizer keeps it, it is taken out of the RayCluster, so that KubeRay replaces it.
+    """
 
     pod: ObservedPod
 
@@ -64,6 +72,7 @@ Action = (
     AddFinalizer
     | RemoveFinalizer
     | CreateCluster
+    | RepairSecretAndPolicy
     | DeleteCluster
     | ResizeRole
     | RemovePod

@@ -89,6 +89,14 @@ def ready(status: GroupStatus, cause: Cause, now: float) -> GroupStatus:
     return put(without(status, RECONCILING, STALLED), READY, True, cause, now)
 
 
+def fail(status: GroupStatus, cause: Cause, now: float, is_job: bool) -> GroupStatus:
+    """Set the final phase Failed."""
+    status = not_ready(status, cause, now, stalled=True)
+    if is_job:
+        status = put(status, SUCCEEDED, False, cause, now)
+    return update(status, phase="Failed", ready_ranks=0, completion_time=timestamp(now))
+
+
 def reset_steps(status: GroupStatus, cause: Cause, now: float) -> GroupStatus:
     """Set all `STEPS` to false, and clear the ready ranks and the links."""
     for step in STEPS:

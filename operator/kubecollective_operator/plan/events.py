@@ -8,7 +8,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from kubecollective.api import GroupStatus
+from kubecollective_operator.model.timestamps import timestamp
 from kubecollective_operator.plan import conditions
+from kubecollective_worker.contracts.protocol import MAX_RECOVERIES, Report
+from kubecollective_worker.contracts.text import plain
 
 #: Reasons for `Ready=False` that are normal progress. Any other gives a Warning.
 _NORMAL_REASONS = {
@@ -22,7 +25,10 @@ _NORMAL_REASONS = {
     "Queued",
     "Suspending",
     "FormingLinks",
+    "WaitingForLastAttempt",
 }
+#: Reasons for forming again that a user asked for.
+_REQUESTED_REASONS = {"Reset", "Resized"}
 
 
 @dataclass(frozen=True)
@@ -32,8 +38,10 @@ class StatusEvent:
     warning: bool = False
 
 
-def events_for(before: GroupStatus, after: GroupStatus) -> list[StatusEvent]:
-    events = []
+def events_for(
+    before: GroupStatus, after: GroupStatus, report: Report | None = None
+) -> list[StatusEvent]:
+    events = _recovery_events(before, after, report) if report else []
     failure, previous = after.last_failure, before.last_failure
     if failure and (
         not previous or (previous.time, previous.reason) != (failure.time, failure.reason)
@@ -51,3 +59,24 @@ def events_for(before: GroupStatus, after: GroupStatus) -> list[StatusEvent]:
         elif new.status == "False" and changed and new.type == conditions.READY and not reported:
             events.append(StatusEvent(new.reason, new.message, new.reason not in _NORMAL_REASONS))
     return events
+
+
+def _recovery_events(before: GroupStatus, after: GroupStatus, report: Report) -> list[StatusEvent]:
+    """Return an Event for each new recovery, except a failure that has one as `lastFailure`."""
+    recorded = before.coordinator
+    if recorded is None or recorded.instance != report.instance:
+        return []
+    new = [recovery for recovery in report.recoveries if recovery.number > recorded.recoveries]
+    events = []
+    if new and (missed := new[0].number - recorded.recoveries - 1):
+        message = f"{missed} recoveries have no Event. The coordinator's log has their causes."
+        events.append(StatusEvent("RecoveriesMissed", message, warning=True))
+    # The report's own last failure is left out of the status if it only follows from a deletion.
+    told = {status.last_failure.time for status in (before, after) if status.last_failure}
+    if report.last_failure:
+        told.add(timestamp(report.last_failure.time, "milliseconds"))
+    return events + [
+        StatusEvent(each.reason, plain(each.message), each.reason not in _REQUESTED_REASONS)
+        for each in new[-MAX_RECOVERIES:]
+        if timestamp(each.time, "milliseconds") not in told
+    ]

@@ -5,9 +5,9 @@ from __future__ import annotations
 from kubecollective.api import CoordinatorStatus, GroupStatus, Role
 from kubecollective_operator.model import names
 from kubecollective_operator.model.observation import Cause, Observation
-from kubecollective_operator.plan import conditions
+from kubecollective_operator.plan import conditions, fencing
 from kubecollective_operator.plan.actions import CreateCluster, Plan
-from kubecollective_worker.contracts.protocol import SLOW_FABRIC
+from kubecollective_worker.contracts.protocol import NOT_RETRIED
 
 _FAST_POLL_SECONDS = 2.0
 _SLOW_POLL_SECONDS = 10.0
@@ -17,6 +17,10 @@ def owns_cluster(observed: Observation) -> bool:
     return (
         observed.cluster is not None and observed.cluster.owner_uid == observed.group.metadata.uid
     )
+
+
+def has_live_cluster(observed: Observation) -> bool:
+    return observed.cluster is not None and owns_cluster(observed) and not observed.cluster.deleting
 
 
 def has_children(observed: Observation) -> bool:
@@ -47,7 +51,7 @@ def resized_roles(observed: Observation) -> list[Role]:
 
 
 def initial_status(observed: Observation, status: GroupStatus) -> GroupStatus:
-    """Return the status for a spec that has not run yet. Only the epochs are kept."""
+    """Return the status for a spec that has not run yet. It keeps what outlasts the pods."""
     spec = observed.group.spec
     backends = dict.fromkeys(spec.backend_of(role) for role in spec.workers)
     return GroupStatus(
@@ -56,6 +60,8 @@ def initial_status(observed: Observation, status: GroupStatus) -> GroupStatus:
         world_size=spec.world_size,
         epoch=status.epoch,
         coordinator=without_coordinator(status).coordinator,
+        lease_expiry_time=fencing.set_workers(observed, status, []).lease_expiry_time,
+        secret_uid=status.secret_uid,
     )
 
 
@@ -100,8 +106,8 @@ def mark_not_ready(
     if failing and conditions.is_true(status, conditions.PROVISIONED):
         provisioned = max(start, conditions.last_transition(status, conditions.PROVISIONED))
         deadline = min(deadline, provisioned + timeouts.rendezvous_seconds)
-    # A formation that was too slow is not retried, so there is nothing to wait for.
-    stalled = observed.now >= deadline or cause.reason == SLOW_FABRIC
+    # A formation that was too slow or gave wrong values is not retried, so waiting is useless.
+    stalled = observed.now >= deadline or cause.reason in NOT_RETRIED
     status = conditions.not_ready(status, cause, observed.now, stalled)
     was_ready = status.phase in ("Ready", "Recovering")
     return conditions.update(status, phase="Recovering" if was_ready else phase)

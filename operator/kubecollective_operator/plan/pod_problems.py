@@ -1,11 +1,12 @@
-"""Finds why a group's pods are not running, with the scheduler's, kubelet's or KubeRay's
-message."""
+"""Says which pod a group waits for and why, with the scheduler's, kubelet's or KubeRay's words."""
 
 from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterable, Sequence
 
+from kubecollective_operator.model import names
 from kubecollective_operator.model.observation import (
     Cause,
     Crash,
@@ -18,6 +19,10 @@ WAITING_FOR_PODS = Cause("WaitingForPods", "Waiting for the pods to run and join
 
 #: KubeRay creates the pods of a new RayCluster well within this time.
 _KUBERAY_TIMEOUT_SECONDS = 15
+#: A younger pod is not named, or the status would change for each one that comes up.
+SLOW_POD_SECONDS = 10
+#: KubeRay's init container tries the head every few seconds.
+HEAD_SEARCH_SECONDS = 60
 _PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _STARTING = ("ContainerCreating", "PodInitializing", "CrashLoopBackOff", "")
 _IMAGE_CHECK_FAILURE = re.compile(r"^(NoRay|NoTorch|NoBash|OldPython|OldRay): (.*)$", re.MULTILINE)
@@ -26,9 +31,9 @@ _GENERATED_SUFFIX = re.compile(r'(pods "[-a-z0-9]+-)[a-z0-9]{5}"')
 
 def diagnose(observed: Observation) -> Cause | None:
     """Return the first problem found. The head is checked first, because workers wait for it."""
-    pods = sorted(observed.pods, key=lambda pod: (pod.role is not None, pod.name))
+    pods = _head_first(observed.pods)
     for pod in pods:
-        if not pod.terminating and (cause := _pod_problem(observed, pod)):
+        if not pod.terminating and (cause := problem_of(observed, pod)):
             return cause
     cluster = observed.cluster
     if cluster and cluster.creation_error:
@@ -44,6 +49,31 @@ def diagnose(observed: Observation) -> Cause | None:
     return None
 
 
+def wait(observed: Observation, roles: Sequence[str]) -> Cause:
+    """Name a pod that these roles are waiting for, when nothing is known to be wrong with it."""
+    pods = _head_first(pod for pod in observed.pods if pod.role is None or pod.role in roles)
+    slow = [pod for pod in pods if observed.now - (pod.deleted or pod.created) >= SLOW_POD_SECONDS]
+    for pod in slow:
+        if what := _activity(observed, pod):
+            return Cause(WAITING_FOR_PODS.reason, f"Waiting for pod {pod.name}: {what}")
+    if not slow or len(slow) < len(pods):
+        return WAITING_FOR_PODS
+    role = observed.group.spec.role(roles[0])
+    own = [pod.name for pod in pods if pod.role == role.role]
+    if len(own) < role.replicas:
+        what = f"KubeRay has made {len(own)} of the {role.replicas} pods of role {role.role}."
+    else:
+        which = f"pod {own[0]}" + (f", or another of role {role.role}," if own[1:] else "")
+        what = f"Ray runs in {which} but the coordinator has not heard from its agent."
+    return Cause(WAITING_FOR_PODS.reason, what)
+
+
+def first_being_created(pods: Iterable[ObservedPod], now: float) -> ObservedPod | None:
+    """Return a slow pod that has a node and no running container. Only Events say what it lacks."""
+    slow = (pod for pod in _head_first(pods) if now - pod.created >= SLOW_POD_SECONDS)
+    return next((pod for pod in slow if _is_being_created(pod)), None)
+
+
 def cannot_start(crash: Crash) -> bool:
     """Whether the image caused the crash, so that a new pod would fail in the same way."""
     return crash.exit_code == os.EX_CONFIG or crash.reason in ("StartError", "ContainerCannotRun")
@@ -53,7 +83,7 @@ def describe_crash(crash: Crash) -> str:
     return f"ended with {crash.exit_code} ({crash.reason})"
 
 
-def _pod_problem(observed: Observation, pod: ObservedPod) -> Cause | None:
+def problem_of(observed: Observation, pod: ObservedPod) -> Cause | None:
     if pod.unschedulable:
         return Cause(pod.unschedulable.reason, f"Pod {pod.name}: {pod.unschedulable.message}")
     if observed.on_dead_node(pod):
@@ -62,6 +92,50 @@ def _pod_problem(observed: Observation, pod: ObservedPod) -> Cause | None:
         if cause := _container_problem(container):
             where = f"Pod {pod.name}, container {container.name}"
             return Cause(cause.reason, f"{where}: {cause.message}")
+    event = observed.pod_events.get(pod.name)
+    if event and event.warning:
+        reason = event.reason if event.reason.isalnum() else WAITING_FOR_PODS.reason
+        return Cause(reason, f"Pod {pod.name}: {event.message}")
+    if _cannot_find_head(observed, pod):
+        return Cause(
+            "HeadUnreachable",
+            f"Pod {pod.name}: it cannot reach the head at {names.head_service(observed.group)}, "
+            "though Ray runs there. Check that the name resolves in the pod, and that no network "
+            "policy is in the way.",
+        )
+    return None
+
+
+def _head_first(pods: Iterable[ObservedPod]) -> list[ObservedPod]:
+    return sorted(pods, key=lambda pod: (pod.role is not None, pod.name))
+
+
+def _is_being_created(pod: ObservedPod) -> bool:
+    started = any(container.running for container in pod.containers)
+    return bool(pod.node) and not (started or pod.terminating)
+
+
+def _cannot_find_head(observed: Observation, pod: ObservedPod) -> bool:
+    head, searching_since = observed.head, pod.container(names.WAIT_CONTAINER).running_since
+    if head is None or head.ready_since is None or searching_since is None:
+        return False
+    return observed.now - max(head.ready_since, searching_since) > HEAD_SEARCH_SECONDS
+
+
+def _activity(observed: Observation, pod: ObservedPod) -> str | None:
+    """Return what a pod is busy with, or None if it is up."""
+    if pod.terminating:
+        return "it is terminating, and is replaced once its containers have stopped."
+    if not pod.node:
+        return "it has not been scheduled."
+    if pod.container(names.WAIT_CONTAINER).running:
+        return f"it is looking for the head at {names.head_service(observed.group)}."
+    if event := observed.pod_events.get(pod.name):
+        return event.message
+    if _is_being_created(pod):
+        return "its containers are being created."
+    if busy := next((container for container in pod.containers if container.unready), None):
+        return f"its container {busy.name} is not ready yet."
     return None
 
 

@@ -7,9 +7,26 @@ from collections.abc import Sequence
 from kubecollective.api import GroupStatus, LinkStatus, PodStatus, Role, RoleStatus, Verification
 from kubecollective_operator.model.observation import Cause, Observation
 from kubecollective_operator.model.timestamps import timestamp
-from kubecollective_operator.plan import conditions, lifecycle, pod_problems, recovery
+from kubecollective_operator.plan import (
+    budget,
+    conditions,
+    contact,
+    fencing,
+    lifecycle,
+    pod_problems,
+)
 from kubecollective_operator.plan.desired_state import Placements
-from kubecollective_worker.contracts.protocol import LinkReport, RoleReport, Step, placement_digest
+from kubecollective_worker.contracts.protocol import (
+    NOT_RETRIED,
+    WRONG_VALUES,
+    LinkReport,
+    RoleReport,
+    Step,
+    placement_digest,
+)
+from kubecollective_worker.contracts.text import plain
+
+UNKNOWN_STEP = "UnknownStep"
 
 _UP = (Step.READY, Step.SUCCEEDED)
 _VERIFIED = (Step.LAUNCHING, *_UP)
@@ -18,6 +35,11 @@ _JOINED = (Step.VERIFYING, *_VERIFIED)
 _STARTING = Cause("StartingRanks", "Starting the ranks and joining them at the master address.")
 _VERIFYING = Cause("Verifying", "Checking an all-reduce and an all-gather on every rank.")
 _LINKING = Cause("FormingLinks", "Forming and verifying the links between the roles.")
+_NEWER_COORDINATOR = Cause(
+    UNKNOWN_STEP,
+    "The coordinator reports a step that this operator does not know, so the group is left alone. "
+    "If that lasts, upgrade the operator.",
+)
 _LAUNCHING = Cause("Launching", "Starting the command or the actors.")
 
 
@@ -29,29 +51,35 @@ def update_status(
     roles = [_current_report(reported.get(role.role), role, placements) for role in spec.workers]
     status = _with_roles_and_links(observed, status, roles, placements)
     if any(role.step is Step.FAILED for role in roles):
-        return recovery.mark_failed(observed, status)
+        return budget.mark_failed(observed, status)
     jobs = [found for role, found in zip(spec.workers, roles, strict=True) if role.command]
     if jobs and all(job.step is Step.SUCCEEDED for job in jobs):
         return _mark_succeeded(
             observed, _set_steps(observed, status, len(conditions.STEPS), _LAUNCHING)
         )
 
-    reached, activity = _steps_reached(roles)
-    problem = (
-        None if activity is None else _problem(observed, status, roles, provisioned=reached > 0)
-    )
+    if any(role.step is Step.UNKNOWN for role in roles):
+        return lifecycle.mark_not_ready(observed, status, _NEWER_COORDINATOR, "Provisioning")
+
+    reached, activity = _steps_reached(observed, status, roles)
+    problem = activity and _problem(observed, status, roles, activity, provisioned=reached > 0)
     if activity is None and not all(link.ready for link in status.links):
         reached, activity = 3, _LINKING
         failed = (link for link in (report.links if report else ()) if link.trouble)
-        problem = next((Cause("LinkFailed", f"Link {k.name}: {k.trouble}") for k in failed), None)
+        problem = next(
+            (Cause("LinkFailed", f"Link {k.name}: {plain(k.trouble)}") for k in failed), None
+        )
     status = _set_steps(observed, status, reached, problem or activity or _LAUNCHING)
     if activity:
         phase = "Initializing" if reached else "Provisioning"
         return lifecycle.mark_not_ready(
             observed, status, problem or activity, phase, problem is not None
         )
-    alive = Cause("AllRanksReady", f"All {spec.world_size} ranks are verified and alive.")
-    return conditions.update(conditions.ready(status, alive, observed.now), phase="Ready")
+    alive = f"All {spec.world_size} ranks are verified and alive."
+    if status.last_failure and status.last_failure.reason == WRONG_VALUES:
+        alive += " An earlier verification gave wrong values: see lastFailure."
+    status = conditions.ready(status, Cause("AllRanksReady", alive), observed.now)
+    return conditions.update(status, phase="Ready")
 
 
 def _current_report(report: RoleReport | None, role: Role, placements: Placements) -> RoleReport:
@@ -65,10 +93,12 @@ def _current_report(report: RoleReport | None, role: Role, placements: Placement
     return RoleReport(name, Step.WAITING, report.epoch, trouble=report.trouble)
 
 
-def _steps_reached(roles: Sequence[RoleReport]) -> tuple[int, Cause | None]:
+def _steps_reached(
+    observed: Observation, status: GroupStatus, roles: Sequence[RoleReport]
+) -> tuple[int, Cause | None]:
     """Return how many of `conditions.STEPS` are true, and what is in progress, if anything."""
-    if not all(role.joined or role.step is Step.SUCCEEDED for role in roles):
-        return 0, pod_problems.WAITING_FOR_PODS
+    if missing := [r.name for r in roles if not (r.joined or r.step is Step.SUCCEEDED)]:
+        return 0, fencing.holds_back(observed, status) or pod_problems.wait(observed, missing)
     for reached, steps, activity in (
         (2, _JOINED, _STARTING),
         (3, _VERIFIED, _VERIFYING),
@@ -80,35 +110,37 @@ def _steps_reached(roles: Sequence[RoleReport]) -> tuple[int, Cause | None]:
 
 
 def _problem(
-    observed: Observation, status: GroupStatus, roles: Sequence[RoleReport], provisioned: bool
+    observed: Observation,
+    status: GroupStatus,
+    roles: Sequence[RoleReport],
+    activity: Cause,
+    provisioned: bool,
 ) -> Cause | None:
     """Return what is wrong with a group that is not ready, or None if it is only starting."""
+    for role in roles:
+        # While such a role's pods are all there, it is only waiting for a person.
+        rejected = role.joined and role.step is Step.WAITING
+        if rejected and role.trouble and role.trouble.reason in NOT_RETRIED:
+            return Cause(role.trouble.reason, plain(role.trouble.message))
     if not provisioned and (cause := pod_problems.diagnose(observed)):
         return cause
-    if observed.connection.error and (
-        status.phase in ("Ready", "Recovering") or _past_startup_grace(observed)
-    ):
-        return Cause(
-            "CoordinatorUnreachable", f"No answer from the head: {observed.connection.error}"
-        )
+    if cause := contact.never_answered(observed):
+        return cause
     if (failure := status.last_failure) and any(role.trouble for role in roles):
-        return Cause(failure.reason, failure.message)
+        if provisioned or activity == pod_problems.WAITING_FOR_PODS:
+            return Cause(failure.reason, failure.message)
+        return Cause(failure.reason, f"{failure.message.removesuffix('.')}. {activity.message}")
     return None
-
-
-def _past_startup_grace(observed: Observation) -> bool:
-    """Whether the errors have lasted longer than a new coordinator needs to start listening."""
-    return observed.now - observed.connection.error_since > 20
 
 
 def _set_steps(observed: Observation, status: GroupStatus, reached: int, why: Cause) -> GroupStatus:
     spec = observed.group.spec
     pods = sum(role.replicas for role in spec.workers)
-    masters = ", ".join(role.master_address or "" for role in status.workers)
+    masters = ", ".join(role.master_address for role in status.workers if role.master_address)
     done = (
         Cause("PodsJoined", f"All {pods} worker pods run and have joined Ray."),
         Cause("RanksAssigned", f"Each of the {spec.world_size} ranks has its pod and device."),
-        Cause("RanksJoined", f"Every rank has joined at {masters}."),
+        Cause("RanksJoined", f"Every rank has joined{masters and ' at '}{masters}."),
         Cause("Verified", "An all-reduce and an all-gather gave the right values on every rank."),
     )
     for index, (step, cause) in enumerate(zip(conditions.STEPS, done, strict=True)):
@@ -125,6 +157,7 @@ def _with_roles_and_links(
         RoleStatus(
             role=role.role,
             backend=spec.backend_of(role),
+            job=True if role.command else None,
             world_size=role.world_size,
             epoch=report.epoch,
             master_address=report.master_address[:64] or None,
@@ -134,15 +167,15 @@ def _with_roles_and_links(
             ],
             hang_detection=report.verification.hang_detection if report.verification else None,
             stop_seconds=spec.stop_seconds_of(role),
+            stopped=True if report.step is Step.SUCCEEDED else None,
         )
         for role, report in zip(spec.workers, roles, strict=True)
     ]
     ready = (w.world_size for w, report in zip(workers, roles, strict=True) if report.step in _UP)
     status = conditions.update(
-        status,
+        fencing.set_workers(observed, status, workers),
         ray_cluster=observed.cluster.name if observed.cluster else None,
         world_size=spec.world_size,
-        workers=workers,
         links=_link_statuses(observed, {role.name for role in roles if role.step in _VERIFIED}),
         ready_ranks=sum(ready),
     )

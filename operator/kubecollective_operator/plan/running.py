@@ -9,12 +9,17 @@ from __future__ import annotations
 from kubecollective.api import GroupStatus, Role
 from kubecollective_operator.model.observation import Observation, ObservedNode
 from kubecollective_operator.plan import (
+    budget,
     conditions,
+    contact,
+    deadline,
     desired_state,
+    fencing,
+    head_failures,
     lifecycle,
+    pod_removal,
     ranks,
     readiness,
-    recovery,
     teardown,
 )
 from kubecollective_operator.plan.actions import (
@@ -31,25 +36,31 @@ from kubecollective_worker.contracts import protocol
 def keep_running(observed: Observation, status: GroupStatus) -> Plan:
     assert observed.cluster
     head, report = observed.head, observed.connection.report
-    if status.coordinator and status.coordinator.pod and not (report or observed.connection.error):
-        # The operator has just started. Keep the old status until the coordinator answers.
-        return Plan(status, requeue_after=1.0)
-    if failure := recovery.lost_coordinator(observed, status):
-        status = recovery.record_head_failure(observed, status, failure)
+    if contact.is_pending(observed, status):
+        return Plan(status, requeue_after=1.0)  # Keep the old status until the coordinator answers.
+    if contact.is_lost(observed, status):
+        return _leave_alone(observed, status)
+    if failure := head_failures.lost_coordinator(observed, status):
+        status = head_failures.record(observed, status, failure)
     if head and report and not status.completion_time:
         status = desired_state.grant_epochs(observed, status, head, report)
 
+    removed = pod_removal.pods_to_replace(observed, status)
+    lost = pod_removal.lost_with_node(observed, status)
     placements = {
-        role.role: _assign_ranks(observed, status, role) for role in observed.group.spec.workers
+        role.role: _assign_ranks(observed, status, role, lost)
+        for role in observed.group.spec.workers
     }
     if not status.completion_time:
-        status = readiness.update_status(observed, status, placements)
+        status = deadline.start_clock(
+            observed, readiness.update_status(observed, status, placements)
+        )
     if status.completion_time:
         return teardown.after_finishing(observed, status)
 
     requeue_after: float | None = lifecycle.poll_interval(observed, status)
     if conditions.is_true(status, conditions.READY):
-        reset_time = recovery.restarts_reset_time(observed, status)
+        reset_time = budget.reset_time(observed, status)
         requeue_after = (
             reset_time - observed.now if reset_time and reset_time > observed.now else None
         )
@@ -65,29 +76,31 @@ def keep_running(observed: Observation, status: GroupStatus) -> Plan:
         )
         for role in lifecycle.resized_roles(observed)
     ]
-    if head and report:
+    if head and report and not fencing.holds_back(observed, status):
         desired = desired_state.for_running(observed, status, placements)
         if report.applied != desired.digest:
             actions.append(SendDesiredState(desired))
-    abandoned = {uid for role in (report.roles if report else ()) for uid in role.abandoned}
-    actions += [
-        RemovePod(p) for p in observed.pods if p.uid in abandoned or observed.on_dead_node(p)
-    ]
+    actions += map(RemovePod, removed)
     if (needed := _needs_disruption_budget(observed, status)) != observed.has_disruption_budget:
         actions.append(SetDisruptionBudget(observed.cluster, needed))
     return Plan(status, tuple(actions), requeue_after)
 
 
+def _leave_alone(observed: Observation, status: GroupStatus) -> Plan:
+    """Say that contact is lost, and keep the pods and the disruption budget as they are."""
+    cause = contact.describe_loss(observed, status)
+    status = conditions.update(status, ready_ranks=0)
+    status = lifecycle.mark_not_ready(observed, status, cause, status.phase or "Provisioning")
+    return Plan(status, requeue_after=lifecycle.poll_interval(observed, status))
+
+
 def _assign_ranks(
-    observed: Observation, status: GroupStatus, role: Role
+    observed: Observation, status: GroupStatus, role: Role, lost: set[str]
 ) -> tuple[protocol.DesiredPod, ...]:
     pods = {
         pod.name: pod
         for pod in sorted(observed.pods, key=lambda pod: (pod.created, pod.name))
-        if pod.role == role.role
-        and pod.node
-        and not pod.terminating
-        and not observed.on_dead_node(pod)
+        if pod.role == role.role and pod.node and not pod.terminating and pod.name not in lost
     }
     candidates = [
         ranks.Candidate(name, _location(observed, pod.node)) for name, pod in pods.items()
@@ -123,6 +136,9 @@ def _needs_disruption_budget(observed: Observation, status: GroupStatus) -> bool
 
     A warm or a stalled group must not block a drain.
     """
+    ready = status.condition(conditions.READY)
+    if ready and ready.reason == readiness.UNKNOWN_STEP:
+        return observed.has_disruption_budget
     started = status.phase in ("Ready", "Recovering")
     stalled = conditions.is_true(status, conditions.STALLED)
     return observed.group.spec.is_job and started and not stalled

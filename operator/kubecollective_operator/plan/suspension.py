@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from kubecollective.api import WAKE_ANNOTATION, GroupStatus
 from kubecollective_operator.model.observation import Cause, Observation
-from kubecollective_operator.plan import conditions, lifecycle, teardown
-from kubecollective_operator.plan.actions import Plan
+from kubecollective_operator.plan import conditions, fencing, lifecycle, pod_removal, teardown
+from kubecollective_operator.plan.actions import Plan, RemovePod
 
 _REQUESTED = Cause("Requested", "spec.suspend is true.")
 _IDLE = Cause("Idle", "No call came for idleSuspendSeconds. The next client brings the group back.")
@@ -30,11 +30,12 @@ def cause(observed: Observation, status: GroupStatus) -> Cause | None:
 
 def suspend(observed: Observation, status: GroupStatus, why: Cause) -> Plan:
     status = conditions.put(status, conditions.SUSPENDED, True, why, observed.now)
-    status = conditions.without(status, conditions.ADMITTED)
+    status = conditions.update(conditions.without(status, conditions.ADMITTED), start_time=None)
     if lifecycle.has_children(observed):
         status = conditions.not_ready(status, Cause("Suspending", why.message), observed.now)
         return teardown.tear_down(observed, conditions.update(status, phase="Terminating"))
-    plan = teardown.tear_down(observed, conditions.update(status, phase="Suspended", workers=[]))
+    status = fencing.set_workers(observed, status, [])
+    plan = teardown.tear_down(observed, conditions.update(status, phase="Suspended"))
     # kstatus reads `Ready=False` as work in progress, and would wait for ever.
     progress_conditions = (conditions.READY, conditions.RECONCILING, conditions.STALLED)
     return replace(plan, status=conditions.without(plan.status, *progress_conditions))
@@ -54,9 +55,12 @@ def wait_in_queue(observed: Observation, status: GroupStatus) -> Plan:
     status = conditions.reset_steps(lifecycle.without_coordinator(status), why, observed.now)
     status = conditions.not_ready(status, why, observed.now)
     status = conditions.update(
-        status, phase="Pending", ray_cluster=observed.cluster.name, workers=[]
+        status, phase="Pending", ray_cluster=observed.cluster.name, start_time=None
     )
-    actions = teardown.remove_disruption_budget(observed)
+    if not observed.pods:
+        status = fencing.set_workers(observed, status, [])
+    stuck = (RemovePod(pod) for pod in observed.pods if pod_removal.is_stuck(observed, pod))
+    actions = (*teardown.remove_disruption_budget(observed), *stuck)
     return Plan(status, actions, _QUEUE_POLL_SECONDS if observed.queue_message else 2.0)
 
 

@@ -2,7 +2,7 @@
 
 The coordinator gets the stop time and two thirds of `teardownSeconds` to stop the ranks and destroy
 the communicators. Then the RayCluster is deleted. Pods that are still there at the deadline are
-force-deleted.
+force-deleted, unless a job would run on in them.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from kubecollective.api import GroupStatus
 from kubecollective_operator.model import names
 from kubecollective_operator.model.observation import Cause, Observation, ObservedPod
 from kubecollective_operator.model.timestamps import seconds
-from kubecollective_operator.plan import conditions, desired_state, lifecycle
+from kubecollective_operator.plan import conditions, desired_state, fencing, lifecycle, pod_removal
 from kubecollective_operator.plan.actions import (
     Action,
     DeleteCluster,
@@ -44,15 +44,16 @@ def for_deletion(observed: Observation, status: GroupStatus) -> Plan:
 
 def for_replacement(observed: Observation, status: GroupStatus) -> Plan:
     """Tear down an outdated or broken RayCluster, so that a later plan creates a new one."""
+    blocked = fencing.out_of_reach(observed, status)
     if status.spec_hash != names.spec_hash(observed.group.spec):
         cause = Cause("SpecChanged", "The spec changed, so the group is being replaced whole.")
         status = conditions.without(status, conditions.SUCCEEDED, conditions.SUSPENDED)
         # Clear the hash, so the group is restarted even if the spec is changed back meanwhile.
         status = conditions.update(status, phase="Provisioning", spec_hash=None)
-        status = conditions.not_ready(status, cause, observed.now)
-    elif status.phase in ("Initializing", "Ready", "Terminating"):
+        status = conditions.not_ready(status, blocked or cause, observed.now, stalled=bool(blocked))
+    elif blocked or status.phase in ("Initializing", "Ready", "Terminating"):
         cause = Cause("ReplacingCluster", "The RayCluster is gone or out of date, and is replaced.")
-        status = lifecycle.mark_not_ready(observed, status, cause, "Provisioning")
+        status = lifecycle.mark_not_ready(observed, status, blocked or cause, "Provisioning")
     return tear_down(observed, status)
 
 
@@ -61,7 +62,10 @@ def after_finishing(observed: Observation, status: GroupStatus) -> Plan:
     release = seconds(status.completion_time) + observed.group.spec.release_after_finished_seconds
     if observed.now >= release or status.condition(conditions.TORN_DOWN):
         return tear_down(observed, status)
-    return Plan(status, remove_disruption_budget(observed), requeue_after=release - observed.now)
+    actions = remove_disruption_budget(observed)
+    if status.phase == "Failed" and _runs_on(observed):
+        actions += _stop_ranks(observed)
+    return Plan(status, actions, requeue_after=release - observed.now)
 
 
 def remove_disruption_budget(observed: Observation) -> tuple[Action, ...]:
@@ -72,7 +76,7 @@ def remove_disruption_budget(observed: Observation) -> tuple[Action, ...]:
 
 def tear_down(observed: Observation, status: GroupStatus) -> Plan:
     """Plan the next step of a teardown: stop the ranks, delete the cluster, or force the pods."""
-    status = conditions.update(status, ready_ranks=0)
+    status = fencing.mark_stopped(observed, conditions.update(status, ready_ranks=0))
     if not lifecycle.has_children(observed):
         status = conditions.reset_steps(lifecycle.without_coordinator(status), _DONE, observed.now)
         return Plan(conditions.put(status, conditions.TORN_DOWN, True, _DONE, observed.now))
@@ -89,18 +93,14 @@ def tear_down(observed: Observation, status: GroupStatus) -> Plan:
     ranks_have_time = elapsed < allowed - teardown_seconds / 3
     if cluster and not cluster.deleting and ranks_have_time and _has_ranks(observed, status):
         step = _DESTROYING
-        stop, report = desired_state.for_stopping(observed), observed.connection.report
-        if stop and report and report.applied != stop.digest:
-            actions.append(SendDesiredState(stop))
+        actions += _stop_ranks(observed)
     else:
         status = _release_unused_epochs(observed, status)
         step = _REMOVING if cluster and not cluster.deleting else _WAITING
         status = conditions.reset_steps(status, _REMOVING, observed.now)
         if cluster and step is _REMOVING:
             actions.append(DeleteCluster(cluster))
-        actions += [
-            RemovePod(p) for p in observed.pods if elapsed >= allowed or _will_not_stop(observed, p)
-        ]
+        actions += map(RemovePod, _pods_to_force(observed, status, overdue=elapsed >= allowed))
     status = conditions.put(status, conditions.TORN_DOWN, False, step, observed.now)
     requeue_after = min(_POLL_SECONDS, allowed - elapsed) if elapsed < allowed else _POLL_SECONDS
     return Plan(status, tuple(actions), requeue_after)
@@ -115,9 +115,34 @@ def _stop_seconds(observed: Observation, status: GroupStatus) -> int:
     return max(recorded, default=spec.longest_stop_seconds)
 
 
+def _stop_ranks(observed: Observation) -> tuple[Action, ...]:
+    stop, report = desired_state.for_stopping(observed), observed.connection.report
+    return (SendDesiredState(stop),) if stop and report and report.applied != stop.digest else ()
+
+
+def _runs_on(observed: Observation) -> bool:
+    """Whether the coordinator does not know that the group has failed, as after its deadline."""
+    report = observed.connection.report
+    steps = {role.step for role in (report.roles if report else ())}
+    return bool(steps) and Step.FAILED not in steps
+
+
+def _pods_to_force(observed: Observation, status: GroupStatus, overdue: bool) -> list[ObservedPod]:
+    """Return the pods to force-delete, so that they do not hold up the teardown.
+
+    A job's pods that are cut off with their head stay until the deadline: the head needs that time
+    to stop them, once it has lost the job's other pods. If there are no others, they stay for good.
+    """
+    may_restart = not observed.group.metadata.deletion_timestamp
+    may_run = not overdue or fencing.out_of_reach(observed, status)
+    kept = set(fencing.cut_off_pods(observed, status) if may_restart and may_run else ())
+    return [p for p in observed.pods if p not in kept and (overdue or _will_not_stop(observed, p))]
+
+
 def _will_not_stop(observed: Observation, pod: ObservedPod) -> bool:
-    """Whether its node is dead, or it runs KubeRay's init container, which ignores SIGTERM."""
-    return observed.on_dead_node(pod) or pod.container("wait-gcs-ready").running
+    """Whether it is stuck, its node is dead, or KubeRay's init container ignores the SIGTERM."""
+    stuck = pod_removal.is_stuck(observed, pod)
+    return stuck or observed.on_dead_node(pod) or pod.container(names.WAIT_CONTAINER).running
 
 
 def _has_ranks(observed: Observation, status: GroupStatus) -> bool:

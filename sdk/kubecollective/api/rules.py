@@ -206,6 +206,20 @@ RULES: list[Rule] = [
     ),
     Rule(
         "",
+        "only a job has a deadline: remove runSeconds, or use idleSuspendSeconds",
+        "!has(self.timeouts.runSeconds) || self.workers.exists(w, has(w.command))",
+        lambda spec: spec.timeouts.run_seconds is None or spec.is_job,
+        field="timeouts.runSeconds",
+    ),
+    Rule(
+        "",
+        "this is for jobs: for a warm group, use healthyAfterSeconds",
+        "!has(self.recovery.resetRestartsAfterSeconds) || self.workers.exists(w, has(w.command))",
+        lambda spec: spec.recovery.reset_restarts_after_seconds is None or spec.is_job,
+        field="recovery.resetRestartsAfterSeconds",
+    ),
+    Rule(
+        "",
         "backend nccl needs GPUs in every role: set gpu.count, or use backend gloo",
         "!has(self.backend) || self.backend != 'nccl' || self.workers.all(w, has(w.gpu))",
         lambda spec: spec.backend != "nccl" or all(role.gpu for role in spec.workers),

@@ -194,8 +194,13 @@ class Recovery(Model):
     Jobs have none."""
 
     healthy_after_seconds: Seconds = 600
-    """When a warm group has been Ready for this long, `status.restarts` is reset to 0. A job's
-    count is never reset."""
+    """When a warm group has been Ready for this long, `status.restarts` is reset to 0. For a job,
+    see `resetRestartsAfterSeconds`."""
+
+    reset_restarts_after_seconds: Seconds | None = None
+    """When a job has run for this long without a failure, `status.restarts` is reset to 0. By
+    default it never is. Set it well above `hangTimeoutSeconds`, or a job that always hangs is
+    restarted for ever."""
 
 
 class Timeouts(Model):
@@ -213,7 +218,13 @@ class Timeouts(Model):
     stop_seconds: Seconds | None = None
     """A job's stop time: how long its ranks get from SIGTERM to SIGKILL, to save their work, when
     it is preempted, suspended, replaced or deleted. Defaults to `terminationGracePeriodSeconds` in
-    the role's template, or without that to half of `teardownSeconds`. A warm role has none."""
+    the role's template, or without that to half of `teardownSeconds`. A warm role has none. Pods
+    keep the grace period that they were created with, so a value raised later does not give more
+    time to a pod that Kubernetes stops."""
+
+    run_seconds: Seconds | None = None
+    """How long a job may run, from `status.startTime` and through all its restarts. After that it
+    is stopped, with its stop time, and is Failed with the reason `DeadlineExceeded`."""
 
 
 class GroupSpec(Model):
@@ -249,7 +260,7 @@ class GroupSpec(Model):
     """What happens when a rank, a pod or a node fails."""
 
     timeouts: Timeouts = Timeouts()
-    """Time limits for starting and stopping the group."""
+    """Time limits for starting, running and stopping the group."""
 
     suspend: bool = False
     """Delete the pods until this is false again. The ranks lose their state. On resuming, a job's

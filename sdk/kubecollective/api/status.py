@@ -51,6 +51,9 @@ class RoleStatus(Model):
     backend: str = ""
     """The backend that it uses."""
 
+    job: bool | None = None
+    """True if its pods run a `command`. It still holds while a changed spec replaces them."""
+
     world_size: int = 0
     """Its number of ranks."""
 
@@ -71,6 +74,9 @@ class RoleStatus(Model):
     stop_seconds: int | None = None
     """The time from SIGTERM to SIGKILL that its running job gets, if the spec gives one. It still
     applies while a changed spec replaces these pods."""
+
+    stopped: bool | None = None
+    """True once the coordinator has confirmed that the role's ranks have ended for good."""
 
 
 class LinkStatus(Model):
@@ -162,6 +168,9 @@ class CoordinatorStatus(Model):
     """How many of the failures that this instance has reported are already counted in
     `status.restarts`."""
 
+    recoveries: int = 0
+    """How many of the recoveries that this instance has reported already have their Event."""
+
 
 class GroupStatus(Model):
     observed_generation: int = -1
@@ -210,11 +219,21 @@ class GroupStatus(Model):
     spec_hash: str | None = None
     """A hash of the spec fields that cannot change without replacing the pods."""
 
+    start_time: Time | None = None
+    """When a job's first attempt started. It is cleared while the job is suspended or queued."""
+
+    lease_expiry_time: Time | None = None
+    """Until when a job's ranks may have been running in a pod that is gone from the API server. A
+    new coordinator starts no attempt before then."""
+
     completion_time: Time | None = None
     """When the group reached the phase `Succeeded` or `Failed`."""
 
     coordinator: CoordinatorStatus | None = None
     """How to reach the coordinator, and which epochs it may use."""
+
+    secret_uid: str | None = None
+    """The uid of the token's Secret, by which the operator notices that it was deleted."""
 
     def condition(self, type: str) -> Condition | None:
         """Return the condition of that type, if it is present."""

@@ -1,0 +1,48 @@
+"""Decides which pods to delete by force, because KubeRay replaces a pod only once it is gone."""
+
+from __future__ import annotations
+
+from kubecollective.api import GroupStatus
+from kubecollective_operator.model.observation import Observation, ObservedPod
+
+#: A kubelet needs a second or two to remove a pod whose containers have stopped.
+STUCK_SECONDS = 10
+
+
+def pods_to_replace(observed: Observation, status: GroupStatus) -> list[ObservedPod]:
+    """Return the pods of a running group that will not work again, and will not go away."""
+    report = observed.connection.report
+    abandoned = {uid for role in (report.roles if report else ()) for uid in role.abandoned}
+    lost = lost_with_node(observed, status)
+    return [
+        pod
+        for pod in observed.pods
+        # A terminating pod may be saving a job's work.
+        if (pod.uid in abandoned and not pod.terminating)
+        or pod.name in lost
+        or is_stuck(observed, pod)
+    ]
+
+
+def lost_with_node(observed: Observation, status: GroupStatus) -> set[str]:
+    """Return the names of the worker pods on nodes that are not ready, unless they answer.
+
+    A pod that answers its coordinator works on, and only its kubelet is down.
+    """
+    report = observed.connection.report
+    joined = {role.name for role in (report.roles if report else ()) if role.joined}
+    answering = {pod.name for role in status.workers if role.role in joined for pod in role.pods}
+    return {
+        pod.name for pod in observed.pods if pod.role and observed.on_dead_node(pod)
+    } - answering
+
+
+def is_stuck(observed: Observation, pod: ObservedPod) -> bool:
+    """Whether a deleted pod stays although its containers have stopped.
+
+    A finalizer does that, and so does a volume or a network that the kubelet cannot tear down.
+    """
+    if pod.deleted is None or any(container.running for container in pod.containers):
+        return False
+    ends = (container.crash.time for container in pod.containers if container.crash)
+    return observed.now - max([pod.deleted, *ends]) >= STUCK_SECONDS
