@@ -249,8 +249,8 @@ class FakeRelay(Relay, FakeProcess):
 
     concurrent = True
 
-    def __init__(self, container, pods, output_bytes):
-        Relay.__init__(self, pods, output_bytes)
+    def __init__(self, container, pods, batch_bytes):
+        Relay.__init__(self, pods, batch_bytes)
         FakeProcess.__init__(self, container)
 
 

@@ -177,9 +177,9 @@ class FakeRuntime:
         container = self._container_of(node)
         return FakeHandle(container, FakeRank(container, role))
 
-    def start_relay(self, node, pods, output_bytes):
+    def start_relay(self, node, pods, batch_bytes):
         container = self._container_of(node)
-        return FakeHandle(container, FakeRelay(container, pods, output_bytes))
+        return FakeHandle(container, FakeRelay(container, pods, batch_bytes))
 
     def kill(self, actor):
         if not actor.actor.frozen:

@@ -69,8 +69,10 @@ async def test_values_are_in_rank_order_whenever_the_ranks_finish():
     for rank, seconds in {0: 2 * SILENT_SECONDS, 2: 0.05, 3: 1, 4: 0.3}.items():
         group.inject("execute", rank, take(seconds))
     await assert_a_call_succeeds(group, b"first")
-    await assert_a_call_succeeds(group, bytes(MIB))
+    batches = len(group.calls("next_batch"))
+    await assert_a_call_succeeds(group, bytes(5 * MIB))
     assert len(group.runtime.shared) == 1
+    assert len(group.calls("next_batch")) == batches + 1, "20 MiB came in one batch"
     assert (await group.call(b"one", rank=5)).values == (b"5:one",)
 
 

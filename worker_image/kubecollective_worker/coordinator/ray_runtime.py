@@ -47,9 +47,9 @@ class RayRuntime:
         return _RayHandle(_Rank.options(**_placed_on(node)).remote(role))
 
     def start_relay(
-        self, node: RayNode, pods: Sequence[PodActors], output_bytes: int
+        self, node: RayNode, pods: Sequence[PodActors], batch_bytes: int
     ) -> RelayHandle:
-        return _RayHandle(_Relay.options(**_placed_on(node)).remote(pods, output_bytes))
+        return _RayHandle(_Relay.options(**_placed_on(node)).remote(pods, batch_bytes))
 
     def kill(self, actor: AgentHandle | RankHandle | RelayHandle) -> None:
         ray.kill(cast(_RayHandle, actor).ray_actor)

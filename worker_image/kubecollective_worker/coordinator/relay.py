@@ -7,12 +7,14 @@ coordinator's memory does not grow with the role. It decides nothing about a cal
 from __future__ import annotations
 
 import asyncio
+import collections
 import contextlib
+import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
-from kubecollective_worker.contracts.calls import OutputChunk, RankOutcome
+from kubecollective_worker.contracts.calls import OutputChunk, RankOutcome, Reply
 from kubecollective_worker.coordinator.actor_runtime import PodActors
 from kubecollective_worker.coordinator.diagnosis import StepError
 from kubecollective_worker.coordinator.fanout import Fanout, NumberedCall
@@ -22,6 +24,8 @@ from kubecollective_worker.sequencing.output import OutputBudget
 BATCH_SECONDS = 0.1
 PING_SECONDS = 5.0
 
+T = TypeVar("T")
+
 
 @dataclass
 class Batch:
@@ -29,15 +33,16 @@ class Batch:
     outcomes: dict[int, RankOutcome | None] = field(default_factory=dict)
     #: Of the first rank whose GPU has failed.
     error: StepError | None = None
+    result_bytes: int = 0
 
 
 class Relay:
     """Serves one epoch, and one call at a time."""
 
-    def __init__(self, pods: Sequence[PodActors], output_bytes: int) -> None:
-        """One answer holds at most `output_bytes` of output."""
+    def __init__(self, pods: Sequence[PodActors], batch_bytes: int) -> None:
+        """An answer holds at most `batch_bytes` of output, and about as much of results."""
         self._fanout = Fanout(pods, self._on_error)
-        self._output_bytes = output_bytes
+        self._batch_bytes = batch_bytes
         self._collector: _Collector | None = None
 
     async def ping(self) -> None:
@@ -45,7 +50,7 @@ class Relay:
 
     async def execute(self, ranks: Sequence[int], call: NumberedCall) -> Batch:
         """Send a call to these ranks, and return the first batch. `next_batch` gives the others."""
-        self._collector = _Collector(len(ranks), self._output_bytes)
+        self._collector = _Collector(len(ranks), self._batch_bytes)
         self._delivering = self._fanout.execute(ranks, call, self._collector.add)
         return await self._collector.take()
 
@@ -55,7 +60,7 @@ class Relay:
 
     async def printed(self, offsets: Mapping[int, int | None]) -> dict[int, OutputChunk]:
         chunks = {r: each for r, each in (await self._fanout.printed(offsets)).items() if each.data}
-        budget = OutputBudget(self._output_bytes, len(chunks))
+        budget = OutputBudget(self._batch_bytes, len(chunks))
         return {rank: budget.fit(chunk) for rank, chunk in chunks.items()}
 
     async def interrupt(self, number: int) -> None:
@@ -63,23 +68,30 @@ class Relay:
 
     def _on_error(self, error: StepError) -> None:
         assert self._collector
-        self._collector.batch.error = self._collector.batch.error or error
+        self._collector.error = self._collector.error or error
 
 
 class _Collector:
     """Holds the outcomes of one call until the coordinator takes them."""
 
-    def __init__(self, ranks: int, output_bytes: int) -> None:
-        self.batch = Batch()
-        self._running = ranks
-        self._output = OutputBudget(output_bytes, ranks)
+    def __init__(self, ranks: int, batch_bytes: int) -> None:
+        self.error: StepError | None = None
+        self._batches: collections.deque[Batch] = collections.deque()
+        self._running, self._batch_bytes = ranks, batch_bytes
+        self._output = OutputBudget(batch_bytes, ranks)
         #: The values of `peer_error` for which an exception has been passed on whole.
         self._described: set[bool] = set()
+        self._by_pickle: dict[bytes, Any] = {}
         self._has_some, self._has_all = asyncio.Event(), asyncio.Event()
 
     def add(self, outcomes: Mapping[int, RankOutcome | None]) -> None:
         for rank, outcome in outcomes.items():
-            self.batch.outcomes[rank] = outcome and self._cut_down(outcome)
+            if not self._batches or self._batches[-1].result_bytes >= self._batch_bytes:
+                self._batches.append(Batch())
+            batch = self._batches[-1]
+            batch.outcomes[rank] = outcome and self._cut_down(outcome)
+            if outcome and outcome.reply and outcome.reply.result:
+                batch.result_bytes += len(outcome.reply.result)
         self._running -= len(outcomes)
         self._has_some.set()
         if not self._running:
@@ -87,17 +99,34 @@ class _Collector:
 
     async def take(self) -> Batch:
         await self._has_some.wait()
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._has_all.wait(), BATCH_SECONDS)
-        self._has_some.clear()
-        batch, self.batch = self.batch, Batch()
+        if len(self._batches) == 1:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._has_all.wait(), BATCH_SECONDS)
+        batch = replace(self._batches.popleft(), error=self.error)
+        if not self._batches:
+            self._has_some.clear()
         return batch
 
     def _cut_down(self, outcome: RankOutcome) -> RankOutcome:
+        tallies = {group: self._shared(tally) for group, tally in outcome.tallies.items()}
+        return replace(
+            outcome,
+            reply=outcome.reply and self._cut_down_reply(outcome.reply),
+            printed=self._shared(self._output.fit(outcome.printed)),
+            entered=self._shared(outcome.entered),
+            unfinished=self._shared(outcome.unfinished),
+            tallies=self._shared(tallies),
+        )
+
+    def _cut_down_reply(self, reply: Reply) -> Reply:
         """A caller sees only the first exception that is no peer error, or else the first."""
-        reply: Any = outcome.reply
-        if raised := reply and reply.raised:
+        if raised := reply.raised:
             if raised.peer_error in self._described:
-                reply = replace(reply, raised=replace(raised, traceback="", pickled=b""))
+                raised = self._shared(replace(raised, traceback="", pickled=b""))
             self._described.add(raised.peer_error)
-        return replace(outcome, reply=reply, printed=self._output.fit(outcome.printed))
+        return replace(reply, raised=raised, groups=self._shared(reply.groups))
+
+    def _shared(self, value: T) -> T:
+        """One object for all equal values, so that the coordinator unpickles it only once."""
+        shared: T = self._by_pickle.setdefault(pickle.dumps(value), value)
+        return shared

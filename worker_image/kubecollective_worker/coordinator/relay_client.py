@@ -35,12 +35,12 @@ class RelayClient:
         runtime: ActorRuntime,
         node: RayNode,
         pods: Sequence[PodActors],
-        output_bytes: int,
+        batch_bytes: int,
         on_error: Callable[[StepError], None],
         on_lost: Callable[[], None],
     ) -> None:
         self._runtime, self._node = runtime, node
-        self._pods, self._output_bytes = pods, output_bytes
+        self._pods, self._batch_bytes = pods, batch_bytes
         self._on_error, self._on_lost = on_error, on_lost
         #: How many ranks have been sent a call, and have not been heard from.
         self._running = 0
@@ -71,7 +71,7 @@ class RelayClient:
             self._runtime.kill(relay)
 
     def _start(self) -> RelayHandle:
-        self._relay = self._runtime.start_relay(self._node, self._pods, self._output_bytes)
+        self._relay = self._runtime.start_relay(self._node, self._pods, self._batch_bytes)
         self._pinging = critical_task(self._ping(self._relay))
         return self._relay
 

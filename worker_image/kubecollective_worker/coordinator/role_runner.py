@@ -14,7 +14,7 @@ from kubecollective_worker.agent.actor import GracePeriods
 from kubecollective_worker.contracts.calls import OutputChunk, RankOutcome
 from kubecollective_worker.contracts.errors import RoleUnavailable
 from kubecollective_worker.contracts.protocol import LEASE_SECONDS, Desired, DesiredRole, Step
-from kubecollective_worker.coordinator import state_machine
+from kubecollective_worker.coordinator import heap, state_machine
 from kubecollective_worker.coordinator.actor_runtime import (
     ActorCallError,
     ActorRuntime,
@@ -308,6 +308,7 @@ class RoleRunner:
             await asyncio.sleep(_STANDBY_DELAY_SECONDS)
             for container in epoch.containers:
                 container.start_standbys(self.spec.ranks_per_pod if self._replaces_all else 1)
+        heap.settle(len(epoch.rank_infos))
 
     async def _until_removed_pods_stop(self) -> None:
         if self._leaving:

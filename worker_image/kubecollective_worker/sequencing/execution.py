@@ -49,6 +49,11 @@ class CallTimeouts:
     #: How long the final read of the output may take.
     output_timeout: float = 0.5
 
+    def output_interval_for(self, ranks: int) -> float:
+        """Over 512 ranks are read less often, since a read costs time for each of them."""
+        scaled = min(self.output_interval * ranks / 512, self.silent_interval)
+        return max(self.output_interval, scaled)
+
 
 class CallExecution:
     """One running call. Its result goes to `future`, which the caller may cancel at any time."""
@@ -72,6 +77,7 @@ class CallExecution:
         self._future = future
         self._output = output
         self._timeouts = timeouts
+        self._output_interval = timeouts.output_interval_for(len(called_ranks))
         self._check_links = check_links
         #: The caller's error, once its cause is known.
         self._error: CallResult | None = None
@@ -81,6 +87,8 @@ class CallExecution:
         self._rank_futures: list[asyncio.Future[Any]] = []
         #: In order of arrival.
         self._outcomes: dict[int, RankOutcome] = {}
+        #: What `policy.why_out_of_step` says of these outcomes, once it has been asked.
+        self._why: str | None = None
         self._dead_ranks: set[int] = set()
         self._failed = False
         self._cause_known = False
@@ -109,7 +117,7 @@ class CallExecution:
         self._epoch_end.add_done_callback(self._wake)
         # Polling starts late: most calls end first, and their outcomes carry the output.
         timer = asyncio.get_running_loop().call_later(
-            self._timeouts.output_interval, self._start_polling_output
+            self._output_interval, self._start_polling_output
         )
         try:
             self._send(self._called_ranks, request)
@@ -129,8 +137,11 @@ class CallExecution:
             for pending in (*self._rank_futures, self._output_task, self._error_timer):
                 if pending:
                     pending.cancel()
+            # A cancelled task refers back to this object. The cycle would keep the results alive.
+            self._rank_futures, self._output_task = [], None
 
     def _send(self, ranks: Sequence[int], request: Request) -> None:
+        self._why = None
         for rank in ranks:
             self._outcomes.pop(rank, None)
         self._rank_futures += self._ranks.execute(self._epoch, ranks, request, self._on_outcomes)
@@ -237,14 +248,14 @@ class CallExecution:
         self._output_task = asyncio.create_task(self._poll_output())
 
     async def _poll_output(self) -> None:
-        interval = self._timeouts.output_interval
+        interval = self._output_interval
         while not self._result_or_epoch_done():
             before = self._output.offsets(self._called_ranks)
             await self._read_output(self.unfinished_ranks(), timeout=None)
             if self._output.offsets(self._called_ranks) == before:
                 interval = min(2 * interval, self._timeouts.silent_interval)
             else:
-                interval = self._timeouts.output_interval
+                interval = self._output_interval
             await asyncio.sleep(interval)
 
     async def _read_output(self, ranks: Sequence[int], timeout: float | None) -> None:
@@ -254,6 +265,7 @@ class CallExecution:
                 self._output.add(rank, chunk)
 
     def _on_outcomes(self, outcomes: Mapping[int, RankOutcome | None]) -> None:
+        self._why = None
         for rank, outcome in outcomes.items():
             if outcome is None:
                 self._dead_ranks.add(rank)
@@ -271,9 +283,10 @@ class CallExecution:
         return pairing.in_role(self._outcomes, self._formation.world_size)
 
     def _why_out_of_step(self) -> str:
-        return policy.why_out_of_step(
-            self._outcomes, self._called_ranks, self._formation.world_size
-        )
+        if self._why is None:
+            world_size = self._formation.world_size
+            self._why = policy.why_out_of_step(self._outcomes, self._called_ranks, world_size)
+        return self._why
 
     def _gpu_busy_ranks(self) -> list[int]:
         return [rank for rank, outcome in self._outcomes.items() if outcome.gpu_busy]

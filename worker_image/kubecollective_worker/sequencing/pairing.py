@@ -94,15 +94,12 @@ def on_links(uses: Iterable[LinkUse]) -> Unpaired | None:
 def unequal_groups(outcomes: Mapping[int, RankOutcome]) -> set[str]:
     """The process groups in which, by torch's count, some members entered more than others."""
     counts: dict[str, Counter[int]] = defaultdict(Counter)
-    members: Counter[str] = Counter()
-    silent = 0  # These could be members of any group.
-    for outcome in outcomes.values():
-        for group, count in outcome.entered.items():
-            counts[group][count] += 1
-        if outcome.reply:
-            members.update(outcome.reply.groups)
-        else:
-            silent += 1
+    entered = Counter(pair for outcome in outcomes.values() for pair in outcome.entered.items())
+    for (group, count), ranks in entered.items():
+        counts[group][count] = ranks
+    replies = [outcome.reply for outcome in outcomes.values() if outcome.reply]
+    members = Counter(group for reply in replies for group in reply.groups)
+    silent = len(outcomes) - len(replies)  # These could be members of any group.
     return {
         group
         for group, seen in counts.items()
