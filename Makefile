@@ -103,6 +103,9 @@ down: setup ## Stop the cluster
 bench: ## Run the benchmarks, each beside its baseline
 ifeq ($(ARGS),gpu)
 	$(ON_THIS_HOST) bench.gpu
+else ifeq ($(ARGS),coordinator)
+	@$(MAKE) --no-print-directory setup
+	$(ISOLATED) bench.coordinator
 else
 	@$(MAKE) --no-print-directory setup
 	$(ON_CLUSTER) bench $(ARGS)

@@ -3,7 +3,17 @@
 import subprocess
 import sys
 
-NAMES = ["startup", "jobs", "calls", "recovery", "gpu", "ray_backend", "aggregate", "scale"]
+NAMES = [
+    "startup",
+    "jobs",
+    "calls",
+    "recovery",
+    "gpu",
+    "ray_backend",
+    "aggregate",
+    "scale",
+    "coordinator",
+]
 
 
 def main(names: list[str]) -> None:
