@@ -77,6 +77,21 @@ async def test_values_are_in_rank_order_whenever_the_ranks_finish():
 
 
 @on_virtual_time
+async def test_on_nccl_only_the_ranks_whose_gpus_are_busy_are_told_to_wait_for_them():
+    group = await formed(role(backend="nccl", replicas=3))
+    process = group.ranks()[1]
+
+    async def execute(epoch, call, request, ended_links):
+        if not request.resume:
+            return RankOutcome(Reply(b""), gpu_busy=True)
+        return await asyncio.sleep(3, RankOutcome(Reply(b"1:next")))
+
+    process.execute = execute
+    await assert_a_call_succeeds(group)
+    assert sum(call.actor in group.ranks() for call in group.calls("execute")) == len(RANKS) + 1
+
+
+@on_virtual_time
 async def test_a_timeout_names_only_the_late_rank_and_interrupts_it():
     group = await formed(role(replicas=3))
     group.inject("execute", 2, BLOCK)
