@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import kubecollective as kc
 from bench.soak import workload
-from bench.soak.faults import KILL_AGENT, KILL_OPERATOR, WARM, Fault
+from bench.soak.faults import KILL_OPERATOR, WARM, Fault
 from bench.soak.target import Json, pod_of
 from bench.soak.workload import Record
 from kubecollective.api import Failure, GroupStatus, PodStatus
@@ -22,8 +22,6 @@ _PROGRESS = {
     *("Provisioned", "RanksAssigned", "RendezvousComplete", "Initialized", "Ready"),
     *("CreatingCluster", "WaitingForPods", "StartingRanks", "Verifying", "Launching"),
 }
-#: These say that a container ended, which it does not when its agent is killed.
-_CONTAINER_ENDED = ("PodLost", "ContainerCrashed")
 _NAMES_A_RANK = re.compile(r"\bRank \d")
 _COLOUR_CODE = "\x1b["
 
@@ -123,11 +121,13 @@ def _blame_in_status(seen: Observed) -> Iterator[str]:
         return
     for failure in failures:
         yield from _wrong_in(failure, seen)
-    if seen.struck and not kind.action and all(each.pod != seen.struck.name for each in failures):
+    if seen.struck and all(each.pod != seen.struck.name for each in failures):
         yield f"status does not name pod {seen.struck.name}: {failures[-1].message}"
     last = failures[-1]
     if kind.reasons and last.reason not in kind.reasons:
         yield f"the reason is {last.reason}, and not {' or '.join(kind.reasons)}: {last.message}"
+    if kind.outside and last.rank is not None:
+        yield f"no rank failed last, and status says: {last.message}"
     if kind.second_action in ("kill", "hang") and last.rank != seen.fault.second_rank:
         yield f"rank {seen.fault.second_rank} failed last, and status says: {last.message}"
     hangs = "hang" in (kind.action.split(" ")[0], kind.second_action)
@@ -148,8 +148,6 @@ def _wrong_in(failure: Failure, seen: Observed) -> Iterator[str]:
         pod = pod_of(failure.rank, seen.before)
         if (failure.pod, failure.node) != (pod.name, pod.node):
             yield f"rank {failure.rank} is not in pod {failure.pod} on node {failure.node}"
-    if seen.fault.kind.outside == KILL_AGENT and failure.reason in _CONTAINER_ENDED:
-        yield f"a killed agent is reported as an ended container: {failure.message}"
     if _COLOUR_CODE in failure.message:
         yield f"the message holds colour codes: {failure.message!r}"
 

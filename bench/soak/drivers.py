@@ -11,7 +11,7 @@ from typing import Any
 
 import kubecollective as kc
 from bench.soak import workload
-from bench.soak.faults import DELETE_HEAD, KILL_OPERATOR, RESET, Fault
+from bench.soak.faults import DELETE_HEAD, KILL_COORDINATOR, KILL_OPERATOR, RESET, Fault
 from bench.soak.shared_folder import SharedFolder
 from bench.soak.target import Target
 from bench.soak.workload import Order, Record
@@ -78,17 +78,14 @@ class Driver:
         """Return the record of the first whole round after the fault."""
         if trial.fault.kind.outside == KILL_OPERATOR:
             return self._whole_round(len(self.shared.records()), 0, trial.timeout)
-        return self._whole_round(self._after_last_action(trial), trial.order.epoch, trial.timeout)
+        return self._whole_round(trial.since, trial.order.epoch, trial.timeout)
 
     def _strike(self, trial: Trial) -> None:
         if action := trial.fault.kind.outside:
             if trial.order.action:
-                self._wait(trial, "a rank's action", _actions)
+                self._wait(trial, "the recovery", lambda seen: _count(workload.WAITING, seen))
             trial.struck_at = time.time()
             trial.struck = self.target.strike(action, trial.pod)
-
-    def _after_last_action(self, trial: Trial) -> int:
-        return len(self.shared.records()) if trial.fault.kind.outside else trial.since
 
     def _whole_round(self, since: int, after_epoch: int, timeout: float) -> Record:
         return wait_for(
@@ -142,13 +139,11 @@ class WarmDriver(Driver):
     def recover(self, trial: Trial) -> Record:
         kind = trial.fault.kind
         if kind.second_action == "kill soon" and not self._replaces_all:
-            self._wait(trial, "the second kill", lambda records: _actions(records) == 2)
-        if kind.outside == DELETE_HEAD:  # Until then a call may find the group unavailable.
-            self._wait(
-                trial,
-                "a new head's ranks",
-                lambda records: workload.STARTED in {r.kind for r in records},
-            )
+            self._wait(trial, "the second kill", lambda seen: _count(workload.INJECTED, seen) == 2)
+        if kind.outside in (KILL_COORDINATOR, DELETE_HEAD):
+            # Until the next coordinator has its ranks, a call may find the group unavailable.
+            last = trial.order.epoch + bool(kind.second_action)
+            self._wait(trial, "the next epoch", lambda seen: any(r.epoch > last for r in seen))
         losses = bool(kind.second_action) + bool(kind.action) * kind.ranks + kind.is_ours
         return self._clean_call(trial.timeout, may_be_told=losses)
 
@@ -177,8 +172,8 @@ class WarmDriver(Driver):
         return call()
 
 
-def _actions(records: Sequence[Record]) -> int:
-    return sum(record.kind == workload.INJECTED for record in records)
+def _count(kind: str, records: Sequence[Record]) -> int:
+    return sum(record.kind == kind for record in records)
 
 
 def _check_results(results: Sequence[object], salt: int) -> None:

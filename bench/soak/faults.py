@@ -27,7 +27,7 @@ class Kind:
     #: What a rank does next, and whether that is another rank.
     second_action: str = ""
     by_another: bool = True
-    #: What the soak does from outside, after the ranks' action if there is one.
+    #: What the soak does from outside, after the ranks' actions if there are any.
     outside: str = ""
     #: `status.lastFailure` must have one of these reasons. Empty if any will do.
     reasons: tuple[str, ...] = ()
@@ -53,6 +53,7 @@ class Kind:
 
 
 _DIED, _HANG, _EXITED = ("RankDied",), ("Hang",), ("NonZeroExit",)
+_AGENT, _COORDINATOR = ("AgentLost",), ("CoordinatorRestarted",)
 KINDS = (
     Kind("raise", 226, 10, "raise", reasons=_EXITED),
     Kind("storage error", 60, 10, "storage error", reasons=_EXITED),
@@ -73,12 +74,28 @@ KINDS = (
     Kind("hang in constructor", 4, 0, "kill", second_action="hang", by_another=False),
     Kind("kill soon after", 20, 0, "kill", second_action="kill soon", reasons=_DIED),
     Kind("kill in recovery", 15, 5, "kill", second_action="kill", reasons=_DIED),
-    Kind("kill agent in recovery", 5, 4, "kill", outside=KILL_AGENT),
-    Kind("kill coordinator in recovery", 2, 2, "kill", outside=KILL_COORDINATOR),
+    Kind(
+        "kill agent in recovery",
+        5,
+        4,
+        "kill",
+        second_action="wait",
+        outside=KILL_AGENT,
+        reasons=_AGENT,
+    ),
+    Kind(
+        "kill coordinator in recovery",
+        2,
+        2,
+        "kill",
+        second_action="wait",
+        outside=KILL_COORDINATOR,
+        reasons=_COORDINATOR,
+    ),
     Kind("reset", 8, 0, outside=RESET),
     Kind("kill subreaper", 0, 5, "kill subreaper"),
-    Kind(KILL_AGENT, 8, 5, outside=KILL_AGENT, reasons=("AgentLost",)),
-    Kind(KILL_COORDINATOR, 2, 2, outside=KILL_COORDINATOR, reasons=("CoordinatorRestarted",)),
+    Kind(KILL_AGENT, 8, 5, outside=KILL_AGENT, reasons=_AGENT),
+    Kind(KILL_COORDINATOR, 2, 2, outside=KILL_COORDINATOR, reasons=_COORDINATOR),
     Kind(KILL_OPERATOR, 2, 2, outside=KILL_OPERATOR),
     Kind(DELETE_POD, 4, 3, outside=DELETE_POD, reasons=("PodDeleted",)),
     Kind(DELETE_HEAD, 2, 2, outside=DELETE_HEAD, reasons=("HeadLost",)),

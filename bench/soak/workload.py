@@ -26,7 +26,8 @@ FOLDER_VARIABLE = "SOAK_FOLDER"
 #: call which repeats its round may end.
 RECORDS, ORDER, RELEASED = "records", "order", "released"
 #: The kinds of record.
-STARTED, INJECTED, ROUND, WRONG, OVERLAP = "started", "injected", "round", "wrong", "overlap"
+STARTED, WAITING, INJECTED, ROUND = "started", "waiting", "injected", "round"
+WRONG, OVERLAP = "wrong", "overlap"
 
 STEPS = 20
 SIZE = 256
@@ -56,6 +57,7 @@ class Order:
     ranks: tuple[int, ...] = ()
     step: int = 0
     #: This rank takes a second action, as the next epoch starts or, for "kill soon", on a timer.
+    #: With "wait" it keeps the recovery from ending, for the soak to strike during it.
     second_action: str = ""
     second_rank: int = 0
 
@@ -79,7 +81,7 @@ class Rank:
         """Record the start of an epoch, and take the action that was ordered for it, once."""
         self.record(STARTED)
         order = Order.read()
-        mine = order.second_rank == self.rank and order.second_action in ("kill", "hang")
+        mine = order.second_rank == self.rank and order.second_action in ("kill", "hang", "wait")
         taken = _folder() / f"taken-{order.number}"
         if mine and self.epoch > order.epoch and not taken.exists():
             taken.touch()
@@ -133,10 +135,10 @@ class Rank:
         self._check(received, salt + left, f"the message from rank {left}")
 
     def _act(self, action: str) -> None:
-        self.record(INJECTED, action)
+        self.record(WAITING if action == "wait" else INJECTED, action)
         if action in _SIGNALS:
             signal.raise_signal(_SIGNALS[action])
-        elif action in ("hang", "hang in new_group"):
+        elif action in ("hang", "hang in new_group", "wait"):
             time.sleep(_FOR_EVER)
         elif action == "storage error":  # It reads as the error that a dead peer causes.
             raise ConnectionResetError(errno.ECONNRESET, "Connection reset by peer: shard 7")

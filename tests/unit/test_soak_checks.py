@@ -117,10 +117,10 @@ PLANTED = {
         BLAME,
         "not AgentLost",
     ),
-    "a container for an agent in a recovery": (
-        seen("kill agent in recovery", failure("PodLost", pod=PODS[1]), struck=PODS[1]),
+    "the killed rank for an agent in its recovery": (
+        seen("kill agent in recovery", failure("AgentLost", 3), struck=PODS[1]),
         BLAME,
-        "reported as an ended container",
+        "no rank failed last",
     ),
     "a pod on another node": (
         seen("lose node", failure("NodeLost", pod=PODS[0]), struck=PODS[1]),
