@@ -70,6 +70,79 @@ def test_a_side_that_raises_frees_the_other_and_pairs_with_nothing(client):
     assert identify(client, "trainer") == trainers
 
 
+def messenger():
+    """For `together`: trainer rank 0 sends a value to rollout rank 0. Neither need wait."""
+
+    def send(ctx, value, wait=True):
+        import torch
+
+        if ctx.rank == 0:
+            link = ctx.link("weights")
+            ctx.state["send"] = torch.distributed.isend(
+                torch.tensor([value]), group=link, group_dst=1
+            )
+            return wait and ctx.state["send"].wait()
+
+    def receive(ctx, *_):
+        import torch
+
+        value = torch.tensor([-1])
+        if ctx.rank == 0:
+            torch.distributed.recv(value, group=ctx.link("weights"), group_src=0)
+        return value.item()
+
+    return {"trainer": send, "rollout": receive}
+
+
+@pytest.mark.parametrize("together", [True, False])
+def test_a_send_that_is_left_on_a_link_fails_its_call_and_reaches_no_later_one(client, together):
+    def leave_a_send():
+        if together:
+            client.together(messenger() | {"rollout": lambda *_: None}, 111, False, timeout=60)
+        client.role("trainer").run(messenger()["trainer"], 111, False, timeout=60)
+
+    trainers = identify(client, "trainer")
+    words = "did not all pair" if together else "rank 0 of role trainer returned before"
+    with pytest.raises(kc.RankError, match=f"{words}.*\nThe link forms again"):
+        leave_a_send()
+    assert client.together(messenger(), 222, timeout=60)["rollout"] == [222, -1]
+    assert identify(client, "trainer") == trainers
+
+
+def test_a_collective_that_is_left_on_a_link_fails_its_call(client):
+    def begin(ctx):
+        import torch
+
+        link = ctx.link("weights")
+        ctx.state["work"] = torch.distributed.all_reduce(torch.ones(1), group=link, async_op=True)
+
+    with pytest.raises(kc.RankError, match="before its operation on the link 'weights' had ended"):
+        client.role("rollout").run(begin, timeout=60)
+    assert client.together(broadcaster(), 2, timeout=60)["rollout"] == [2, 2]
+
+
+def test_separate_calls_of_two_roles_may_pair_on_a_link(client):
+    for sides, expected in ((messenger(), [7, -1]), (broadcaster(), [7, 7])):
+        sending = client.role("trainer").submit(sides["trainer"], 7, timeout=60)
+        assert client.role("rollout").run(sides["rollout"], 7, timeout=60) == expected
+        sending.result()
+        assert client.together(sides, 7, timeout=60)["rollout"] == expected
+
+
+def test_an_old_threads_send_on_a_link_gives_a_later_call_no_value(client):
+    def leave_thread(ctx, send):
+        import threading
+
+        go = threading.Event()
+        ctx.state["go"] = go
+        threading.Thread(target=lambda: go.wait() and send(ctx, 111), daemon=True).start()
+
+    client.role("trainer").run(leave_thread, messenger()["trainer"], timeout=60)
+    with pytest.raises(kc.RankError, match="did not all pair"):
+        client.together(messenger() | {"trainer": lambda ctx: ctx.state["go"].set()}, timeout=60)
+    assert client.together(messenger(), 222, timeout=60)["rollout"] == [222, -1]
+
+
 def test_a_call_that_is_blocked_on_a_link_raises_when_a_peer_dies(group):
     def wait_for_rollout(ctx):
         import torch

@@ -2,11 +2,15 @@
 
 import os
 
+import cloudpickle
 import pytest
 import ray
 
 import kubecollective as kc
 from hack import nccl
+from tests import pairing_cases
+
+cloudpickle.register_pickle_by_value(pairing_cases)
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +43,16 @@ def total(group):
         return value
 
     return [int(value) for value in group.run(add, timeout=60)]
+
+
+def test_nothing_that_one_call_began_pairs_with_a_later_call(actors):
+    group = kc.create_collective_group(actors, "nccl")
+    try:
+        for case in pairing_cases.REFUSED + pairing_cases.ALLOWED:
+            if case not in pairing_cases.NOT_ON_NCCL:
+                pairing_cases.check(case, group)
+    finally:
+        kc.destroy_collective_group(group)
 
 
 def test_the_actors_outlive_a_stray_collective_a_hang_and_the_death_of_a_peer(actors):

@@ -141,6 +141,20 @@ def test_a_collective_that_only_one_rank_began_pairs_with_no_later_call(workers,
     workers.recovered(restarts=(0,))
 
 
+def test_a_send_that_ends_without_its_receive_costs_the_processes_and_says_so(workers):
+    def stray(ctx):
+        import torch
+
+        if ctx.rank == 0:
+            torch.distributed.send(torch.tensor([111], device=ctx.device), 1)
+
+    with pytest.raises(kc.RankError, match=r"rank 0 returned with a send.*\n.*get new processes"):
+        workers.role.run(stray, timeout=60)
+    with pytest.raises(kc.GroupReformed, match=r"the cause: .*a send that no rank received"):
+        workers.role.run(stray, timeout=60)
+    workers.recovered(restarts=(0,), notified=True)
+
+
 def test_an_idle_rank_is_killed(group, workers):
     group.rank(3).run(lambda ctx: print("my last line"))
     send_signal("KILL", workers.pids[3])

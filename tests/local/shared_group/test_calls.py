@@ -21,6 +21,7 @@ from kubecollective.client import packing
 from kubecollective.client.own_code import OwnCode
 from kubecollective_worker.contracts import limits
 from kubecollective_worker.pickling import pickler
+from tests import pairing_cases
 from tests.local_groups import processes
 
 RANKS = 3
@@ -30,6 +31,7 @@ RANKS = 3
 def pickle_functions_by_value():
     """As from a notebook. Otherwise each rank would import this module, and pytest."""
     pickler.cloudpickle.register_pickle_by_value(sys.modules[__name__])
+    pickler.cloudpickle.register_pickle_by_value(pairing_cases)
     yield
     pickler.cloudpickle.unregister_pickle_by_value(sys.modules[__name__])
 
@@ -221,6 +223,84 @@ def test_an_error_that_leaves_the_ranks_in_step_keeps_the_communicator(group, fu
     assert epoch_of(group) == epoch
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        pairing_cases.a_send_on_every_rank,
+        pairing_cases.an_old_threads_collective_that_meets_a_calls,
+        pairing_cases.a_thread_with_its_own_group_across_calls,
+    ],
+)
+def test_nothing_that_one_call_began_pairs_with_a_later_call(group, case):
+    pairing_cases.check(case, group)
+
+
+def test_a_thread_of_an_earlier_epoch_is_kept_out_of_the_next_ones_verification(group):
+    def leave_thread(ctx):
+        def add_while_forming(epoch):
+            while ctx.epoch == epoch:
+                with contextlib.suppress(Exception):
+                    if dist.group.WORLD not in (None, old):
+                        dist.all_reduce(torch.tensor([1000]))
+
+        old = ctx.group
+        threading.Thread(target=add_while_forming, args=(ctx.epoch,), daemon=True).start()
+        ctx.state["send"] = dist.isend(torch.tensor([111]), 1)
+
+    restarts = group.status().restarts
+    with pytest.raises(kc.RankError, match="began a send or a receive"):
+        group.rank(0).run(leave_thread, timeout=60)
+    assert_sums_are_right(group)
+    assert group.status().restarts == restarts
+
+
+@pytest.mark.slow
+def test_a_typo_on_one_rank_is_named_as_the_cause_of_a_sharded_models_loss(group):
+    def build(ctx):
+        from torch.distributed.fsdp import fully_shard
+
+        mesh = dist.init_device_mesh("cpu", (ctx.world_size,))
+        ctx.state["model"] = fully_shard(torch.nn.Linear(6, 6), mesh=mesh)
+
+    def step(ctx, typo=False):
+        if typo and ctx.rank == 0:
+            raise NameError("modle")
+        ctx.state["model"](torch.ones(2, 6)).sum().backward()
+
+    group.run(build, timeout=240)
+    group.run(step, timeout=60)
+    with pytest.raises(
+        kc.RankError, match=r"modle\n.*lost their process groups.*ranks 1-2 did not"
+    ):
+        group.run(step, typo=True, timeout=60)
+    with pytest.raises(kc.RankError, match=r"no longer exists.*rank 0 raised NameError: modle"):
+        group.run(step, timeout=60)
+    group.run(build, timeout=60)
+    group.run(step, timeout=60)
+
+
+def test_a_call_that_uses_a_group_of_an_earlier_epoch_is_told_why_it_is_gone(group):
+    group.run(lambda ctx: ctx.state.update(old=dist.new_group()))
+    with pytest.raises(TimeoutError, match="lose their process groups"):
+        group.rank(0).run(total, -1, timeout=0.5)
+    epoch = epoch_of(group)
+    for use in (dist.barrier, dist.get_rank, lambda old: old.send([torch.ones(1)], 0, 0)):
+        with pytest.raises(kc.RankError, match=r"no longer exists.*the cause: a call timed out"):
+            group.run(lambda ctx, use=use: use(ctx.state["old"]), timeout=60)
+    assert epoch_of(group) == epoch
+
+
+def test_an_error_with_a_lost_peers_words_is_still_the_ranks_own(group):
+    def read(ctx):
+        if ctx.rank == 1:
+            raise RuntimeError("Connection reset by peer: shard 7")
+
+    epoch = epoch_of(group)
+    with pytest.raises(kc.RankError, match=r"^rank 1 raised RuntimeError: .*shard 7\n\n"):
+        group.run(read, timeout=60)
+    assert epoch_of(group) == epoch
+
+
 def test_a_collective_on_one_rank_alone_times_out_and_pairs_with_nothing(group):
     with pytest.raises(TimeoutError, match=r"after 0\.5 s: rank 0 had not finished"):
         group.rank(0).run(total, -1, timeout=0.5)
@@ -326,10 +406,12 @@ def test_each_client_is_told_once_that_a_rank_lost_its_state(connect):
     caller.run(lambda ctx: ctx.state.clear())
     with pytest.raises(kc.GroupReformed, match="rank 2 failed"):
         caller.run(die_on_one, timeout=60)
-    with pytest.raises(kc.GroupReformed, match="was not run"):
+    with pytest.raises(kc.GroupReformed, match=r"the cause: .*[Rr]ank 2.*was not run"):
         bystander.run(die_on_one, timeout=60)
     for client in (caller, bystander, connect()):
         assert client.run(lambda ctx: ctx.state.get("runs"), timeout=60) == [1, 1, None]
+    with pytest.raises(kc.RankError, match=r"KeyError: 'runs'\n.*empty ctx.state.*[Rr]ank 2"):
+        connect().run(lambda ctx: ctx.state["runs"], timeout=60)
 
 
 def test_reset_frees_a_stuck_group_and_tells_all_but_its_caller(connect):

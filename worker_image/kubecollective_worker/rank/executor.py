@@ -9,15 +9,12 @@ import inspect
 import math
 import pkgutil
 import sys
-import traceback
 from collections.abc import Iterator
+from types import TracebackType
 from typing import Any
 
 import torch.distributed as dist
 
-from kubecollective_worker import backends
-from kubecollective_worker.backends.error_text import is_peer_error
-from kubecollective_worker.contracts.builtin_calls import CommandFailed
 from kubecollective_worker.contracts.calls import (
     OutputChunk,
     RankException,
@@ -28,22 +25,18 @@ from kubecollective_worker.contracts.calls import (
 from kubecollective_worker.contracts.errors import (
     FormationError,
     Interrupted,
-    LostLink,
     ResultTooLarge,
 )
-from kubecollective_worker.contracts.limits import MAX_RESULT_BYTES, MIB, describe_size
-from kubecollective_worker.contracts.protocol import DEVICE_FAILED, MAX_MESSAGE
+from kubecollective_worker.contracts.limits import MAX_RESULT_BYTES, describe_size
+from kubecollective_worker.contracts.protocol import DEVICE_FAILED
 from kubecollective_worker.contracts.ranks import RankInfo
 from kubecollective_worker.pickling import pickler
-from kubecollective_worker.process_groups import tracking
 from kubecollective_worker.process_groups.communicator import Communicator
-from kubecollective_worker.rank import builtin_calls
+from kubecollective_worker.rank import builtin_calls, exceptions
 from kubecollective_worker.rank.caller_code import CallerCode
 from kubecollective_worker.rank.collectives import CallCollectives
 from kubecollective_worker.rank.context import Context, LinkFinder, no_links
 
-_MAX_TRACEBACK = 64 * 1024
-_MAX_PICKLED_EXCEPTION = MIB
 #: How long a rank waits for its GPU before it reports which collectives it has begun. If the
 #: others have not begun the same, waiting longer would only wait for the hang timeout.
 _FIRST_WAIT_SECONDS = 0.1
@@ -150,7 +143,9 @@ class Executor:
                 where = self._raised.traceback if self._raised else ""
                 raise FormationError(error.reason, error.message, where) from None
             assert self.context
-            raised = _describe(error, self.context)
+            raised = exceptions.describe(
+                error, _without_own_frames(error.__traceback__), self.context
+            )
             first = self._raised or raised
             self._value = _NO_VALUE
             self._raised = dataclasses.replace(
@@ -192,61 +187,7 @@ def _finish(value: Any) -> Any:
     return asyncio.run(value) if inspect.iscoroutine(value) else value
 
 
-def _describe(error: BaseException, context: Context) -> RankException:
-    backend = backends.named(context.seat.backend)
-    frames = error.__traceback__
+def _without_own_frames(frames: TracebackType | None) -> TracebackType | None:
     while frames and frames.tb_frame.f_globals is globals():
         frames = frames.tb_next
-    text = "".join(traceback.format_exception(type(error), error, frames))
-    summary = "".join(traceback.format_exception_only(type(error), error)).strip()
-    try:
-        pickled = pickler.dumps(error, to_cpu=True)
-    except Exception:
-        pickled = b""
-    # An operation on a group that is gone reaches no peer, and leaves the present groups alone.
-    chain = _chain(error)
-    live = [link for link in chain if not tracking.is_lost_group_error(link)]
-    return RankException(
-        summary=summary[:MAX_MESSAGE],
-        traceback=text[-_MAX_TRACEBACK:],
-        pickled=pickled if len(pickled) <= _MAX_PICKLED_EXCEPTION else b"",
-        peer_error=(_is_peer_error(error) and error in live)
-        or (isinstance(error, CommandFailed) and error.peer_error),
-        distributed=any(
-            _is_peer_error(link) or (_is_distributed(link) and not backend.left_group_usable(link))
-            for link in live
-            if not isinstance(link, LostLink)
-        ),
-        lost_group=len(live) < len(chain),
-        missing_state=_is_missing_state(error, context),
-    )
-
-
-def _chain(error: BaseException) -> list[BaseException]:
-    chain = [error]
-    while (link := chain[-1].__cause__ or chain[-1].__context__) and link not in chain:
-        chain.append(link)
-    return chain
-
-
-def _is_peer_error(error: BaseException) -> bool:
-    """Whether a backend reports a lost peer. An OSError with the same text is the user's own."""
-    return isinstance(error, RuntimeError) and is_peer_error(
-        "".join(traceback.format_exception_only(error))
-    )
-
-
-def _is_missing_state(error: BaseException, context: Context) -> bool:
-    """Whether code that names `state` failed on a key that `ctx.state` does not have."""
-    if type(error) is not KeyError or not error.args:
-        return False
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    with contextlib.suppress(TypeError):  # It is no key, but an unhashable argument.
-        return "state" in frame.f_code.co_names and error.args[0] not in context.state
-    return False
-
-
-def _is_distributed(error: BaseException) -> bool:
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    module = str(frames[-1].f_globals.get("__name__")) if frames else ""
-    return isinstance(error, dist.DistError) or module.startswith("torch.distributed")
+    return frames

@@ -1,0 +1,322 @@
+"""Calls that leave something for a later call to pair with, and calls that only seem to.
+
+Each case takes a group or a role of three ranks, on any backend. Register this module to be pickled
+by value. Threads are released and awaited through events, so no case depends on timing.
+"""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import kubecollective as kc
+
+RANKS = 3
+_SECONDS = 60
+_CROSSED = "different calls began have paired"
+
+
+def _neighbours(ctx):
+    return (ctx.rank + 1) % RANKS, (ctx.rank - 1) % RANKS
+
+
+def _send(ctx, value, group=None, tag=0):
+    tensor = torch.tensor([value], device=ctx.device)
+    ctx.state["send"] = dist.isend(tensor, _neighbours(ctx)[0], group, tag)
+
+
+def _receive(ctx, group=None, tag=0):
+    tensor = torch.tensor([0], device=ctx.device)
+    dist.recv(tensor, _neighbours(ctx)[1], group, tag)
+    return tensor.item()
+
+
+def _pass_on(ctx, value, group=None):
+    """Rank 0 sends first and the others receive first, as NCCL needs."""
+    tensor = torch.tensor([value], device=ctx.device)
+    if ctx.rank:
+        tensor.fill_(_receive(ctx, group))
+    dist.send(tensor, _neighbours(ctx)[0], group)
+    return tensor.item() if ctx.rank else _receive(ctx, group)
+
+
+def _total(ctx, value, group=None):
+    tensor = torch.tensor([value], device=ctx.device)
+    dist.all_reduce(tensor, group=group)
+    return tensor.item()
+
+
+def _leave_thread(ctx, name, work):
+    """Start a thread that does its work only when a later call runs `_finish_thread`."""
+    go, results = threading.Event(), []
+    thread = threading.Thread(target=lambda: go.wait() and results.append(work()), daemon=True)
+    thread.start()
+    ctx.state[name] = go, thread, results
+
+
+def _finish_thread(ctx, name):
+    go, thread, results = ctx.state.pop(name)
+    go.set()
+    thread.join()
+    return results[0]
+
+
+def _make_subgroup(group):
+    _run(group, lambda ctx: ctx.state.update(own=dist.new_group()))
+
+
+def _run(group, function, *args):
+    return group.run(function, *args, timeout=_SECONDS)
+
+
+def _refused(group, function, words):
+    with pytest.raises(kc.RankError, match=words) as caught:
+        _run(group, function)
+    assert "lost their process groups" in caught.value.message
+    return caught.value
+
+
+def assert_nothing_is_left(group):
+    assert [_run(group, _pass_on, value) for value in (222, 333)] == [[222] * 3, [333] * 3]
+    assert _run(group, _total, 5) == [15] * 3
+
+
+# Each of these must be refused.
+
+
+def a_send_on_every_rank(group):
+    _refused(group, lambda ctx: _send(ctx, 111), "ranks 0-2 returned with a send that no rank")
+
+
+def a_receive_on_one_rank(group):
+    def post(ctx):
+        if ctx.rank == 1:
+            ctx.state["receive"] = dist.irecv(torch.tensor([0], device=ctx.device), 0)
+
+    assert _refused(group, post, "rank 1 returned with a receive that no send").rank == 1
+
+
+def a_send_in_a_call_to_one_rank(group):
+    _refused(group.rank(2), lambda ctx: _send(ctx, 111), "rank 2 began a send or a receive")
+
+
+def a_send_before_an_error_on_every_rank(group):
+    _refused(group, lambda ctx: _send(ctx, 111) or 1 / 0, "ZeroDivisionError")
+
+
+def a_send_from_a_thread_that_serves_many_calls(group):
+    _run(group, lambda ctx: _leave_thread(ctx, "worker", lambda: _send(ctx, 111)))
+    _refused(group, lambda ctx: _finish_thread(ctx, "worker"), "a send that no rank received")
+
+
+def an_old_threads_collective_that_meets_a_calls(group):
+    def cross(ctx):
+        if ctx.rank == 0:
+            return _finish_thread(ctx, "old"), _total(ctx, 1)
+        return _total(ctx, 1), _finish_thread(ctx, "old")
+
+    _run(group, lambda ctx: _leave_thread(ctx, "old", lambda: _total(ctx, 1000)))
+    _refused(group, cross, _CROSSED)
+
+
+def an_old_threads_send_that_a_call_receives(group):
+    def cross(ctx):
+        if ctx.rank == 0:
+            return _finish_thread(ctx, "old")
+        return _receive(ctx) if ctx.rank == 1 else None
+
+    _run(group, lambda ctx: ctx.rank or _leave_thread(ctx, "old", lambda: _send(ctx, 111)))
+    _refused(group, cross, _CROSSED)
+
+
+def a_send_on_a_subgroup(group):
+    _make_subgroup(group)
+    _refused(group, lambda ctx: _send(ctx, 111, ctx.state["own"]), "a send that no rank received")
+
+
+def a_send_on_a_subgroup_from_a_pools_job(group):
+    def send(ctx):
+        ctx.state["pool"] = pool = ThreadPoolExecutor(1)
+        pool.submit(_send, ctx, 111, ctx.state["own"]).result()
+
+    _make_subgroup(group)
+    _refused(group, send, "a send that no rank received")
+
+
+def two_calls_threads_that_meet_on_a_subgroup(group):
+    def leave(ctx, name, value):
+        _leave_thread(ctx, name, lambda: _total(ctx, value, ctx.state["own"]))
+
+    def cross(ctx):
+        return [_finish_thread(ctx, name) for name in ("ab" if ctx.rank else "ba")]
+
+    _make_subgroup(group)
+    _run(group, leave, "a", 1)
+    _run(group, leave, "b", 1000)
+    _refused(group, cross, _CROSSED)
+
+
+def a_send_and_a_receive_with_different_tags(group):
+    def post(ctx):
+        _send(ctx, 111, tag=1)
+        ctx.state["receive"] = dist.irecv(torch.tensor([0]), _neighbours(ctx)[1], tag=2)
+
+    _refused(group, post, "a send that no rank received")
+
+
+def a_receive_from_any_rank(group):
+    def post(ctx):
+        if ctx.rank == 1:
+            ctx.state["receive"] = dist.irecv(torch.tensor([0]))
+
+    _refused(group, post, "rank 1 returned with a receive that no send")
+
+
+# Each of these must work, and keep the process groups.
+
+
+def unequal_numbers_of_messages(group):
+    def fan_out(ctx):
+        tensor = torch.tensor([7 * (ctx.rank == 0)], device=ctx.device)
+        for peer in () if ctx.rank else (1, 2):
+            dist.send(tensor, peer)
+        return dist.recv(tensor, 0) or tensor.item() if ctx.rank else 7
+
+    assert _run(group, fan_out) == [7] * 3
+
+
+def a_send_that_torch_refuses(group):
+    def try_first(ctx):
+        if ctx.rank == 0:
+            try:
+                ctx.group.send([torch.ones(1, device=ctx.device)] * 2, 1, 0)
+            except (RuntimeError, ValueError):
+                return _pass_on(ctx, 4)
+        return ctx.rank and _pass_on(ctx, 4)
+
+    assert _run(group, try_first) == [4] * 3
+
+
+def a_collective_that_a_later_call_waits_for(group):
+    def begin(ctx):
+        tensor = torch.tensor([2], device=ctx.device)
+        ctx.state["sum"] = dist.all_reduce(tensor, async_op=True), tensor
+
+    _run(group, begin)
+    assert _run(group, _total, 1) == [3] * 3
+    assert (
+        _run(group, lambda ctx: ctx.state["sum"][0].wait() and int(ctx.state["sum"][1])) == [6] * 3
+    )
+
+
+def a_thread_that_serves_a_later_call(group):
+    _run(group, lambda ctx: _leave_thread(ctx, "worker", lambda: _total(ctx, 2)))
+    assert _run(group, lambda ctx: (_finish_thread(ctx, "worker"), _total(ctx, 1))) == [(6, 3)] * 3
+
+
+def an_old_pool_on_one_rank(group):
+    def add(ctx, value):
+        pool = ctx.state.setdefault("pool", ThreadPoolExecutor(1))
+        return _total(ctx, value) if ctx.rank else pool.submit(_total, ctx, value).result()
+
+    assert [_run(group, add, value) for value in (1, 2)] == [[3] * 3, [6] * 3]
+
+
+def callbacks_that_begin_collectives(group):
+    def chain(ctx, value):
+        first = dist.all_reduce(torch.tensor([0]), async_op=True)
+        if ctx.rank:  # The callback then runs on this thread, and on rank 0 on the backend's.
+            first.wait()
+        return first.get_future().then(lambda _: _total(ctx, value)).wait()
+
+    assert [_run(group, chain, value) for value in (1, 2, 3)] == [[3] * 3, [6] * 3, [9] * 3]
+
+
+def tags_and_receives_from_any_rank(group):
+    def collect(ctx):
+        if ctx.rank:
+            works = [dist.isend(torch.tensor([ctx.rank]), 0, tag=tag) for tag in range(50)]
+            return all(work.wait() for work in works)
+        tensor = torch.tensor([0])
+        return sum(dist.recv(tensor, tag=tag // 2) for tag in reversed(range(100)))
+
+    assert _run(group, collect) == [150, True, True]
+
+
+def a_thread_with_its_own_group_across_calls(group):
+    def begin(ctx):
+        tensor = torch.tensor([2])
+        work = dist.all_reduce(tensor, group=ctx.state["own"], async_op=True)
+        return work, tensor
+
+    def finish(ctx):
+        work, tensor = _finish_thread(ctx, "saver") if ctx.rank else ctx.state["begun"]
+        return work.wait() and tensor.item()
+
+    def release_rank_0(ctx):
+        if ctx.rank == 0:
+            ctx.state["begun"] = _finish_thread(ctx, "saver")
+        return _total(ctx, 1)
+
+    _run(group, lambda ctx: ctx.state.update(own=dist.new_group(backend="gloo")))
+    _run(group, lambda ctx: _leave_thread(ctx, "saver", lambda: begin(ctx)))
+    assert _run(group, release_rank_0) == [3] * 3
+    with pytest.raises(kc.RankError, match="ZeroDivisionError"):
+        _run(group, lambda ctx: 1 / 0)
+    assert _run(group, finish) == [6] * 3
+
+
+REFUSED = [
+    a_send_on_every_rank,
+    a_receive_on_one_rank,
+    a_send_in_a_call_to_one_rank,
+    a_send_before_an_error_on_every_rank,
+    a_send_from_a_thread_that_serves_many_calls,
+    an_old_threads_collective_that_meets_a_calls,
+    an_old_threads_send_that_a_call_receives,
+    a_send_on_a_subgroup,
+    a_send_on_a_subgroup_from_a_pools_job,
+    two_calls_threads_that_meet_on_a_subgroup,
+    a_send_and_a_receive_with_different_tags,
+    a_receive_from_any_rank,
+]
+ALLOWED = [
+    unequal_numbers_of_messages,
+    a_send_that_torch_refuses,
+    a_collective_that_a_later_call_waits_for,
+    a_thread_that_serves_a_later_call,
+    an_old_pool_on_one_rank,
+    callbacks_that_begin_collectives,
+    tags_and_receives_from_any_rank,
+    a_thread_with_its_own_group_across_calls,
+]
+#: These need tags, receives from any rank, or what the imitation of NCCL does not check or offer.
+NOT_ON_NCCL = {
+    a_send_and_a_receive_with_different_tags,
+    a_receive_from_any_rank,
+    a_send_that_torch_refuses,
+    callbacks_that_begin_collectives,
+    tags_and_receives_from_any_rank,
+}
+WITH_SUBGROUPS = {
+    a_send_on_a_subgroup,
+    a_send_on_a_subgroup_from_a_pools_job,
+    two_calls_threads_that_meet_on_a_subgroup,
+    a_thread_with_its_own_group_across_calls,
+}
+
+
+def cases(without=()):
+    """The parameters for a test that passes each to `check`."""
+    return [
+        pytest.param(case, id=case.__name__) for case in REFUSED + ALLOWED if case not in without
+    ]
+
+
+def check(case, group):
+    before = _run(group, lambda ctx: ctx.epoch)
+    case(group)
+    assert_nothing_is_left(group)
+    assert (_run(group, lambda ctx: ctx.epoch) == before) is (case in ALLOWED)

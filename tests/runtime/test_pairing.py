@@ -1,0 +1,90 @@
+"""Nothing that one call began pairs with a later call: on each backend, over plain Ray actors."""
+
+import cloudpickle
+import pytest
+import ray
+import torch
+import torch.distributed as dist
+
+import kubecollective as kc
+from tests import pairing_cases
+from tests.pairing_cases import WITH_SUBGROUPS, cases, check
+
+cloudpickle.register_pickle_by_value(pairing_cases)
+ray.cloudpickle.register_pickle_by_value(pairing_cases)
+
+
+@pytest.fixture(scope="module")
+def actors():
+    class Serial:
+        def leave_a_send(self):
+            self.work = dist.isend(torch.tensor([111]), (dist.get_rank() + 1) % 3)
+
+        def pass_on(self, value):
+            work = dist.isend(torch.tensor([value]), (dist.get_rank() + 1) % 3)
+            received = torch.tensor([0])
+            dist.recv(received, (dist.get_rank() - 1) % 3)
+            self.works = self.work, work
+            return received.item()
+
+    class Async(Serial):
+        async def idle(self):
+            pass
+
+    ray.init("local", num_cpus=1, include_dashboard=False, object_store_memory=100 << 20)
+    try:
+        kinds = [(Serial, {}), (Serial, {"max_concurrency": 2}), (Async, {})]
+        yield [ray.remote(kind).options(num_cpus=0, **own).remote() for kind, own in kinds]
+    finally:
+        ray.shutdown()
+
+
+@pytest.fixture(
+    scope="module", params=["gloo", "ray", pytest.param("gloo beside ray", marks=pytest.mark.slow)]
+)
+def group(request, actors):
+    backend, _, beside = request.param.partition(" beside ")
+    if beside:
+        kc.create_collective_group(actors, beside)
+    yield kc.create_collective_group(actors, backend)
+    kc.destroy_all_collective_groups()
+
+
+def skip_unless_first(group):
+    if len(kc.get_collective_groups(group.actors)) > 1:
+        pytest.skip("only an actor's first group has subgroups, and serves its direct methods")
+
+
+@pytest.mark.parametrize("case", cases())
+def test_each_case(group, case):
+    if case in WITH_SUBGROUPS:
+        skip_unless_first(group)
+    check(case, group)
+
+
+def test_a_send_that_a_direct_method_left_gives_a_call_no_value(group):
+    skip_unless_first(group)
+    ray.get([actor.leave_a_send.remote() for actor in group.actors])
+    with pytest.raises(kc.RankError, match="began outside this call"):
+        group.call("pass_on", 222, timeout=60)
+    pairing_cases.assert_nothing_is_left(group)
+
+
+@pytest.mark.slow
+def test_a_model_of_an_earlier_epoch_fails_with_the_cause_and_costs_no_further_epoch(group):
+    def build(ctx):
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        ctx.state["model"] = model
+
+    def step(ctx, typo=False):
+        if typo and ctx.rank == 1:
+            raise NameError("modle")
+        ctx.state["model"](torch.ones(2)).sum().backward()
+
+    group.run(build, timeout=60)
+    with pytest.raises(kc.RankError, match="modle\nThe ranks have lost their process groups"):
+        group.run(step, typo=True, timeout=60)
+    epochs = group.run(lambda ctx: ctx.epoch)
+    with pytest.raises(kc.RankError, match=r"no longer exists.*rank 1 raised NameError: modle"):
+        group.run(step, timeout=60)
+    assert group.run(lambda ctx: ctx.epoch) == epochs

@@ -1,0 +1,111 @@
+"""Describes an exception of a call: what caused it, and what it means for the process groups."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import traceback
+from types import TracebackType
+
+import torch.distributed as dist
+
+from kubecollective_worker import backends
+from kubecollective_worker.backends.error_text import is_peer_error
+from kubecollective_worker.contracts.builtin_calls import CommandFailed
+from kubecollective_worker.contracts.calls import RankException
+from kubecollective_worker.contracts.errors import LostLink
+from kubecollective_worker.contracts.limits import MIB
+from kubecollective_worker.contracts.protocol import MAX_MESSAGE
+from kubecollective_worker.pickling import pickler
+from kubecollective_worker.process_groups.tracking import is_lost_group_error
+from kubecollective_worker.rank.context import Context
+
+_MAX_TRACEBACK = 64 * 1024
+_MAX_PICKLED_EXCEPTION = MIB
+
+
+def describe(error: BaseException, frames: TracebackType | None, context: Context) -> RankException:
+    """`frames` is the part of the traceback that the caller is shown."""
+    backend = backends.named(context.seat.backend)
+    try:
+        pickled = pickler.dumps(error, to_cpu=True)
+    except Exception:
+        pickled = b""
+    # An operation on a group that is gone reaches no peer, and leaves the present groups alone.
+    chain = _chain(error)
+    live = [link for link in chain if not is_lost_group_error(link)]
+    return RankException(
+        summary=_summary(error)[:MAX_MESSAGE],
+        traceback="".join(traceback.format_exception(type(error), error, frames))[-_MAX_TRACEBACK:],
+        pickled=pickled if len(pickled) <= _MAX_PICKLED_EXCEPTION else b"",
+        peer_error=(_reads_as_peer_error(error) and any(map(_is_peer_error, live)))
+        or (isinstance(error, CommandFailed) and error.peer_error),
+        distributed=any(
+            _is_peer_error(link) or (_is_distributed(link) and not backend.left_group_usable(link))
+            for link in live
+            if not isinstance(link, LostLink)
+        ),
+        lost_group=len(live) < len(chain),
+        missing_state=_is_missing_state(error, context),
+    )
+
+
+def _summary(error: BaseException) -> str:
+    return "".join(traceback.format_exception_only(error)).strip()
+
+
+def _chain(error: BaseException) -> list[BaseException]:
+    chain = [error]
+    while (link := chain[-1].__cause__ or chain[-1].__context__) and link not in chain:
+        chain.append(link)
+    return chain
+
+
+def _entries(error: BaseException) -> list[TracebackType]:
+    """The traceback's entries, the innermost last."""
+    entries, entry = [], error.__traceback__
+    while entry:
+        entries.append(entry)
+        entry = entry.tb_next
+    return entries
+
+
+def _module(entry: TracebackType) -> str:
+    return str(entry.tb_frame.f_globals.get("__name__"))
+
+
+def _reads_as_peer_error(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and is_peer_error(_summary(error))
+
+
+def _is_peer_error(error: BaseException) -> bool:
+    """Whether a backend reports a lost peer.
+
+    A storage client's error can have the same words. But it is an OSError, or comes from a `raise`
+    in Python code that is no backend's.
+    """
+    if not _reads_as_peer_error(error):
+        return False
+    if isinstance(error, dist.DistError) or not (entries := _entries(error)):
+        return True
+    last = entries[-1]
+    return (
+        last.tb_frame.f_code.co_code[last.tb_lasti] != dis.opmap["RAISE_VARARGS"]
+        or _module(last).startswith("kubecollective_worker")
+        or any(_module(entry).startswith("torch.distributed") for entry in entries)
+    )
+
+
+def _is_distributed(error: BaseException) -> bool:
+    return isinstance(error, dist.DistError) or any(
+        _module(last).startswith("torch.distributed") for last in _entries(error)[-1:]
+    )
+
+
+def _is_missing_state(error: BaseException, context: Context) -> bool:
+    """Whether code that names `state` failed on a key that `ctx.state` does not have."""
+    if type(error) is KeyError and error.args and (entries := _entries(error)):
+        with contextlib.suppress(TypeError):  # Its argument is no key, as it cannot be hashed.
+            names = entries[-1].tb_frame.f_code.co_names
+            return "state" in names and error.args[0] not in context.state
+    return False
