@@ -81,7 +81,8 @@ def messenger():
             ctx.state["send"] = torch.distributed.isend(
                 torch.tensor([value]), group=link, group_dst=1
             )
-            return wait and ctx.state["send"].wait()
+            if wait:
+                ctx.state["send"].wait()
 
     def receive(ctx, *_):
         import torch

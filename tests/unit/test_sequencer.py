@@ -16,6 +16,7 @@ from kubecollective_worker.contracts.calls import (
     RankOutcome,
     Reply,
     ResultKind,
+    Tally,
 )
 from kubecollective_worker.contracts.errors import RoleUnavailable
 from kubecollective_worker.contracts.protocol import FailureReport
@@ -183,6 +184,51 @@ async def test_an_interrupted_rank_keeps_the_communicator_only_if_in_step(entere
     await role.finish(None, interrupted(world=entered))
     await role.assert_next_call_succeeds()
     assert role.abandoned == abandoned
+
+
+@pytest.mark.parametrize(
+    ("replaces", "loss"), [(False, "lost their process groups"), (True, "get new processes")]
+)
+@in_event_loop
+async def test_the_error_and_the_next_epoch_say_what_was_lost_and_why(replaces, loss):
+    role = FakeRole()
+    role.replaces_processes = replaces
+    future = role.submit()
+    await role.finish(None, raised())
+    assert f"{loss}, because rank 0 did not stop" in (await future).message
+    cause = "a call failed (rank 1 raised ValueError: no), and rank 0 did not stop"
+    assert role.formation.cause.startswith(cause)
+    if replaces:
+        assert cause in (await role.submit(seen_epoch=1)).message
+
+
+@in_event_loop
+async def test_a_timeout_during_the_clean_up_does_not_hide_the_error():
+    role = FakeRole()
+    future = role.submit(unwind_seconds=10)
+    entry = next(iter(role.sequencer._queue))
+    await role.finish(None, raised())
+    await until(lambda: role.interrupts)
+    role.sequencer._time_out(entry)
+    assert (await future).message == f"rank 1 raised ValueError: no\n{losses.UNDECIDED}"
+
+
+@in_event_loop
+async def test_an_error_that_costs_nothing_speaks_of_no_loss():
+    role = FakeRole()
+    future = role.submit()
+    await role.finish(returned(), raised())
+    assert (await future).message == "rank 1 raised ValueError: no"
+
+
+def test_a_rank_that_was_interrupted_among_its_messages_is_not_trusted():
+    def talking(outcome, sign):
+        return dataclasses.replace(outcome, tallies={"world": Tally(2, True, routes={7: sign})})
+
+    outcomes = {0: talking(raised(), 1), 1: talking(raised(), -1)}
+    assert policy.why_out_of_step(outcomes, range(2), 2) == ""
+    outcomes[1] = talking(interrupted(), -1)
+    assert "rank 1 may have been interrupted" in policy.why_out_of_step(outcomes, range(2), 2)
 
 
 def member(groups, made=3, **entered):

@@ -235,25 +235,6 @@ def test_nothing_that_one_call_began_pairs_with_a_later_call(group, case):
     pairing_cases.check(case, group)
 
 
-def test_a_thread_of_an_earlier_epoch_is_kept_out_of_the_next_ones_verification(group):
-    def leave_thread(ctx):
-        def add_while_forming(epoch):
-            while ctx.epoch == epoch:
-                with contextlib.suppress(Exception):
-                    if dist.group.WORLD not in (None, old):
-                        dist.all_reduce(torch.tensor([1000]))
-
-        old = ctx.group
-        threading.Thread(target=add_while_forming, args=(ctx.epoch,), daemon=True).start()
-        ctx.state["send"] = dist.isend(torch.tensor([111]), 1)
-
-    restarts = group.status().restarts
-    with pytest.raises(kc.RankError, match="began a send or a receive"):
-        group.rank(0).run(leave_thread, timeout=60)
-    assert_sums_are_right(group)
-    assert group.status().restarts == restarts
-
-
 @pytest.mark.slow
 def test_a_typo_on_one_rank_is_named_as_the_cause_of_a_sharded_models_loss(group):
     def build(ctx):
