@@ -51,7 +51,15 @@ def _total(ctx, value, group=None):
 def _leave_thread(ctx, name, work):
     """Start a thread that does its work only when a later call runs `_finish_thread`."""
     go, results = threading.Event(), []
-    thread = threading.Thread(target=lambda: go.wait() and results.append(work()), daemon=True)
+
+    def run():
+        go.wait()
+        try:
+            results.append(work())
+        except RuntimeError as error:
+            results.append(str(error))
+
+    thread = threading.Thread(target=run, name=name, daemon=True)
     thread.start()
     ctx.state[name] = go, thread, results
 
@@ -83,7 +91,7 @@ def assert_nothing_is_left(group):
     assert _run(group, _total, 5) == [15] * 3
 
 
-# Each of these must be refused.
+# Each of these must fail, and cost the process groups.
 
 
 def a_send_on_every_rank(group):
@@ -106,28 +114,29 @@ def a_send_before_an_error_on_every_rank(group):
     _refused(group, lambda ctx: _send(ctx, 111) or 1 / 0, "ZeroDivisionError")
 
 
-def a_send_from_a_thread_that_serves_many_calls(group):
-    _run(group, lambda ctx: _leave_thread(ctx, "worker", lambda: _send(ctx, 111)))
-    _refused(group, lambda ctx: _finish_thread(ctx, "worker"), "a send that no rank received")
-
-
-def an_old_threads_collective_that_meets_a_calls(group):
+def an_old_threads_collective_that_meets_a_calls_on_a_subgroup(group):
     def cross(ctx):
         if ctx.rank == 0:
-            return _finish_thread(ctx, "old"), _total(ctx, 1)
-        return _total(ctx, 1), _finish_thread(ctx, "old")
+            return _finish_thread(ctx, "old"), _total(ctx, 1, ctx.state["own"])
+        return _total(ctx, 1, ctx.state["own"]), _finish_thread(ctx, "old")
 
-    _run(group, lambda ctx: _leave_thread(ctx, "old", lambda: _total(ctx, 1000)))
+    _make_subgroup(group)
+    _run(group, lambda ctx: _leave_thread(ctx, "old", lambda: _total(ctx, 9, ctx.state["own"])))
     _refused(group, cross, _CROSSED)
 
 
-def an_old_threads_send_that_a_call_receives(group):
+def an_old_threads_send_that_a_call_receives_on_a_subgroup(group):
+    def leave(ctx):
+        if ctx.rank == 0:
+            _leave_thread(ctx, "old", lambda: _send(ctx, 111, ctx.state["own"]))
+
     def cross(ctx):
         if ctx.rank == 0:
             return _finish_thread(ctx, "old")
-        return _receive(ctx) if ctx.rank == 1 else None
+        return _receive(ctx, ctx.state["own"]) if ctx.rank == 1 else None
 
-    _run(group, lambda ctx: ctx.rank or _leave_thread(ctx, "old", lambda: _send(ctx, 111)))
+    _make_subgroup(group)
+    _run(group, leave)
     _refused(group, cross, _CROSSED)
 
 
@@ -174,7 +183,7 @@ def a_receive_from_any_rank(group):
     _refused(group, post, "rank 1 returned with a receive that no send")
 
 
-# Each of these must work, and keep the process groups.
+# Each of these must keep the process groups.
 
 
 def unequal_numbers_of_messages(group):
@@ -211,9 +220,25 @@ def a_collective_that_a_later_call_waits_for(group):
     )
 
 
-def a_thread_that_serves_a_later_call(group):
-    _run(group, lambda ctx: _leave_thread(ctx, "worker", lambda: _total(ctx, 2)))
-    assert _run(group, lambda ctx: (_finish_thread(ctx, "worker"), _total(ctx, 1))) == [(6, 3)] * 3
+def old_threads_that_are_kept_off_the_roles_group(group):
+    """The next call is told, and never sees their data."""
+
+    def leave(ctx):
+        if ctx.rank == 1:
+            _leave_thread(ctx, "sender", lambda: _send(ctx, 111))
+            _leave_thread(ctx, "adder", lambda: _total(ctx, 1000))
+
+    def meet(ctx):
+        errors = [_finish_thread(ctx, name) for name in ("sender", "adder") if ctx.rank == 1]
+        refused = sum("must not use this process group" in error for error in errors)
+        ctx.state["seen"] = refused, _pass_on(ctx, 222), _total(ctx, 1)
+
+    _run(group, leave)
+    with pytest.raises(
+        kc.RankError, match=r"rank 1 raised .*this call ran, but the thread 'adder'"
+    ):
+        _run(group, meet)
+    assert _run(group, lambda ctx: ctx.state["seen"]) == [(0, 222, 3), (2, 222, 3), (0, 222, 3)]
 
 
 def an_old_pool_on_one_rank(group):
@@ -268,25 +293,24 @@ def a_thread_with_its_own_group_across_calls(group):
     assert _run(group, finish) == [6] * 3
 
 
-REFUSED = [
+UNPAIRED = [
     a_send_on_every_rank,
     a_receive_on_one_rank,
     a_send_in_a_call_to_one_rank,
     a_send_before_an_error_on_every_rank,
-    a_send_from_a_thread_that_serves_many_calls,
-    an_old_threads_collective_that_meets_a_calls,
-    an_old_threads_send_that_a_call_receives,
+    an_old_threads_collective_that_meets_a_calls_on_a_subgroup,
+    an_old_threads_send_that_a_call_receives_on_a_subgroup,
     a_send_on_a_subgroup,
     a_send_on_a_subgroup_from_a_pools_job,
     two_calls_threads_that_meet_on_a_subgroup,
     a_send_and_a_receive_with_different_tags,
     a_receive_from_any_rank,
 ]
-ALLOWED = [
+HARMLESS = [
     unequal_numbers_of_messages,
     a_send_that_torch_refuses,
     a_collective_that_a_later_call_waits_for,
-    a_thread_that_serves_a_later_call,
+    old_threads_that_are_kept_off_the_roles_group,
     an_old_pool_on_one_rank,
     callbacks_that_begin_collectives,
     tags_and_receives_from_any_rank,
@@ -301,6 +325,8 @@ NOT_ON_NCCL = {
     tags_and_receives_from_any_rank,
 }
 WITH_SUBGROUPS = {
+    an_old_threads_collective_that_meets_a_calls_on_a_subgroup,
+    an_old_threads_send_that_a_call_receives_on_a_subgroup,
     a_send_on_a_subgroup,
     a_send_on_a_subgroup_from_a_pools_job,
     two_calls_threads_that_meet_on_a_subgroup,
@@ -311,7 +337,7 @@ WITH_SUBGROUPS = {
 def cases(without=()):
     """The parameters for a test that passes each to `check`."""
     return [
-        pytest.param(case, id=case.__name__) for case in REFUSED + ALLOWED if case not in without
+        pytest.param(case, id=case.__name__) for case in UNPAIRED + HARMLESS if case not in without
     ]
 
 
@@ -319,4 +345,4 @@ def check(case, group):
     before = _run(group, lambda ctx: ctx.epoch)
     case(group)
     assert_nothing_is_left(group)
-    assert (_run(group, lambda ctx: ctx.epoch) == before) is (case in ALLOWED)
+    assert (_run(group, lambda ctx: ctx.epoch) == before) is (case in HARMLESS)

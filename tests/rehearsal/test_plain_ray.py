@@ -48,7 +48,7 @@ def total(group):
 def test_nothing_that_one_call_began_pairs_with_a_later_call(actors):
     group = kc.create_collective_group(actors, "nccl")
     try:
-        for case in pairing_cases.REFUSED + pairing_cases.ALLOWED:
+        for case in pairing_cases.UNPAIRED + pairing_cases.HARMLESS:
             if case not in pairing_cases.NOT_ON_NCCL:
                 pairing_cases.check(case, group)
     finally:

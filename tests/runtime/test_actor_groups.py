@@ -226,6 +226,7 @@ def test_an_exception_names_its_rank_and_pairs_with_no_later_call(group):
     with pytest.raises(kc.RankError, match="bad batch") as caught:
         group.run(fails)
     assert caught.value.rank == 1
+    assert "had begun a collective that rank 1 never will" in caught.value.message
     assert "in fails" in caught.value.traceback
     assert isinstance(caught.value.__cause__, KeyError)
     assert group.run(lambda ctx: (total(ctx), ctx.state["kept"])) == [(6, 0), (6, 1), (6, 2)]

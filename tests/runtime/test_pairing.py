@@ -1,5 +1,9 @@
 """Nothing that one call began pairs with a later call: on each backend, over plain Ray actors."""
 
+import queue
+import threading
+from functools import partial
+
 import cloudpickle
 import pytest
 import ray
@@ -26,6 +30,19 @@ def actors():
             dist.recv(received, (dist.get_rank() - 1) % 3)
             self.works = self.work, work
             return received.item()
+
+        def on_formed(self, ctx):
+            def serve():
+                while True:
+                    self.results.put(self.jobs.get()())
+
+            if not hasattr(self, "jobs"):
+                self.jobs, self.results = queue.Queue(), queue.Queue()
+                threading.Thread(target=serve, daemon=True).start()
+
+        def on_own_thread(self, job):
+            self.jobs.put(job)
+            return self.results.get()
 
     class Async(Serial):
         async def idle(self):
@@ -67,6 +84,19 @@ def test_a_send_that_a_direct_method_left_gives_a_call_no_value(group):
     ray.get([actor.leave_a_send.remote() for actor in group.actors])
     with pytest.raises(kc.RankError, match="began outside this call"):
         group.call("pass_on", 222, timeout=60)
+    pairing_cases.assert_nothing_is_left(group)
+
+
+def test_an_actors_own_thread_serves_each_call_and_may_leave_nothing_either(group):
+    def leave_a_send(ctx):
+        send = partial(dist.isend, torch.tensor([111]), (ctx.rank + 1) % 3)
+        ctx.state["send"] = ctx.actor.on_own_thread(send)
+
+    for value in (1, 2):
+        add = partial(kc.all_reduce, value)
+        assert group.call("on_own_thread", add, timeout=60) == [3 * value] * 3
+    with pytest.raises(kc.RankError, match="a send that no rank received"):
+        group.run(leave_a_send, timeout=60)
     pairing_cases.assert_nothing_is_left(group)
 
 

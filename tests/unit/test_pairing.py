@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from kubecollective_worker.contracts.calls import RankOutcome, Reply
-from kubecollective_worker.contracts.errors import LostProcessGroup
+from kubecollective_worker.contracts.errors import LeftoverThread
 from kubecollective_worker.process_groups import ledger, origins
 from kubecollective_worker.process_groups.ledger import Kind, Ledger
-from kubecollective_worker.process_groups.origins import Origin
+from kubecollective_worker.process_groups.origins import Call, Origin
 from kubecollective_worker.sequencing import pairing
 
 RANKS = 3
@@ -31,7 +31,7 @@ class Role:
             each.begin_call(call)
 
     def begin(self, rank, call, operation):
-        with origins.running(Origin(call)):
+        with origins.running(Origin(Call(call))):
             if operation is None:
                 self.collectives[rank].append(call)
                 return self.ledgers[rank].collective()
@@ -61,7 +61,7 @@ def misjudged(seed):
         programs = [[] for _ in range(RANKS)]
         for _ in range(rng.randint(2, 6)):
             operation = rng.choice([None, (*rng.sample(range(RANKS), 2), rng.randrange(2))])
-            origin = call if rng.random() < 0.7 else "an old thread"
+            origin = call if rng.random() < 0.7 else origins.FORMATION.id
             for rank in operation[:2] if operation else range(RANKS):
                 programs[rank].append((origin, operation))
         program, fault = rng.choice(programs), rng.random()
@@ -107,23 +107,23 @@ def test_a_thread_that_a_call_left_is_kept_out_of_the_next_epochs_verification()
     def join():
         try:
             forming.collective()
-        except LostProcessGroup as error:
+        except LeftoverThread as error:
             errors.append(str(error))
 
     origins.install()
-    with origins.running(Origin("a")):
+    with origins.running(Origin(Call("a"))):
         thread = threading.Thread(target=join)
         thread.start()
     thread.join()
     join()  # The verification's own thread.
-    assert ["must not join" in error for error in errors] == [True]
+    assert ["while the ranks verify" in error for error in errors] == [True]
     assert forming.tally().empty
 
 
 def test_a_backward_pass_keeps_its_origin_on_a_thread_without_the_callers_context():
     seen, weight = [], torch.ones(1, requires_grad=True)
     weight.register_hook(lambda _: seen.append(contextvars.Context().run(origins.current)))
-    with origins.running(origin := Origin("a")):
+    with origins.running(origin := Origin(Call("a"))):
         weight.sum().backward()
     assert (seen, origins.current()) == ([origin], None)
 
@@ -140,3 +140,13 @@ def test_where_torch_has_no_hook_its_own_count_of_unfinished_collectives_decides
     }
     found = pairing.in_role(outcomes, RANKS)
     assert (found and found.rank) == (None if all(began) else 1)
+
+
+@pytest.mark.parametrize(("began", "blamed"), [((0, 0, 1), 2), ((1, 0, 1), 1)])
+def test_the_rank_that_differs_from_the_others_is_blamed(began, blamed):
+    role = Role()
+    role.begin_call("a")
+    for rank in range(RANKS):
+        if began[rank]:
+            role.begin(rank, "a", None)
+    assert role.verdict().rank == blamed

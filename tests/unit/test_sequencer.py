@@ -65,6 +65,7 @@ class FakeRole:
         self.interrupts = 0
         self.abandoned = []
         self.replaces_processes = False
+        self.begun = {}
         self.sequencer = Sequencer(self, SHORT_TIMEOUTS)
 
     def submit(self, payload=b"", **options):
@@ -112,6 +113,9 @@ class FakeRole:
 
     async def printed(self, epoch, offsets):
         return {rank: OutputChunk(0, self.live_output.get(rank, b"")) for rank in offsets}
+
+    async def collectives_begun(self, epoch, rank):
+        return self.begun
 
     def ended(self, epoch):
         return asyncio.shield(self.epoch_ends[epoch])
@@ -200,6 +204,18 @@ async def test_the_error_and_the_next_epoch_say_what_was_lost_and_why(replaces, 
     assert role.formation.cause.startswith(cause)
     if replaces:
         assert cause in (await role.submit(seen_epoch=1)).message
+
+
+@in_event_loop
+async def test_a_rank_in_a_collective_that_the_failed_one_never_began_is_not_waited_for():
+    role = FakeRole()
+    role.begun = {"another group": 5, "world": 1}
+    future = role.submit(unwind_seconds=1000)
+    await role.finish(None, raised())
+    assert "rank 0 had begun a collective that rank 1 never will" in (await future).message
+    assert role.abandoned == [1]
+    level = dataclasses.replace(raised(), tallies={"world": Tally(2, True, 1)})
+    assert policy.why_ahead(0, role.begun, {1: level}) == ""
 
 
 @in_event_loop

@@ -200,6 +200,7 @@ def test_an_error_beside_a_blocked_collective_names_its_rank_and_pairs_with_noth
     with pytest.raises(kc.RankError) as caught:
         group.run(fail_on_one, timeout=60)
     assert caught.value.rank == 1
+    assert "had begun a collective that rank 1 never will" in caught.value.message
     assert "in fail_on_one" in caught.value.traceback
     assert isinstance(caught.value.__cause__, KeyError)
     assert_sums_are_right(group)
@@ -227,7 +228,7 @@ def test_an_error_that_leaves_the_ranks_in_step_keeps_the_communicator(group, fu
     "case",
     [
         pairing_cases.a_send_on_every_rank,
-        pairing_cases.an_old_threads_collective_that_meets_a_calls,
+        pairing_cases.old_threads_that_are_kept_off_the_roles_group,
         pairing_cases.a_thread_with_its_own_group_across_calls,
     ],
 )
@@ -251,7 +252,7 @@ def test_a_typo_on_one_rank_is_named_as_the_cause_of_a_sharded_models_loss(group
     group.run(build, timeout=240)
     group.run(step, timeout=60)
     with pytest.raises(
-        kc.RankError, match=r"modle\n.*lost their process groups.*ranks 1-2 did not"
+        kc.RankError, match=r"modle\n.*lost their process groups.*that rank 0 never"
     ):
         group.run(step, typo=True, timeout=60)
     with pytest.raises(kc.RankError, match=r"no longer exists.*rank 0 raised NameError: modle"):

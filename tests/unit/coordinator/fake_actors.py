@@ -161,6 +161,8 @@ class FakeRank(FakeProcess):
     async def answer_link_request(self, rank, request, *args):
         effect = await self._fault(request, rank)
         match request, args:
+            case "collectives_begun", ():
+                return {}
             case "reserve_gpu", link:
                 self.reserved_for = link
                 self.runtime.notify()

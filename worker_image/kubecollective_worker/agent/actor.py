@@ -146,7 +146,7 @@ class Agent:
         await asyncio.gather(*(w.ask("interrupt", call) for w in list(self._monitors.values())))
 
     async def ask(self, rank: int, request: Sequence[Any], seconds: float) -> Any:
-        """Have a rank's probe do a step of a link's formation."""
+        """Have a rank's probe do a step of a link's formation, or count its collectives."""
         monitor = self._monitors.get(rank)
         answer = await monitor.ask(*request, seconds=seconds) if monitor else None
         if answer is None or "error" in answer:

@@ -30,5 +30,14 @@ class LostLink(RuntimeError):
     """An operation was refused, because its link has ended since the process group was taken."""
 
 
+class LeftoverThread(RuntimeError):
+    """An operation was refused, because it could pair with one of another call than its thread's."""
+
+    ADVICE = (
+        "Join the thread within its call, hand the work to a ThreadPoolExecutor in each call, or "
+        "give the thread a dist.new_group() of its own"
+    )
+
+
 class ResultTooLarge(ValueError):
     """A call's result is larger than one rank may return."""

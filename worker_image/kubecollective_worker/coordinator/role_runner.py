@@ -165,6 +165,12 @@ class RoleRunner:
         rank_calls = self._current(epoch)
         return await rank_calls.printed(offsets) if rank_calls else {}
 
+    async def collectives_begun(self, epoch: int, rank: int) -> Mapping[str, int]:
+        if not (self.epoch and self._current(epoch)):
+            return {}
+        agent = self.epoch.containers[self.epoch.rank_infos[rank].pod_index].agent
+        return dict(await agent.ask(rank, ("collectives_begun",), 1))
+
     def ended(self, epoch: int) -> Awaitable[EpochEnd]:
         if self.epoch and self.epoch.number == epoch:
             return asyncio.shield(self.epoch.ending)

@@ -143,6 +143,10 @@ class ActorRanks:
             r: got for r, got in zip(offsets, pieces, strict=True) if isinstance(got, OutputChunk)
         }
 
+    async def collectives_begun(self, epoch: int, rank: int) -> Mapping[str, int]:
+        answer = await self._send_control(rank, "collectives_begun") if self._is_live(epoch) else {}
+        return answer if isinstance(answer, dict) else {}
+
     def ended(self, epoch: int) -> Awaitable[EpochEnd]:
         if epoch == self._epoch:
             return asyncio.shield(self._ending)

@@ -97,6 +97,9 @@ class Member:
         latest, printed = self._latest_call
         return printed.read(offset) if latest == call else OutputChunk()
 
+    def collectives_begun(self) -> dict[str, int]:
+        return self._core.collectives_begun()
+
     def interrupt(self, call: int) -> None:
         self._core.interrupt(call)
 

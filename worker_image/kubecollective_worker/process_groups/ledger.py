@@ -16,9 +16,9 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from kubecollective_worker.contracts.calls import Tally
-from kubecollective_worker.contracts.errors import LostLink, LostProcessGroup
+from kubecollective_worker.contracts.errors import LeftoverThread, LostLink, LostProcessGroup
 from kubecollective_worker.process_groups import origins
-from kubecollective_worker.process_groups.origins import Origin
+from kubecollective_worker.process_groups.origins import Call, Origin
 
 #: A call with more routes than this reports only their checksum, which names no rank.
 _MAX_ROUTES = 32
@@ -27,7 +27,8 @@ _TAG_CLASSES = 251
 
 
 class Kind(Enum):
-    #: A role's own process group. Whatever is begun on it during a call counts as that call's.
+    #: A role's own process group. A thread that has outlived its call is refused on it, and whatever
+    #: else is begun on it during a call must pair by that call's end.
     ROLE = auto()
     #: One made from that. While no call uses it, threads may, across the ends of calls.
     SUBGROUP = auto()
@@ -63,6 +64,8 @@ class Ledger:
         self.kind = kind
         #: Once the group is destroyed: the message with which its operations are refused.
         self.lost = ""
+        #: The name of a thread that was refused, until a caller has been told.
+        self.refused_thread = ""
         self._rank, self._size = rank, size
         self._lock = threading.RLock()
         #: Stands for threads of unknown origin: the running call, or between calls, one of its own.
@@ -83,7 +86,7 @@ class Ledger:
         """What is begun from here on is begun during this call, or for "", between calls."""
         with self._lock:
             self._record_senders()
-            self._present = Origin(call)
+            self._present = Origin(Call(call))
             self._used, self._threads, self._routes, self._works = False, set(), {}, deque()
             if self.kind is Kind.LINK:
                 self._sums = _Sums()
@@ -99,9 +102,9 @@ class Ledger:
             if (origin := self._admit()) is None:
                 return
             sums = self._sums
-            if origin.call != sums.latest:
-                sums.latest = origin.call
-                sums.collective_origins += _digest(self._collectives, origin.call)
+            if origin.call.id != sums.latest:
+                sums.latest = origin.call.id
+                sums.collective_origins += _digest(self._collectives, origin.call.id)
             sums.collectives += 1
             self._collectives += 1
 
@@ -111,7 +114,7 @@ class Ledger:
         """Record a send or a receive, and return the work that `begin` gives for it."""
         with self._lock:
             origin = self._admit()
-            message = origin and _Message(sends, peer, tag, origin.call)
+            message = origin and _Message(sends, peer, tag, origin.call.id)
             if message and peer is not None:
                 self._record_senders()
                 self._record(message, 1)
@@ -136,7 +139,7 @@ class Ledger:
         with self._lock:
             while self._works and self._works[0][1].is_completed():
                 self._works.popleft()
-            if (origin := origins.current() or self._present).call == self._present.call:
+            if (origin := origins.current() or self._present).call.id == self._present.call.id:
                 self._works.append((origin, work))
 
     def unfinished(self) -> bool:
@@ -144,6 +147,10 @@ class Ledger:
         with self._lock:
             self._works = deque(each for each in self._works if not each[1].is_completed())
             return any(not origin.in_background for origin, _ in self._works)
+
+    def collectives_in_call(self) -> int | None:
+        """How many collectives have begun in this epoch, or None if the call has not used it."""
+        return self._collectives if self._used else None
 
     def tally(self) -> Tally:
         with self._lock:
@@ -169,17 +176,22 @@ class Ledger:
         if self.lost:
             raise (LostLink if self.kind is Kind.LINK else LostProcessGroup)(self.lost)
         origin, present = origins.current(), self._present
-        if present is None:
-            if origin is None:
-                return None
-            raise LostProcessGroup(
-                "the ranks are forming a new process group, which a thread that an earlier call "
-                "left running must not join"
+        outlived = origin is not None and origin.call.ended and self.kind is Kind.ROLE
+        if origin and (outlived or present is None):
+            if outlived and not origin.refused:
+                origin.refused, self.refused_thread = True, threading.current_thread().name
+            raise LeftoverThread(
+                "a thread that an earlier call left running must not use this process group"
+                + (f". {LeftoverThread.ADVICE}" if outlived else " while the ranks verify it")
             )
+        if present is None:
+            return None
         origin = origin or present
-        if self.kind is Kind.ROLE or (origin.call == present.call and not origin.in_background):
+        if self.kind is Kind.ROLE or (
+            origin.call.id == present.call.id and not origin.in_background
+        ):
             self._used = True
-        elif origin.call == present.call and origin not in self._threads:
+        elif origin.call.id == present.call.id and origin not in self._threads:
             self._forget_ended_threads()
             self._threads.add(origin)
         return origin

@@ -19,13 +19,28 @@ import torch
 
 
 @dataclass(eq=False)
+class Call:
+    """A call, as its threads know it."""
+
+    id: str
+    #: Whether its function has returned on this rank.
+    ended: bool = False
+
+
+#: Stands for the call in an actor's constructor and `on_formed`. It never ends, so their threads
+#: can serve any call. It is the same in every epoch, for a new process among old ones.
+FORMATION = Call("formation")
+
+
+@dataclass(eq=False)
 class Origin:
     """A call's function, or a thread or a pool's job that comes from it."""
 
-    #: The call's id.
-    call: str
+    call: Call
     #: It is a thread or a job, and has not ended.
     in_background: bool = False
+    #: Whether an operation of its has been refused.
+    refused: bool = False
 
 
 _origin: contextvars.ContextVar[Origin | None] = contextvars.ContextVar("origin", default=None)
@@ -53,29 +68,40 @@ def running(origin: Origin | None) -> Iterator[None]:
             origin.in_background = False
 
 
+@contextlib.contextmanager
+def in_call(call_id: str) -> Iterator[None]:
+    """This block is a call's function."""
+    call = Call(call_id)
+    try:
+        with running(Origin(call)):
+            yield
+    finally:
+        call.ended = True
+
+
 @functools.cache
 def install() -> None:
     start = threading.Thread.start
     submit: Callable[..., Any] = ThreadPoolExecutor.submit
 
     @functools.wraps(start)
-    def start_in_call(self: Any) -> None:
+    def start_with_origin(self: Any) -> None:
         if (origin := _for_background()) and self.ident is None:
             run = self.run
 
-            def run_in_call() -> None:
+            def run_with_origin() -> None:
                 vars(self).pop("run", None)  # The thread must not keep itself alive.
                 _run(origin, run)
 
-            self.run = run_in_call
+            self.run = run_with_origin
         start(self)
 
     @functools.wraps(submit)
-    def submit_in_call(self: Any, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def submit_with_origin(self: Any, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return submit(self, functools.partial(_run, _for_background(), fn), *args, **kwargs)
 
-    threading.Thread.start = start_in_call  # type: ignore[method-assign]
-    ThreadPoolExecutor.submit = submit_in_call  # type: ignore[method-assign]
+    threading.Thread.start = start_with_origin  # type: ignore[method-assign]
+    ThreadPoolExecutor.submit = submit_with_origin  # type: ignore[method-assign]
 
 
 def _for_background() -> Origin | None:

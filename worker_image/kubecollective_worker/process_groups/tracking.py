@@ -23,7 +23,7 @@ from torch.distributed import distributed_c10d as c10d
 from kubecollective_worker import backends
 from kubecollective_worker.backends.base import named_groups
 from kubecollective_worker.contracts.calls import Tally
-from kubecollective_worker.contracts.errors import LostProcessGroup
+from kubecollective_worker.contracts.errors import LeftoverThread, LostProcessGroup
 from kubecollective_worker.process_groups import origins
 from kubecollective_worker.process_groups.ledger import Kind, Ledger
 
@@ -86,6 +86,22 @@ class Tracker:
         """For each group on which this rank has begun anything."""
         found = {name: ledger.tally() for name, ledger in list(self.ledgers.items())}
         return {name: tally for name, tally in found.items() if not tally.empty}
+
+    def collectives_in_call(self) -> dict[str, int]:
+        """For each group that the running call has used, its count of collectives so far."""
+        found = {name: each.collectives_in_call() for name, each in list(self.ledgers.items())}
+        return {name: count for name, count in found.items() if count}
+
+    def check_threads(self) -> None:
+        """Raise, once, if a thread was refused: its own exception may never be seen."""
+        for ledger in list(self.ledgers.values()):
+            if thread := ledger.refused_thread:
+                ledger.refused_thread = ""
+                raise LeftoverThread(
+                    f"this call ran, but the thread {thread!r}, which an earlier call left running, "
+                    "tried to use the role's process group and got an exception. "
+                    f"{LeftoverThread.ADVICE}"
+                )
 
     def close(self, why: str) -> None:
         """Make each later operation on these groups raise, with this message."""

@@ -65,6 +65,7 @@ class Rank:
                 "pending": self._pending,
                 "end": self._end,
                 "interrupt": self._core.interrupt,
+                "collectives_begun": lambda: {"result": self._core.collectives_begun()},
                 "call": lambda: self._latest_call,
                 **self._links.handlers(),
             }

@@ -55,6 +55,9 @@ class CallCollectives:
             for backend in _EARLY:  # What is left has failed, or was refused.
                 backend.recorder.ignore_unfinished()
 
+    def check_threads(self) -> None:
+        self._tracker.check_threads()
+
     def end(self) -> None:
         self._tracker.begin_call("")
 

@@ -19,7 +19,7 @@ from kubecollective_worker.contracts.protocol import MAX_LOG_TAIL, VerificationR
 from kubecollective_worker.contracts.ranks import Address, RankInfo
 from kubecollective_worker.process_groups import origins
 from kubecollective_worker.process_groups.communicator import Communicator, bind_device
-from kubecollective_worker.rank.executor import FORMATION, Executor
+from kubecollective_worker.rank.executor import Executor
 from kubecollective_worker.rank.interrupts import Interrupts
 from kubecollective_worker.rank.reservation import Reservation
 
@@ -98,7 +98,7 @@ class RankCore:
             self._executor.formed(communicator)
             self._end_work()
 
-        with origins.running(origins.Origin(FORMATION)):
+        with origins.running(origins.Origin(origins.FORMATION)):
             self.step(info, work)
 
     def execute(self, epoch: int, call: int, request: Request, output: CallOutput) -> RankOutcome:
@@ -123,7 +123,7 @@ class RankCore:
                 self._executor.begin(request.call_id)
             try:
                 with (
-                    origins.running(origins.Origin(request.call_id)),
+                    origins.in_call(request.call_id),
                     contextlib.suppress(Interrupted),
                 ):
                     reply = self._interrupts.run(work, epoch, call)
@@ -133,6 +133,11 @@ class RankCore:
             if not outcome.gpu_busy:
                 self._end_work()
             return outcome
+
+    def collectives_begun(self) -> dict[str, int]:
+        """As `sequencing.interface.Ranks.collectives_begun`. Any thread may ask."""
+        communicator = self.communicator
+        return communicator.tracker.collectives_in_call() if communicator else {}
 
     def interrupt(self, call: int) -> None:
         """Interrupt this call, or an earlier one. A rank inside a collective stays blocked."""

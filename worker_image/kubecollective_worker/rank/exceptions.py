@@ -13,7 +13,7 @@ from kubecollective_worker import backends
 from kubecollective_worker.backends.error_text import is_peer_error
 from kubecollective_worker.contracts.builtin_calls import CommandFailed
 from kubecollective_worker.contracts.calls import RankException
-from kubecollective_worker.contracts.errors import LostLink
+from kubecollective_worker.contracts.errors import LeftoverThread, LostLink
 from kubecollective_worker.contracts.limits import MIB
 from kubecollective_worker.contracts.protocol import MAX_MESSAGE
 from kubecollective_worker.pickling import pickler
@@ -43,7 +43,7 @@ def describe(error: BaseException, frames: TracebackType | None, context: Contex
         distributed=any(
             _is_peer_error(link) or (_is_distributed(link) and not backend.left_group_usable(link))
             for link in live
-            if not isinstance(link, LostLink)
+            if not isinstance(link, LostLink | LeftoverThread)
         ),
         lost_group=len(live) < len(chain),
         missing_state=_is_missing_state(error, context),

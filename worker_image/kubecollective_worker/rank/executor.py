@@ -32,6 +32,7 @@ from kubecollective_worker.contracts.protocol import DEVICE_FAILED
 from kubecollective_worker.contracts.ranks import RankInfo
 from kubecollective_worker.pickling import pickler
 from kubecollective_worker.process_groups.communicator import Communicator
+from kubecollective_worker.process_groups.origins import FORMATION
 from kubecollective_worker.rank import builtin_calls, exceptions
 from kubecollective_worker.rank.caller_code import CallerCode
 from kubecollective_worker.rank.collectives import CallCollectives
@@ -41,9 +42,6 @@ from kubecollective_worker.rank.context import Context, LinkFinder, no_links
 #: others have not begun the same, waiting longer would only wait for the hang timeout.
 _FIRST_WAIT_SECONDS = 0.1
 _NO_VALUE: Any = object()
-#: Stands for the id of a call in an actor's constructor and `on_formed`. It is the same in every
-#: epoch, so a thread that they start in a new process pairs with its peers in the old ones.
-FORMATION = "formation"
 
 
 class Executor:
@@ -80,7 +78,7 @@ class Executor:
         context.seat, context.device, context._group = info, device, group
         self._code.activate(frozenset(), {})
         self._collectives.formed(communicator.tracker)
-        self._collectives.begin(info, FORMATION)
+        self._collectives.begin(info, FORMATION.id)
         if self._actor and context.actor is None:
             factory = pkgutil.resolve_name(self._actor)
             wants_context = "ctx" in inspect.signature(factory).parameters
@@ -100,6 +98,7 @@ class Executor:
         if not request.resume:
             with self._recording_errors():
                 self._value = self._run(request)
+                self._collectives.check_threads()
         result = None
         with self._recording_errors():
             self._collectives.wait(self._seat, math.inf if request.resume else _FIRST_WAIT_SECONDS)

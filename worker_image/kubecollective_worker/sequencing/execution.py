@@ -24,6 +24,9 @@ from kubecollective_worker.sequencing import losses, pairing, policy
 from kubecollective_worker.sequencing.interface import EpochEnd, Formation, Ranks
 from kubecollective_worker.sequencing.output import OutputMerger
 
+#: After a failure, so many of the ranks that are still running are asked what they have begun.
+_RANKS_ASKED = 8
+
 #: Judges what a call that returned on all its ranks has begun on links.
 LinkCheck = Callable[[Sequence[LinkUse]], pairing.Unpaired | None]
 
@@ -83,6 +86,8 @@ class CallExecution:
         self._error: CallResult | None = None
         #: Why the epoch is abandoned, once that is decided.
         self._out_of_step = ""
+        #: Why a rank that has not returned is already known to be out of step.
+        self._ahead = ""
         self._error_timer: asyncio.TimerHandle | None = None
         self._rank_futures: list[asyncio.Future[Any]] = []
         #: In order of arrival.
@@ -206,10 +211,14 @@ class CallExecution:
         linked = any(outcome.linked for outcome in self._outcomes.values())
         if (linked or not self._all_returned()) and not self._epoch_end.done():
             self._ranks.interrupt(self._epoch)
+            # A rank that is ahead of one that has returned is not worth waiting for.
+            for rank in self.unfinished_ranks()[:_RANKS_ASKED] if self._outcomes else ():
+                self._rank_futures.append(asyncio.create_task(self._check_if_ahead(rank)))
             await self._wait_until(
-                lambda: self._all_returned() or self._epoch_end.done(), unwind_seconds
+                lambda: self._all_returned() or self._epoch_end.done() or bool(self._ahead),
+                unwind_seconds,
             )
-        why = self._why_out_of_step()
+        why = self._ahead or self._why_out_of_step()
         if self._gpu_busy_ranks() and not why and not self._epoch_end.done():
             self._resume(request)
             await self._wait_until(
@@ -225,6 +234,12 @@ class CallExecution:
             answered = self._future.done() and not self._future.cancelled()
             result = self._error or (self._future.result() if answered else None)
             await self._abandon_epoch(f"{policy.how_it_failed(result)}, and {why}")
+
+    async def _check_if_ahead(self, rank: int) -> None:
+        with contextlib.suppress(Exception):
+            begun = await self._ranks.collectives_begun(self._epoch, rank)
+            self._ahead = self._ahead or policy.why_ahead(rank, begun, self._outcomes)
+            self._changed.set()
 
     async def _abandon_epoch(self, cause: str) -> None:
         if not self._epoch_end.done():

@@ -63,6 +63,12 @@ class Ranks(Protocol):
     ) -> Mapping[int, OutputChunk]:
         """Read each rank's output for the latest call, from its offset (None: from the start)."""
 
+    async def collectives_begun(self, epoch: int, rank: int) -> Mapping[str, int]:
+        """Ask a rank that is still in its call, even a blocked one, for `Tally.collectives`.
+
+        The answer has each process group that the call has used. It may raise, or never come.
+        """
+
     def ended(self, epoch: int) -> Awaitable[EpochEnd]:
         """Wait until the epoch is over. Cancelling the wait is safe."""
 

@@ -14,7 +14,7 @@ from kubecollective_worker.contracts.calls import LinkUse, RankOutcome, Tally
 from kubecollective_worker.contracts.ranks import name_ranks
 
 _SAME_CALL = "A send and its receive belong in one call"
-_THREADS = "Join such a thread within its call, or give it a dist.new_group() of its own"
+_THREADS = "Join such a thread within its call, or give it a dist.new_group() that only it uses"
 
 
 @dataclass(frozen=True)
@@ -153,13 +153,14 @@ def _in_call_to_one_rank(outcomes: Mapping[int, RankOutcome]) -> Unpaired | None
 def _behind(
     outcomes: Mapping[int, RankOutcome], group: str, counts: Mapping[int, int]
 ) -> Unpaired | None:
-    """Names the members of the group that have begun fewer collectives than others."""
+    """Names the members that have begun fewer collectives than others, and blames the minority."""
     members = [rank for rank, each in outcomes.items() if each.reply and group in each.reply.groups]
     most = max(counts.values())
     if not (behind := [rank for rank in members or outcomes if counts.get(rank, 0) < most]):
         return None
-    what = f"{name_ranks(behind)} returned without a collective that others began"
-    return Unpaired(what, min(behind))
+    ahead = [rank for rank, count in counts.items() if count == most]
+    what = f"{name_ranks(behind)} returned without a collective that {name_ranks(ahead)} began"
+    return Unpaired(what, min(ahead if len(ahead) < len(behind) else behind))
 
 
 def _unmatched(tallies: Mapping[int, Tally]) -> Unpaired:

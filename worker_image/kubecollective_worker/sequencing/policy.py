@@ -120,9 +120,7 @@ def why_out_of_step(
     It is "" if they are certain not to.
     """
     if running := [rank for rank in called_ranks if rank not in outcomes]:
-        return (
-            f"{name_ranks(running)} did not stop, as happens in a collective that a peer has left"
-        )
+        return f"{name_ranks(running)} did not stop when interrupted"
     # An error on a link to another role is no reason to abandon the role's own communicator.
     raised = raised_by_rank(outcomes)
     if failed := [r for r, error in raised.items() if error.distributed and not outcomes[r].linked]:
@@ -138,6 +136,16 @@ def why_out_of_step(
     if len({outcome.reply.groups_made for outcome in outcomes.values() if outcome.reply}) > 1:
         return "only some ranks had made a new process group"
     return _DIFFERENT if pairing.unequal_groups(outcomes) else ""
+
+
+def why_ahead(rank: int, begun: Mapping[str, int], outcomes: Mapping[int, RankOutcome]) -> str:
+    """A clause if `rank` has begun a collective that a rank has returned without, or else ""."""
+    for other, outcome in outcomes.items():
+        for group in begun.keys() & (outcome.reply.groups if outcome.reply else ()):
+            tally = outcome.tallies.get(group)
+            if (tally.collectives if tally else 0) < begun[group]:
+                return f"rank {rank} had begun a collective that rank {other} never will"
+    return ""
 
 
 def how_it_failed(result: CallResult | None) -> str:
