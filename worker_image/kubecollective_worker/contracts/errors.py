@@ -31,7 +31,7 @@ class LostLink(RuntimeError):
 
 
 class LeftoverThread(RuntimeError):
-    """An operation was refused, because it could pair with one of another call than its thread's."""
+    """An operation of a thread that has outlived its call was refused."""
 
     ADVICE = (
         "Join the thread within its call, hand the work to a ThreadPoolExecutor in each call, or "

@@ -27,8 +27,8 @@ _TAG_CLASSES = 251
 
 
 class Kind(Enum):
-    #: A role's own process group. A thread that has outlived its call is refused on it, and whatever
-    #: else is begun on it during a call must pair by that call's end.
+    #: A role's own process group. A thread that has outlived its call is refused on it, and
+    #: whatever else is begun on it during a call must pair by that call's end.
     ROLE = auto()
     #: One made from that. While no call uses it, threads may, across the ends of calls.
     SUBGROUP = auto()

@@ -98,8 +98,8 @@ class Tracker:
             if thread := ledger.refused_thread:
                 ledger.refused_thread = ""
                 raise LeftoverThread(
-                    f"this call ran, but the thread {thread!r}, which an earlier call left running, "
-                    "tried to use the role's process group and got an exception. "
+                    f"this call ran, but the thread {thread!r}, which an earlier call left "
+                    "running, tried to use the role's process group and got an exception. "
                     f"{LeftoverThread.ADVICE}"
                 )
 
