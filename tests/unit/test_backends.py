@@ -6,13 +6,20 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import pytest
+import torch
+import torch.distributed as dist
 
 from hack import paths
+from kubecollective_worker import backends
 from kubecollective_worker.backends import error_text, interfaces, recorder
+from kubecollective_worker.backends.base import GroupOptions
 from kubecollective_worker.backends.nccl import Nccl
 from kubecollective_worker.backends.recorder import Counts
+from kubecollective_worker.contracts.errors import FormationError
+from kubecollective_worker.contracts.protocol import WRONG_VALUES
 from kubecollective_worker.process_groups import verification
 from kubecollective_worker.rank import reservation
 
@@ -129,6 +136,33 @@ def test_a_recorder_must_count_both_the_start_and_the_end(monkeypatch, after, co
     monkeypatch.setattr(verification, "_RECORD_SECONDS", 0.01)
     monkeypatch.setattr(backend, "counts", lambda: before | ({"new": after} if after else {}))
     assert verification.was_counted(backend, before) is counted
+
+
+@pytest.fixture(params=["gloo", "ray"])
+def lone_group(request, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    options = GroupOptions("lone", dist.HashStore(), 0, 1, None, timedelta(seconds=30))
+    group = backends.named(request.param).create_group(options, lambda _: None)
+    yield group
+    group.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("aborted", "reason"), [("", WRONG_VALUES), ("it timed out", "VerificationFailed")]
+)
+def test_one_wrong_sum_among_the_repeats_is_found_unless_nccl_had_aborted_it(
+    lone_group, monkeypatch, aborted, reason
+):
+    def all_reduce(values, group):
+        values[3] = next(results)
+
+    results = iter([1, float("nan"), 1, 1, 1])
+    monkeypatch.setattr(dist, "all_reduce", all_reduce)
+    if aborted:
+        monkeypatch.setattr(backends.named("nccl"), "error", lambda _: aborted)
+    with pytest.raises(FormationError, match=aborted or "gave nan at index 3, not 1.0") as raised:
+        verification.all_reduce_seconds(lone_group, torch.device("cpu"), 64)
+    assert raised.value.reason == reason
 
 
 def test_each_backend_is_given_exactly_the_interface_of_the_ranks_address():

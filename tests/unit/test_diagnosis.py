@@ -4,10 +4,12 @@ import pytest
 
 from kubecollective_worker.backends.error_text import is_peer_error
 from kubecollective_worker.contracts.errors import FormationError
-from kubecollective_worker.contracts.heartbeat import RankExit, RankStack
+from kubecollective_worker.contracts.heartbeat import Fault, Join, RankExit, RankStack
 from kubecollective_worker.contracts.protocol import MAX_LOG_TAIL, MAX_MESSAGE, STOP_FAILED
-from kubecollective_worker.coordinator import diagnosis
+from kubecollective_worker.contracts.ranks import compact
+from kubecollective_worker.coordinator import diagnosis, hangs
 from kubecollective_worker.coordinator.diagnosis import Evidence, PodEvidence, PodHealth, StepError
+from kubecollective_worker.rank.exit_fault import explain
 from tests.unit.builders import placed
 
 PEER_ERROR = (
@@ -17,7 +19,7 @@ MISMATCH = "op.preamble.length <= op.nbytes. 32 vs 16\nFatal Python error: Abort
 
 
 def ended(rank, code=None, log="", time=1.0, **how):
-    return RankExit(rank, 100 + rank, time, code, log_tail=log, **how)
+    return explain(RankExit(rank, 100 + rank, time, code, log_tail=log, **how))
 
 
 def lost_peer(rank, time=0.0):
@@ -34,13 +36,12 @@ def evidence(*exits, second_pod=PodHealth.HEALTHY, **more):
 
 
 CERTAIN = {
-    "an exit, after the peer errors that it caused": (
-        evidence(lost_peer(0), ended(3, 7)),
+    "a kill, not the exit that came before it": (
+        evidence(ended(0, 1), ended(3, 137, time=2)),
         3,
-        "NonZeroExit",
-        "with 7",
+        "RankDied",
+        "SIGKILL",
     ),
-    "the earlier of two": (evidence(ended(0, 1, time=2), ended(2, 1)), 2, "NonZeroExit", "with 1"),
     "a killed actor": (evidence(ended(1)), 1, "RankDied", "killed"),
     "a signal, whatever the log says": (
         evidence(ended(1, 137, PEER_ERROR)),
@@ -104,6 +105,32 @@ def test_the_first_cause_is_named_at_once_with_its_pod_and_node(found, rank, rea
     assert cause.counts_as_restart == (reason != "PodDeleted")
     assert cause.process_lost == (reason != "PodUnreachable")
     assert diagnosis.likeliest_cause(found) == cause
+
+
+def noted(rank, code, time, began, fault=Fault.OWN):
+    return RankExit(rank, 100 + rank, time, code, fault=fault, began=began)
+
+
+IN_ORDER = {
+    "an exit, not the peer errors that it caused": ((lost_peer(0), ended(3, 7)), 3),
+    "the first to end": ((ended(0, 1, time=2), noted(2, 1, time=3, began=1)), 0),
+    "the first to begin failing": ((noted(0, 1, 2, began=1.5), noted(2, 1, 3, began=1)), 2),
+    "not one that was in a collective": (
+        (noted(0, 1, 1, 1, Fault.UNCLEAR), ended(2, 1, time=2)),
+        2,
+    ),
+    "but that before one that lost a peer": ((lost_peer(0), noted(2, 1, 1, 1, Fault.UNCLEAR)), 2),
+    "not one that lost a peer and exited with 0": (
+        (noted(0, 0, 1, 1, Fault.PEER), noted(2, 1, 2, 2, Fault.UNCLEAR)),
+        2,
+    ),
+}
+
+
+@pytest.mark.parametrize(("exits", "rank"), IN_ORDER.values(), ids=IN_ORDER)
+def test_among_exits_the_evidence_decides_and_then_their_order(exits, rank):
+    assert diagnosis.certain_cause(evidence(*exits)) is None
+    assert diagnosis.likeliest_cause(evidence(*exits)).failure.rank == rank
 
 
 UNCERTAIN = {
@@ -203,6 +230,32 @@ def test_a_hang_names_the_ranks_that_did_not_enter_and_where_they_are(waiting_in
     assert [n for n in range(4) if f"rank {n} at a.py:{n}" in failure.message] == absent
 
 
+def joining(number, members=range(4)):
+    return {"join": Join("new_group", number, members, 60), "groups_begun": number}
+
+
+JOINS = {
+    "one has not come": ([joining(2), joining(2), {"groups_begun": 1}, joining(2)], [2]),
+    "NCCL has let some go on": ([joining(1), {"groups_begun": 1}, {}, {"groups_begun": 1}], [2]),
+    "one is no member": ([joining(2, (0, 1)), {"groups_begun": 1}, {}, {}], [1]),
+    "members count differently": ([joining(5, (0, 1)), joining(3, (0, 1)), {}, {}], []),
+    "the wait has only begun": ([{"join": Join("new_group", 2, range(4), 1)}, {}, {}, {}], []),
+}
+
+
+@pytest.mark.parametrize(("ranks", "absent"), JOINS.values(), ids=JOINS)
+def test_only_a_member_that_has_not_reached_a_new_group_is_missing_from_it(ranks, absent):
+    stacks = [RankStack(rank, **fields) for rank, fields in enumerate(ranks)]
+    _, missing = hangs.missing_from_join(stacks, 60) or (None, [])
+    assert [stack.rank for stack in missing] == absent
+
+
+@pytest.mark.parametrize("ranks", [(), (3,), (0, 2, 4), (4, 2, 0), (0, 1, 3), (0, 3, 1), (1, 1)])
+def test_members_are_sent_as_a_range_only_if_that_is_the_same(ranks):
+    assert tuple(compact(ranks)) == ranks
+    assert isinstance(compact(ranks), range) is (ranks in [(0, 2, 4), (4, 2, 0)])
+
+
 def test_a_hang_among_4096_ranks_names_a_few_and_counts_the_rest():
     world = {"all": tuple(range(4096))}
     failure = hang(*({} if rank >= 4000 else world for rank in range(4096)))
@@ -220,6 +273,10 @@ def test_a_hang_among_4096_ranks_names_a_few_and_counts_the_rest():
         ("torch.OutOfMemoryError: CUDA out of memory", False),
         ("ConnectionRefusedError: [Errno 111] Connection refused", False),
         (MISMATCH, False),
+        ("ConnectionResetError: [Errno 104] Connection reset by peer", False),
+        ("RuntimeError: cannot write the checkpoint: Broken pipe", False),
+        ("torch.distributed.DistNetworkError: Broken pipe", True),
+        ("NCCL WARN socketProgress: Connection closed by remote peer a<1>", True),
     ],
 )
 def test_only_an_error_that_says_a_peer_went_away_is_a_peer_error(text, peer_error):

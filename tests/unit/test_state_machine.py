@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from kubecollective_worker.contracts.heartbeat import RankExit
+from kubecollective_worker.contracts.heartbeat import Fault, RankExit
 from kubecollective_worker.contracts.protocol import Step
 from kubecollective_worker.coordinator import diagnosis, state_machine
 from kubecollective_worker.coordinator.state_machine import (
@@ -248,9 +248,9 @@ def test_one_rank_of_thousands_is_named_whenever_its_exit_arrives_and_counted_on
     culprit = chance.randrange(replicas * size)
 
     def exit_of(rank):
-        log = "ValueError: bad batch" if rank == culprit else "Connection closed by peer"
+        fault = Fault.OWN if rank == culprit else Fault.PEER
         # The clocks of the pods disagree, so a rank with a peer error may seem to have died first.
-        return RankExit(rank, rank, chance.random(), code=1, log_tail=log)
+        return RankExit(rank, rank, chance.random(), code=1, fault=fault)
 
     exits = {pod: tuple(exit_of(pod.first_rank + n) for n in range(size)) for pod in role.pods}
     arrives_in_round = {pod: chance.randrange(4) for pod in role.pods}
@@ -258,7 +258,10 @@ def test_one_rank_of_thousands_is_named_whenever_its_exit_arrives_and_counted_on
         received = {pod: exits[pod] for pod in role.pods if arrives_in_round[pod] <= turn}
         pods = [diagnosis.PodEvidence(pod, exits=received.get(pod, ())) for pod in role.pods]
         run.send(EpochBroken("worker", 1))
-        if found := diagnosis.certain_cause(diagnosis.Evidence("worker", pods)):
+        evidence = diagnosis.Evidence("worker", pods)
+        if not diagnosis.only_peer_errors(evidence) and (
+            found := diagnosis.likeliest_cause(evidence)
+        ):
             run.send(Diagnosed("worker", 1, found.failure, found.counts_as_restart))
     named = run.state.last_failure
     assert (named.rank, named.pod) == (culprit, role.pods[culprit // size].name)

@@ -338,7 +338,7 @@ spec:
                     maxItems: 255
                     type: array
                   hangTimeoutSeconds:
-                    description: How long a collective may make no progress before that counts as a failure.
+                    description: How long ranks may wait for another, as in a collective, before that is a failure.
                     maximum: 2147483647
                     minimum: 1
                     type: integer

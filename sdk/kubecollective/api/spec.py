@@ -186,7 +186,7 @@ class Recovery(Model):
     """Exit codes of `command` that fail the group at once, without a restart."""
 
     hang_timeout_seconds: Seconds = 600
-    """How long a collective may make no progress before that counts as a failure."""
+    """How long ranks may wait for another, as in a collective, before that is a failure."""
 
     standby: bool = True
     """Keep standby processes, with torch already imported, to replace failed ranks faster: one in

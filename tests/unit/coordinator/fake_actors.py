@@ -11,15 +11,16 @@ from dataclasses import dataclass, replace
 from kubecollective_worker.agent.actor import HEARTBEAT_SECONDS, ORPHANED_SECONDS
 from kubecollective_worker.contracts.calls import OutputChunk, RankOutcome, Reply
 from kubecollective_worker.contracts.errors import FormationError
-from kubecollective_worker.contracts.heartbeat import Heartbeat, RankExit, RankStack
+from kubecollective_worker.contracts.heartbeat import Heartbeat, Join, RankExit, RankStack
 from kubecollective_worker.contracts.protocol import LEASE_SECONDS, VerificationReport
 from kubecollective_worker.contracts.ranks import Address
 from kubecollective_worker.coordinator.relay import Relay
+from kubecollective_worker.rank.exit_fault import explain
 from kubecollective_worker.rank.reservation import RESERVE_TIMEOUT_SECONDS
 from tests.unit.coordinator.virtual_time import now
 
 IMPORT_SECONDS = 3.0
-PEER_ERROR = "Connection closed by peer"
+PEER_ERROR = "[gloo/transport/tcp/pair.cc:561] Connection closed by peer"
 #: As the effect of a fault: the call blocks until it is interrupted, or its epoch is ended.
 BLOCK = "block"
 
@@ -48,6 +49,8 @@ class FakeProcess:
         self.exit = None
         #: Since when it has waited in a collective that another rank has not entered.
         self.stalled_since = None
+        #: Since when it has been in `init_process_group`, and whether it has left its groups.
+        self.joining_since, self.leaving = None, False
 
     def die(self, **how):
         if self.alive:
@@ -279,7 +282,12 @@ class FakeAgent(FakeProcess):
             self._orphaned = asyncio.get_running_loop().call_later(ORPHANED_SECONDS, self._orphan)
         await self.runtime.until(lambda: self._current().serial != after, HEARTBEAT_SECONDS)
         stalls = [now() - p.stalled_since for p in self._watched.values() if p.stalled_since]
-        return replace(self._current(), stalled_seconds=max(stalls, default=0.0))
+        joins = [now() - p.joining_since for p in self._watched.values() if p.joining_since]
+        return replace(
+            self._current(),
+            stalled_seconds=max(stalls, default=0.0),
+            joining_seconds=max(joins, default=0.0),
+        )
 
     async def watch(self, epoch, pids):
         if epoch > self._ended_epoch:
@@ -337,6 +345,11 @@ class FakeAgent(FakeProcess):
                 rank,
                 line=f"train.py:{rank}",
                 waiting_in={"0": tuple(range(p.info.world_size))} if p.stalled_since else {},
+                join=p.joining_since
+                and Join(
+                    "init_process_group", 1, range(p.info.world_size), now() - p.joining_since
+                ),
+                leaving=p.leaving,
             )
             for rank, p in self._watched.items()
         ]
@@ -351,7 +364,7 @@ class FakeAgent(FakeProcess):
     def _begin(self, epoch, processes):
         self._watched = processes
         for process in processes.values():
-            process.stalled_since = None
+            process.stalled_since = process.joining_since = None
         self._heartbeat = Heartbeat(self._heartbeat.serial + 1, epoch)
         self.runtime.notify()
 
@@ -373,7 +386,9 @@ class FakeAgent(FakeProcess):
             job.die_after(LEASE_SECONDS - ORPHANED_SECONDS)
 
     def _current(self):
-        exits = tuple(RankExit(n, p.pid, **p.exit) for n, p in self._watched.items() if p.exit)
+        exits = tuple(
+            explain(RankExit(n, p.pid, **p.exit)) for n, p in self._watched.items() if p.exit
+        )
         current = replace(self._heartbeat, exits=exits, draining=self.container.draining)
         if current != self._heartbeat:
             self._heartbeat = replace(current, serial=current.serial + 1)

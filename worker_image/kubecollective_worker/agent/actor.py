@@ -25,7 +25,7 @@ from kubecollective_worker.contracts.errors import FormationError
 from kubecollective_worker.contracts.heartbeat import Heartbeat, RankStack
 from kubecollective_worker.contracts.protocol import LEASE_SECONDS
 from kubecollective_worker.contracts.ranks import Address, RankInfo
-from kubecollective_worker.host import network, rundir
+from kubecollective_worker.host import exit_notes, network, rundir
 from kubecollective_worker.host.critical_task import critical_task
 from kubecollective_worker.host.logs import Log
 from kubecollective_worker.host.process import Process
@@ -111,7 +111,7 @@ class Agent:
                 self._add_monitor(RankMonitor(rank, pid, _log(f"{pid}.log", rank)))
             self._monitors[rank].begin_epoch()
         self._leftovers.record(pids.values())
-        self._publish(epoch=epoch, exits=(), stalled_seconds=0.0)
+        self._publish(epoch=epoch, exits=(), stalled_seconds=0.0, joining_seconds=0.0)
 
     async def kill(self, pid: int) -> None:
         """End a watched actor and all that it started, and wait until their memory is free."""
@@ -150,7 +150,8 @@ class Agent:
         monitor = self._monitors.get(rank)
         answer = await monitor.ask(*request, seconds=seconds) if monitor else None
         if answer is None or "error" in answer:
-            raise FormationError("LinkFailed", answer["error"] if answer else "it did not answer")
+            failure = answer or {"error": "it did not answer"}
+            raise FormationError(failure.get("reason", "LinkFailed"), failure["error"])
         return answer["result"]
 
     async def reserve_port(self, host: str) -> Address:
@@ -172,6 +173,7 @@ class Agent:
             environment = torchrun.environment(
                 info, launch.master, launch.run_id, launch.restarts, launch.max_restarts
             )
+            exit_notes.forget(info.rank)
             (rundir.path() / name).unlink(missing_ok=True)
             with (rundir.path() / name).open("ab") as output:
                 job = Process(launch.command, environment, output=output)
@@ -273,7 +275,13 @@ class Agent:
             epoch, ranks = self._heartbeat.epoch, list(self._monitors.values())
             stalls = await asyncio.gather(*(monitor.stalled_seconds() for monitor in ranks))
             if epoch == self._heartbeat.epoch:
-                self._heartbeat = replace(self._heartbeat, stalled_seconds=max(stalls, default=0.0))
+                self._heartbeat = replace(
+                    self._heartbeat,
+                    stalled_seconds=max(stalls, default=0.0),
+                    joining_seconds=max(
+                        (monitor.joining_seconds for monitor in ranks), default=0.0
+                    ),
+                )
             rundir.sweep()
 
 

@@ -10,11 +10,12 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from kubecollective_worker.contracts.heartbeat import RankExit, RankStack
+from kubecollective_worker.contracts.heartbeat import Fault, Join, RankExit, RankStack
+from kubecollective_worker.contracts.ranks import compact
 from kubecollective_worker.host import procfs, rundir, subreaper
 from kubecollective_worker.host.logs import Log
 from kubecollective_worker.host.process import Process
-from kubecollective_worker.rank import stack
+from kubecollective_worker.rank import exit_fault, stack
 
 #: How long a process may be stopped by a signal before it counts as failed.
 FROZEN_SECONDS = 5.0
@@ -31,6 +32,8 @@ class RankMonitor:
         self.stopped_by_agent = False
         self._frozen_since: float | None = None
         self._call = (0, 0)
+        #: The pid whose probe answered last, and how many process groups it had begun.
+        self._groups_begun = (0, 0)
         #: What NCCL logs in an actor, where it is asked to tell how it connects.
         self.trace = None if job else Log(rundir.process_file(pid, "trace"), f"[rank {rank}] ")
         self._tree = [] if job else [pid]
@@ -40,6 +43,8 @@ class RankMonitor:
         """Forget the OOM kills and stalls of earlier epochs, which explain nothing in this one."""
         self._oom_kills = procfs.oom_kills()
         self._stall: tuple[object, float] | None = None
+        #: How long the rank had been creating one process group, at the last `stalled_seconds`.
+        self.joining_seconds = 0.0
 
     def check(self) -> None:
         """Set `exit` if the process has ended, or has been frozen for too long."""
@@ -61,12 +66,16 @@ class RankMonitor:
 
     async def stalled_seconds(self) -> float:
         """How long the rank has been waiting in the same collective."""
+        self.joining_seconds = 0.0
         if self.exit:
             return 0.0
-        pending = await _ask(self._working_pid(), ["pending"])
-        if pending is None:  # No answer this time is no sign of progress.
+        pid = self._working_pid()
+        answer = await _ask(pid, ["progress"])
+        if answer is None:  # No answer this time is no sign of progress.
             return 0.0
-        if not pending:
+        self.joining_seconds = answer["join"]["seconds"] if answer["join"] else 0.0
+        self._groups_begun = (pid, answer["groups_begun"])
+        if not (pending := answer["pending"]):
             self._stall = None
             return 0.0
         if self._stall is None or self._stall[0] != pending:
@@ -83,12 +92,17 @@ class RankMonitor:
         pid = self._working_pid()
         answer = await _ask(pid, ["stack"]) or {"frames": await _dumped_frames(pid)}
         frames = [stack.Frame(*frame) for frame in answer["frames"]]
+        groups, join = answer.get("waiting_in", {}), answer.get("join")
+        probed, groups_begun = self._groups_begun
         return RankStack(
             rank=self.rank,
             stack=stack.render(frames) or self._why_no_stack(),
             line=stack.own_line(frames) or self._why_no_stack(),
-            waiting_in={name: tuple(ranks) for name, ranks in answer.get("waiting_in", {}).items()},
+            waiting_in={name: compact(tuple(ranks)) for name, ranks in groups.items()},
             log_tail=self.log.tail(),
+            join=Join(**join | {"members": compact(tuple(join["members"]))}) if join else None,
+            groups_begun=answer.get("groups_begun", groups_begun if probed == pid else 0),
+            leaving=self._leaving(answer.get("left", False), pid),
         )
 
     async def ask(self, *request: object, seconds: float = _PROBE_SECONDS) -> Any:
@@ -96,29 +110,46 @@ class RankMonitor:
         return await _ask(self.pid, request, seconds)
 
     def _exit(self, **how: Any) -> RankExit:
-        tail = self.log.tail()
-        return RankExit(
+        exit = RankExit(
             self.rank,
             self.pid,
             time.time(),
             stopped_by_agent=self.stopped_by_agent,
-            log_tail=tail,
+            log_tail=self.log.tail(),
             **how,
         )
+        notes = exit_fault.recent_notes(self.rank, exit.time) if self.job else []
+        return exit_fault.explain(exit, notes)
+
+    def _leaving(self, left_groups: bool, working_pid: int) -> bool:
+        """Whether a job's script has destroyed its groups or is exiting, with no peer's error."""
+        if self.exit or not self.job:
+            return False
+        notes = exit_fault.recent_notes(self.rank, time.time())
+        if any(note.fault is not Fault.OWN for note in notes):
+            return False
+        script_ended = self._groups_begun[1] > 0 and working_pid == self.pid
+        return left_groups or script_ended or bool(notes)
 
     def _working_pid(self) -> int:
-        """The process that uses torch: one below a job's script or below an actor, or the actor."""
+        """The script's process that uses torch, or else its first Python, or else the actor."""
         below = subreaper.descendants(self.pid) if procfs.has_children(self.pid) else []
         if self.job:
             self._tree = below
-        return next((pid for pid in below if rundir.process_file(pid, "sock").exists()), self.pid)
+        found = (
+            pid
+            for kind in ("sock", "stack")
+            for pid in below
+            if rundir.process_file(pid, kind).exists()
+        )
+        return next(found, self.pid)
 
     def _why_no_stack(self) -> str:
         if self.exit and not self.exit.frozen:
             return "(the process has ended)"
         if self._frozen_since is not None:
             return "(the process is stopped by a signal)"
-        return "(no stack: the process has not imported torch)"
+        return "(no stack: the process is not running Python)"
 
 
 async def _ask(pid: int, request: Sequence[object], seconds: float = _PROBE_SECONDS) -> Any:
@@ -138,8 +169,8 @@ async def _ask(pid: int, request: Sequence[object], seconds: float = _PROBE_SECO
 async def _dumped_frames(pid: int) -> list[stack.Frame]:
     """Have the stack written from a signal handler, which works while the GIL is held."""
     dump = rundir.process_file(pid, "stack")
-    # Without the socket there may be no handler yet, and the signal would end the process.
-    if rundir.process_file(pid, "sock").exists() and procfs.state(pid) == "alive":
+    # Without a handler, the signal would end the process.
+    if procfs.catches(pid, stack.DUMP_SIGNAL) and procfs.state(pid) == "alive":
         with contextlib.suppress(OSError):
             os.truncate(dump, 0)
             os.kill(pid, stack.DUMP_SIGNAL)

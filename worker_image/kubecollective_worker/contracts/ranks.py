@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 
@@ -58,6 +59,16 @@ class Rendezvous:
     rank_offset: int
     world_size: int
     epoch: int
+
+
+@functools.lru_cache(maxsize=64)
+def compact(ranks: tuple[int, ...]) -> Sequence[int]:
+    """The same ranks, as a range if possible. Equal ones share one object, and so one pickle."""
+    if len(ranks) > 1 and (step := ranks[1] - ranks[0]):
+        spaced = range(ranks[0], ranks[-1] + step, step)
+        if tuple(spaced) == ranks:
+            return spaced
+    return ranks
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -31,6 +31,8 @@ class RankProcess:
     pid: int = 0
     #: The epoch in which it became a rank.
     first_epoch: int = 0
+    #: It has built the user's actor, if the role has one.
+    has_actor: bool = False
     #: Why it could not be used again, as a clause.
     unfit: str = ""
     #: It was only too slow to leave an epoch.

@@ -6,7 +6,7 @@ blamed only if no cause shows itself. All functions here are pure: `epoch` gathe
 To add a kind of failure, put its reason in `COUNTS_AS_RESTART`, recognize it in the function named
 in the comment above that reason, and describe it in `docs/troubleshooting.md`. Mind that:
 
-- A process whose log shows a peer error is set aside first, by `_failed_from_peer`.
+- Each pod's agent says whether a process only lost a peer, in `rank/exit_fault.py`.
 - `failOnExitCodes` applies only to reasons that count.
 - An exception in a call is no failure of the epoch. `sequencing/policy.py` reports it.
 """
@@ -14,25 +14,28 @@ in the comment above that reason, and describe it in `docs/troubleshooting.md`. 
 from __future__ import annotations
 
 import re
-import signal
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from bisect import bisect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum
+from functools import cached_property
 
-from kubecollective_worker.backends.error_text import is_peer_error, is_timeout
+from kubecollective_worker.backends.error_text import SIZE_MISMATCH, is_peer_error
 from kubecollective_worker.contracts.errors import FormationError
-from kubecollective_worker.contracts.heartbeat import RankExit, RankStack
+from kubecollective_worker.contracts.heartbeat import Fault, RankExit, RankStack
 from kubecollective_worker.contracts.protocol import (
     DEVICE_FAILED,
     MAX_LOG_TAIL,
     MAX_MESSAGE,
     SLOW_FABRIC,
     STOP_FAILED,
+    WRONG_VALUES,
     DesiredPod,
     FailureReport,
 )
 from kubecollective_worker.contracts.ranks import name_ranks
 from kubecollective_worker.contracts.text import plain
+from kubecollective_worker.coordinator import hangs
 from kubecollective_worker.fabric.findings import SlowNode, rate
 
 RENDEZVOUS_TIMEOUT = "RendezvousTimeout"
@@ -53,7 +56,7 @@ COUNTS_AS_RESTART = {
     "RankDied": True,
     "RankStopped": True,
     "SizeMismatch": True,
-    # From the ranks' stacks, in `_diagnose_hang`.
+    # From the ranks' stacks, in `hang` and `late_actors`.
     "Hang": True,
     # From a step that took too long, in `step_timeout`, or measured too little, in `slow_fabric`.
     RENDEZVOUS_TIMEOUT: False,
@@ -66,15 +69,14 @@ COUNTS_AS_RESTART = {
     "RendezvousFailed": False,
     STOP_FAILED: False,
     "VerificationFailed": False,
+    WRONG_VALUES: False,
 }
 
 #: Faults of the platform or of kubecollective. They name a pod and its node, but no rank.
 _OF_A_POD = ("AgentLost", "PodDeleted", "PodLost", "PodUnreachable", STOP_FAILED)
 
-_ABORTED = 128 + signal.SIGABRT
 _FATAL = re.compile(r"^Fatal Python error: (.*)$", re.MULTILINE)
-_SIZE_MISMATCH = re.compile(r"op\.preamble\.length <= op\.nbytes\.? ?(\d+ vs \d+)?")
-_NAMED_RANKS = 8
+_NAMED_NODES = 16
 
 
 class PodHealth(Enum):
@@ -123,12 +125,21 @@ class Evidence:
     hang_seconds: float = 0.0
     #: Whether the user's code has been started.
     launched: bool = True
+    #: By rank, what a verification found.
+    wrong_values: Mapping[int, str] = field(default_factory=dict)
+    #: The ranks of a job that have left their process groups, but have not exited.
+    leaving: Sequence[RankStack] = ()
 
-    @property
+    @cached_property
     def exits(self) -> list[RankExit]:
-        """The ranks' exits in order of time, without those that the agents brought about."""
-        exits = (exit for pod in self.pods for exit in pod.exits if not exit.stopped_by_agent)
-        return sorted(exits, key=lambda exit: exit.time)
+        """The ranks' exits, without those that the agents brought about."""
+        return [exit for pod in self.pods for exit in pod.exits if not exit.stopped_by_agent]
+
+    def failed(self, *faults: Fault) -> list[RankExit]:
+        return [exit for exit in self.exits if exit.code != 0 and exit.fault in faults]
+
+    def pod_of(self, rank: int) -> DesiredPod:
+        return self.pods[bisect(self.pods, rank, key=lambda pod: pod.pod.first_rank) - 1].pod
 
 
 @dataclass(frozen=True)
@@ -146,44 +157,46 @@ class Diagnosis:
 
 def certain_cause(evidence: Evidence) -> Diagnosis | None:
     """The cause, if no evidence that is still on its way could explain it."""
+    if evidence.wrong_values:
+        return _diagnose_wrong_values(evidence)
     for health in (PodHealth.DRAINING, PodHealth.LOST, PodHealth.AGENT_LOST):
         if pod := next((p for p in evidence.pods if p.health is health), None):
             return _diagnose_pod(evidence, pod)
-    causes = (exit for exit in evidence.exits if exit.code != 0 and not _failed_from_peer(exit))
-    if exit := next(causes, None):
-        return _diagnose_exit(evidence, exit)
+    own = evidence.failed(Fault.OWN)
+    if killed := [exit for exit in own if exit.code is None or exit.signal]:
+        return _diagnose_exit(evidence, _first(killed))
     if pod := next((p for p in evidence.pods if p.health is PodHealth.UNREACHABLE), None):
-        return _diagnose_pod(evidence, pod)
+        return _diagnose_exit(evidence, _first(own)) if own else _diagnose_pod(evidence, pod)
     return None
 
 
 def only_peer_errors(evidence: Evidence) -> bool:
-    """Whether there are peer errors, which point at a cause that has not shown itself yet."""
+    """Whether all that has failed points at a cause that has not shown itself yet."""
+    if evidence.failed(Fault.OWN):
+        return False
     if evidence.error and is_peer_error(evidence.error.message):
         return True
-    return any(_failed_from_peer(exit) for exit in evidence.exits)
+    return bool(evidence.failed(*Fault))
 
 
 def timed_out(evidence: Evidence) -> bool:
     """Whether a rank ended because torch's own timeout came before ours. That is a hang too."""
-    return any(is_timeout(exit.log_tail) for exit in evidence.exits if exit.code != 0)
+    return bool(evidence.failed(Fault.TIMEOUT))
 
 
 def likeliest_cause(evidence: Evidence) -> Diagnosis | None:
     """The best explanation once every pod has answered. None if nothing went wrong."""
     if found := certain_cause(evidence):
         return found
+    if own := evidence.failed(Fault.OWN):
+        return _diagnose_exit(evidence, _first(own))
     if evidence.hung:
-        return _diagnose_hang(evidence)
+        return _diagnose_step(evidence, _collective_hang(evidence))
     if any(exit.stopped_by_agent for pod in evidence.pods for exit in pod.exits):
         return None  # An agent stopped the job, because it had lost its coordinator.
-    if failed := [exit for exit in evidence.exits if exit.code != 0]:
-        early = [exit for exit in evidence.exits if exit.code == 0]
-        return _diagnose_exit(evidence, (early or failed)[0])
-    if error := evidence.error:
-        failure = _failure(evidence, error.rank, error.reason, error.message, error.details)
-        return Diagnosis(failure, process_lost=error.reason == DEVICE_FAILED)
-    return None
+    if evidence.failed(*Fault):
+        return _diagnose_peer_errors(evidence)
+    return _diagnose_step(evidence, evidence.error) if evidence.error else None
 
 
 def step_error(rank: int, cause: BaseException, details: str) -> StepError:
@@ -208,6 +221,31 @@ def step_timeout(late: Sequence[int], seconds: float) -> StepError:
     return StepError(None if late[1:] else late[0], RENDEZVOUS_TIMEOUT, message)
 
 
+def with_missing_ranks(timeout: StepError, stacks: Sequence[RankStack]) -> StepError:
+    """Add to a step's timeout the ranks that the others were waiting for, if there are any."""
+    missing = _missing(stacks)
+    return replace(hang(timeout.message, missing), reason=timeout.reason) if missing else timeout
+
+
+def hang(what: str, missing: Sequence[RankStack]) -> StepError:
+    """Describe a wait for ranks that did not come."""
+    blamed = hangs.to_blame(missing)
+    message = f"{what}. These did not enter it: {hangs.where(blamed)}"
+    return StepError(blamed[0].rank, "Hang", message, blamed[0].log_tail)
+
+
+def late_actors(
+    late: Sequence[int], stacks: Sequence[RankStack], seconds: float, others_ready: bool
+) -> StepError:
+    """Describe constructors, or `on_formed` methods, that have not returned in time."""
+    when = f"{seconds:g} s after the others" if others_ready else f"after {seconds:g} s"
+    message = f"the actor of {name_ranks(late)} was not ready {when}"
+    if not (blamed := hangs.to_blame(stacks)):
+        return StepError(late[0], "Hang", message)
+    message += f": {hangs.where(blamed)}"
+    return StepError(blamed[0].rank, "Hang", message, blamed[0].log_tail)
+
+
 def slow_fabric(bandwidth: int, least: int, slow: SlowNode | None) -> StepError:
     """Describe a bus bandwidth below the least that the spec accepts."""
     message = (
@@ -217,16 +255,44 @@ def slow_fabric(bandwidth: int, least: int, slow: SlowNode | None) -> StepError:
     return StepError(slow.rank if slow else None, SLOW_FABRIC, message)
 
 
-def _failed_from_peer(exit: RankExit) -> bool:
-    """Whether the process ended only because a peer went away, or kept it waiting."""
-    if exit.frozen or exit.out_of_memory or exit.subreaper_killed or exit.code == 0:
-        return False
-    if is_timeout(exit.log_tail) and exit.code in (1, _ABORTED):
-        return True
-    if exit.code is None:
-        aborted = _FATAL.findall(exit.log_tail) == ["Aborted"]
-        return aborted and is_peer_error(exit.log_tail) and not _SIZE_MISMATCH.search(exit.log_tail)
-    return (exit.code < 128 or exit.code == _ABORTED) and is_peer_error(exit.log_tail)
+def _first(exits: Sequence[RankExit]) -> RankExit:
+    """The one that began to fail first. Unless all have noted that, the one that ended first."""
+    noted = all(exit.began for exit in exits)
+    return min(exits, key=lambda exit: exit.began if noted and exit.began else exit.time)
+
+
+def _diagnose_step(evidence: Evidence, error: StepError) -> Diagnosis:
+    failure = _failure(evidence, error.rank, error.reason, error.message, error.details)
+    return Diagnosis(failure, process_lost=error.reason == DEVICE_FAILED)
+
+
+def _diagnose_wrong_values(evidence: Evidence) -> Diagnosis:
+    """Name every rank that saw wrong values. A rank that only sent them may not be among those."""
+    by_node: dict[str, list[int]] = {}
+    for rank in sorted(evidence.wrong_values):
+        by_node.setdefault(evidence.pod_of(rank).node, []).append(rank)
+    first = min(evidence.wrong_values)
+    what = evidence.wrong_values[first]
+    if len(evidence.wrong_values) == 1:
+        return Diagnosis(_failure(evidence, first, WRONG_VALUES, what, ""))
+    places = [f"{name_ranks(ranks)} on node {node}" for node, ranks in by_node.items()]
+    if len(places) > _NAMED_NODES:
+        places[_NAMED_NODES:] = [f"ranks on {len(places) - _NAMED_NODES} more nodes"]
+    what = f"on rank {first} {what}. Wrong values reached {'; '.join(places)}"
+    failure = _failure(evidence, None, WRONG_VALUES, what, "")
+    return Diagnosis(replace(failure, node=next(iter(by_node)) if len(by_node) == 1 else ""))
+
+
+def _diagnose_peer_errors(evidence: Evidence) -> Diagnosis:
+    """No rank has clearly failed by itself, so look for one that left the others."""
+    if early := [exit for exit in evidence.exits if exit.code == 0 and exit.fault is Fault.OWN]:
+        return _diagnose_exit(evidence, _first(early))
+    if evidence.leaving:
+        stack = evidence.leaving[0]
+        what = f"it left while other ranks were in a collective with it, and is at {stack.line}"
+        return Diagnosis(_failure(evidence, stack.rank, "ExitedEarly", what, stack.log_tail), True)
+    suspects = evidence.failed(Fault.UNCLEAR) or evidence.failed(*Fault)
+    return _diagnose_exit(evidence, _first(suspects))
 
 
 def _diagnose_pod(evidence: Evidence, pod: PodEvidence) -> Diagnosis:
@@ -246,6 +312,10 @@ def _diagnose_pod(evidence: Evidence, pod: PodEvidence) -> Diagnosis:
 
 def _diagnose_exit(evidence: Evidence, exit: RankExit) -> Diagnosis:
     reason, what = _exit_reason(exit)
+    if exit.error:
+        what += f", after {exit.error}"
+    if exit.fault is Fault.PEER:
+        what += ". It was the first to lose a peer, and none failed before: check the network"
     failure = _failure(evidence, exit.rank, reason, what, exit.log_tail)
     return Diagnosis(replace(failure, exit_code=exit.code), process_lost=True)
 
@@ -258,7 +328,7 @@ def _exit_reason(exit: RankExit) -> tuple[str, str]:
         return "RankStopped", "its process was stopped by a signal, and did not continue"
     if exit.out_of_memory:
         return "OOMKilled", "its container ran out of memory, and the kernel killed it"
-    if mismatch := _SIZE_MISMATCH.search(exit.log_tail):
+    if mismatch := SIZE_MISMATCH.search(exit.log_tail):
         sizes = f" ({mismatch[1]} bytes)" if mismatch[1] else ""
         return "SizeMismatch", f"a peer sent it a larger tensor than it expected{sizes}"
     if exit.code is None:
@@ -267,34 +337,30 @@ def _exit_reason(exit: RankExit) -> tuple[str, str]:
         return "RankDied", "its process was killed, or exited"
     if exit.code == 0:
         return "ExitedEarly", "it exited with 0 while other ranks were in a collective with it"
-    if exit.code - 128 in set(signal.Signals):
-        return "RankDied", f"its process was ended by {signal.Signals(exit.code - 128).name}"
+    if exit.signal:
+        return "RankDied", f"its process was ended by {exit.signal.name}"
     return "NonZeroExit", f"it exited with {exit.code}"
 
 
-def _diagnose_hang(evidence: Evidence) -> Diagnosis:
-    """Blame the ranks that others wait for, and first those that themselves wait for nobody."""
-    gave_up = {exit.rank for exit in evidence.exits if _failed_from_peer(exit)}
-    ranks = {rank.rank: rank for rank in evidence.hung if rank.rank not in gave_up}
-    groups = {name: members for rank in evidence.hung for name, members in rank.waiting_in.items()}
-    missing = {
-        member
-        for name, members in groups.items()
-        for member in members
-        if member in ranks and name not in ranks[member].waiting_in
-    }
-    absent = sorted(rank for rank in missing if not ranks[rank].waiting_in) or sorted(missing)
+def _collective_hang(evidence: Evidence) -> StepError:
+    gave_up = {exit.rank for exit in evidence.failed(Fault.PEER, Fault.TIMEOUT)}
+    stacks = [stack for stack in evidence.hung if stack.rank not in gave_up]
     what = f"a collective made no progress for {evidence.hang_seconds:g} s"
+    missing = _missing(stacks)
     if timed_out(evidence):
-        what, absent = "a collective timed out", absent if groups else sorted(ranks)
-    if not absent:
-        what += ", though every rank entered it. Check the network, and that the ranks agree on it"
-        return Diagnosis(_failure(evidence, None, "Hang", what, ""))
-    lines = [f"rank {rank} at {ranks[rank].line}" for rank in absent[:_NAMED_RANKS]]
-    if len(absent) > _NAMED_RANKS:
-        lines.append(f"and {len(absent) - _NAMED_RANKS} more")
-    what += f". These did not enter it: {'; '.join(lines)}"
-    return Diagnosis(_failure(evidence, absent[0], "Hang", what, ranks[absent[0]].log_tail))
+        what = "a collective timed out"
+        if not any(stack.waiting_in or stack.join for stack in stacks):  # All who waited are gone.
+            missing = [stack for stack in stacks if not stack.groups_begun] or stacks
+    if missing:
+        return hang(what, missing)
+    what += ", though every rank entered it. Check the network, and that the ranks agree on it"
+    return StepError(None, "Hang", what)
+
+
+def _missing(stacks: Sequence[RankStack]) -> list[RankStack]:
+    _, not_joined = hangs.missing_from_join(stacks) or (None, [])
+    by_rank = {stack.rank: stack for stack in hangs.missing_from_collectives(stacks) + not_joined}
+    return [by_rank[rank] for rank in sorted(by_rank)]
 
 
 def _failure(
@@ -302,7 +368,7 @@ def _failure(
 ) -> FailureReport:
     if rank is None:
         return FailureReport(reason, _message(f"Role {evidence.role}", what), evidence.role)
-    pod = [pod.pod for pod in evidence.pods if pod.pod.first_rank <= rank][-1]
+    pod = evidence.pod_of(rank)
     place = f"{pod.name} on node {pod.node}" if pod.node else pod.name
     of_pod = reason in _OF_A_POD
     return FailureReport(

@@ -7,21 +7,22 @@ import contextlib
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from kubecollective_worker.agent.actor import Launch
-from kubecollective_worker.contracts.heartbeat import RankExit, RankStack
+from kubecollective_worker.contracts.heartbeat import Fault, RankExit, RankStack
 from kubecollective_worker.contracts.protocol import (
     SLOW_FABRIC,
+    WRONG_VALUES,
     Desired,
     DesiredPod,
     DesiredRole,
     VerificationReport,
 )
 from kubecollective_worker.contracts.ranks import Address, RankInfo
-from kubecollective_worker.coordinator import diagnosis
+from kubecollective_worker.coordinator import deadlines, diagnosis
 from kubecollective_worker.coordinator.actor_runtime import ActorCallError, RankHandle
-from kubecollective_worker.coordinator.container_actors import ContainerActors
+from kubecollective_worker.coordinator.container_actors import ContainerActors, RankProcess
 from kubecollective_worker.coordinator.diagnosis import PodHealth, StepError
 from kubecollective_worker.fabric.findings import SlowNode
 from kubecollective_worker.host.devices import first_gpu
@@ -31,6 +32,8 @@ T = TypeVar("T")
 
 #: How long a diagnosis that has only peer errors waits for the cause to show itself.
 CAUSE_TIMEOUT_SECONDS = 3.0
+#: How much longer it waits for the exit code of a script that has left its process groups.
+LEAVING_SECONDS = 30.0
 #: torch's own timeout comes this much later than ours, because its error names no rank.
 _TORCH_MARGIN_SECONDS = 60
 _EVIDENCE_POLL_SECONDS = 0.005
@@ -55,6 +58,7 @@ class Epoch:
         desired: Desired,
         role: DesiredRole,
         members: Sequence[tuple[DesiredPod, ContainerActors]],
+        on_wrong_values: Callable[[], None],
     ) -> None:
         self.number, self.desired, self.role = number, desired, role
         self.members = sorted(members, key=lambda member: member[0].first_rank)
@@ -85,6 +89,9 @@ class Epoch:
         #: By uid, how each pod first became unhealthy. Its recovery does not mend this epoch.
         self.unhealthy: dict[str, PodHealth] = {}
         self._launched = False
+        #: By rank, what a verification found.
+        self._wrong_values: dict[int, str] = {}
+        self._on_wrong_values = on_wrong_values
 
     async def prepare(self, replace_processes: bool) -> None:
         """Give every rank a process that is free and has torch imported."""
@@ -99,7 +106,7 @@ class Epoch:
                 self.number, {info.rank: pids[info.rank] for info in rank_infos}
             )
         )
-        processes = [self.containers[s.pod_index].ranks[s.local_rank] for s in self.rank_infos]
+        processes = [self._process(info) for info in self.rank_infos]
         self.actors = [process.actor for process in processes]
         self.state_epoch = max(process.first_epoch for process in processes)
 
@@ -115,7 +122,7 @@ class Epoch:
 
     async def verify(self, measure: bool) -> VerificationReport | None:
         reports = await self._on_ranks(
-            lambda info: self.actors[info.rank].verify(info, measure),
+            lambda info: self.verifying(info.rank, self.actors[info.rank].verify(info, measure)),
             self.desired.rendezvous_seconds,
         )
         if not measure:
@@ -132,11 +139,34 @@ class Epoch:
             transports=tuple(sorted({name for result in results for name in result.transports})),
         )
 
+    def verifying(self, rank: int, call: Awaitable[T]) -> Awaitable[T]:
+        """Await a call that checks values. Wrong ones count even if the wait is cancelled."""
+
+        def done(task: asyncio.Future[T]) -> None:
+            if not task.cancelled() and isinstance(error := task.exception(), ActorCallError):
+                self._note_wrong_values(diagnosis.step_error(rank, error.cause, ""))
+
+        task = asyncio.ensure_future(call)
+        task.add_done_callback(done)
+        return asyncio.shield(task)
+
+    def note(self, error: StepError) -> None:
+        """Keep an error with which a rank broke the epoch during a call."""
+        self.error = self.error or error
+        self._note_wrong_values(error)
+
+    def _note_wrong_values(self, error: StepError) -> None:
+        if error.reason == WRONG_VALUES and error.rank is not None:
+            self._wrong_values[error.rank] = error.message
+            self._on_wrong_values()
+
     async def _qualify(self, least: int) -> int:
         nodes = [pod.node for pod, _ in self.members]
         try:
             answers: list[tuple[int, SlowNode | None]] = await self._on_ranks(
-                lambda info: self.actors[info.rank].qualify(info, nodes, least),
+                lambda info: self.verifying(
+                    info.rank, self.actors[info.rank].qualify(info, nodes, least)
+                ),
                 self.desired.rendezvous_seconds * _SURVEY_TIMEOUT_FACTOR,
             )
         except StepFailed as failed:
@@ -151,8 +181,28 @@ class Epoch:
         return bandwidth
 
     async def enter(self) -> None:
+        """Have each rank build its actor, or call `on_formed` on the one that it has."""
+
+        async def enter(info: RankInfo) -> None:
+            await self.actors[info.rank].enter(info, self._links(info))
+            self._process(info).has_actor = True
+
         self._launched = True
-        await self._on_ranks(lambda info: self.actors[info.rank].enter(info, self._links(info)))
+        building = {info.rank for info in self.rank_infos if not self._process(info).has_actor}
+        entering = {info.rank: asyncio.ensure_future(enter(info)) for info in self.rank_infos}
+
+        async def watch_actors() -> NoReturn:
+            raise StepFailed(
+                await deadlines.for_actors(entering, building, self._hang_seconds, self.stacks)
+            )
+
+        await _first_of(gather_by_rank(entering), watch_actors(), self.watch_joins())
+
+    async def watch_joins(self) -> NoReturn:
+        """Fail once ranks have waited too long for another to create a process group with them."""
+        raise StepFailed(
+            await deadlines.for_joins(self._longest_join, self._hang_seconds, self.stacks)
+        )
 
     async def launch(self, restarts: int) -> Address:
         """Start the job, after the processes that verified have given their GPU memory back."""
@@ -204,24 +254,76 @@ class Epoch:
         return [rank for pod in await asyncio.gather(*map(ask, self.containers)) for rank in pod]
 
     async def diagnose(self) -> diagnosis.Diagnosis | None:
-        """Gather evidence until the cause is certain, or every pod has answered."""
-        loop = asyncio.get_running_loop()
-        start = loop.time()
+        """Find out why the epoch broke. None if nothing failed."""
         hung = await self.stacks() if any(map(self.hung, self.containers)) else []
-        refreshing = asyncio.gather(*map(_refresh_heartbeat, self.containers))
-        try:
-            while not diagnosis.certain_cause(evidence := self._evidence(hung)):
-                in_time = loop.time() - start < CAUSE_TIMEOUT_SECONDS
-                if refreshing.done() and not (in_time and diagnosis.only_peer_errors(evidence)):
-                    break
-                await asyncio.sleep(_EVIDENCE_POLL_SECONDS * max(1, len(self.containers) // 8))
-        finally:
-            refreshing.cancel()
-            refreshing.add_done_callback(lambda done: done.cancelled() or done.exception())
-        if not hung and diagnosis.timed_out(evidence):
-            evidence = self._evidence(await self.stacks())
+        if self.error and self.error.reason == diagnosis.RENDEZVOUS_TIMEOUT:
+            self.error = diagnosis.with_missing_ranks(self.error, await self.stacks())
+        evidence = await self._gather_evidence(hung)
+        if not hung and not diagnosis.certain_cause(evidence):
+            if diagnosis.timed_out(evidence):
+                evidence = self._evidence(await self.stacks())
+            elif self.role.command and diagnosis.only_peer_errors(evidence):
+                evidence = await self._wait_for_leaving_ranks()
         found = diagnosis.likeliest_cause(evidence)
         return found and replace(found, failure=replace(found.failure, time=time.time()))
+
+    async def _gather_evidence(self, hung: Sequence[RankStack]) -> diagnosis.Evidence:
+        """Wait until the cause is certain, or every pod has answered."""
+        refreshing = asyncio.gather(*map(_refresh_heartbeat, self.containers))
+
+        def enough(evidence: diagnosis.Evidence, waited: float) -> bool:
+            overdue = waited >= CAUSE_TIMEOUT_SECONDS
+            if evidence.wrong_values:
+                return overdue or len(evidence.wrong_values) == len(self.rank_infos)
+            if diagnosis.certain_cause(evidence):
+                return True
+            if diagnosis.only_peer_errors(evidence):
+                return refreshing.done() and overdue
+            return refreshing.done() or (overdue and bool(evidence.failed(Fault.OWN)))
+
+        try:
+            return await self._poll(enough, hung)
+        finally:
+            refreshing.cancel()
+            refreshing.add_done_callback(_discard)
+
+    async def _wait_for_leaving_ranks(self) -> diagnosis.Evidence:
+        """A script that fails may close its connections long before it exits."""
+        leaving = {stack.rank: stack for stack in await self.stacks() if stack.leaving}
+
+        def remaining(evidence: diagnosis.Evidence) -> list[int]:
+            return sorted(leaving.keys() - {exit.rank for exit in evidence.exits})
+
+        def enough(evidence: diagnosis.Evidence, waited: float) -> bool:
+            found = diagnosis.certain_cause(evidence) or not diagnosis.only_peer_errors(evidence)
+            return bool(found) or not remaining(evidence) or waited >= LEAVING_SECONDS
+
+        evidence = await self._poll(enough)
+        return replace(evidence, leaving=[leaving[rank] for rank in remaining(evidence)])
+
+    async def _poll(
+        self, enough: Callable[[diagnosis.Evidence, float], bool], hung: Sequence[RankStack] = ()
+    ) -> diagnosis.Evidence:
+        """Look at the evidence until it is `enough` for the seconds that have passed."""
+        clock = asyncio.get_running_loop().time
+        start = clock()
+        while True:
+            evidence = self._evidence(hung)
+            if enough(evidence, clock() - start):
+                return evidence
+            await asyncio.sleep(_EVIDENCE_POLL_SECONDS * max(1, len(self.containers) // 8))
+
+    def _process(self, info: RankInfo) -> RankProcess:
+        return self.containers[info.pod_index].ranks[info.local_rank]
+
+    def _hang_seconds(self) -> float:
+        return self.desired.hang_seconds
+
+    def _longest_join(self) -> float:
+        if not self.role.default_process_group:
+            return 0.0  # The user's own groups may number the ranks in any way.
+        current = (c.heartbeat for c in self.containers if c.heartbeat.epoch == self.number)
+        return max((heartbeat.joining_seconds for heartbeat in current), default=0.0)
 
     def _links(self, info: RankInfo) -> list[str]:
         return [
@@ -242,7 +344,13 @@ class Epoch:
             for pod, c in self.members
         ]
         return diagnosis.Evidence(
-            self.role.name, pods, self.error, hung, self.desired.hang_seconds, self._launched
+            self.role.name,
+            pods,
+            self.error,
+            hung,
+            self.desired.hang_seconds,
+            self._launched,
+            self._wrong_values,
         )
 
     async def _on_ranks(
@@ -273,6 +381,24 @@ async def _refresh_heartbeat(container: ContainerActors) -> None:
             if not container.heartbeat.draining:
                 return
         await asyncio.sleep(0.1)
+
+
+async def _first_of(*work: Awaitable[object]) -> None:
+    """Return or raise as the first to end does, and cancel the others."""
+    tasks = [asyncio.ensure_future(awaitable) for awaitable in work]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        next(task for task in tasks if task.done()).result()
+    finally:
+        for task in tasks:
+            task.cancel()
+            task.add_done_callback(_discard)
+
+
+def _discard(future: asyncio.Future[Any]) -> None:
+    """Keep asyncio from logging an error that nobody needs."""
+    if not future.cancelled():
+        future.exception()
 
 
 async def gather_by_rank(

@@ -18,7 +18,7 @@ from kubecollective_worker.contracts.protocol import MAX_MESSAGE, Desired, Desir
 from kubecollective_worker.contracts.ranks import Address, RankInfo
 from kubecollective_worker.coordinator import state_machine
 from kubecollective_worker.coordinator.actor_runtime import AgentHandle
-from kubecollective_worker.coordinator.epoch import StepFailed, gather_by_rank
+from kubecollective_worker.coordinator.epoch import Epoch, StepFailed, gather_by_rank
 from kubecollective_worker.coordinator.recoveries import Recoveries
 from kubecollective_worker.coordinator.role_runner import RoleRunner
 from kubecollective_worker.coordinator.state_machine import LinkBroken, LinkFormed
@@ -31,7 +31,8 @@ class _LinkRank:
     """A rank that takes part in a link."""
 
     agent: AgentHandle
-    #: Its rank in its role.
+    #: Its role's epoch, and its rank in that.
+    epoch: Epoch
     rank: int
     #: Its place in the link.
     info: RankInfo
@@ -39,6 +40,10 @@ class _LinkRank:
 
     def ask(self, *request: object, seconds: float) -> Awaitable[Any]:
         return self.agent.ask(self.rank, request, seconds)
+
+    def join(self, *arguments: object, seconds: float) -> Awaitable[Any]:
+        """Join and verify. Wrong values fail the rank's role, so the link is not tried again."""
+        return self.epoch.verifying(self.rank, self.ask("join_link", *arguments, seconds=seconds))
 
 
 class LinkRunner:
@@ -91,7 +96,7 @@ class LinkRunner:
             for rank in wanted.ranks or range(len(epoch.rank_infos)):
                 info = epoch.rank_infos[rank]
                 members.append(
-                    _LinkRank(epoch.containers[info.pod_index].agent, rank, info, offset)
+                    _LinkRank(epoch.containers[info.pod_index].agent, epoch, rank, info, offset)
                 )
         shared = {"role": self.name, "backend": self._link.backend, "world_size": len(members)}
         return [
@@ -110,8 +115,7 @@ class LinkRunner:
             )
             await gather_by_rank(
                 {
-                    member.info.rank: member.ask(
-                        "join_link",
+                    member.info.rank: member.join(
                         asdict(member.info),
                         [first.info.host, *ports],
                         member.rank_offset,

@@ -128,7 +128,8 @@ class RoleRunner:
                 for monitor in self.monitors.values()
                 if monitor.container
             ]
-            self.epoch = Epoch(role.epoch, state.desired, self.spec, members)
+            broken = partial(self._send, EpochBroken(self.name, role.epoch))
+            self.epoch = Epoch(role.epoch, state.desired, self.spec, members, broken)
         self._work = critical_task(self._do_step(state))
         self._step_changed.set()
         self._step_changed = asyncio.Event()
@@ -199,7 +200,7 @@ class RoleRunner:
         return self._rank_calls if self.epoch and self.epoch.number == epoch else None
 
     def _on_rank_error(self, epoch: Epoch, error: StepError) -> None:
-        epoch.error = epoch.error or error
+        epoch.note(error)
         self._send(EpochBroken(self.name, epoch.number))
 
     def _note_request(self, reason: str, clause: str) -> None:
@@ -299,7 +300,7 @@ class RoleRunner:
                 await epoch.enter()
             case Step.READY:
                 await self._on_ready(epoch)
-                return None
+                await epoch.watch_joins()
             case Step.DIAGNOSING:
                 if found := await epoch.diagnose():
                     self._end(epoch, EpochEnd(found.failure, found.process_lost))

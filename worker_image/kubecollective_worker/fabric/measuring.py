@@ -81,7 +81,8 @@ class FabricBenchmark:
             if again.item() == 1:  # The first rank sent 0, which means stop.
                 break
             times.append(self._round_trip(values, first, second))
-        verification.expect("ping-pong", values, torch.full_like(values, len(times)))
+        trip = f"round trip between ranks {first} and {second}"
+        verification.expect(self._group, trip, values, torch.full_like(values, len(times)))
         return 2 * self.large_bytes / min(times) if self._info.rank == first else 0.0
 
     def _round_trip(self, values: torch.Tensor, first: int, second: int) -> float:

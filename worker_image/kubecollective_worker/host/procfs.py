@@ -66,6 +66,15 @@ def has_children(pid: int) -> bool:
     return children(pid) != []
 
 
+def catches(pid: int, signal: int) -> bool:
+    """Whether the process has a handler for the signal."""
+    with contextlib.suppress(OSError):
+        status = Path(f"/proc/{pid}/status").read_bytes()
+        if mask := re.search(rb"^SigCgt:\s*(\w+)", status, re.MULTILINE):
+            return bool(int(mask[1], 16) >> (signal - 1) & 1)
+    return False
+
+
 def oom_kills() -> int:
     """How many of this container's processes were killed for lack of memory."""
     for counter in _OOM_COUNTERS:

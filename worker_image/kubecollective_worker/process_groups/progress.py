@@ -23,6 +23,11 @@ def groups() -> dict[str, Any]:
     return named_groups() | _standalone
 
 
+def has_had_group() -> bool:
+    """Whether this process is in a process group, or has run a collective in an earlier one."""
+    return dist.is_initialized() or any(backend.counts() for backend in backends.ALL)
+
+
 def track_standalone(group: Any) -> None:
     """Count a role's own communicator too, though it is not among torch's named groups."""
     _standalone.clear()

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from kubecollective_worker import backends
 from kubecollective_worker.backends import Backend, cuda
 from kubecollective_worker.backends.recorder import Counts
 from kubecollective_worker.contracts.errors import FormationError
-from kubecollective_worker.contracts.protocol import VerificationReport
+from kubecollective_worker.contracts.protocol import WRONG_VALUES, VerificationReport
 
 _REPEATS = 5
 #: NCCL's watchdog records the end of a collective within a second.
@@ -31,18 +32,20 @@ def check_values(group: Any, device: Any, epoch: int) -> None:
     scale = torch.arange(1, 9, dtype=torch.int64, device=device)
     total = scale * (rank + 1) + epoch
     dist.all_reduce(total, group=group)
-    expect("all-reduce", total, scale * (size * (size + 1) // 2) + epoch * size)
+    expect(group, "all-reduce", total, scale * (size * (size + 1) // 2) + epoch * size)
 
     # NCCL connects its ring on first use, and a rank that waits there has no timeout or record.
     sent = scale * (rank + 1) + epoch
     dist.broadcast(sent, group_src=0, group=group)
-    expect("broadcast", sent, scale + epoch)
+    expect(group, "broadcast", sent, scale + epoch)
 
     own = torch.tensor([epoch * size + rank], device=device)
     gathered = torch.full((size, 1), -1, device=device)
     work = dist.all_gather(list(gathered), own, group=group, async_op=True)
     work.wait()
-    expect("all-gather", gathered.flatten(), torch.arange(size, device=device) + epoch * size)
+    expect(
+        group, "all-gather", gathered.flatten(), torch.arange(size, device=device) + epoch * size
+    )
     work.is_completed()  # Asking makes nccl2 record the end now, so `was_counted` need not wait.
 
 
@@ -58,18 +61,25 @@ def was_counted(backend: Backend, before: Mapping[Hashable, Counts]) -> bool:
     return False
 
 
-def expect(collective: str, got: Any, wanted: Any) -> None:
-    if not torch.equal(got, wanted):
-        index = int((got != wanted).nonzero()[0])
-        raise FormationError(
-            "VerificationFailed",
-            f"the {collective} gave {int(got[index])} at index {index}, not {int(wanted[index])}",
-        )
+def expect(group: Any, collective: str, got: Any, wanted: Any) -> None:
+    """Raise unless the values are right. A collective that was aborted has delivered none."""
+    if torch.equal(got, wanted):
+        return
+    if aborted := next(filter(None, (backend.error(group) for backend in backends.ALL)), ""):
+        raise FormationError("VerificationFailed", f"the {collective} failed: {aborted}")
+    wrong = got != wanted
+    index = int(wrong.byte().argmax())
+    raise FormationError(
+        WRONG_VALUES,
+        f"the {collective} gave {got[index].item()} at index {index}, not {wanted[index].item()} "
+        f"({int(wrong.sum())} of {len(got)} values are wrong)",
+    )
 
 
 def all_reduce_seconds(group: Any, device: Any, size: int, repeats: int = _REPEATS) -> float:
     """The median time of an all-reduce of `size` bytes, whose values are checked."""
     values = torch.empty(max(1, size // 4), dtype=torch.float32, device=device)
+    wanted = values.new_full((1,), group.size()).expand_as(values)
     times = []
     for _ in range(repeats):
         values.fill_(1)
@@ -78,7 +88,7 @@ def all_reduce_seconds(group: Any, device: Any, size: int, repeats: int = _REPEA
         dist.all_reduce(values, group=group)
         synchronize(device)
         times.append(time.perf_counter() - start)
-    expect("all-reduce", values, torch.full_like(values, group.size()))
+        expect(group, "all-reduce", values, wanted)
     return statistics.median(times)
 
 

@@ -28,7 +28,7 @@ from kubecollective_worker.contracts.errors import (
     ResultTooLarge,
 )
 from kubecollective_worker.contracts.limits import MAX_RESULT_BYTES, describe_size
-from kubecollective_worker.contracts.protocol import DEVICE_FAILED
+from kubecollective_worker.contracts.protocol import DEVICE_FAILED, WRONG_VALUES
 from kubecollective_worker.contracts.ranks import RankInfo
 from kubecollective_worker.pickling import pickler
 from kubecollective_worker.process_groups.communicator import Communicator
@@ -138,7 +138,7 @@ class Executor:
         except Interrupted:
             self._value = _NO_VALUE
         except BaseException as error:  # sys.exit() in a function must not end the rank
-            if isinstance(error, FormationError) and error.reason == DEVICE_FAILED:
+            if isinstance(error, FormationError) and error.reason in (DEVICE_FAILED, WRONG_VALUES):
                 where = self._raised.traceback if self._raised else ""
                 raise FormationError(error.reason, error.message, where) from None
             assert self.context

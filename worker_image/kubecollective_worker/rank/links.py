@@ -13,6 +13,8 @@ from typing import Any
 import torch.distributed as dist
 
 from kubecollective_worker.contracts.calls import LinkUse
+from kubecollective_worker.contracts.errors import FormationError
+from kubecollective_worker.contracts.protocol import WRONG_VALUES
 from kubecollective_worker.contracts.ranks import Address, RankInfo, Rendezvous
 from kubecollective_worker.host import network
 from kubecollective_worker.process_groups.communicator import Communicator
@@ -212,4 +214,6 @@ def _as_reply(step: Callable[..., object], *arguments: object) -> dict[str, obje
     try:
         return {"result": step(*arguments)}
     except Exception as error:
+        if isinstance(error, FormationError) and error.reason == WRONG_VALUES:
+            return {"error": error.message, "reason": error.reason}
         return {"error": f"{type(error).__name__}: {error}"}

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Mapping
 
 from kubecollective_worker.host import rundir
-from kubecollective_worker.process_groups import progress
+from kubecollective_worker.process_groups import joining, progress
 from kubecollective_worker.rank import stack
 
 Handlers = Mapping[str, Callable[..., object]]
@@ -19,7 +19,12 @@ Handlers = Mapping[str, Callable[..., object]]
 
 def serve(extra: Handlers) -> None:
     """Start serving. A request is a line of JSON: its handler's name, then its arguments."""
-    handlers: Handlers = {"pending": progress.pending, "stack": _stack, **extra}
+    pending = extra.get("pending", progress.pending)
+    handlers: Handlers = {
+        "progress": lambda: {"pending": pending(), **_joins()},
+        "stack": _stack,
+        **extra,
+    }
     flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
     dump = os.open(rundir.process_file(os.getpid(), "stack"), flags, 0o600)
     faulthandler.register(stack.DUMP_SIGNAL, dump, all_threads=True)
@@ -34,7 +39,17 @@ def serve(extra: Handlers) -> None:
 
 
 def _stack() -> dict[str, object]:
-    return {"frames": stack.main_thread_frames(), "waiting_in": progress.waiting_in()}
+    return {
+        "frames": stack.main_thread_frames(),
+        "waiting_in": progress.waiting_in(),
+        "left": not progress.groups() and progress.has_had_group(),
+        **_joins(),
+    }
+
+
+def _joins() -> dict[str, object]:
+    join = joining.current()
+    return {"join": join and vars(join), "groups_begun": joining.groups_begun()}
 
 
 def _listen(listener: socket.socket, handlers: Handlers) -> None:

@@ -12,7 +12,8 @@ import traceback
 from collections.abc import Sequence
 from typing import NamedTuple
 
-#: A real-time signal, because SIGUSR1 and SIGUSR2 belong to the user's code.
+#: A real-time signal, because SIGUSR1 and SIGUSR2 belong to the user's code. A job's
+#: `sitecustomize` has the same number.
 DUMP_SIGNAL = signal.SIGRTMIN + 9
 
 _DUMPED = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)

@@ -7,7 +7,7 @@ from pathlib import Path
 from kubecollective_worker.backends import recorder
 from kubecollective_worker.backends.interfaces import interface_variables
 from kubecollective_worker.contracts.ranks import Address, RankInfo
-from kubecollective_worker.host import rundir
+from kubecollective_worker.host import exit_notes, rundir
 
 _SITE = Path(__file__).parent / "site"
 
@@ -56,10 +56,11 @@ def environment(
         **inherited,
         **identity(info, master),
         "PYTHONPATH": ":".join(filter(None, [str(_SITE), inherited.get("PYTHONPATH")])),
+        rundir.VARIABLE: str(rundir.path()),
         "TORCHELASTIC_RUN_ID": run_id,
         "TORCHELASTIC_RESTART_COUNT": str(restarts),
         "TORCHELASTIC_MAX_RESTARTS": str(max_restarts),
-        "TORCHELASTIC_ERROR_FILE": str(rundir.path() / f"error-{info.local_rank}.json"),
+        "TORCHELASTIC_ERROR_FILE": str(exit_notes.torch_error_file(info.rank)),
         "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
         # Rank 0 hosts the store. With "True", a second rendezvous in the same process hangs.
         "TORCHELASTIC_USE_AGENT_STORE": "False",

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import os
+import time
 from collections.abc import Mapping, Sequence
 
 from kubecollective_worker import values
-from kubecollective_worker.backends.error_text import is_peer_error
 from kubecollective_worker.contracts.builtin_calls import COMMAND_GRACE_SECONDS, CommandFailed, File
+from kubecollective_worker.contracts.heartbeat import Fault, RankExit
 from kubecollective_worker.contracts.protocol import MAX_LOG_TAIL
 from kubecollective_worker.contracts.ranks import Address
-from kubecollective_worker.host import network, rundir
+from kubecollective_worker.host import exit_notes, network, rundir
 from kubecollective_worker.host.process import Process
-from kubecollective_worker.rank import torchrun
+from kubecollective_worker.rank import exit_fault, torchrun
 from kubecollective_worker.rank.builtin_calls.folder_sync import synchronize
 from kubecollective_worker.rank.context import Context
 
@@ -35,11 +36,14 @@ def run_command(
         master = next(address for address in offers if address is not None)
         environment = torchrun.environment(ctx.seat, master, run_id) | {"PWD": str(folder)}
         start = os.fstat(1).st_size
+        exit_notes.forget(ctx.rank)
         process = Process(argv, env=environment, cwd=folder)
         stack.callback(process.stop, COMMAND_GRACE_SECONDS)
         code = process.wait()
     if code:
-        raise CommandFailed(code, is_peer_error(_output_since(start)))
+        exit = RankExit(ctx.rank, process.pid, time.time(), code, log_tail=_output_since(start))
+        exit = exit_fault.explain(exit, exit_fault.recent_notes(ctx.rank, exit.time))
+        raise CommandFailed(code, exit.fault is not Fault.OWN)
 
 
 def _output_since(start: int) -> str:

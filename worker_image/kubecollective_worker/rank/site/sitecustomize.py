@@ -1,4 +1,4 @@
-"""Adds hang detection and the `ray` backend to a job's script, once it has imported torch.
+"""Adds hang detection, exit notes and the `ray` backend to a job's script.
 
 Python imports this at start-up, because its folder is first on the command's PYTHONPATH. The
 image's own `sitecustomize`, which this one shadows, still runs.
@@ -6,15 +6,19 @@ image's own `sitecustomize`, which this one shadows, still runs.
 
 from __future__ import annotations
 
+import contextlib
+import faulthandler
 import importlib.machinery
 import importlib.util
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-#: Read now, because the script may change it.
+#: Read now, because the script may change them.
 _GIVEN_MASTER = os.environ.get("MASTER_ADDR", "")
+_GIVEN_RANK = os.environ.get("RANK", "")
 
 
 class _AfterTorch:
@@ -43,13 +47,25 @@ def _set_up_rank() -> None:
     try:
         from kubecollective_worker import ray_backend
         from kubecollective_worker.process_groups import store
-        from kubecollective_worker.rank import probe
+        from kubecollective_worker.rank import exit_hooks, probe
 
         probe.serve({})
         store.use_for_rendezvous(_GIVEN_MASTER)
         ray_backend.register()
+        exit_hooks.ExitHooks(int(_GIVEN_RANK)).install()
     except Exception as error:  # The script may bring another Python or torch. It must still run.
         print(f"kubecollective: no hang detection or ray backend here: {error!r}", file=sys.stderr)
+
+
+def _dump_stack_on_request() -> None:
+    """Let the agent see where a script is that has not imported torch, and so has no probe.
+
+    The runtime is not imported for this, because every Python process of the job runs it.
+    """
+    with contextlib.suppress(KeyError, OSError):
+        file = os.path.join(os.environ["KUBECOLLECTIVE_RUN_DIR"], f"{os.getpid()}.stack")
+        dump = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        faulthandler.register(signal.SIGRTMIN + 9, dump, all_threads=True)
 
 
 def _run_hidden_sitecustomize() -> None:
@@ -61,4 +77,5 @@ def _run_hidden_sitecustomize() -> None:
 
 
 sys.meta_path.insert(0, _AfterTorch())
+_dump_stack_on_request()
 _run_hidden_sitecustomize()
