@@ -14,6 +14,7 @@ from kubecollective_worker.contracts.calls import (
     ResultKind,
     Tally,
 )
+from kubecollective_worker.contracts.heartbeat import Fault
 from kubecollective_worker.contracts.limits import MAX_RESULT_BYTES, MIB
 from kubecollective_worker.contracts.websocket import STACKS_PATH
 from kubecollective_worker.sequencing.output import OMISSION
@@ -21,7 +22,6 @@ from kubecollective_worker.sequencing.output import OMISSION
 #: The most that an agent or a rank hands over of one rank's output at a time.
 _FLOOD = (b"x" * 127 + b"\n") * (MIB // 128)
 _FLOOD_READS = 3
-_PEER_ERROR = "RuntimeError: Connection closed by peer\n"
 _KILLED = 137
 
 
@@ -119,8 +119,8 @@ async def blame_for_a_crash(group: Group) -> Cost:
     """One rank of a job is killed, and all others fail for that. Its pod is the last to tell."""
     culprit = group.pods.straggler
 
-    def ending(rank: int) -> tuple[int, float, str]:
-        return (_KILLED, -10.0, "") if rank == culprit else (1, 0.0, _PEER_ERROR)
+    def ending(rank: int) -> tuple[int, float, Fault]:
+        return (_KILLED, -10.0, Fault.OWN) if rank == culprit else (1, 0.0, Fault.PEER)
 
     async def crash() -> None:
         last = group.pods.agent_of[culprit]

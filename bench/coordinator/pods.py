@@ -8,11 +8,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from bench.coordinator.channel import Channel
-from kubecollective_worker.contracts import heartbeat
 from kubecollective_worker.contracts.calls import OutputChunk, RankOutcome
-from kubecollective_worker.contracts.heartbeat import Heartbeat, RankExit, RankStack
+from kubecollective_worker.contracts.heartbeat import Fault, Heartbeat, RankExit, RankStack
 from kubecollective_worker.contracts.protocol import MAX_LOG_TAIL, VerificationReport
-from kubecollective_worker.contracts.ranks import Address, RankInfo
+from kubecollective_worker.contracts.ranks import Address, RankInfo, compact
 from kubecollective_worker.coordinator.actor_runtime import PodActors
 from kubecollective_worker.coordinator.relay import Relay
 
@@ -26,9 +25,9 @@ _STACK = "\n".join(_FRAME.format(line, "return forward(*args, **kwargs)") for li
 _LOG = "".join(f"step {step}: loss 2.3141, 1.92 s, 8412 tokens/s\n" for step in range(100))
 
 
-def log_tail(rank: int, ending: str = "") -> str:
+def log_tail(rank: int) -> str:
     """A full log tail. Each rank's differs."""
-    return f"{_LOG}rank {rank}\n{ending}"[-MAX_LOG_TAIL:]
+    return f"{_LOG}rank {rank}\n"[-MAX_LOG_TAIL:]
 
 
 @dataclass(frozen=True)
@@ -93,12 +92,14 @@ class Agent(_Actor):
         self._changed.set()
         self._changed = asyncio.Event()
 
-    def end_ranks(self, how: Callable[[int], tuple[int, float, str]]) -> None:
-        """End the pod's job. `how` gives each rank's exit code, its delay and its last words."""
+    def end_ranks(self, how: Callable[[int], tuple[int, float, Fault]]) -> None:
+        """End the pod's job. `how` gives each rank's exit code, its delay and whose fault it is."""
         now, exits = time.time(), []
         for rank in self.ranks:
-            code, delay, words = how(rank)
-            exits.append(RankExit(rank, rank, now + delay, code, log_tail=log_tail(rank, words)))
+            code, delay, fault = how(rank)
+            exits.append(
+                RankExit(rank, rank, now + delay, code, log_tail=log_tail(rank), fault=fault)
+            )
         self.publish(exits=tuple(exits))
 
     async def until_interrupted(self) -> None:
@@ -135,13 +136,13 @@ class Agent(_Actor):
 
     async def stacks(self, *_: object) -> list[RankStack]:
         """Every rank but the straggler waits in a collective of the whole world."""
-        compact = getattr(heartbeat, "compact_ranks", tuple)
+        world = compact(tuple(self._pods.world))
         return [
             RankStack(
                 rank,
                 f"train.py:{rank % 100} in step\n{_STACK}",
                 f"train.py:{rank % 100} in step",
-                {} if rank == self._pods.straggler else {"0": compact(self._pods.world)},
+                {} if rank == self._pods.straggler else {"0": world},
                 log_tail(rank),
             )
             for rank in self.ranks
