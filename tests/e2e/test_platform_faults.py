@@ -41,7 +41,7 @@ def test_a_job_outlives_a_missing_volume_and_a_pod_that_stays_terminating(apply)
     try:
         group.kubectl("delete", "pod", pod, "--wait=false")
         status = group.wait_ready(after_epoch=before.epoch)
-        assert (status.restarts, len(group.pods("worker"))) == (0, 2)
+        assert (status.restarts, len(group.pods())) == (0, 3)
         group.delete()
         group.wait_gone()
     finally:

@@ -104,8 +104,11 @@ def worker_template(
 
 
 def release_patch() -> list[Any]:
-    """Return a JSON patch after which neither KubeRay nor the operator counts a pod."""
-    labels = {"ray.io/cluster": "", names.RELEASED_LABEL: "true"}
+    """Return a JSON patch after which neither KubeRay nor the operator counts a pod.
+
+    KubeRay waits until a pod that it has deleted leaves its cache, which selects by node type.
+    """
+    labels = {names.RELEASED_LABEL: "true", "ray.io/cluster": "", "ray.io/node-type": ""}
     return [
         {"op": "add", "path": f"/metadata/labels/{key.replace('/', '~1')}", "value": value}
         for key, value in labels.items()
