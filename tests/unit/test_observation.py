@@ -37,9 +37,10 @@ def test_a_pod_with_our_labels_and_no_raycluster_is_ignored():
     assert pod(ownerReferences=[]) is None
 
 
-def test_a_pod_is_terminating_once_it_is_deleted_or_has_failed():
+def test_a_pod_is_terminating_once_it_is_deleted_or_has_ended():
     assert pod(deletionTimestamp="2030-01-01T00:00:00Z").terminating
     assert pod({"phase": "Failed"}).terminating
+    assert pod({"phase": "Succeeded"}).terminating
     assert not pod({"phase": "Running"}).terminating
 
 

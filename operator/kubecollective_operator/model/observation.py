@@ -88,7 +88,7 @@ class ObservedPod:
     created: float = 0.0
     node: str = ""
     ip: str = ""
-    #: It is being deleted, or is in the phase Failed.
+    #: It is being deleted, or has ended for good.
     terminating: bool = False
     #: When its deletion was requested.
     deleted: float | None = None
@@ -124,7 +124,7 @@ class ObservedPod:
             created=seconds(metadata.get("creationTimestamp")),
             node=pod["spec"].get("nodeName", ""),
             ip=status.get("podIP", ""),
-            terminating=bool(deadline) or status.get("phase") == "Failed",
+            terminating=bool(deadline) or status.get("phase") in ("Failed", "Succeeded"),
             deleted=seconds(deadline) - grace if deadline else None,
             has_finalizers=bool(metadata.get("finalizers")),
             ready_since=_condition_time(pod, "Ready", "True"),

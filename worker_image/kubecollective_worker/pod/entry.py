@@ -85,7 +85,8 @@ def run_ray() -> NoReturn:
     def on_sigterm(*_: object) -> NoReturn:
         rundir.draining().touch()
         rundir.wait_until_shutdown_allowed()
-        sys.exit(0)
+        # After an exit with 0, the kubelet calls an evicted pod Succeeded and drops its reason.
+        sys.exit(128 + signal.SIGTERM)
 
     # KubeRay writes this command for a shell. No user's text is in it.
     reaper = orphans.start_reaper(
