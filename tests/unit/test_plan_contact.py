@@ -84,6 +84,16 @@ def test_a_brief_or_unrelated_fault_does_not_confirm_a_silence(fault):
     assert not world.wait(5).actions
 
 
+def test_a_coordinator_that_is_slow_to_start_is_not_called_unreachable():
+    world = World()
+    world.reconcile()
+    world.tick()
+    world.lose_contact()
+    unready(world, world.head, "coordinator")
+    assert world.wait(600).message().endswith("its container coordinator is not ready yet.")
+    assert not world.actions_of(DeleteCluster)
+
+
 def test_a_failing_probe_alone_destroys_nothing():
     world = World.ready()
     unready(world, world.head, "coordinator")

@@ -56,9 +56,9 @@ def describe_loss(observed: Observation, status: GroupStatus) -> Cause:
 
 
 def never_answered(observed: Observation) -> Cause | None:
-    """Report a new coordinator that runs, and has had the time to start listening."""
+    """Report a new coordinator that has had the time to start, unless its probe fails too."""
     head, connection = observed.head, observed.connection
-    if head is None or not connection.error or head.container(names.COORDINATOR_CONTAINER).waiting:
+    if head is None or not connection.error or head.container(names.COORDINATOR_CONTAINER).unready:
         return None
     if observed.now - connection.error_since <= _STARTUP_SECONDS:
         return None
