@@ -36,6 +36,8 @@ def test_a_job_outlives_a_missing_volume_and_a_pod_that_stays_terminating(apply)
     assert 'configmap "data" not found' in message
     group.kubectl("create", "configmap", "data")
     before = group.wait_ready()
+    # The kubelet's probe reaches the coordinator without the token.
+    group.kubectl("wait", "--for=condition=Ready", f"pod/{before.coordinator.pod}", "--timeout=60s")
 
     set_finalizers(group, pod, ["example.com/never"])
     try:
