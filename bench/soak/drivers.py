@@ -132,6 +132,8 @@ class WarmDriver(Driver):
             self.shared.release()
         try:
             _check_results(call.result(), salt)
+            if kind.action == "stale thread":  # It sends during the next call, which is told so.
+                self._clean_call(trial.timeout, may_be_told=0)
         except kc.Error as error:
             return error
         return None

@@ -24,9 +24,8 @@ class Kind:
     #: What a rank does, from `workload`, and how many ranks do it.
     action: str = ""
     ranks: int = 1
-    #: What a rank does next, and whether that is another rank.
+    #: What another rank does next.
     second_action: str = ""
-    by_another: bool = True
     #: What the soak does from outside, after the ranks' actions if there are any.
     outside: str = ""
     #: `status.lastFailure` must have one of these reasons. Empty if any will do.
@@ -55,23 +54,23 @@ class Kind:
 _DIED, _HANG, _EXITED = ("RankDied",), ("Hang",), ("NonZeroExit",)
 _AGENT, _COORDINATOR = ("AgentLost",), ("CoordinatorRestarted",)
 KINDS = (
-    Kind("raise", 226, 10, "raise", reasons=_EXITED),
+    Kind("raise", 246, 10, "raise", reasons=_EXITED),
     Kind("storage error", 60, 10, "storage error", reasons=_EXITED),
     Kind("exit early", 0, 4, "exit", reasons=("ExitedEarly",)),
     Kind("kill", 90, 12, "kill", reasons=_DIED),
     Kind("kill two", 20, 4, "kill", ranks=2, reasons=_DIED),
     Kind("crash", 30, 5, "crash", reasons=("RankCrashed", "RankDied")),
     Kind("stop", 8, 4, "stop", reasons=("RankStopped", "Hang")),
-    Kind("skip", 40, 5, "hang", reasons=_HANG),
+    Kind("skip", 25, 5, "hang", reasons=_HANG),
     Kind("wrong size", 20, 3, "wrong size", reasons=("SizeMismatch", "Hang")),
     Kind("stale send", 110, 0, "stale send"),
     Kind("stale receive", 50, 0, "stale receive"),
     Kind("stale all-reduce", 40, 0, "stale all-reduce"),
     Kind("stale thread", 40, 0, "stale thread"),
     Kind("send and raise", 60, 4, "send and raise", reasons=_EXITED),
-    Kind("hang in new_group", 25, 5, "hang in new_group", reasons=_HANG),
+    Kind("hang in new_group", 20, 5, "hang in new_group", reasons=_HANG),
     Kind("hang in init", 0, 5, "kill", second_action="hang", reasons=_HANG),
-    Kind("hang in constructor", 4, 0, "kill", second_action="hang", by_another=False),
+    Kind("hang in on_formed", 4, 0, "kill", second_action="hang", reasons=_HANG),
     Kind("kill soon after", 20, 0, "kill", second_action="kill soon", reasons=_DIED),
     Kind("kill in recovery", 15, 5, "kill", second_action="kill", reasons=_DIED),
     Kind(
@@ -123,7 +122,7 @@ class Fault:
 
     @property
     def second_rank(self) -> int:
-        return self.ranks[self.kind.by_another]
+        return self.ranks[1]
 
     def __str__(self) -> str:
         return f"{self.group}: {self.kind.name} (ranks {self.ranks}, step {self.step})"

@@ -49,9 +49,9 @@ class Limits:
     step: int = 120
     #: How long after a group is Ready again its blame and its Events may arrive.
     report: int = 5
-    #: `hangTimeoutSeconds`. A job's ranks import torch at different speeds, so it needs longer.
-    warm_hang: int = 1
-    job_hang: int = 5
+    #: `hangTimeoutSeconds`. It must outlast a strike during a recovery, and the difference between
+    #: a job's ranks in importing torch.
+    hang: int = 4
     rendezvous: int = 20
     teardown: int = 6
 
@@ -72,7 +72,7 @@ def spec(group: str, limits: Limits, **role: Any) -> Json:
         "workers": [{"replicas": PODS, "ranksPerPod": RANKS_PER_POD, **program, **role}],
         "recovery": {
             "maxRestarts": 1_000_000,
-            "hangTimeoutSeconds": limits.job_hang if group == JOB else limits.warm_hang,
+            "hangTimeoutSeconds": limits.hang,
         },
         "timeouts": {"rendezvousSeconds": limits.rendezvous, "teardownSeconds": limits.teardown},
     }

@@ -96,6 +96,10 @@ class Rank:
         import torch.distributed as dist
 
         acts = self.rank in order.ranks
+        while _waiting_threads:
+            go, thread = _waiting_threads.pop()
+            go.set()
+            thread.join()
         self._exchange(salt)
         for step in range(STEPS):
             due = order.action if step == order.step else ""
@@ -162,7 +166,15 @@ class Rank:
         elif action == "stale all-reduce":
             _unfinished.append(dist.all_reduce(stale, async_op=True))
         elif action == "stale thread":
-            threading.Timer(0.01, lambda: _unfinished.append(dist.isend(stale, right))).start()
+            go = threading.Event()
+
+            def send_in_next_round() -> None:
+                go.wait()
+                _unfinished.append(dist.isend(stale, right))
+
+            thread = threading.Thread(target=send_in_next_round, daemon=True)
+            thread.start()
+            _waiting_threads.append((go, thread))
         else:
             _unfinished.append(dist.isend(stale, right))
 
@@ -185,6 +197,7 @@ class Rank:
 _LEFT_BEHIND = ("stale send", "stale receive", "stale all-reduce", "stale thread", "send and raise")
 #: Holds their work, which Gloo would cancel if it were garbage.
 _unfinished: list[object] = []
+_waiting_threads: list[tuple[threading.Event, threading.Thread]] = []
 
 
 def _folder() -> Path:

@@ -19,7 +19,7 @@ from bench.soak.tally import Tally
 from bench.soak.target import Limits
 
 #: So long that a busy machine gives no finding.
-PATIENT = Limits(report=60, warm_hang=60, job_hang=60, rendezvous=120)
+PATIENT = Limits(report=60, hang=60, rendezvous=120)
 
 
 def fault(name, step=0, group=WARM):
@@ -86,7 +86,7 @@ class TestWarmGroup:
     group = WARM
 
     def test_a_group_that_recovers_rightly_passes(self, findings):
-        assert not findings(fault("raise", 3), fault("kill", 7), fault("raise", 19))
+        assert not findings(fault("raise", 3), fault("kill", 7), fault("stale thread"))
 
     def test_the_memory_probe_finds_the_agent_and_the_coordinator(self, driver):
         assert driver.target.kibibytes() > 20 << 10
