@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import dis
 import traceback
-from types import TracebackType
+from types import FrameType, TracebackType
 
 import torch.distributed as dist
 
@@ -38,7 +37,7 @@ def describe(error: BaseException, frames: TracebackType | None, context: Contex
         summary=_summary(error)[:MAX_MESSAGE],
         traceback="".join(traceback.format_exception(type(error), error, frames))[-_MAX_TRACEBACK:],
         pickled=pickled if len(pickled) <= _MAX_PICKLED_EXCEPTION else b"",
-        peer_error=(_reads_as_peer_error(error) and any(map(_is_peer_error, live)))
+        peer_error=(_is_peer_error(error) and error in live)
         or (isinstance(error, CommandFailed) and error.peer_error),
         distributed=any(
             _is_peer_error(link) or (_is_distributed(link) and not backend.left_group_usable(link))
@@ -61,51 +60,25 @@ def _chain(error: BaseException) -> list[BaseException]:
     return chain
 
 
-def _entries(error: BaseException) -> list[TracebackType]:
-    """The traceback's entries, the innermost last."""
-    entries, entry = [], error.__traceback__
-    while entry:
-        entries.append(entry)
-        entry = entry.tb_next
-    return entries
-
-
-def _module(entry: TracebackType) -> str:
-    return str(entry.tb_frame.f_globals.get("__name__"))
-
-
-def _reads_as_peer_error(error: BaseException) -> bool:
-    return isinstance(error, RuntimeError) and is_peer_error(_summary(error))
+def _innermost_frame(error: BaseException) -> FrameType | None:
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return frames[-1] if frames else None
 
 
 def _is_peer_error(error: BaseException) -> bool:
-    """Whether a backend reports a lost peer.
-
-    A storage client's error can have the same words. But it is an OSError, or comes from a `raise`
-    in Python code that is no backend's.
-    """
-    if not _reads_as_peer_error(error):
-        return False
-    if isinstance(error, dist.DistError) or not (entries := _entries(error)):
-        return True
-    last = entries[-1]
-    return (
-        last.tb_frame.f_code.co_code[last.tb_lasti] != dis.opmap["RAISE_VARARGS"]
-        or _module(last).startswith("kubecollective_worker")
-        or any(_module(entry).startswith("torch.distributed") for entry in entries)
-    )
+    """Whether a backend reports a lost peer. An OSError with the same text is the user's own."""
+    return isinstance(error, RuntimeError) and is_peer_error(_summary(error))
 
 
 def _is_distributed(error: BaseException) -> bool:
-    return isinstance(error, dist.DistError) or any(
-        _module(last).startswith("torch.distributed") for last in _entries(error)[-1:]
-    )
+    frame = _innermost_frame(error)
+    module = str(frame.f_globals.get("__name__")) if frame else ""
+    return isinstance(error, dist.DistError) or module.startswith("torch.distributed")
 
 
 def _is_missing_state(error: BaseException, context: Context) -> bool:
     """Whether code that names `state` failed on a key that `ctx.state` does not have."""
-    if type(error) is KeyError and error.args and (entries := _entries(error)):
+    if type(error) is KeyError and error.args and (frame := _innermost_frame(error)):
         with contextlib.suppress(TypeError):  # Its argument is no key, as it cannot be hashed.
-            names = entries[-1].tb_frame.f_code.co_names
-            return "state" in names and error.args[0] not in context.state
+            return "state" in frame.f_code.co_names and error.args[0] not in context.state
     return False
