@@ -50,6 +50,10 @@ EVERY_STATUS_FIELD = {
             "epoch": 7,
             "masterAddress": "10.0.3.7:41873",
             "pods": [{"name": "p", "node": "n", "firstRank": 8}],
+            "job": True,
+            "hangDetection": True,
+            "stopSeconds": 90,
+            "stopped": True,
         }
     ],
     "links": [
@@ -75,6 +79,8 @@ EVERY_STATUS_FIELD = {
         "time": NOW,
     },
     "specHash": "abc",
+    "startTime": NOW,
+    "leaseExpiryTime": NOW,
     "completionTime": NOW,
     "coordinator": {
         "pod": "head",
@@ -84,7 +90,9 @@ EVERY_STATUS_FIELD = {
         "firstEpoch": 1,
         "epochLimit": 1000,
         "charged": 1,
+        "recoveries": 4,
     },
+    "secretUid": "uid",
 }
 
 
