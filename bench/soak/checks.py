@@ -17,11 +17,6 @@ NO_CAUSE, OVERLAP, HARM = "unexplained epochs", "overlapping attempts", "harms"
 UNNOTICED, ERROR = "unnoticed faults", "other errors"
 FINDINGS = (WRONG, HANG, BLAME, NO_CAUSE, OVERLAP, HARM, UNNOTICED, ERROR)
 
-#: The reasons of Events that say how far a formation has come, and not why it began.
-_PROGRESS = {
-    *("Provisioned", "RanksAssigned", "RendezvousComplete", "Initialized", "Ready"),
-    *("CreatingCluster", "WaitingForPods", "StartingRanks", "Verifying", "Launching"),
-}
 _NAMES_A_RANK = re.compile(r"\bRank \d")
 _COLOUR_CODE = "\x1b["
 
@@ -182,10 +177,13 @@ def _name(ranks: set[int | None]) -> str:
 
 
 def _missing_causes(seen: Observed) -> Iterator[str]:
-    """Each new epoch needs a cause of its own. An Event that repeats a failure is not another."""
+    """Each new epoch needs a cause of its own: a failure, a Warning, or the Event of a reset.
+
+    An Event that repeats a failure is not another cause.
+    """
     if seen.events is None:
         return
-    explaining = [e for e in seen.events if e["reason"] not in _PROGRESS and e.get("message")]
+    explaining = [e for e in seen.events if e["type"] == "Warning" or e["reason"] == "Reset"]
     causes = max(len({failure.time for failure in seen.failures}), len(explaining))
     if causes < len(seen.new_epochs):
         yield f"the ranks started epochs {seen.new_epochs}, and {causes} causes were reported"

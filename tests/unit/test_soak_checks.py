@@ -45,7 +45,8 @@ def seen(name, *statuses, group=JOB, **changes):
 
 def with_new_epochs(observed, epochs, *reasons):
     starts = [Record(STARTED, epoch, 0, 0.0) for epoch in epochs]
-    events = [{"reason": reason, "message": "why"} for reason in reasons]
+    normal = ("StartingRanks", "Ready", "Reset")
+    events = [{"reason": r, "type": "Normal" if r in normal else "Warning"} for r in reasons]
     return replace(observed, records=[*observed.records, *starts], events=events)
 
 
@@ -66,7 +67,8 @@ RIGHT = {
     "the operator": seen("kill operator", READY),
     "a warm kill": seen("kill", failure("RankDied", 3), group=WARM, error=REFORMED),
     "an exception": seen("raise", group=WARM, error=raised_by(3)),
-    "a stale send": with_new_epochs(seen("stale send", group=WARM), [2], "UnfinishedWork", "Ready"),
+    "a stale send": with_new_epochs(seen("stale send", group=WARM), [2], "CallFailed", "Ready"),
+    "a reset": with_new_epochs(seen("reset", group=WARM), [2], "Reset"),
 }
 
 #: What is seen, the kind of finding that it must give, and some of its words.
