@@ -13,7 +13,7 @@ from kubecollective_worker.contracts.calls import (
 )
 from kubecollective_worker.contracts.errors import FormationError
 from kubecollective_worker.contracts.limits import MAX_UNSENT_OUTPUT_BYTES, MIB
-from kubecollective_worker.contracts.protocol import Step
+from kubecollective_worker.contracts.protocol import WRONG_VALUES, Step
 from kubecollective_worker.coordinator import rank_calls
 from kubecollective_worker.coordinator.relay_client import SILENT_SECONDS
 from kubecollective_worker.sequencing.output import OMISSION, OutputBudget
@@ -129,6 +129,18 @@ async def test_a_rank_that_fails_behind_a_relay_is_named(reason):
     result = await group.call()
     assert (result.kind, result.rank) == (ResultKind.REFORMED, 3)
     assert group.failure() == (reason, 3, 1)
+
+
+@on_virtual_time
+async def test_wrong_values_name_every_rank_that_saw_them():
+    group = await formed(role(replicas=3))
+    for rank in (0, 1, 3, 5):
+        group.inject("execute", rank, FormationError(WRONG_VALUES, "the all-reduce gave 7"))
+    await group.call()
+    await group.until(group.failure)
+    assert group.report.last_failure.message.endswith(
+        "ranks 0-1 on node node-0; rank 3 on node node-1; rank 5 on node node-2"
+    )
 
 
 @pytest.mark.parametrize("how", ["die", "freeze"])

@@ -31,8 +31,8 @@ T = TypeVar("T")
 class Batch:
     #: In order of arrival. None for a rank whose call failed.
     outcomes: dict[int, RankOutcome | None] = field(default_factory=dict)
-    #: Of the first rank whose GPU has failed.
-    error: StepError | None = None
+    #: Of the ranks whose GPUs have failed, or gave wrong values. Only a call's first has details.
+    errors: list[StepError] = field(default_factory=list)
     result_bytes: int = 0
 
 
@@ -68,14 +68,15 @@ class Relay:
 
     def _on_error(self, error: StepError) -> None:
         assert self._collector
-        self._collector.error = self._collector.error or error
+        self._collector.note(error)
 
 
 class _Collector:
     """Holds the outcomes of one call until the coordinator takes them."""
 
     def __init__(self, ranks: int, batch_bytes: int) -> None:
-        self.error: StepError | None = None
+        self._errors: list[StepError] = []
+        self._errors_taken = 0
         self._batches: collections.deque[Batch] = collections.deque()
         self._running, self._batch_bytes = ranks, batch_bytes
         self._output = OutputBudget(batch_bytes, ranks)
@@ -83,6 +84,9 @@ class _Collector:
         self._described: set[bool] = set()
         self._by_pickle: dict[bytes, Any] = {}
         self._has_some, self._has_all = asyncio.Event(), asyncio.Event()
+
+    def note(self, error: StepError) -> None:
+        self._errors.append(replace(error, details="") if self._errors else error)
 
     def add(self, outcomes: Mapping[int, RankOutcome | None]) -> None:
         for rank, outcome in outcomes.items():
@@ -102,7 +106,8 @@ class _Collector:
         if len(self._batches) == 1:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._has_all.wait(), BATCH_SECONDS)
-        batch = replace(self._batches.popleft(), error=self.error)
+        batch = replace(self._batches.popleft(), errors=self._errors[self._errors_taken :])
+        self._errors_taken = len(self._errors)
         if not self._batches:
             self._has_some.clear()
         return batch

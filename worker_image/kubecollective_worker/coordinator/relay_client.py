@@ -80,8 +80,8 @@ class RelayClient:
             batch = await first
             while relay is self._relay:
                 self._running -= len(batch.outcomes)
-                if batch.error:
-                    self._on_error(batch.error)
+                for error in batch.errors:
+                    self._on_error(error)
                 deliver(batch.outcomes)
                 if not self._running:
                     return
