@@ -128,6 +128,15 @@ async def test_actors_that_are_all_slow_come_to_no_harm_and_neither_does_one_tha
 
 
 @on_virtual_time
+async def test_an_actors_time_runs_only_once_the_link_that_it_may_wait_for_has_formed():
+    group = ScriptedGroup(*ROLES, links=links(), hang_seconds=30, rendezvous_seconds=300)
+    group.inject("join", 0, after(200), name="rollout")
+    group.inject("enter", 1, BLOCK, name="trainer")
+    assert await group.until(group.failure, seconds=300) > 200 + 30
+    assert group.failure() == ("Hang", 1, 1)
+
+
+@on_virtual_time
 async def test_the_actor_of_a_lone_rank_has_a_deadline_too(monkeypatch):
     monkeypatch.setattr(deadlines, "ALL_ACTORS_SECONDS", 100)
     group = ScriptedGroup(role(replicas=1, ranks_per_pod=1), hang_seconds=30)

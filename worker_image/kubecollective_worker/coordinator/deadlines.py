@@ -37,12 +37,14 @@ async def for_joins(
 async def for_actors(
     entering: Mapping[int, asyncio.Future[Any]],
     building: Collection[int],
+    awaiting_links: Callable[[], Collection[int]],
     limit: Callable[[], float],
     stacks: Stacks,
 ) -> StepError:
     """Some ranks' actors are not ready, `limit` seconds after the latest that is.
 
     If some ranks are `building` a new actor, the others are soon done, and set no pace for them.
+    A rank may wait for its link, so the time does not run while a late one's is yet to form.
     """
     clock = asyncio.get_running_loop().time
     late, since, paced = set(entering), clock(), False
@@ -52,6 +54,8 @@ async def for_actors(
         late -= ready
         if ready.intersection(building or ready):
             since, paced = clock(), True
+        if not late.isdisjoint(awaiting_links()):
+            since = clock()
         seconds = limit() if paced else max(limit(), ALL_ACTORS_SECONDS)
         if late and clock() - since >= seconds:
             found = [stack for stack in await stacks() if stack.rank in late]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
 
@@ -180,7 +180,7 @@ class Epoch:
             raise StepFailed(diagnosis.slow_fabric(bandwidth, least, slow))
         return bandwidth
 
-    async def enter(self) -> None:
+    async def enter(self, unformed_links: Callable[[], Set[str]]) -> None:
         """Have each rank build its actor, or call `on_formed` on the one that it has."""
 
         async def enter(info: RankInfo) -> None:
@@ -191,9 +191,15 @@ class Epoch:
         building = {info.rank for info in self.rank_infos if not self._process(info).has_actor}
         entering = {info.rank: asyncio.ensure_future(enter(info)) for info in self.rank_infos}
 
+        def awaiting_links() -> list[int]:
+            names = unformed_links()
+            return [i.rank for i in self.rank_infos if names and names & set(self._links(i))]
+
         async def watch_actors() -> NoReturn:
             raise StepFailed(
-                await deadlines.for_actors(entering, building, self._hang_seconds, self.stacks)
+                await deadlines.for_actors(
+                    entering, building, awaiting_links, self._hang_seconds, self.stacks
+                )
             )
 
         await _first_of(gather_by_rank(entering), watch_actors(), self.watch_joins())

@@ -68,6 +68,7 @@ class RoleRunner:
         self._replaces_all = not backends.named(role.backend).survives_abort
         self._causes = RoleCauses(role.name, recoveries, self._replaces_all)
         self._state = state_machine.RoleState()
+        self._unformed_links: set[str] = set()
         self._created = asyncio.get_running_loop().time()
         #: By uid, for each pod that has left the role: done once no job runs in it.
         self._leaving: dict[str, asyncio.Future[None]] = {}
@@ -111,6 +112,7 @@ class RoleRunner:
         """If the role's step has changed, cancel the old step's work and start the new one's."""
         before, role = self._state, state.roles[self.name]
         self._state = role
+        self._unformed_links = {n for n, link in state.links.items() if link.step is not Step.READY}
         if (role.step, role.epoch) == (before.step, before.epoch):
             return
         if self._work:
@@ -297,7 +299,7 @@ class RoleRunner:
                 await self._until_removed_pods_stop()
                 master = await epoch.launch(state_machine.restarts(state))
             case Step.LAUNCHING:
-                await epoch.enter()
+                await epoch.enter(lambda: self._unformed_links)
             case Step.READY:
                 await self._on_ready(epoch)
                 await epoch.watch_joins()
