@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
+from kubecollective_worker.contracts.errors import FormationError
+from kubecollective_worker.contracts.protocol import WRONG_VALUES
 from kubecollective_worker.contracts.ranks import RankInfo
 from kubecollective_worker.rank import links, reservation
 
@@ -18,6 +20,7 @@ class Scripted:
 
     backend = types.SimpleNamespace(returns_early=True)
     info, group = INFO, None
+    error_to_raise = None
 
     def __init__(self, stops_in):
         self.calls, self.stops_in = [], stops_in
@@ -29,6 +32,8 @@ class Scripted:
             if name == self.stops_in:
                 self.stopped.set()
                 assert self.go_on.wait(30)
+                if self.error_to_raise:
+                    raise self.error_to_raise
 
         return method
 
@@ -74,3 +79,16 @@ def test_a_link_that_ends_while_it_verifies_keeps_the_gpu_until_it_has_stopped(f
     link.communicator.go_on.set()
     assert not early
     assert not wait(waiting, timeout=30).not_done
+
+
+@pytest.mark.parametrize("aborted", [False, True])
+def test_values_are_wrong_only_if_our_own_abort_did_not_cut_them_short(forming, aborted):
+    link = forming(stops_in="verify")
+    link.communicator.error_to_raise = FormationError(WRONG_VALUES, "the all-reduce gave 1")
+    assert link.communicator.stopped.wait(30)
+    if aborted:
+        ending = link.end()
+        while "abort" not in link.communicator.calls:
+            assert not wait([ending], timeout=0.01).done
+    link.communicator.go_on.set()
+    assert (link.join.result(30).get("reason") == WRONG_VALUES) is not aborted

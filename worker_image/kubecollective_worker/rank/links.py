@@ -178,6 +178,11 @@ class RankLinks:
                 if self._links.get(info.role) is not link:  # The GPU is no longer reserved.
                     raise RuntimeError(f"epoch {info.epoch} is over")
                 link.communicator.verify(measure=False)
+        except FormationError:
+            if self._links.get(info.role) is link:
+                raise
+            # Our own abort left the values unwritten, and NCCL does not always report that.
+            raise RuntimeError(f"epoch {info.epoch} is over") from None
         finally:
             if self._links.get(info.role) is not link:  # It was ended before it had connected.
                 _close(link)
