@@ -8,7 +8,12 @@ from torch.distributed.elastic.multiprocessing.errors import ErrorHandler
 from kubecollective_worker.contracts.heartbeat import Fault, RankExit
 from kubecollective_worker.host import exit_notes, rundir
 from kubecollective_worker.host.exit_notes import Note
-from kubecollective_worker.rank.exit_fault import RECENT_SECONDS, explain, recent_notes
+from kubecollective_worker.rank.exit_fault import (
+    RECENT_SECONDS,
+    explain,
+    recent_notes,
+    seems_a_victim,
+)
 
 GLOO = "[gloo/transport/tcp/pair.cc:547] Connection closed by peer [10.0.0.2]:4711"
 STORAGE = "ConnectionResetError: [Errno 104] Connection reset by peer"
@@ -61,3 +66,11 @@ def test_an_error_file_in_another_form_is_ignored(text):
 def test_an_error_that_the_script_got_over_is_forgotten():
     exit_notes.write(0, [LOST_PEER, EXITING])
     assert recent_notes(0, LOST_PEER.time + RECENT_SECONDS + 1) == [EXITING]
+
+
+@pytest.mark.parametrize(
+    ("notes", "victim"),
+    [([RAISED, UNFINISHED], False), ([UNFINISHED], True), ([LOST_PEER], True), ([EXITING], False)],
+)
+def test_a_script_that_raises_in_the_middle_of_a_collective_is_no_victim(notes, victim):
+    assert seems_a_victim(explain(RankExit(0, 1, 9.0, 1), notes)) is victim

@@ -37,7 +37,7 @@ class CommandFailed(Exception):
     def __init__(self, code: int, peer_error: bool) -> None:
         super().__init__(code, peer_error)
         self.code = code
-        #: Whether the end of its output says that a peer had gone.
+        #: Whether it seems to have failed only because a peer had.
         self.peer_error = peer_error
 
     def __str__(self) -> str:

@@ -40,6 +40,11 @@ def explain(exit: RankExit, notes: Sequence[Note] = ()) -> RankExit:
     )
 
 
+def seems_a_victim(exit: RankExit) -> bool:
+    """Where one must choose: an exception of its own outweighs a collective that it left."""
+    return exit.fault.of_peer or (exit.fault is Fault.UNCLEAR and not exit.error)
+
+
 def _fault(exit: RankExit, notes: Sequence[Note]) -> Fault:
     if exit.frozen or exit.out_of_memory or exit.subreaper_killed:
         return Fault.OWN

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from kubecollective_worker import values
 from kubecollective_worker.contracts.builtin_calls import COMMAND_GRACE_SECONDS, CommandFailed, File
-from kubecollective_worker.contracts.heartbeat import Fault, RankExit
+from kubecollective_worker.contracts.heartbeat import RankExit
 from kubecollective_worker.contracts.protocol import MAX_LOG_TAIL
 from kubecollective_worker.contracts.ranks import Address
 from kubecollective_worker.host import exit_notes, network, rundir
@@ -43,7 +43,7 @@ def run_command(
     if code:
         exit = RankExit(ctx.rank, process.pid, time.time(), code, log_tail=_output_since(start))
         exit = exit_fault.explain(exit, exit_fault.recent_notes(ctx.rank, exit.time))
-        raise CommandFailed(code, exit.fault is not Fault.OWN)
+        raise CommandFailed(code, exit_fault.seems_a_victim(exit))
 
 
 def _output_since(start: int) -> str:
