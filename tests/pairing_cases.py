@@ -5,7 +5,7 @@ by value. Threads are released and awaited through events, so no case depends on
 """
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
 import torch
@@ -69,6 +69,18 @@ def _finish_thread(ctx, name):
     go.set()
     thread.join()
     return results[0]
+
+
+def _on_lasting_thread(work):
+    """The result of work on a thread that then stays alive, as one that prefetches does."""
+    result = Future()
+
+    def run():
+        result.set_result(work())
+        threading.Event().wait()
+
+    threading.Thread(target=run, daemon=True).start()
+    return result.result()
 
 
 def _make_subgroup(group):
@@ -165,6 +177,21 @@ def two_calls_threads_that_meet_on_a_subgroup(group):
     _run(group, leave, "a", 1)
     _run(group, leave, "b", 1000)
     _refused(group, cross, _CROSSED)
+
+
+def threads_that_stay_one_message_ahead_on_a_subgroup(group):
+    def send(ctx, value):
+        if ctx.rank == 0:
+            _on_lasting_thread(lambda: _send(ctx, value, ctx.state["own"]))
+
+    def send_and_receive(ctx):
+        ctx.state["earlier"] = ctx.state.get("send")
+        send(ctx, 222)
+        return ctx.rank == 1 and _on_lasting_thread(lambda: _receive(ctx, ctx.state["own"]))
+
+    _make_subgroup(group)
+    _run(group, send, 111)
+    _refused(group, send_and_receive, _CROSSED)
 
 
 def a_send_and_a_receive_with_different_tags(group):
@@ -293,6 +320,27 @@ def a_thread_with_its_own_group_across_calls(group):
     assert _run(group, finish) == [6] * 3
 
 
+def a_thread_that_ends_within_its_call_on_one_rank_only(group):
+    """As with `dcp.async_save`, when one rank has more to do after it."""
+
+    def begin(ctx):
+        tensor = torch.tensor([2])
+        return dist.all_reduce(tensor, group=ctx.state["own"], async_op=True), tensor
+
+    def save(ctx):
+        _leave_thread(ctx, "saver", lambda: begin(ctx))
+        if ctx.rank == 0:
+            ctx.state["begun"] = _finish_thread(ctx, "saver")
+
+    def finish(ctx):
+        work, tensor = _finish_thread(ctx, "saver") if ctx.rank else ctx.state["begun"]
+        return work.wait() and tensor.item()
+
+    _run(group, lambda ctx: ctx.state.update(own=dist.new_group(backend="gloo")))
+    _run(group, save)
+    assert _run(group, finish) == [6] * 3
+
+
 UNPAIRED = [
     a_send_on_every_rank,
     a_receive_on_one_rank,
@@ -303,6 +351,7 @@ UNPAIRED = [
     a_send_on_a_subgroup,
     a_send_on_a_subgroup_from_a_pools_job,
     two_calls_threads_that_meet_on_a_subgroup,
+    threads_that_stay_one_message_ahead_on_a_subgroup,
     a_send_and_a_receive_with_different_tags,
     a_receive_from_any_rank,
 ]
@@ -315,6 +364,7 @@ HARMLESS = [
     callbacks_that_begin_collectives,
     tags_and_receives_from_any_rank,
     a_thread_with_its_own_group_across_calls,
+    a_thread_that_ends_within_its_call_on_one_rank_only,
 ]
 #: These need tags, receives from any rank, or what the imitation of NCCL does not check or offer.
 NOT_ON_NCCL = {
@@ -330,7 +380,9 @@ WITH_SUBGROUPS = {
     a_send_on_a_subgroup,
     a_send_on_a_subgroup_from_a_pools_job,
     two_calls_threads_that_meet_on_a_subgroup,
+    threads_that_stay_one_message_ahead_on_a_subgroup,
     a_thread_with_its_own_group_across_calls,
+    a_thread_that_ends_within_its_call_on_one_rank_only,
 }
 
 

@@ -101,6 +101,30 @@ def test_an_actors_own_thread_serves_each_call_and_may_leave_nothing_either(grou
 
 
 @pytest.mark.slow
+def test_checkpoints_are_saved_in_the_background_while_calls_go_on(group, tmp_path):
+    def save(ctx, step):
+        from torch.distributed import checkpoint
+
+        if step:
+            ctx.state["saving"].result()
+        else:
+            ctx.state["own"] = dist.new_group(backend="gloo")
+        ctx.state["saving"] = checkpoint.async_save(
+            {"weight": torch.ones(4)},
+            checkpoint_id=tmp_path / str(step),
+            process_group=ctx.state["own"],
+        )
+        if ctx.rank == step:
+            ctx.state["saving"].result()
+        return ctx.epoch
+
+    skip_unless_first(group)
+    assert len({tuple(group.run(save, step, timeout=60)) for step in range(3)}) == 1
+    group.run(lambda ctx: bool(ctx.state.pop("saving").result()), timeout=60)
+    assert len(list(tmp_path.glob("*/.metadata"))) == 3
+
+
+@pytest.mark.slow
 def test_a_model_of_an_earlier_epoch_fails_with_the_cause_and_costs_no_further_epoch(group):
     def build(ctx):
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))

@@ -88,6 +88,29 @@ def test_the_random_calls_catch_a_ledger_that_forgets_which_call_began_what(monk
     assert any(map(misjudged, range(1000)))
 
 
+@pytest.mark.parametrize("operation", ["collectives", "messages"])
+@pytest.mark.parametrize(
+    ("first", "second", "crossed"),
+    [
+        *[("ab", "b", True), ("aa", "b", True), ("aab", "ab", True), ("a", "ab", False)],
+        *[("aab", "a", False), ("abb", "ab", False), ("abc", "a", False), ("a", "", False)],
+    ],
+)
+def test_threads_may_be_ahead_on_a_subgroup_but_not_out_of_step(operation, first, second, crossed):
+    outcomes = {}
+    for rank, calls in enumerate((first, second)):
+        own = Ledger(rank, 2, Kind.SUBGROUP)
+        own.begin_call("latest")
+        for call in calls:
+            with origins.running(Origin(Call(call), in_background=True)):
+                if operation == "collectives":
+                    own.collective()
+                else:
+                    own.message(rank == 0, 1 - rank, 0, object)
+        outcomes[rank] = RankOutcome(Reply(b"", groups=("1",)), tallies={"1": own.tally()})
+    assert bool(pairing.in_role(outcomes, 2)) is crossed
+
+
 def test_ever_new_tags_take_bounded_memory_and_an_unmatched_one_is_still_seen():
     role = Role()
     role.begin_call("a")

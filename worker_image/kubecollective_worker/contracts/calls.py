@@ -132,6 +132,17 @@ class OutputChunk:
     data: bytes = b""
 
 
+class Run(NamedTuple):
+    """The latest operations of one rank in one sequence, as far back as one call began them all."""
+
+    #: A route of sends and receives, or () for the group's collectives.
+    sequence: tuple[int, ...]
+    call: str
+    #: The position of the first, and that after the last.
+    start: int
+    end: int
+
+
 class Tally(NamedTuple):
     """All that one rank has begun on one process group. `process_groups.ledger` keeps it."""
 
@@ -148,6 +159,10 @@ class Tally(NamedTuple):
     message_origins: int = 0
     #: For naming a rank: by route, this call's sends less its receives. None if they are many.
     routes: Mapping[int, int] | None = None
+    #: It is `used` only by threads of the call that have ended. Their peers may still be running.
+    by_threads: bool = False
+    #: On a subgroup that threads use. They can show a wrong pairing while the sums do not add up.
+    runs: tuple[Run, ...] = ()
 
     @property
     def empty(self) -> bool:
@@ -190,3 +205,5 @@ class RankOutcome:
     tallies: Mapping[str, Tally] = field(default_factory=dict)
     #: One for each link that the rank is in.
     links: tuple[LinkUse, ...] = ()
+    #: Whether the call has left a thread, or a pool's job, that has not ended.
+    threads_left: bool = False

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from kubecollective_worker.contracts.calls import Tally
+from kubecollective_worker.contracts.calls import Run, Tally
 from kubecollective_worker.contracts.errors import LeftoverThread, LostLink, LostProcessGroup
 from kubecollective_worker.process_groups import origins
 from kubecollective_worker.process_groups.origins import Call, Origin
@@ -76,8 +76,11 @@ class Ledger:
         self._positions: Counter[tuple[int, int, int, bool]] = Counter()
         #: Receives from any rank, with their works. They are recorded once their sender is known.
         self._from_any: list[tuple[_Message, Any]] = []
+        #: By sequence, and whether it is this rank's sends. The one that was used last is last.
+        self._runs: dict[tuple[tuple[int, ...], bool], Run] = {}
+        self._has_served_threads = False
         # The rest is about the latest call.
-        self._used = False
+        self._used = self._used_by_ended_thread = False
         self._threads: set[Origin] = set()
         self._routes: dict[int, int] = {}
         self._works: deque[tuple[Origin, Any]] = deque()
@@ -87,7 +90,8 @@ class Ledger:
         with self._lock:
             self._record_senders()
             self._present = Origin(Call(call))
-            self._used, self._threads, self._routes, self._works = False, set(), {}, deque()
+            self._used = self._used_by_ended_thread = False
+            self._threads, self._routes, self._works = set(), {}, deque()
             if self.kind is Kind.LINK:
                 self._sums = _Sums()
 
@@ -106,6 +110,7 @@ class Ledger:
                 sums.latest = origin.call.id
                 sums.collective_origins += _digest(self._collectives, origin.call.id)
             sums.collectives += 1
+            self._extend_run((), True, origin.call.id, self._collectives, 1)
             self._collectives += 1
 
     def message(
@@ -163,12 +168,14 @@ class Ledger:
                 routes = routes | {route: -len(self._from_any)}
             return Tally(
                 self._size,
-                self._used,
+                self._used or self._used_by_ended_thread,
                 sums.collectives,
                 sums.collective_origins,
                 messages,
                 sums.message_origins,
                 dict(routes) if len(routes) <= _MAX_ROUTES else None,
+                by_threads=self._used_by_ended_thread and not self._used,
+                runs=tuple(self._runs.values()) if self._has_served_threads else (),
             )
 
     def _admit(self) -> Origin | None:
@@ -187,6 +194,7 @@ class Ledger:
         if present is None:
             return None
         origin = origin or present
+        self._has_served_threads |= origin.in_background
         if self.kind is Kind.ROLE or (
             origin.call.id == present.call.id and not origin.in_background
         ):
@@ -199,7 +207,7 @@ class Ledger:
     def _forget_ended_threads(self) -> None:
         """What a thread has done that ended within its call, the call has done."""
         running = {origin for origin in self._threads if origin.in_background}
-        self._used |= running != self._threads
+        self._used_by_ended_thread |= running != self._threads
         self._threads = running
 
     def _record_senders(self) -> None:
@@ -217,12 +225,24 @@ class Ledger:
         route = _digest(*ends, message.tag)
         counter = (*ends, route % _TAG_CLASSES, message.sends)
         position = self._positions[counter] + max(count, 0)
+        self._extend_run(counter[:3], message.sends, message.call, self._positions[counter], count)
         self._positions[counter] += count
         sign = count if message.sends else -count
         self._sums.messages += sign * route
         self._sums.message_origins += sign * _digest(*counter[:3], position, message.call)
         if len(self._routes) <= _MAX_ROUTES:
             self._routes[route] = self._routes.get(route, 0) + sign
+
+    def _extend_run(
+        self, sequence: tuple[int, ...], sends: bool, call: str, position: int, count: int
+    ) -> None:
+        if self.kind is not Kind.SUBGROUP:
+            return
+        last = self._runs.pop((sequence, sends), None)
+        start = last.start if last and last.call == call else position
+        self._runs[sequence, sends] = Run(sequence, call, start, position + count)
+        if len(self._runs) > _MAX_ROUTES:
+            del self._runs[next(iter(self._runs))]
 
 
 def _digest(*values: Hashable) -> int:

@@ -10,9 +10,10 @@ import contextlib
 import contextvars
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -25,6 +26,8 @@ class Call:
     id: str
     #: Whether its function has returned on this rank.
     ended: bool = False
+    #: Its threads and jobs that have not ended. A job that is cancelled drops out.
+    background: weakref.WeakSet[Origin] = field(default_factory=weakref.WeakSet)
 
 
 #: Stands for the call in an actor's constructor and `on_formed`. It never ends, so their threads
@@ -66,15 +69,16 @@ def running(origin: Origin | None) -> Iterator[None]:
         _origin.reset(token)
         if origin:
             origin.in_background = False
+            origin.call.background.discard(origin)
 
 
 @contextlib.contextmanager
-def in_call(call_id: str) -> Iterator[None]:
+def in_call(call_id: str) -> Iterator[Call]:
     """This block is a call's function."""
     call = Call(call_id)
     try:
         with running(Origin(call)):
-            yield
+            yield call
     finally:
         call.ended = True
 
@@ -98,15 +102,20 @@ def install() -> None:
 
     @functools.wraps(submit)
     def submit_with_origin(self: Any, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return submit(self, functools.partial(_run, _for_background(), fn), *args, **kwargs)
+        job = functools.partial(_run, _for_background(), fn)
+        with running(None):  # A thread that the pool starts for it belongs to no call.
+            return submit(self, job, *args, **kwargs)
 
     threading.Thread.start = start_with_origin  # type: ignore[method-assign]
     ThreadPoolExecutor.submit = submit_with_origin  # type: ignore[method-assign]
 
 
 def _for_background() -> Origin | None:
-    parent = current()
-    return parent and Origin(parent.call, in_background=True)
+    if (parent := current()) is None:
+        return None
+    origin = Origin(parent.call, in_background=True)
+    parent.call.background.add(origin)
+    return origin
 
 
 def _run(origin: Origin | None, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

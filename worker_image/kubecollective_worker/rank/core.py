@@ -59,8 +59,9 @@ class RankCore:
         self._interrupts = Interrupts()
         #: Guards `communicator` against the threads that call `end`.
         self._communicator_lock = threading.Lock()
-        #: The output of the latest call that ran a function, and did not only resume one.
+        #: Of the latest call that ran a function, and did not only resume one.
         self._function_output: CallOutput | None = None
+        self._function_call: origins.Call | None = None
 
     def prepare(self, info: RankInfo) -> Communicator:
         """The communicator of this epoch. The first use creates it, and binds the rank's GPU."""
@@ -123,13 +124,19 @@ class RankCore:
                 self._executor.begin(request.call_id)
             try:
                 with (
-                    origins.in_call(request.call_id),
+                    origins.in_call(request.call_id) as running,
                     contextlib.suppress(Interrupted),
                 ):
+                    if not request.resume:
+                        self._function_call = running
                     reply = self._interrupts.run(work, epoch, call)
             except FormationError as error:
                 raise _with_output(error, self._function_output or output) from None
-            outcome = self._executor.outcome(reply, output.read(), communicator.counted)
+            # Before the tallies, which a thread that ends in between would leave short.
+            threads_left = bool(self._function_call and self._function_call.background)
+            outcome = self._executor.outcome(
+                reply, output.read(), communicator.counted, threads_left
+            )
             if not outcome.gpu_busy:
                 self._end_work()
             return outcome

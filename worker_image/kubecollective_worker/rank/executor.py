@@ -110,7 +110,9 @@ class Executor:
         made = dist.distributed_c10d._world.group_count
         return Reply(result, self._raised, tuple(self._collectives.groups()), made)
 
-    def outcome(self, reply: Reply | None, printed: OutputChunk, counted: bool) -> RankOutcome:
+    def outcome(
+        self, reply: Reply | None, printed: OutputChunk, counted: bool, threads_left: bool
+    ) -> RankOutcome:
         tallies = self._collectives.tallies()
         entered = self._collectives.entered(tallies)
         if not self._collectives.gpu_busy:
@@ -123,6 +125,7 @@ class Executor:
             counted=counted,
             gpu_busy=self._collectives.gpu_busy,
             tallies=tallies,
+            threads_left=threads_left,
         )
 
     @property

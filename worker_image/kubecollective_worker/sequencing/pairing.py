@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import pairwise
 
 from kubecollective_worker.contracts.calls import LinkUse, RankOutcome, Tally
 from kubecollective_worker.contracts.ranks import name_ranks
@@ -46,16 +47,21 @@ def in_role(outcomes: Mapping[int, RankOutcome], world_size: int) -> Unpaired | 
         for group, tally in outcome.tallies.items():
             by_group[group][rank] = tally
         untallied.update(outcome.unfinished)
+    threads_left = any(outcome.threads_left for outcome in outcomes.values())
     for group, by_rank in by_group.items():
         tallies = by_rank.values()
         collectives, messages = _compare(tallies)
         if _Pairing.CROSSED in (collectives, messages):
             return _CROSSED
-        if _Pairing.OPEN in (collectives, messages) and any(tally.used for tally in tallies):
+        if _Pairing.OPEN not in (collectives, messages):
+            continue
+        if any(tally.used and not (tally.by_threads and threads_left) for tally in tallies):
             if collectives is _Pairing.OPEN:
                 counts = {rank: tally.collectives for rank, tally in by_rank.items()}
                 return _behind(outcomes, group, counts) or _CROSSED
             return _unmatched(by_rank)
+        if _runs_cross(tallies):
+            return _CROSSED
     for group in untallied & unequal_groups(outcomes) if untallied else ():
         counts = {rank: outcome.entered.get(group, 0) for rank, outcome in outcomes.items()}
         return _behind(outcomes, group, counts)
@@ -135,6 +141,21 @@ def _compare(tallies: Collection[Tally]) -> tuple[_Pairing, _Pairing]:
         return collectives, _Pairing.OPEN
     crossed = sum(tally.message_origins for tally in tallies)
     return collectives, _Pairing.CROSSED if crossed else _Pairing.PAIRED
+
+
+def _runs_cross(tallies: Collection[Tally]) -> bool:
+    """Whether ranks have different calls at one position, or begin one call at different ones."""
+    if any(len(tallies) > tally.size for tally in tallies):  # The parts of a split group.
+        return False
+    ends: dict[tuple[int, ...], dict[tuple[int, str], int]] = defaultdict(dict)
+    for run in (run for tally in tallies for run in tally.runs if run.start < run.end):
+        known = ends[run.sequence]
+        known[run.start, run.call] = max(run.end, known.get((run.start, run.call), 0))
+    return any(
+        len({call for _, call in known}) < len(known)
+        or any(known[earlier] > later[0] for earlier, later in pairwise(sorted(known)))
+        for known in ends.values()
+    )
 
 
 def _in_call_to_one_rank(outcomes: Mapping[int, RankOutcome]) -> Unpaired | None:
