@@ -1,8 +1,15 @@
 """No attempt of a job starts while the last may still run, and no stopped pod holds one up."""
 
+from dataclasses import replace
+
 import pytest
 
-from kubecollective_operator.model.observation import Crash, ObservedContainer
+from kubecollective_operator.model.observation import (
+    ConnectionState,
+    Crash,
+    ObservedContainer,
+    ObservedNode,
+)
 from kubecollective_operator.plan.actions import DeleteCluster, RemovePod
 from kubecollective_operator.plan.pod_removal import STUCK_SECONDS
 from kubecollective_worker.contracts.protocol import LEASE_SECONDS, Step
@@ -129,6 +136,38 @@ def test_a_head_that_is_cut_off_with_part_of_a_job_gets_the_time_to_stop_that_pa
     world.now += 5
     world.reconcile()
     assert len(world.actions_of(RemovePod)) == 3
+
+
+def test_a_pod_on_a_node_that_shuts_down_is_kept_while_its_job_saves():
+    world = placed_on("head", "a", "b")
+    saving = world.workers[0]
+    world.overrides["nodes"] = {"a": ObservedNode(ready=False)}
+    world.coordinator.draining = {saving.uid}
+    world.tick()
+    assert not world.settle().wait(100).actions_of(RemovePod)
+    world.lose_nodes("a")
+    assert world.settle().actions_of(RemovePod) == [RemovePod(saving)]
+
+
+def test_a_pod_that_answers_on_a_node_that_is_not_ready_is_kept_when_another_falls_silent():
+    world = placed_on("head", "a", "b", role=WARM)
+    answers, silent = world.workers
+    world.lose_nodes("a", "b")
+    world.coordinator.silent.remove(answers.uid)
+    world.tick()
+    assert world.settle().actions_of(RemovePod) == [RemovePod(silent)]
+    assert world.is_true("Ready")
+
+
+@pytest.mark.parametrize("joined", [True, False])
+def test_an_older_coordinator_tells_only_whether_all_pods_of_a_role_answer(joined):
+    world = placed_on("head", "a", "b")
+    report = world.coordinator.report()
+    roles = (replace(report.roles[0], joined=joined, answering=""),)
+    world.overrides["connection"] = ConnectionState(replace(report, roles=roles))
+    world.overrides["nodes"] = {"a": ObservedNode(ready=False)}
+    world.reconcile()
+    assert len(world.actions_of(RemovePod)) == (0 if joined else 1)
 
 
 def stop_containers(world, pod):

@@ -48,6 +48,8 @@ class FakeCoordinator:
         self.abandoned, self.idle, self.recoveries = (), False, ()
         #: The uids of pods whose agents do not answer.
         self.silent = set()
+        #: The uids of pods that their kubelet is stopping, without a deletion.
+        self.draining = set()
         #: Each role's pods when it last had all of them.
         self._members = {}
 
@@ -65,7 +67,8 @@ class FakeCoordinator:
         self._sync_membership()
 
     def _sync_membership(self):
-        alive = {pod.uid for pod in self.world.pods if not pod.terminating} - self.silent
+        alive = {pod.uid for pod in self.world.pods if not pod.terminating}
+        alive -= self.silent | self.draining
         for desired_role in self.state.desired.roles if self.state.desired else ():
             joined = sum(pod.uid in alive for pod in desired_role.pods) == desired_role.replicas
             if joined:
@@ -119,6 +122,7 @@ class FakeCoordinator:
                 verification=role.verification,
                 trouble=role.failure,
                 abandoned=self.abandoned,
+                answering=self._answering(state_machine.desired_role(state, name)),
             )
             for name, role in state.roles.items()
         )
@@ -138,6 +142,10 @@ class FakeCoordinator:
             idle=self.idle,
             recoveries=self.recoveries,
         )
+
+    def _answering(self, role):
+        heard = {pod.first_rank for pod in role.pods if pod.uid not in self.silent}
+        return "".join(str(int(i * role.ranks_per_pod in heard)) for i in range(role.replicas))
 
     def _lost_pod(self, desired_role, alive):
         members = self._members.get(desired_role.name, ())

@@ -27,14 +27,23 @@ def pods_to_replace(observed: Observation, status: GroupStatus) -> list[Observed
 def lost_with_node(observed: Observation, status: GroupStatus) -> set[str]:
     """Return the names of the worker pods on nodes that are not ready, unless they answer.
 
-    A pod that answers its coordinator works on, and only its kubelet is down.
+    A pod that answers its coordinator works on while only its kubelet is down, or it saves its job
+    while its node shuts down.
     """
+    on_dead_nodes = {pod.name for pod in observed.pods if pod.role and observed.on_dead_node(pod)}
+    return on_dead_nodes - _answering(observed, status) if on_dead_nodes else set()
+
+
+def _answering(observed: Observation, status: GroupStatus) -> set[str]:
     report = observed.connection.report
-    joined = {role.name for role in (report.roles if report else ()) if role.joined}
-    answering = {pod.name for role in status.workers if role.role in joined for pod in role.pods}
-    return {
-        pod.name for pod in observed.pods if pod.role and observed.on_dead_node(pod)
-    } - answering
+    reported = {role.name: role for role in (report.roles if report else ())}
+    found = set()
+    for role in status.workers:
+        if told := reported.get(role.role):
+            ranks = observed.group.spec.role(role.role).ranks
+            heard = {index * ranks for index, flag in enumerate(told.answering) if flag == "1"}
+            found |= {pod.name for pod in role.pods if told.joined or pod.first_rank in heard}
+    return found
 
 
 def is_stuck(observed: Observation, pod: ObservedPod) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 
 from kubecollective_worker.contracts.protocol import LEASE_SECONDS, Step
+from kubecollective_worker.coordinator.pod_monitor import ABANDON_SECONDS, MISSED_HEARTBEATS
 from kubecollective_worker.coordinator.role_runner import RoleRunner
 from tests.unit.coordinator.scripted_group import formed, job
 from tests.unit.coordinator.virtual_time import now, on_virtual_time
@@ -73,6 +74,26 @@ async def test_a_group_is_stopped_once_its_job_has_saved_also_in_a_terminating_p
     await group.coordinator.stop()
     assert now() - start == pytest.approx(stopped_after, abs=2)
     assert [(process.grace, process.alive) for process in old] == [(90, False)] * 4
+
+
+@on_virtual_time
+async def test_a_pod_that_its_kubelet_stops_is_abandoned_only_after_its_stop_time():
+    group, _ = await saving_job(save_seconds=80)
+    group.container(1).drain()
+    await asyncio.sleep(90)
+    waited = await group.until(lambda: group.role().abandoned)
+    assert waited == pytest.approx(ABANDON_SECONDS, abs=2)
+    assert (group.role().joined, group.role().answering) == (False, "11")
+
+
+@on_virtual_time
+async def test_a_pod_that_falls_silent_while_it_saves_is_reported_at_once():
+    group, _ = await saving_job(save_seconds=80)
+    group.container(1).drain()
+    await asyncio.sleep(30)
+    group.container(1).set_reachable(False)
+    assert await group.until(lambda: group.role().answering == "10") < MISSED_HEARTBEATS + 2
+    assert await group.until(lambda: group.role().abandoned) < ABANDON_SECONDS + 2
 
 
 async def replace_a_pod_that_is_cut_off():

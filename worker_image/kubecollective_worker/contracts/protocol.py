@@ -208,7 +208,7 @@ class RoleReport:
     name: str
     step: Step
     epoch: int = 0
-    #: Whether the agents of all the role's pods answer.
+    #: Whether the agents of all the role's pods answer, and none is told to stop.
     joined: bool = False
     #: The `placement_digest` of the pods that the report is about.
     placement: str = ""
@@ -218,6 +218,9 @@ class RoleReport:
     trouble: FailureReport | None = None
     #: The uids of pods that have been silent for so long that they should be replaced.
     abandoned: tuple[str, ...] = ()
+    #: For each pod, in the order of the ranks, "1" if its agent answers and "0" if not. One that is
+    #: told to stop answers while its job saves. Empty from an older runtime.
+    answering: str = ""
 
 
 @dataclass(frozen=True)

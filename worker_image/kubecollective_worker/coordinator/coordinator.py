@@ -178,7 +178,9 @@ class Coordinator:
         self._reported = asyncio.Event()
 
     def _role_report(self, name: str, role: state_machine.RoleState) -> RoleReport:
-        monitors = self.roles[name].monitors
+        monitors, spec = self.roles[name].monitors, self.roles[name].spec
+        heard = {monitor.pod.first_rank for monitor in monitors.values() if monitor.answers}
+        first_ranks = range(0, spec.replicas * spec.ranks_per_pod, spec.ranks_per_pod)
         return RoleReport(
             name=name,
             step=role.step,
@@ -189,4 +191,5 @@ class Coordinator:
             verification=role.verification,
             trouble=role.failure,
             abandoned=tuple(uid for uid, monitor in monitors.items() if monitor.abandoned),
+            answering="".join(["1" if rank in heard else "0" for rank in first_ranks]),
         )

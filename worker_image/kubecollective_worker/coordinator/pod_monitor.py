@@ -58,7 +58,10 @@ class PodMonitor:
         #: Part of the membership, so that a pod that was away and is back still changes it.
         self.health_changes = 0
         self._role, self._grace, self._runtime, self._notify = role, grace, runtime, notify
-        self._unhealthy_since: float | None = None
+        #: Whether its agent answers, as it still does while the pod is draining.
+        self.answers = False
+        self._silent_since: float | None = None
+        self._draining_since: float | None = None
         #: Until when a job may run in the pod, if nothing more is heard from it.
         self._lease_end = earlier_lease_end
         self._closing: asyncio.Task[None] | None = None
@@ -70,9 +73,16 @@ class PodMonitor:
 
     @property
     def abandoned(self) -> bool:
-        """Whether the pod has been unhealthy for so long that the operator should replace it."""
-        since = self._unhealthy_since
-        return since is not None and asyncio.get_running_loop().time() - since > ABANDON_SECONDS
+        """Whether the pod has been unhealthy for so long that the operator should replace it.
+
+        A draining pod that answers has its time to save first.
+        """
+        silent, draining = self._silent_since, self._draining_since
+        if silent is None and draining is None:
+            return False
+        long_ago = asyncio.get_running_loop().time() - ABANDON_SECONDS
+        overdue = draining is not None and draining + self._grace.to_save < long_ago
+        return overdue or (silent is not None and silent < long_ago)
 
     def set_grace(self, grace: GracePeriods) -> None:
         if grace != self._grace:
@@ -178,12 +188,21 @@ class PodMonitor:
                 pending.cancel()  # Or asyncio logs its error, when the agent ends, as unhandled.
 
     def _set_health(self, container: ContainerActors, health: PodHealth) -> None:
+        loop = asyncio.get_running_loop()
+        answers = health in (PodHealth.HEALTHY, PodHealth.DRAINING)
         if container.health not in (health, PodHealth.DRAINING):
             container.health = health
             self.health_changes += 1
+        elif answers != self.answers:
+            self.health_changes += 1
+        self.answers = answers
         if health is PodHealth.HEALTHY:
-            self._unhealthy_since = None
-        elif self._unhealthy_since is None:
-            self._unhealthy_since = asyncio.get_running_loop().time()
-            asyncio.get_running_loop().call_later(ABANDON_SECONDS + 1, self._notify, self)
+            self._draining_since = None
+        elif health is PodHealth.DRAINING and self._draining_since is None:
+            self._draining_since = loop.time()
+        if answers:
+            self._silent_since = None
+        elif self._silent_since is None:
+            self._silent_since = loop.time()
+            loop.call_later(ABANDON_SECONDS + 1, self._notify, self)
         self._notify(self)
