@@ -23,9 +23,14 @@ def unready(world, pod, container, seconds_ago=0, **fields):
     world.change_pod(pod, containers=(found,), unready_since=world.now - seconds_ago)
 
 
-def ray_ends_in_a_worker(world, seconds_ago=0):
+def ray_ends_in_a_worker(world, seconds_ago=0, index=0):
     crash = Crash("Error", 1, time=world.now + 1 - seconds_ago)
-    unready(world, world.workers[0], "worker", seconds_ago, crash=crash)
+    unready(world, world.workers[index], "worker", seconds_ago, crash=crash)
+
+
+def ray_ends_in_every_worker(world, seconds_ago=0):
+    for index in range(len(world.workers)):
+        ray_ends_in_a_worker(world, seconds_ago, index)
 
 
 @pytest.mark.parametrize("role", [WARM, JOB], ids=["warm", "job"])
@@ -50,7 +55,7 @@ def test_a_group_that_only_the_operator_cannot_reach_is_left_alone_for_ever(role
 CONFIRMATIONS = {
     "container coordinator": lambda world: unready(world, world.head, "coordinator"),
     "container ray-head": lambda world: unready(world, world.head, "ray-head"),
-    "Ray has ended in pod": ray_ends_in_a_worker,
+    "Ray has ended in pod": ray_ends_in_every_worker,
 }
 
 
@@ -71,8 +76,9 @@ def test_a_silent_head_is_replaced_once_a_kubelet_reports_a_fault_too(words):
 NO_CONFIRMATIONS = {
     "a sidecar is not ready": lambda world: unready(world, world.head, "proxy", 500),
     "the probe has only just failed": lambda world: unready(world, world.head, "coordinator"),
-    "a worker's container is restarting": ray_ends_in_a_worker,
-    "a worker was down before": lambda world: ray_ends_in_a_worker(world, 5000),
+    "the workers' containers are restarting": ray_ends_in_every_worker,
+    "the workers were down before": lambda world: ray_ends_in_every_worker(world, 5000),
+    "one worker keeps crashing": lambda world: ray_ends_in_a_worker(world, 500),
 }
 
 

@@ -35,7 +35,10 @@ def confirmation(observed: Observation, status: GroupStatus) -> str | None:
     for name in (names.HEAD_CONTAINER, names.COORDINATOR_CONTAINER):
         if _stays_unready(observed, head, name):
             return f"its kubelet reports that the container {name} is not ready"
-    for pod in observed.pods:
+    workers = [pod for pod in observed.pods if pod.role and pod.node and not pod.terminating]
+    if not all(_is_long_unready(observed, pod) for pod in workers):
+        return None  # A worker that is ready has its head, whatever ails the others.
+    for pod in workers:
         # Ray ends in a pod that is cut off from the head, and cannot start again.
         crash = pod.container(names.WORKER_CONTAINER).crash
         if crash and crash.time > since and _stays_unready(observed, pod, names.WORKER_CONTAINER):
@@ -71,6 +74,9 @@ def _is_known(observed: Observation, status: GroupStatus) -> bool:
 
 
 def _stays_unready(observed: Observation, pod: ObservedPod, container: str) -> bool:
+    return _is_long_unready(observed, pod) and pod.container(container).unready
+
+
+def _is_long_unready(observed: Observation, pod: ObservedPod) -> bool:
     since = pod.unready_since
-    lasting = since is not None and observed.now - since > UNREACHABLE_HEAD_SECONDS / 2
-    return lasting and pod.container(container).unready and not pod.terminating
+    return since is not None and observed.now - since > UNREACHABLE_HEAD_SECONDS / 2
