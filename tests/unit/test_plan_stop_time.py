@@ -70,6 +70,15 @@ def test_pods_that_stop_without_their_coordinator_get_the_stop_time_too():
     assert world.wait(25).gone
 
 
+def test_a_job_that_was_deleted_while_the_operator_was_down_still_gets_its_stop_time():
+    world = World.ready(JOB, **STOP)
+    world.stuck_at, world.pods_stop = Step.STOPPING, False
+    world.delete()
+    assert not world.wait(1000).wait(305).actions_of(DeleteCluster | RemovePod)
+    assert world.coordinator.state.desired.stop
+    assert world.wait(25).gone
+
+
 def test_a_job_that_has_saved_is_not_waited_for():
     world = World.ready(JOB, **STOP)
     world.delete()

@@ -83,7 +83,9 @@ def tear_down(observed: Observation, status: GroupStatus) -> Plan:
 
     in_progress = conditions.tearing_down(status)
     began = conditions.last_transition(status, conditions.TORN_DOWN) if in_progress else 0
-    deleted = seconds(observed.group.metadata.deletion_timestamp)
+    # A job's time to save begins when it is told to stop, which may be long after its deletion.
+    has_job = observed.group.spec.is_job or any(role.job for role in status.workers)
+    deleted = 0 if has_job else seconds(observed.group.metadata.deletion_timestamp)
     elapsed = observed.now - min(moment for moment in (began, deleted, observed.now) if moment)
     teardown_seconds = observed.group.spec.timeouts.teardown_seconds - _MARGIN_SECONDS
     allowed = _stop_seconds(observed, status) + teardown_seconds
