@@ -153,6 +153,25 @@ def test_a_job_is_failed_at_its_deadline_whatever_restarts_came_between():
     assert world.wait(86_400).pods == []
 
 
+def test_the_deadline_holds_for_a_job_that_runs_while_another_role_is_not_up():
+    world = World(JOB, JOB | {"role": "eval"}, **HOUR)
+    world.kuberay_works = False
+    world.reconcile()
+    for role in (None, "worker", "worker"):
+        world.add_pod(role)
+    assert world.settle().wait(3599).status.phase == "Provisioning"
+    assert world.wait(1).reason() == "DeadlineExceeded"
+
+
+def test_a_warm_role_does_not_start_the_clock():
+    world = World(WARM, JOB | {"role": "eval"}, **HOUR)
+    world.kuberay_works = False
+    world.reconcile()
+    for role in (None, "worker", "worker"):
+        world.add_pod(role)
+    assert world.settle().status.start_time is None
+
+
 def test_the_deadline_gives_the_job_its_stop_time():
     world = World.ready(JOB, timeouts={"runSeconds": 60, "stopSeconds": 300})
     world.stuck_at = Step.STOPPING

@@ -11,14 +11,21 @@ from kubecollective_operator.plan import conditions, contact
 from kubecollective_operator.plan.actions import Plan
 from kubecollective_worker.contracts.protocol import Step
 
+_LAUNCHED = (Step.LAUNCHING, Step.READY, Step.SUCCEEDED)
+
 
 def start_clock(observed: Observation, status: GroupStatus) -> GroupStatus:
-    """Set `startTime` when a job is first initialized."""
-    started = observed.group.spec.is_job and conditions.is_true(status, conditions.INITIALIZED)
-    if status.start_time or not started:
+    """Set `startTime` when any role first launches its command, whatever the others wait for."""
+    spec, report = observed.group.spec, observed.connection.report
+    if status.start_time or not spec.is_job:
         return status
-    since = conditions.last_transition(status, conditions.INITIALIZED)
-    return conditions.update(status, start_time=timestamp(since))
+    if conditions.is_true(status, conditions.INITIALIZED):  # Perhaps under an earlier release.
+        since = conditions.last_transition(status, conditions.INITIALIZED)
+        return conditions.update(status, start_time=timestamp(since))
+    launched = {role.name for role in (report.roles if report else ()) if role.step in _LAUNCHED}
+    if any(role.command and role.role in launched for role in spec.workers):
+        return conditions.update(status, start_time=timestamp(observed.now))
+    return status
 
 
 def enforce(observed: Observation, status: GroupStatus) -> GroupStatus:
