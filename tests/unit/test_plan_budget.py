@@ -123,6 +123,31 @@ def test_a_pod_that_fills_its_storage_before_it_joins_spends_a_restart_each_time
     assert (world.status.phase, world.status.last_failure.reason) == ("Failed", "Evicted")
 
 
+@pytest.mark.parametrize("lag", [0, 0.5, 5])
+def test_each_eviction_counts_though_the_pod_was_made_before_the_last_one_was_counted(lag):
+    world = World(JOB | {"replicas": 1}, recovery={"maxRestarts": 3})
+    world.kuberay_works = False
+    world.reconcile()
+    world.add_pod(None)
+    world.add_pod("worker", node="")
+    for restarts in (1, 2, 3, 3):
+        evict(world, *world.settle().wait(60).workers)
+        world.add_pod("worker", node="")
+        assert world.wait(lag).wait(1).status.restarts == restarts
+    assert world.status.phase == "Failed"
+
+
+def test_pods_that_are_evicted_together_as_they_start_spend_one_restart():
+    world = World(JOB)
+    world.kuberay_works = False
+    world.reconcile()
+    world.add_pod(None)
+    for _ in range(2):
+        world.add_pod("worker", node="")
+    evict(world, *world.wait(2).workers)
+    assert world.settle().wait(60).status.restarts == 1
+
+
 @pytest.mark.parametrize("answered", [True, False])
 def test_a_head_that_exceeds_its_own_storage_spends_a_restart(answered):
     world = World()

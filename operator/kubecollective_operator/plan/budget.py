@@ -6,10 +6,18 @@ The count is kept in the status, so it survives the loss of the operator and of 
 from __future__ import annotations
 
 from kubecollective.api import Failure, GroupStatus
-from kubecollective_operator.model.observation import Cause, Observation, StorageEviction
+from kubecollective_operator.model.observation import (
+    Cause,
+    Observation,
+    ObservedPod,
+    StorageEviction,
+)
 from kubecollective_operator.model.timestamps import seconds, timestamp
 from kubecollective_operator.plan import conditions, contact
 from kubecollective_worker.contracts.protocol import MAX_MESSAGE, Step
+
+#: KubeRay may replace an evicted pod so long before the operator has counted the eviction.
+_COUNTING_SECONDS = 10
 
 
 def count(observed: Observation, status: GroupStatus) -> GroupStatus:
@@ -73,8 +81,19 @@ def _is_uncounted(observed: Observation, status: GroupStatus, eviction: StorageE
     if contact.is_pending(observed, status) or contact.is_lost(observed, status):
         return False
     steps = (role.step for role in (report.roles if report else ()) if role.name == pod.role)
-    failed_since = status.last_failure and seconds(status.last_failure.time) >= pod.created
-    return next(steps, Step.WAITING) is Step.WAITING and not failed_since
+    return next(steps, Step.WAITING) is Step.WAITING and _is_newer(observed, status, pod)
+
+
+def _is_newer(observed: Observation, status: GroupStatus, pod: ObservedPod) -> bool:
+    """Whether the pod was made after the last failure, and so is not one that failed with it."""
+    failure = status.last_failure
+    if failure is None:
+        return True
+    failed, last = seconds(failure.time), observed.disruptions.get(failure.pod or "")
+    if isinstance(last, StorageEviction):
+        # Only a pod that is younger than the last, or two would be counted in turn for ever.
+        failed = max(last.pod.created, failed - _COUNTING_SECONDS)
+    return pod.created > failed
 
 
 def _failure_of(status: GroupStatus, eviction: StorageEviction) -> Failure | None:
