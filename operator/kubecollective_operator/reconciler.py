@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import logging
 import random
-from dataclasses import dataclass
+from collections.abc import MutableMapping
+from dataclasses import dataclass, field
+
+from cachetools import TTLCache
 
 from kubecollective.api import GroupStatus
 from kubecollective_operator.controller.workqueue import GroupKey
@@ -40,6 +43,10 @@ class Reconciler:
     observer: Observer
     coordinators: CoordinatorConnections
     settings: Settings
+    #: The refused repairs that have an Event, by the group's uid. An Event is kept for an hour.
+    _refusals: MutableMapping[tuple[str, str], bool] = field(
+        default_factory=lambda: TTLCache(10_000, ttl=3600), init=False
+    )
 
     async def reconcile(self, key: GroupKey) -> float | None:
         """Return the seconds until the next reconcile, or None if the group is gone."""
@@ -100,9 +107,7 @@ class Reconciler:
             case actions.CreateCluster():
                 await self._create_cluster(key, observed)
             case actions.RepairSecretAndPolicy():
-                for made in await self._create_secret_and_policy(observed):
-                    message = f"The {made} was missing, and has been created again."
-                    await self._emit(observed, StatusEvent("Repaired", message, warning=True))
+                await self._repair_policy(observed, await self._repair_secret(observed))
             case actions.DeleteCluster(cluster):
                 await api.delete(api_server.RAY_CLUSTERS, namespace, cluster.name, cluster.uid)
             case actions.ResizeRole(cluster, role, replicas, remove):
@@ -125,8 +130,10 @@ class Reconciler:
         A rejection is not a reconcile error. The next plan shows it in the status, and retries.
         """
         cluster = ray_cluster(observed.group, self.settings, observed.secret)
+        policy = observed.network_policy
         try:
-            await self._create_secret_and_policy(observed)
+            if not (policy and policy.secret_uid):  # A full quota refuses even what exists.
+                await self._put_policy(observed, await self._create_secret(observed))
             await self.api.create(api_server.RAY_CLUSTERS, cluster)
         except api_server.ApiStatusError as error:
             reason = "QuotaExceeded" if "quota" in error.message else "CreationRefused"
@@ -137,23 +144,60 @@ class Reconciler:
         else:
             self.observer.creation_errors.pop(key, None)
 
-    async def _create_secret_and_policy(self, observed: Observation) -> list[str]:
-        """Create whichever of the two is missing, and return the kind and name of each."""
+    async def _repair_secret(self, observed: Observation) -> str | None:
+        what = f"Secret {observed.secret}"
+        try:
+            new_uid = await self._create_secret(observed)
+        except api_server.ApiStatusError as error:
+            # A full quota refuses even a Secret that exists. Only the policy's owners tell.
+            if not observed.group.status.secret_uid:
+                await self._emit_refusal(observed, f"{what} may be missing", error)
+            elif observed.network_policy:
+                await self._emit_refusal(observed, f"{what} is missing", error)
+            return None
+        if new_uid:
+            await self._emit_repair(observed, what)
+        return new_uid
+
+    async def _repair_policy(self, observed: Observation, new_secret_uid: str | None) -> None:
+        what = f"NetworkPolicy {names.network_policy_name(observed.group)}"
+        try:
+            if await self._put_policy(observed, new_secret_uid):
+                await self._emit_repair(observed, what)
+        except api_server.ApiStatusError as error:
+            state = "lacks its Secret as an owner" if observed.network_policy else "is missing"
+            await self._emit_refusal(observed, f"{what} {state}", error)
+
+    async def _emit_repair(self, observed: Observation, what: str) -> None:
+        message = f"The {what} was missing, and has been created again."
+        await self._emit(observed, StatusEvent("Repaired", message, warning=True))
+
+    async def _emit_refusal(
+        self, observed: Observation, fault: str, error: api_server.ApiStatusError
+    ) -> None:
+        if (refusal := (observed.group.metadata.uid, fault)) not in self._refusals:
+            message = f"The {fault}, and its repair is refused: {error.message}"
+            await self._emit(observed, StatusEvent("RepairRefused", message, warning=True))
+            self._refusals[refusal] = True
+
+    async def _create_secret(self, observed: Observation) -> str | None:
+        """Create the Secret if it is missing, and then return its uid."""
+        secret = token_secret(observed.group, self.observer.token(observed.group))
+        return await self.api.create(api_server.SECRETS, secret)
+
+    async def _put_policy(self, observed: Observation, new_secret_uid: str | None) -> bool:
+        """Create the policy, or make a new Secret its owner. Return whether it was missing."""
         api, group = self.api, observed.group
-        new_uid = await api.create(
-            api_server.SECRETS, token_secret(group, self.observer.token(group))
-        )
-        created = [f"Secret {observed.secret}"] if new_uid else []
-        policy = network_policy(group, observed.secret, new_uid or group.status.secret_uid)
-        metadata = policy["metadata"]
-        if await api.create(api_server.NETWORK_POLICIES, policy):
-            created.append(f"NetworkPolicy {metadata['name']}")
-        elif new_uid:
+        policy = network_policy(group, observed.secret, new_secret_uid or group.status.secret_uid)
+        if not observed.network_policy and await api.create(api_server.NETWORK_POLICIES, policy):
+            return True
+        if new_secret_uid:
+            metadata = policy["metadata"]
             owners = {"op": "add", "path": _OWNERS, "value": metadata["ownerReferences"]}
             await api.patch(
                 api_server.NETWORK_POLICIES, metadata["namespace"], metadata["name"], [owners]
             )
-        return created
+        return False
 
 
 _FINALIZERS = "/metadata/finalizers"

@@ -78,6 +78,7 @@ class Observer:
         group = CollectiveGroup.model_validate(stored)
         cluster, pods = await self._children(key, group)
         secret = names.secret_name(key.name, self.token(group))
+        had_cluster = cluster or group.status.secret_uid
         return Observation(
             group=group,
             secret=secret,
@@ -85,7 +86,7 @@ class Observer:
             pods=pods,
             nodes=await self._nodes_of(group, pods),
             has_disruption_budget=await self._has_disruption_budget(group, cluster),
-            network_policy=await self._network_policy(group, secret) if cluster else None,
+            network_policy=await self._network_policy(group, secret) if had_cluster else None,
             pod_events=await self._events_of_awaited_pod(key, pods),
             queue_message=await self._queue_message(key, cluster),
             connection=self._connection_state(key, group, pods),
