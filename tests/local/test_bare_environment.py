@@ -86,7 +86,8 @@ def test_without_the_recorder_a_stray_collective_still_pairs_with_no_later_call(
             torch.distributed.all_reduce(total, async_op=alone)
         return total.item()
 
-    group.run(add, 100, True, timeout=60)
+    with pytest.raises(kc.RankError, match="rank 1 returned without a collective"):
+        group.run(add, 100, True, timeout=60)
     assert group.run(add, 1, False, timeout=60) == [2, 2]
 
 
