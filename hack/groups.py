@@ -23,7 +23,8 @@ from kubecollective.api import (
 Json = dict[str, Any]
 
 #: The query of a watch. Without a timeout, the API server would end it after 30 to 60 minutes.
-WATCH = f"watch=1&timeoutSeconds={7 * 24 * 3600}"
+#: Without version 0, it fails with 504 if its cache has not caught up with etcd in 3 s.
+WATCH = f"watch=1&resourceVersion=0&timeoutSeconds={7 * 24 * 3600}"
 
 
 @dataclass(frozen=True)
