@@ -62,9 +62,9 @@ def test_a_rehearsal_of_nccl_in_pods_reports_its_transport_and_heals(
             ctx.state.setdefault("born", ctx.epoch),
         )
 
-    def healed(why, rank):
+    def healed(why, pod, ranks):
         status = group.wait(lambda s: s.last_failure and s.last_failure.reason == why, why)
-        assert status.last_failure.rank == rank
+        assert status.last_failure.pod == pod and status.last_failure.rank in ranks
         epoch = group.wait_ready().epoch
         with kc.connect(group.name, namespace) as client:
             assert client.run(add, timeout=60) == [(3, "=eth0", epoch)] * 2
@@ -85,16 +85,17 @@ def test_a_rehearsal_of_nccl_in_pods_reports_its_transport_and_heals(
         group = apply("rehearsal", {"workers": [role]})
         status = group.wait_ready()
         assert (status.verification.transport, status.workers[0].hang_detection) == ("Socket", True)
+        first, second = (pod_of(group, rank).name for rank in (0, 1))
         with kc.connect(group.name, namespace) as client:
             client.run(add, timeout=60)
             with pytest.raises(kc.GroupReformed):
                 client.rank(1).run(
                     lambda _: [bytearray(b"x") * 2**27 for _ in range(64)], timeout=120
                 )
-        healed("OOMKilled", 1)
+        healed("OOMKilled", second, (1, None))  # On cgroup v2 the whole container is killed.
 
-        evict(group, pod_of(group, 0).name)
-        healed("Evicted", 0)
+        evict(group, first)
+        healed("Evicted", first, (None,))
 
 
 @pytest.fixture
