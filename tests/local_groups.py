@@ -68,6 +68,27 @@ def plugin(group, *arguments):
     return subprocess.check_output(command, env=environment, text=True)
 
 
+def hold_the_gil_until_seen(group, rank, seconds, folder):
+    """A rank holds the GIL for so long at least, and until `stacks` has shown it doing so."""
+
+    def hold_the_gil(ctx, seconds, fifo):
+        import ctypes
+
+        libc = ctypes.PyDLL(None)
+        while seconds:  # Asking for the stack cuts either wait short.
+            seconds = libc.sleep(seconds)
+        while (descriptor := libc.open(fifo, os.O_RDONLY)) < 0:
+            pass
+        os.close(descriptor)
+
+    fifo = folder / "seen"
+    os.mkfifo(fifo)
+    busy = group.rank(rank).submit(hold_the_gil, seconds, bytes(fifo), timeout=120)
+    wait_for(lambda: "hold_the_gil" in plugin(group, "stacks"), "the busy rank's stack")
+    fifo.write_bytes(b"")
+    busy.result()
+
+
 def wait_until_tidy(group, rank_processes):
     """Each pod holds one agent, so many rank processes, and no file of a process that is gone."""
 

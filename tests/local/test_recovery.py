@@ -12,7 +12,14 @@ import pytest
 import kubecollective as kc
 from hack.waiting import wait_for
 from kubecollective_worker.host import procfs
-from tests.local_groups import RECOVERY, RoleUnderTest, plugin, send_signal, wait_until_tidy
+from tests.local_groups import (
+    RECOVERY,
+    RoleUnderTest,
+    hold_the_gil_until_seen,
+    plugin,
+    send_signal,
+    wait_until_tidy,
+)
 
 
 @pytest.fixture(scope="module")
@@ -79,19 +86,10 @@ def test_a_stopped_rank_is_replaced_and_cannot_come_back(workers):
     workers.healed("RankStopped", rank=1, lost={1})
 
 
-def test_a_rank_that_holds_the_gil_or_pauses_briefly_is_not_dead(group, workers):
-    def hold_the_gil(ctx):
-        import ctypes
-
-        seconds = 12  # longer than a pod may be silent. Asking for the stack cuts a sleep short.
-        while seconds:
-            seconds = ctypes.PyDLL(None).sleep(seconds)
-
+def test_a_rank_that_holds_the_gil_or_pauses_briefly_is_not_dead(group, workers, tmp_path):
     send_signal("STOP", workers.pids[0])
     send_signal("CONT", workers.pids[0])
-    busy = group.rank(2).submit(hold_the_gil, timeout=60)
-    wait_for(lambda: "hold_the_gil" in plugin(group, "stacks"), "the busy rank's stack")
-    busy.result()
+    hold_the_gil_until_seen(group, 2, 12, tmp_path)  # Longer than a pod may be silent.
     assert group.status() == workers.before
 
 

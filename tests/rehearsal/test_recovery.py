@@ -12,13 +12,13 @@ from pathlib import Path
 import pytest
 
 import kubecollective as kc
-from hack.waiting import wait_for
 from kubecollective_worker.host import subreaper
 from kubecollective_worker.rank.builtin_calls.fabric_check import check_fabric
 from tests.local_groups import (
     RECOVERY,
     RoleUnderTest,
     first_process,
+    hold_the_gil_until_seen,
     operator_pid,
     plugin,
     processes,
@@ -102,26 +102,17 @@ def test_a_call_returns_only_when_its_collectives_have_ended(workers):
     assert [int(total) for total in workers.role.run(add_late, timeout=60)] == [10] * 4
 
 
-def test_a_refused_collective_is_no_hang_and_a_busy_rank_is_not_dead(group, workers):
+def test_a_refused_collective_is_no_hang_and_a_busy_rank_is_not_dead(group, workers, tmp_path):
     def be_refused(ctx):
         import torch
 
         torch.distributed.all_reduce(torch.ones(2, 2, device=ctx.device)[:, 0])
 
-    def hold_the_gil(ctx):
-        import ctypes
-
-        seconds = 7  # Longer than a collective may hang. Asking for the stack cuts a sleep short.
-        while seconds:
-            seconds = ctypes.PyDLL(None).sleep(seconds)
-
     with pytest.raises(kc.RankError, match="contiguous"):
         group.run(be_refused, timeout=60)
     send_signal("STOP", workers.pids[0])
     send_signal("CONT", workers.pids[0])
-    busy = group.rank(2).submit(hold_the_gil, timeout=60)
-    wait_for(lambda: "hold_the_gil" in plugin(group, "stacks"), "the busy rank's stack")
-    busy.result()
+    hold_the_gil_until_seen(group, 2, 7, tmp_path)  # Longer than a collective may hang.
     workers.unharmed()
 
 
