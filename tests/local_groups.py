@@ -83,7 +83,7 @@ def hold_the_gil_until_seen(group, rank, seconds, folder):
 
     fifo = folder / "seen"
     os.mkfifo(fifo)
-    busy = group.rank(rank).submit(hold_the_gil, seconds, bytes(fifo), timeout=120)
+    busy = group.rank(rank).submit(hold_the_gil, seconds, bytes(fifo), timeout=60)
     wait_for(lambda: "hold_the_gil" in plugin(group, "stacks"), "the busy rank's stack")
     fifo.write_bytes(b"")
     busy.result()
