@@ -108,9 +108,9 @@ down: setup ## Stop the cluster
 bench: ## Run the benchmarks, each beside its baseline
 ifeq ($(ARGS),gpu)
 	$(ON_THIS_HOST) bench.gpu
-else ifeq ($(ARGS),coordinator)
+else ifeq ($(words $(ARGS)) $(filter coordinator training,$(ARGS)),1 $(ARGS))
 	@$(MAKE) --no-print-directory setup
-	$(ISOLATED) bench.coordinator
+	$(ISOLATED) bench.$(ARGS)
 else
 	@$(MAKE) --no-print-directory setup
 	$(ON_CLUSTER) bench $(ARGS)

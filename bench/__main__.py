@@ -6,6 +6,7 @@ import sys
 NAMES = [
     "startup",
     "jobs",
+    "training",
     "calls",
     "plugin",
     "recovery",

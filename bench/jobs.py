@@ -5,13 +5,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import kubecollective as kc
 from bench import report, warm
-from bench.output import PROGRAMS, printed_times
+from bench.output import PROGRAMS, printed_in_order
 from hack.cluster import running_cluster
 from hack.groups import AppliedGroup, applied, on_each_node
 
 PROGRAM = (PROGRAMS / "ddp_steps.py").read_text()
 #: Two ranks share two cores, so each gets one thread, under both launchers.
-SPEC = {"env": [{"name": "OMP_NUM_THREADS", "value": "1"}], "releaseAfterFinishedSeconds": 600}
+_VARIABLES = {"OMP_NUM_THREADS": "1", "BENCH_TURNS": "200"}
+SPEC = {
+    "env": [{"name": name, "value": value} for name, value in _VARIABLES.items()],
+    "releaseAfterFinishedSeconds": 600,
+}
 
 
 def beside_torchrun(measure: str, group: AppliedGroup, ours: Callable[[], str]) -> None:
@@ -24,18 +28,18 @@ def beside_torchrun(measure: str, group: AppliedGroup, ours: Callable[[], str]) 
 
     with ThreadPoolExecutor() as pool:
         theirs = pool.map(torchrun, range(2))
-        report.compare(
+        report.compare_in_pairs(
             measure,
-            printed_times("step", ours()),
+            printed_in_order("step", ours()),
             "torchrun",
-            printed_times("step", "".join(theirs)),
-            1.02,
+            printed_in_order("step", "".join(theirs)),
+            1.01,
         )
 
 
 def main() -> None:
     def as_command() -> str:
-        status = job.wait(lambda status: status.completion_time, "the job's end")
+        status = job.wait(lambda status: status.completion_time, "the job's end", 900)
         return job.kubectl("logs", status.workers[0].pods[0].name, "-c=worker")
 
     def through_run() -> str:

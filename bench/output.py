@@ -8,7 +8,11 @@ PROGRAMS = Path(__file__).with_name("programs")
 
 def printed_times(label: str, output: str) -> list[float]:
     """The numbers of the lines "LABEL at NUMBER", sorted. All nodes share this machine's clock."""
-    return sorted(float(found) for found in re.findall(rf"{label} at ([\d.]+)", output))
+    return sorted(printed_in_order(label, output))
+
+
+def printed_in_order(label: str, output: str) -> list[float]:
+    return [float(found) for found in re.findall(rf"{label} at ([\d.]+)", output)]
 
 
 def gaps_after_kills(output: str, kills: int) -> list[float]:

@@ -40,6 +40,15 @@ spec:
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
+    - name: Step
+      type: integer
+      jsonPath: .status.progress.step
+    - name: Goodput%
+      type: integer
+      jsonPath: .status.progress.goodputPercent
+    - name: Straggler
+      type: integer
+      jsonPath: .status.progress.straggler.rank
     - name: Message
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].message
@@ -365,6 +374,11 @@ spec:
                     minimum: 1
                     type: integer
                     default: 600
+                  stallTimeoutSeconds:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: A job in which no rank ends a step or begins a collective for this long has failed. That includes the time before its first step. By default a stall is only reported.
                   standby:
                     description: 'Keep standby processes, with torch already imported, to replace failed ranks faster: one in each pod of a warm role, or on NCCL one for each rank. They use host memory, but no GPU memory. Jobs have none.'
                     type: boolean
@@ -636,6 +650,243 @@ spec:
                     format: date-time
                     type: string
                     description: When it happened.
+                  lostSeconds:
+                    type: number
+                    description: 'In `failures`: the time from the last step that was kept to the start of the next, or without steps until the role was ready again. Absent until that is known.'
+              failures:
+                description: The last ten failures, newest first, without their logs.
+                items:
+                  type: object
+                  properties:
+                    role:
+                      type: string
+                      description: The role of the rank that failed first.
+                    rank:
+                      type: integer
+                      description: The rank that failed first. Absent when no single rank caused the failure.
+                    pod:
+                      type: string
+                      description: The pod in which it happened.
+                    node:
+                      type: string
+                      description: That pod's node.
+                    reason:
+                      description: What happened, in one CamelCase word.
+                      type: string
+                    message:
+                      description: What happened, in a sentence.
+                      type: string
+                    logTail:
+                      description: The end of the rank's output, kept here because the pod may be gone.
+                      type: string
+                    exitCode:
+                      type: integer
+                      description: The exit code of the process, if it ended.
+                    time:
+                      format: date-time
+                      type: string
+                      description: When it happened.
+                    lostSeconds:
+                      type: number
+                      description: 'In `failures`: the time from the last step that was kept to the start of the next, or without steps until the role was ready again. Absent until that is known.'
+                type: array
+              progress:
+                type: object
+                description: The training's step, speed and goodput, at most a minute old. Absent before the first step or stall.
+                properties:
+                  role:
+                    description: 'The role that these figures describe: the first in the spec that has made a step.'
+                    type: string
+                  time:
+                    format: date-time
+                    type: string
+                    description: When they were taken.
+                  step:
+                    type: integer
+                    description: The number of steps that are done.
+                  stepSeconds:
+                    type: number
+                    description: The median time of the latest steps.
+                  waitingPercent:
+                    type: integer
+                    description: The share of a step in which the usual rank waits for a slower one.
+                  memory:
+                    type: integer
+                    description: The resident memory of the rank that has the most, in bytes.
+                  gpuMemory:
+                    type: integer
+                    description: The GPU memory that torch has reserved on the rank that has the most, in bytes.
+                  goodputPercent:
+                    type: integer
+                    description: The share of a job's time that went into steps that were kept. Time in a queue, or suspended, is left out.
+                  straggler:
+                    type: object
+                    description: The rank that the others wait for, for as long as they do.
+                    properties:
+                      role:
+                        description: The role of the rank that the others wait for.
+                        type: string
+                      rank:
+                        description: That rank.
+                        type: integer
+                      pod:
+                        description: Its pod.
+                        type: string
+                      node:
+                        description: That pod's node.
+                        type: string
+                      slowdownPercent:
+                        description: How much longer it makes each step.
+                        type: integer
+                      at:
+                        type: string
+                        description: The line in which it spends the extra time, as `data.py:88`. Absent if none stands out, as with a slow GPU.
+                      since:
+                        format: date-time
+                        type: string
+                        description: When it was found.
+                  stall:
+                    type: object
+                    description: Present while no rank of a job ends a step or begins a collective.
+                    properties:
+                      since:
+                        format: date-time
+                        type: string
+                        description: When a rank last ended a step or began a collective.
+                      message:
+                        description: The line at which each rank is.
+                        type: string
+                      stacks:
+                        description: The ranks' stacks, with the rarest first.
+                        type: string
+              history:
+                type: object
+                description: When each attempt ran. `kubectl collective history` shows it.
+                properties:
+                  startTime:
+                    format: date-time
+                    type: string
+                    description: When the operator began to run this spec.
+                  queuedSeconds:
+                    description: For how long it has been in a queue or suspended since then, up to `queuedSince`.
+                    type: number
+                  queuedSince:
+                    format: date-time
+                    type: string
+                    description: Since when it is in a queue or suspended, if it is.
+                  attempts:
+                    description: Each role's last ten epochs, oldest first.
+                    items:
+                      type: object
+                      properties:
+                        role:
+                          description: The role.
+                          type: string
+                        epoch:
+                          description: Its epoch.
+                          type: integer
+                        startTime:
+                          format: date-time
+                          type: string
+                          description: When it began to form.
+                        readyTime:
+                          format: date-time
+                          type: string
+                          description: When it was ready, or its job's processes were started.
+                        endTime:
+                          format: date-time
+                          type: string
+                          description: When it ended.
+                        outcome:
+                          type: string
+                          description: '`Succeeded`, `Stopped`, or the reason of the failure that ended it.'
+                        queuedSeconds:
+                          description: The group's `queuedSeconds` when it began.
+                          type: number
+                        fromStep:
+                          type: integer
+                          description: The steps that were done before it, as in the checkpoint that it loaded.
+                        toStep:
+                          type: integer
+                          description: The steps that were done when it was last seen.
+                        savedStep:
+                          type: integer
+                          description: The last step after which it wrote something with `torch.save`.
+                        savedStepTime:
+                          format: date-time
+                          type: string
+                          description: When that step ended.
+                        firstStepTime:
+                          format: date-time
+                          type: string
+                          description: When its first step began.
+                        lastStepTime:
+                          format: date-time
+                          type: string
+                          description: When its last step ended.
+                        trainingSeconds:
+                          type: number
+                          description: The time in its steps, without the pauses between them.
+                    type: array
+                  earlier:
+                    description: The sum of each role's attempts before those.
+                    items:
+                      type: object
+                      properties:
+                        role:
+                          description: The role.
+                          type: string
+                        count:
+                          description: How many of its attempts are no longer listed.
+                          type: integer
+                        endTime:
+                          format: date-time
+                          type: string
+                          description: When the last of them ended.
+                        seconds:
+                          type: object
+                          description: Where their time went.
+                          properties:
+                            queue:
+                              description: Seconds in a queue, or suspended.
+                              type: number
+                            pods:
+                              description: Seconds waiting for pods, or in a back-off.
+                              type: number
+                            formation:
+                              description: Seconds connecting and verifying the ranks, and stopping the attempt before.
+                              type: number
+                            startup:
+                              description: Seconds from the start of the command to its first step.
+                              type: number
+                            training:
+                              description: Seconds in steps that were kept.
+                              type: number
+                            redone:
+                              description: Seconds in steps that a later attempt had to do again.
+                              type: number
+                            pauses:
+                              description: Seconds between steps, as for evaluations and checkpoints.
+                              type: number
+                            other:
+                              description: Seconds after the last step, as in a hang, or running with no steps at all.
+                              type: number
+                    type: array
+                  savedLogs:
+                    description: The attempts whose output outlives their pods.
+                    items:
+                      type: object
+                      properties:
+                        role:
+                          description: The role.
+                          type: string
+                        epoch:
+                          description: The attempt's epoch.
+                          type: integer
+                        secret:
+                          description: The Secret that holds the end of its output.
+                          type: string
+                    type: array
               specHash:
                 type: string
                 description: A hash of the spec fields that cannot change without replacing the pods.

@@ -28,6 +28,10 @@ _COLUMNS = [
     ("Epoch", "integer", ".status.epoch", 0),
     ("Restarts", "integer", ".status.restarts", 0),
     ("Age", "date", ".metadata.creationTimestamp", 0),
+    # Those that may be empty come last, so that a script can count the columns before them.
+    ("Step", "integer", ".status.progress.step", 0),
+    ("Goodput%", "integer", ".status.progress.goodputPercent", 0),
+    ("Straggler", "integer", ".status.progress.straggler.rank", 0),
     ("Message", "string", '.status.conditions[?(@.type=="Ready")].message', 1),
 ]
 

@@ -25,12 +25,15 @@ def main() -> None:
         f"Figures are for {', '.join(map(str, sizes))} simulated ranks.",
         flush=True,
     )
-    largest = []
-    for measure in (targets.MEASURES[name] for name in options.only):
+    largest = {}
+    for name in options.only:
+        measure = targets.MEASURES[name]
         costs = {size: asyncio.run(targets.cost_of(measure, size)) for size in sizes}
         targets.judge(measure, costs, ray)
-        largest.append(costs[sizes[-1]])
-    targets.judge_memory_in_all(largest, ray)
+        largest[name] = costs[sizes[-1]]
+    if largest.keys() >= {"idle", "training"}:
+        targets.judge_training(largest["idle"], largest["training"])
+    targets.judge_memory_in_all(largest.values(), ray)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What is measured. Each function does it once, and raises if the coordinator's answer is wrong."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
@@ -16,6 +17,7 @@ from kubecollective_worker.contracts.calls import (
 )
 from kubecollective_worker.contracts.heartbeat import Fault
 from kubecollective_worker.contracts.limits import MAX_RESULT_BYTES, MIB
+from kubecollective_worker.contracts.progress import CollectiveSeconds, RankProgress, Steps
 from kubecollective_worker.contracts.websocket import STACKS_PATH
 from kubecollective_worker.sequencing.output import OMISSION
 
@@ -23,6 +25,7 @@ from kubecollective_worker.sequencing.output import OMISSION
 _FLOOD = (b"x" * 127 + b"\n") * (MIB // 128)
 _FLOOD_READS = 3
 _KILLED = 137
+_SECONDS_TO_NAME = 15
 
 
 class WrongAnswer(Exception):
@@ -106,6 +109,37 @@ async def idle_second(group: Group) -> Cost:
             await asyncio.sleep(1 / len(agents))
         await until(group.pods.all_polled)
     return cost
+
+
+async def training_second(group: Group) -> Cost:
+    """As `idle_second`, while every rank trains and the others wait for one."""
+    slow, agents = group.size // 3, group.pods.agents
+
+    async def second() -> None:
+        now = time.time()
+        for agent in agents:
+            agent.publish(progress=tuple(_progress(n, now, n == slow) for n in agent.ranks))
+            await asyncio.sleep(1 / len(agents))
+
+    for _ in range(_SECONDS_TO_NAME):
+        progress = (await group.ready())["roles"][0]["progress"]
+        if progress and progress["straggler"] and progress["straggler"]["rank"] == slow:
+            break
+        await second()
+    else:
+        raise WrongAnswer(f"rank {slow} was not named as the straggler")
+    async with group.metered() as cost:
+        await second()
+        await until(group.pods.all_polled)
+    return cost
+
+
+def _progress(rank: int, now: float, slow: bool) -> RankProgress:
+    wait = (0.1 if slow else 0.4) + rank * 7919 % 1000 / 1e5
+    collectives = CollectiveSeconds(wait - 0.01, wait, wait + 0.01, 1.0, now)
+    return RankProgress(
+        rank, 9 << 30, Steps(0, 900, 1e9, now, 1.0, 900.0, 800, collectives, 7 << 33)
+    )
 
 
 async def reset(group: Group) -> Cost:

@@ -10,6 +10,7 @@ from typing import Any
 from bench.coordinator.channel import Channel
 from kubecollective_worker.contracts.calls import OutputChunk, RankOutcome
 from kubecollective_worker.contracts.heartbeat import Fault, Heartbeat, RankExit, RankStack
+from kubecollective_worker.contracts.progress import JobEnd, SampledLine
 from kubecollective_worker.contracts.protocol import MAX_LOG_TAIL, VerificationReport
 from kubecollective_worker.contracts.ranks import Address, RankInfo, compact
 from kubecollective_worker.coordinator.actor_runtime import PodActors
@@ -122,6 +123,14 @@ class Agent(_Actor):
     async def launch(self, infos: Sequence[RankInfo], *_: object) -> Heartbeat:
         await self.watch(infos[0].epoch, {info.rank: info for info in infos})
         return self._heartbeat
+
+    async def after_job(self, epoch: int, log_bytes: Mapping[int, int]) -> JobEnd:
+        wanted = (rank for rank in self.ranks if rank in log_bytes)
+        tails = tuple((rank, log_tail(rank).encode()) for rank in wanted)
+        return JobEnd(self._heartbeat.progress, tails)
+
+    async def sample(self, rank: int, *_: object) -> list[SampledLine]:
+        return []
 
     async def interrupt(self, *_: object) -> None:
         self._interrupted.set()

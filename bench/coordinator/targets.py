@@ -12,6 +12,7 @@ from kubecollective_worker.contracts.limits import MIB
 
 CALL_SECONDS = 0.05
 LOOK_SECONDS = 0.1
+TRAINING_CORES = 0.05
 MEMORY_BYTES = 300 * MIB
 #: A cost counts as linear if its share for each rank grows by at most this factor.
 LINEAR_FACTOR = 1.5
@@ -53,7 +54,8 @@ MEASURES = {
     "one-raises": Measure("A call in which one raises", measures.one_raises, 5, CALL_SECONDS),
     "crash": Measure("Blame for a crash", measures.blame_for_a_crash, 3, None, LOOK_SECONDS, True),
     "hang": Measure("Blame for a hang", measures.blame_for_a_hang, 3, None, LOOK_SECONDS, True),
-    "idle": Measure("An idle second", measures.idle_second, 5),
+    "idle": Measure("An idle second", measures.idle_second, 9),
+    "training": Measure("A second of training", measures.training_second, 9, job=True),
     "reset": Measure("Forming again", measures.reset, 3),
     "stacks": Measure("Stacks", measures.stacks, 3),
     "flood": Measure("A flood of output", measures.flood),
@@ -97,6 +99,13 @@ def judge(measure: Measure, by_size: Mapping[int, Cost], ray: RayCost) -> None:
             f"{title}, growth", f"{growth:.1f} times", f"at most {most:g}", growth <= most
         )
     _judge_memory(f"{title}, memory", [cost.peak_bytes + ray.driver_bytes for cost in costs])
+
+
+def judge_training(idle: Cost, training: Cost) -> None:
+    """Both have one heartbeat from each pod, so Ray's cost for those is in neither."""
+    added = training.cpu_seconds - idle.cpu_seconds
+    found, target = f"{added:.1%} of a core", f"under {TRAINING_CORES:.0%}"
+    report.verdict("Following the training adds", found, target, added < TRAINING_CORES)
 
 
 def judge_memory_in_all(costs: Iterable[Cost], ray: RayCost) -> None:

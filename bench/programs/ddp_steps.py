@@ -1,9 +1,11 @@
 """Times DDP steps in every other second, so that two copies can take turns in the same pods.
 
-The arguments are the copy's number, 0 or 1, and optionally a folder that both copies can write to.
+It prints the mean step of each turn, so that a rare pause counts. The arguments are the copy's
+number, 0 or 1, and optionally a folder that both copies can write to.
 """
 
 import os
+import statistics
 import sys
 import time
 from pathlib import Path
@@ -11,8 +13,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-TURNS = 40
-STEPS = 10
+TURNS = int(os.environ.get("BENCH_TURNS", "40"))
+#: A turn's steps take about this much of its second.
+TURN_SECONDS = 0.7
 
 backend = os.environ.get("BENCH_BACKEND", "gloo")
 device = torch.device("cpu")
@@ -31,21 +34,25 @@ folder = Path(*sys.argv[2:] or ["/dev/shm"])
 (folder / f"copy-{sys.argv[1]}").touch()
 while len(list(folder.glob("copy-*"))) < 2:
     time.sleep(0.1)
-steps = []
-for _ in range(TURNS):
-    start = torch.tensor([(time.time() // 2 + 1) * 2 + int(sys.argv[1])], dtype=torch.float64)
+for _ in range(2000):  # Reading the flight recorder costs most once it is full.
+    dist.all_reduce(torch.zeros(1, device=device))
+means, count = [], 3
+for _ in range(TURNS + 1):
+    start = (time.time() // 2 + 1) * 2 + int(sys.argv[1])
     start -= 2 * (start - time.time() > 2)
-    start = start.to(device)
-    dist.broadcast(start, src=0)
-    time.sleep(max(0.0, start.item() - time.time()))
-    for _ in range(STEPS):
-        before = time.perf_counter()
+    plan = torch.tensor([start, count], dtype=torch.float64, device=device)
+    dist.broadcast(plan, src=0)
+    start, count = plan[0].item(), int(plan[1].item())
+    time.sleep(max(0.0, start - time.time()))
+    before = time.perf_counter()
+    for _ in range(count):
         optimizer.zero_grad()
         model(inputs).sum().backward()
         optimizer.step()
-        if device.type == "cuda":
-            torch.cuda.synchronize()
-        steps.append(time.perf_counter() - before)
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    means.append((time.perf_counter() - before) / count)
+    count = max(1, int(TURN_SECONDS / statistics.median(means)))
 # Printed only now: `run` streams each line at once, whereas torchrun's wait in a buffer.
 if dist.get_rank() == 0:
-    print("\n".join(f"step at {seconds:.6f}" for seconds in steps))
+    print("\n".join(f"step at {seconds:.7f}" for seconds in means[1:]))

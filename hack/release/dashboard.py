@@ -56,6 +56,11 @@ def _in_phase(phase: str, colour: str) -> Panel:
     return _number(phase, f"Groups in the phase {phase}.", query, "text", {1: colour})
 
 
+def _by_group(title: str, description: str, name: str, unit: str) -> Panel:
+    query = f"max by (group_namespace, group) ({_series(f'group_{name}')})"
+    return Panel(title, description, {"{{group_namespace}}/{{group}}": query}, unit=unit)
+
+
 #: Each line of panels, from the top.
 LINES = [
     [
@@ -101,6 +106,21 @@ LINES = [
             "The chart's alerts. They need monitoring.alerts.",
             {"{{alertname}}": f'sum by (alertname) (ALERTS{{{_OURS}, alertstate="firing"}})'},
             when_empty="None",
+        ),
+    ],
+    [
+        _by_group("Step time", "Of each group that trains.", "step_seconds", "s"),
+        _by_group(
+            "Goodput",
+            "`kubectl collective history` shows where the rest of a job's time went.",
+            "goodput_ratio",
+            "percentunit",
+        ),
+        _by_group(
+            "Stragglers",
+            "How much longer one rank makes each step. The group's status names it.",
+            "straggler_slowdown_ratio",
+            "percentunit",
         ),
     ],
     [

@@ -6,6 +6,7 @@ import logging
 import random
 from collections.abc import MutableMapping
 from dataclasses import dataclass, field
+from functools import partial
 
 from cachetools import TTLCache
 
@@ -17,7 +18,7 @@ from kubecollective_operator.manifests.event import event
 from kubecollective_operator.manifests.network import has_host_network, network_policy
 from kubecollective_operator.manifests.pods import release_patch
 from kubecollective_operator.manifests.raycluster import ray_cluster, resize_patch
-from kubecollective_operator.manifests.secret import token_secret
+from kubecollective_operator.manifests.secret import log_secret, token_secret
 from kubecollective_operator.model import names
 from kubecollective_operator.model.observation import Cause, Observation
 from kubecollective_operator.model.settings import Settings
@@ -124,6 +125,17 @@ class Reconciler:
                 await api.delete(api_server.DISRUPTION_BUDGETS, namespace, budget_name(cluster))
             case actions.SendDesiredState(desired):
                 self.coordinators.send_desired_state(key, desired)
+            case actions.SaveLog(epoch, secret):
+                self.coordinators.save_log(key, epoch, partial(self._store_log, observed, secret))
+
+    async def _store_log(self, observed: Observation, secret: str, packed: bytes) -> bool:
+        try:
+            await self.api.create(api_server.SECRETS, log_secret(observed.group, secret, packed))
+        except api_server.ApiStatusError as error:
+            message = f"An attempt's log will go with its pods: {error.message}"
+            await self._emit(observed, StatusEvent("LogNotSaved", message, warning=True))
+            return False
+        return True
 
     async def _create_cluster(self, key: GroupKey, observed: Observation) -> None:
         """Create the Secret, the NetworkPolicy and the RayCluster.

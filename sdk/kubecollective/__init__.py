@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from kubecollective.client.connecting import connect as connect
     from kubecollective.client.connecting import create as create
     from kubecollective.client.group import Group as Group
+    from kubecollective.client.profiles import Profile as Profile
+    from kubecollective.client.progress import RankProgress as RankProgress
     from kubecollective.errors import CallRefused as CallRefused
     from kubecollective.errors import Error as Error
     from kubecollective.errors import GroupReformed as GroupReformed
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
     from kubecollective.local_group.starting import local as local
     from kubecollective_worker.aggregate import aggregate as aggregate
     from kubecollective_worker.rank.context import Context as Context
+    from kubecollective_worker.rank.training import step as step
     from kubecollective_worker.values import all_gather as all_gather
     from kubecollective_worker.values import all_reduce as all_reduce
     from kubecollective_worker.values import all_to_all as all_to_all
@@ -52,7 +55,9 @@ _EXPORTS = {
     "GroupReformed": "kubecollective.errors",
     "GroupUnavailable": "kubecollective.errors",
     "LocalGroup": "kubecollective.local_group.starting",
+    "Profile": "kubecollective.client.profiles",
     "RankError": "kubecollective.errors",
+    "RankProgress": "kubecollective.client.progress",
     "aggregate": "kubecollective_worker.aggregate",
     "all_gather": "kubecollective_worker.values",
     "all_reduce": "kubecollective_worker.values",
@@ -72,6 +77,7 @@ _EXPORTS = {
     "reduce_scatter": "kubecollective_worker.values",
     "scatter": "kubecollective_worker.values",
     "send": "kubecollective_worker.values",
+    "step": "kubecollective_worker.rank.training",
 }
 
 if not TYPE_CHECKING:  # Type checkers see the imports above, and so still catch a misspelt name.

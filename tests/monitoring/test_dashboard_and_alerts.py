@@ -63,7 +63,14 @@ def prometheus(local_cluster, installed):
 @pytest.fixture(scope="module")
 def group(cluster, prometheus):
     spec = {"workers": [{"ranksPerPod": 2}], "recovery": {"maxRestarts": 20}}
+    steps = "import time, kubecollective as kc\nwhile True: time.sleep(0.5); kc.step()"
+    job = {"workers": [{"command": ["python", "-c", steps]}]}
     with cluster.namespace() as namespace, applied(cluster, namespace, "watched", spec) as group:
+        with applied(cluster, namespace, "training", job) as training:
+            training.wait(lambda status: status.progress, "its first steps", timeout=300)
+            step_time = "kubecollective_group_step_seconds"
+            seconds = wait_for(lambda: prometheus.value(step_time), "its step time", interval=1)
+            assert 0.5 <= seconds < 5
         group.wait_ready(timeout=300)
         yield group
 

@@ -121,9 +121,11 @@ def test_a_ranks_own_trouble_is_neither_a_timeout_nor_an_echo(line):
 
 
 def test_the_recorder_is_turned_on_unless_the_user_has_sized_it():
-    assert recorder.variables({}) == {"TORCH_FR_BUFFER_SIZE": "2000"}
-    assert recorder.variables({"TORCH_FR_BUFFER_SIZE": "0"}) == {}
-    assert recorder.variables({"TORCH_NCCL_TRACE_BUFFER_SIZE": "9000"}) == {}
+    timed, untimed = ({"TORCH_NCCL_ENABLE_TIMING": value} for value in "10")
+    assert recorder.variables({}) == {"TORCH_FR_BUFFER_SIZE": "2000"} | timed
+    assert recorder.variables({"TORCH_FR_BUFFER_SIZE": "0"}) == timed
+    assert recorder.variables({"TORCH_FR_BUFFER_SIZE": "0", "KUBECOLLECTIVE_PROGRESS": "0"}) == {}
+    assert recorder.variables({"TORCH_NCCL_TRACE_BUFFER_SIZE": "9000"} | untimed) == {}
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def test_torchs_error_file_is_read_until_the_next_attempt(error, fault, monkeypa
     ErrorHandler().record_exception(error)
     (note,) = recent_notes(3, time.time())
     assert (note.fault, note.error) == (fault, f"{type(error).__name__}: {error}")
-    exit_notes.forget(3)
+    rundir.forget_rank(3)
     assert recent_notes(3, time.time()) == []
 
 

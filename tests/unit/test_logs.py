@@ -3,6 +3,7 @@ import random
 import pytest
 
 from kubecollective_worker.contracts.protocol import MAX_LOG_TAIL
+from kubecollective_worker.contracts.streams import as_stderr, unmarked
 from kubecollective_worker.host.logs import RETAINED_BYTES, Log
 
 
@@ -26,21 +27,25 @@ def write(path):
         yield file.write
 
 
+def read(log, final=False):
+    return b"".join(block for _, block in log.new_lines(final))
+
+
 def test_half_a_line_waits_for_its_end_unless_the_process_has_ended(log, write):
     write(b"one\ntw")
-    assert (log.new_lines(), log.new_lines()) == (b"> one\n", b"")
+    assert (read(log), read(log)) == (b"> one\n", b"")
     write(b"o\nunfinished")
-    assert log.new_lines(final=True) == b"> two\n> unfinished\n"
+    assert read(log, final=True) == b"> two\n> unfinished\n"
 
 
 def test_each_state_of_a_progress_bar_is_a_line_with_the_ranks_prefix(log, write):
     write(b"10%\r20%\rdone\r\n")
-    assert log.new_lines() == b"> 10%\n> 20%\n> done\n"
+    assert read(log) == b"> 10%\n> 20%\n> done\n"
 
 
 def test_a_line_that_never_ends_is_not_held_back_for_ever(log, write):
     write(b"x" * 100_000)
-    assert log.new_lines() == b"> " + b"x" * 100_000 + b"\n"
+    assert read(log) == b"> " + b"x" * 100_000 + b"\n"
 
 
 def test_no_byte_is_lost_or_repeated_however_the_writes_are_split(log, write):
@@ -49,7 +54,7 @@ def test_no_byte_is_lost_or_repeated_however_the_writes_are_split(log, write):
     data, copied = b"\n".join(lines) + b"\n", b""
     while data:
         data = data[write(data[: rng.randint(1, 200)]) :]
-        copied += log.new_lines()
+        copied += read(log)
     assert copied == b"".join(b"> " + line + b"\n" for line in lines)
 
 
@@ -69,7 +74,42 @@ def test_the_disk_space_of_copied_output_is_freed_and_its_end_can_still_be_read(
     block = (b"x" * 1023 + b"\n") * (RETAINED_BYTES // 1024)
     for _ in range(8):
         write(block)
-        assert sum(map(len, iter(log.new_lines, b""))) > RETAINED_BYTES
+        assert sum(map(len, iter(lambda: read(log), b""))) > RETAINED_BYTES
     assert path.stat().st_blocks * 512 < 4 * RETAINED_BYTES
     printed = log.read(origin=0)
     assert (printed.offset, printed.data) == (7 * RETAINED_BYTES, block)
+
+
+def test_a_tqdm_update_is_a_line_at_once_and_only_once(log, write):
+    seen = []
+    for update in (b"\r 10%", b"\r 20%", b"\r100%", b"\n", b"next\r", b"\n", b"\n"):
+        write(as_stderr(update))
+        seen.append(read(log))
+    assert seen == [b">  10%\n", b">  20%\n", b"> 100%\n", b"", b"> next\n", b"", b"> \n"]
+
+
+def test_a_line_printed_beside_a_progress_bar_stays_whole_and_on_its_own_stream(log, write):
+    write(b"loss " + as_stderr(b"\r 10%") + b"0.5\n" + as_stderr(b"\nError\n"))
+    assert log.new_lines() == [(False, b"> loss 0.5\n"), (True, b">  10%\n> Error\n")]
+
+
+def test_the_two_streams_stay_apart_however_the_writes_are_split(log, write):
+    rng, written, data = random.Random(0), {False: b"", True: b""}, b""
+    for _ in range(2000):
+        stderr, piece = rng.random() < 0.5, bytes(rng.choices(b"ab\n", k=rng.randrange(9)))
+        written[stderr] += piece
+        data += as_stderr(piece) if stderr else piece
+    assert len(unmarked(data)) == sum(map(len, written.values()))
+    copied = {False: b"", True: b""}
+    while data:
+        data = data[write(data[: rng.randint(1, 12)]) :]
+        for stderr, block in log.new_lines(final=not data):
+            copied[stderr] += block
+    for stderr, text in written.items():
+        assert copied[stderr] == b"".join(b"> " + line + b"\n" for line in text.splitlines())
+
+
+def test_bytes_that_are_no_text_do_not_move_a_line_off_standard_error(log, write):
+    write(as_stderr(b"a\xffb\xfec\n"))
+    assert log.new_lines() == [(True, b"> a\xfdb\xfdc\n")]
+    assert log.tail() == "a\ufffdb\ufffdc\n"

@@ -11,6 +11,7 @@ import pytest
 from kubecollective_worker.agent import pod_log
 from kubecollective_worker.agent.actor import Agent, GracePeriods, Launch
 from kubecollective_worker.contracts.ranks import Address, RankInfo
+from kubecollective_worker.contracts.saved_logs import attempt_heading
 from kubecollective_worker.host import rundir
 
 LINES = 320_000
@@ -58,7 +59,11 @@ def flood_and_then_read(reader):
 
 def test_heartbeats_go_on_while_nothing_is_read_and_the_backlog_is_whole_and_not_in_memory(reader):
     exit, peak, size, notes = flood_and_then_read(reader)
-    assert (exit.code, size, notes) == (0, LINES * PREFIXED_LINE_BYTES, [])
+    assert (exit.code, size, notes) == (
+        0,
+        len(attempt_heading(1)) + LINES * PREFIXED_LINE_BYTES,
+        [],
+    )
     assert peak < 4 << 20
 
 

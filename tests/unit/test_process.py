@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from hack.waiting import wait_for
+from kubecollective_worker.contracts.streams import Lines, as_stderr, unmarked
 from kubecollective_worker.host import procfs, rundir
 from kubecollective_worker.host.process import Process
 
@@ -55,8 +56,23 @@ def test_the_command_gets_its_folder_and_its_environment(start, tmp_path):
 
 def test_a_missing_program_is_named_and_ends_with_127(start):
     process, output = start("no-such-program")
-    assert output.read() == "cannot start 'no-such-program': No such file or directory\n"
+    message = b"cannot start 'no-such-program': No such file or directory\n"
+    assert unmarked(output.buffer.read()) == message
     assert process.wait(10) == 127
+
+
+def test_standard_error_is_marked_as_the_contract_says(start):
+    _, output = start("sh", "-c", r"printf 'a\377\nb' >&2")
+    assert output.buffer.read() == as_stderr(b"a\xff\nb")
+
+
+def test_all_of_standard_error_arrives_though_the_command_ends_at_once(start):
+    _, output = start("sh", "-c", "echo out; seq 100000 >&2")
+    blocks = Lines(100).add(output.buffer.read())
+    assert blocks[0] == (False, b"out\n")
+    assert b"".join(block for stderr, block in blocks if stderr).split() == [
+        b"%d" % number for number in range(1, 100_001)
+    ]
 
 
 def test_a_daemon_that_left_its_session_ends_with_the_command(start, tmp_path):

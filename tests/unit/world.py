@@ -51,6 +51,10 @@ class FakeCoordinator:
         #: The uids of pods that their kubelet is stopping, without a deletion.
         self.draining = set()
         self.wrong_world = ""
+        #: What it reports of the first role's training, and its earlier failures.
+        self.attempts, self.progress, self.failures = (), None, ()
+        #: By epoch, whether the operator could save an attempt's log.
+        self.logs = {}
         #: Each role's pods when it last had all of them.
         self._members = {}
 
@@ -128,6 +132,8 @@ class FakeCoordinator:
             )
             for name, role in state.roles.items()
         )
+        if roles:
+            roles = (replace(roles[0], attempts=self.attempts, progress=self.progress), *roles[1:])
         applied = state.desired.digest if state.desired else ""
         links = tuple(
             LinkReport(name, link.step, link.epoch, link.master, link.error)
@@ -143,6 +149,7 @@ class FakeCoordinator:
             links=links,
             idle=self.idle,
             recoveries=self.recoveries,
+            failures=self.failures,
         )
 
     def _answering(self, role):
@@ -256,7 +263,11 @@ class World:
     # What the operator does.
 
     def observe(self):
-        connection = ConnectionState(self.coordinator.report()) if self.head else ConnectionState()
+        connection = ConnectionState()
+        if self.head:
+            connection = ConnectionState(
+                self.coordinator.report(), logs=dict(self.coordinator.logs)
+            )
         fields = {
             "secret": builders.SECRET,
             "connection": connection,

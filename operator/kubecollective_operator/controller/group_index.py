@@ -1,4 +1,4 @@
-"""The names and phases of all groups, from the watch.
+"""The names, phases and progress of all groups, from the watch.
 
 Every replica keeps this index, so that a new leader can queue all groups at once.
 """
@@ -6,6 +6,7 @@ Every replica keeps this index, so that a new leader can queue all groups at onc
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from kubecollective_operator.controller.workqueue import GroupKey
@@ -21,6 +22,8 @@ _PHASES = (
 class _GroupSummary(NamedTuple):
     phase: str
     stalled: bool
+    #: The values of `metrics.TRAINING` that it has.
+    training: Mapping[str, float]
 
 
 class GroupIndex:
@@ -34,7 +37,7 @@ class GroupIndex:
     def update(self, key: GroupKey, group: Json) -> None:
         phase = group.get("status", {}).get("phase", "Pending")
         stalled = phase != "Failed" and find_condition(group, "Stalled", "True") is not None
-        self._entries[key] = _GroupSummary(phase, stalled)
+        self._entries[key] = _GroupSummary(phase, stalled, _training(group.get("status", {})))
 
     def remove(self, key: GroupKey) -> None:
         self._entries.pop(key, None)
@@ -46,3 +49,28 @@ class GroupIndex:
         for phase in _PHASES:
             metrics.GROUPS.labels(phase).set(counts[phase])
         metrics.STALLED.set(sum(entry.stalled for entry in entries))
+        for gauge in metrics.TRAINING.values():
+            gauge.clear()
+        for key, entry in self._entries.items() if leading else ():
+            for name, value in entry.training.items():
+                metrics.TRAINING[name].labels(*key).set(value)
+
+
+def _training(status: Json) -> dict[str, float]:
+    """A group that has finished or is suspended has no series."""
+    progress = status.get("progress")
+    if not progress or status.get("completionTime") or status.get("phase") == "Suspended":
+        return {}
+    fields = {
+        "step": ("step", 1),
+        "step_seconds": ("stepSeconds", 1),
+        "waiting_ratio": ("waitingPercent", 100),
+        "memory_bytes": ("memory", 1),
+        "gpu_memory_bytes": ("gpuMemory", 1),
+        "goodput_ratio": ("goodputPercent", 100),
+    }
+    return {
+        "straggler_slowdown_ratio": progress.get("straggler", {}).get("slowdownPercent", 0) / 100,
+        "no_progress": "stall" in progress,
+        **{name: progress[key] / unit for name, (key, unit) in fields.items() if key in progress},
+    }

@@ -89,6 +89,9 @@ class LocalOperator:
             case actions.SendDesiredState(desired):
                 self._coordinators.send_desired_state(self._key, desired)
                 return
+            case actions.SaveLog(epoch):  # The caller has had all of the output already.
+                self._coordinators.save_log(self._key, epoch, lambda _: asyncio.sleep(0, False))
+                return
             case actions.CreateCluster():
                 self._cluster = HostCluster(self._group, self._folder, self._secret, self._gpus)
             case actions.DeleteCluster() if self._cluster:

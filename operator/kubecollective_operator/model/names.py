@@ -78,6 +78,10 @@ def secret_name(group_name: str, token: str) -> str:
     return f"{cluster_name(group_name)}-token-{digest(token)[:10]}"
 
 
+def log_secret_name(group: CollectiveGroup, epoch: int) -> str:
+    return f"{cluster_name(group.metadata.name)}-log-{group.metadata.uid[:8]}-{epoch}"
+
+
 def labels(group: CollectiveGroup) -> dict[str, str]:
     return {GROUP_LABEL: group.metadata.name, UID_LABEL: group.metadata.uid}
 

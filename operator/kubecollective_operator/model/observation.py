@@ -260,6 +260,8 @@ class ConnectionState:
     error: str = ""
     #: When the current series of errors began.
     error_since: float = 0.0
+    #: By epoch, whether an attempt's log was saved or refused.
+    logs: Mapping[int, bool] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import dataclasses
 import re
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import aiohttp
@@ -22,24 +22,33 @@ from pydantic import TypeAdapter
 from kubecollective_operator.controller.election import NotLeader
 from kubecollective_operator.controller.rate_limiter import RateLimiter
 from kubecollective_operator.controller.workqueue import GroupKey
+from kubecollective_operator.kube.api_server import ApiUnavailable
 from kubecollective_operator.model.observation import ConnectionState
 from kubecollective_worker.contracts.protocol import (
     DESIRED_PATH,
+    LOG_PATH,
+    MAX_ATTEMPTS,
     REPORT_PATH,
     REPORT_WAIT_SECONDS,
     Desired,
     Report,
+    RoleReport,
 )
+from kubecollective_worker.contracts.saved_logs import MAX_PACKED_BYTES
 from kubecollective_worker.contracts.text import plain
 
 MAX_REPORT_BYTES = 512 << 10
 _CONNECT_SECONDS = 3
 _RESPONSE_SECONDS = 10
+_RETRY_SECONDS = 2
 #: The limit on a report's numbers. It is large enough for a Unix time.
 _MAX_NUMBER = 2.0**33
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 4, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 4}
 _ERRORS = (aiohttp.ClientError, OSError, asyncio.TimeoutError, ValueError)
 _report_adapter = TypeAdapter(Report)
+
+#: Stores a packed log, and returns whether it was accepted.
+StoreLog = Callable[[bytes], Awaitable[bool]]
 
 
 def parse_report(data: bytes) -> Report:
@@ -53,7 +62,12 @@ def parse_report(data: bytes) -> Report:
         if found := role.verification:
             numbers += [found.first_collective_seconds, found.latency_seconds]
             numbers.append(found.bus_bandwidth // 2**30)
-    for failure in filter(None, [report.last_failure, *(role.trouble for role in report.roles)]):
+        numbers += _training_numbers(role)
+        identifiers += filter(None, (attempt.outcome for attempt in role.attempts))
+    if any(len(role.attempts) > MAX_ATTEMPTS for role in report.roles):
+        raise ValueError("its report has too many attempts")
+    troubles = (role.trouble for role in report.roles)
+    for failure in filter(None, [report.last_failure, *report.failures, *troubles]):
         numbers += [failure.time, failure.rank or 0, failure.exit_code or 0]
         identifiers.append(failure.reason)
     for recovery in report.recoveries:
@@ -64,6 +78,22 @@ def parse_report(data: bytes) -> Report:
     if not all(re.fullmatch(r"[A-Za-z0-9]{1,64}", name) for name in identifiers):
         raise ValueError("its report has a malformed name")
     return report
+
+
+def _training_numbers(role: RoleReport) -> list[float]:
+    numbers: list[float] = []
+    large: list[float] = []
+    for each in role.attempts:
+        numbers += [each.epoch, each.began, each.ready, each.ended, each.training_seconds]
+        numbers += [each.first_step_began, each.last_step_ended, each.saved_step_ended]
+        large += [each.from_step, each.to_step, each.saved_step]
+    if progress := role.progress:
+        numbers += [progress.time, progress.step_seconds, progress.waiting or 0]
+        large += [progress.step or 0, progress.memory, progress.gpu_memory]
+        if straggler := progress.straggler:
+            numbers += [straggler.rank, straggler.slowdown, straggler.since]
+        numbers.append(progress.stall.since if progress.stall else 0)
+    return numbers + [number // 2**29 for number in large]
 
 
 @dataclasses.dataclass
@@ -78,6 +108,9 @@ class _Connection:
     #: The latest desired state, until it has been sent.
     unsent: Desired | None = None
     sending: asyncio.Task[None] | None = None
+    #: By epoch, each log that is being saved, and whether those that are done were accepted.
+    saving: dict[int, asyncio.Task[None]] = dataclasses.field(default_factory=dict)
+    logs: dict[int, bool] = dataclasses.field(default_factory=dict)
 
 
 class CoordinatorConnections:
@@ -103,11 +136,13 @@ class CoordinatorConnections:
             self.disconnect(key)
             connection = self._connections[key] = _Connection(address, token)
             connection.polling = asyncio.create_task(self._poll(key, connection))
-        return connection.state
+        return dataclasses.replace(connection.state, logs=dict(connection.logs))
 
     def disconnect(self, key: GroupKey) -> None:
         if connection := self._connections.pop(key, None):
-            for task in filter(None, (connection.polling, connection.sending)):
+            for task in filter(
+                None, (connection.polling, connection.sending, *connection.saving.values())
+            ):
                 task.cancel()
 
     def send_desired_state(self, key: GroupKey, desired: Desired) -> None:
@@ -119,6 +154,35 @@ class CoordinatorConnections:
         connection.unsent = desired
         if connection.sending is None or connection.sending.done():
             connection.sending = asyncio.create_task(self._send(key, connection))
+
+    def save_log(self, key: GroupKey, epoch: int, store: StoreLog) -> None:
+        """Fetch an attempt's log in the background, and pass it to `store`."""
+        connection = self._connections[key]
+        if epoch not in connection.saving:
+            connection.saving[epoch] = asyncio.create_task(
+                self._save(key, connection, epoch, store)
+            )
+
+    async def _save(
+        self, key: GroupKey, connection: _Connection, epoch: int, store: StoreLog
+    ) -> None:
+        try:
+            packed = await self._fetch(
+                connection,
+                "GET",
+                LOG_PATH,
+                _RESPONSE_SECONDS,
+                MAX_PACKED_BYTES,
+                params={"epoch": epoch},
+            )
+            connection.logs[epoch] = await store(packed)
+        except ValueError:
+            connection.logs[epoch] = False
+        except (*_ERRORS, ApiUnavailable, NotLeader):
+            await asyncio.sleep(_RETRY_SECONDS)  # The next plan asks again.
+        finally:
+            del connection.saving[epoch]
+        self._on_change(key)
 
     async def _send(self, key: GroupKey, connection: _Connection) -> None:
         while desired := connection.unsent:
@@ -176,6 +240,18 @@ class CoordinatorConnections:
     async def _request(
         self, connection: _Connection, method: str, path: str, timeout: float, **options: Any
     ) -> Report:
+        data = await self._fetch(connection, method, path, timeout, MAX_REPORT_BYTES, **options)
+        return parse_report(data)
+
+    async def _fetch(
+        self,
+        connection: _Connection,
+        method: str,
+        path: str,
+        timeout: float,
+        most: int,
+        **options: Any,
+    ) -> bytes:
         async with self._session.request(
             method,
             f"http://{connection.address}{path}",
@@ -189,9 +265,9 @@ class CoordinatorConnections:
             data = bytearray()
             async for chunk in response.content.iter_any():
                 data += chunk
-                if len(data) > MAX_REPORT_BYTES:
-                    raise ValueError(f"its report is larger than {MAX_REPORT_BYTES} bytes")
-            return parse_report(bytes(data))
+                if len(data) > most:
+                    raise ValueError(f"its report is larger than {most} bytes")
+            return bytes(data)
 
 
 def _keep_alive_socket(address: aiohttp.AddrInfoType) -> socket.socket:

@@ -14,10 +14,13 @@ from kubecollective_operator.plan import (
     conditions,
     deadline,
     head_failures,
+    history,
     lifecycle,
+    progress,
     recovery,
     refusals,
     repair,
+    saving_logs,
     suspension,
     teardown,
 )
@@ -30,13 +33,15 @@ def plan(observed: Observation) -> Plan:
     if names.FINALIZER not in metadata.finalizers:
         return Plan(observed.group.status, () if metadata.deletion_timestamp else (AddFinalizer(),))
     planned = deadline.requeue_by(observed, repair.add_to(observed, _plan(observed)))
-    return replace(
-        planned, status=conditions.set_observed_generation(planned.status, metadata.generation)
-    )
+    status = history.complete(observed, progress.without_stale_findings(planned.status))
+    status = conditions.set_observed_generation(status, metadata.generation)
+    return saving_logs.add_to(observed, replace(planned, status=status))
 
 
 def _plan(observed: Observation) -> Plan:
-    status = recovery.apply_report(observed, observed.group.status)
+    status = saving_logs.record_saved(
+        observed, recovery.apply_report(observed, observed.group.status)
+    )
     if observed.group.metadata.deletion_timestamp:
         return teardown.for_deletion(observed, status)
     if status.spec_hash != names.spec_hash(observed.group.spec):

@@ -68,6 +68,14 @@ class SendDesiredState:
     desired: Desired
 
 
+@dataclass(frozen=True)
+class SaveLog:
+    """Fetch an attempt's log from the coordinator, and create its Secret, in the background."""
+
+    epoch: int
+    secret: str
+
+
 Action = (
     AddFinalizer
     | RemoveFinalizer
@@ -78,6 +86,7 @@ Action = (
     | RemovePod
     | SetDisruptionBudget
     | SendDesiredState
+    | SaveLog
 )
 
 

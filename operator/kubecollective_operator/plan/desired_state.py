@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from kubecollective.api import CoordinatorStatus, GroupStatus
 from kubecollective_operator.model import names
 from kubecollective_operator.model.observation import Observation, ObservedPod, coordinator_address
-from kubecollective_operator.plan import conditions
+from kubecollective_operator.plan import conditions, history
 from kubecollective_worker.contracts import protocol
 from kubecollective_worker.contracts.protocol import (
     Desired,
@@ -62,6 +62,7 @@ def for_running(observed: Observation, status: GroupStatus, placements: Placemen
             actor=role.actor or "",
             default_process_group=role.default_process_group,
             stop_seconds=spec.stop_seconds_of(role),
+            saved_step=history.saved_step(status, role.role),
         )
         for role in spec.workers
     )
@@ -89,6 +90,7 @@ def for_running(observed: Observation, status: GroupStatus, placements: Placemen
         min_bus_bandwidth=spec.verification.min_bytes_per_second,
         links=links,
         idle_seconds=spec.idle_suspend_seconds or 0,
+        stall_seconds=spec.recovery.stall_timeout_seconds or 0,
     )
     return replace(message, digest=names.digest(asdict(message)))
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from kubecollective.api import GroupStatus
+from kubecollective.api import GroupStatus, Progress
 from kubecollective_operator.model.timestamps import timestamp
 from kubecollective_operator.plan import conditions
 from kubecollective_worker.contracts.protocol import MAX_RECOVERIES, Report
@@ -48,6 +48,7 @@ def events_for(
         not previous or (previous.time, previous.reason) != (failure.time, failure.reason)
     ):
         events.append(StatusEvent(failure.reason, failure.message, warning=True))
+    events += _training_events(before, after)
     for new in after.conditions:
         old = before.condition(new.type)
         status_changed = old is None or old.status != new.status
@@ -59,6 +60,23 @@ def events_for(
             events.append(StatusEvent(new.reason, new.message))
         elif new.status == "False" and changed and new.type == conditions.READY and not reported:
             events.append(StatusEvent(new.reason, new.message, new.reason not in _NORMAL_REASONS))
+    return events
+
+
+def _training_events(before: GroupStatus, after: GroupStatus) -> list[StatusEvent]:
+    old, new = before.progress or Progress(), after.progress or Progress()
+    # A straggler or a stall also goes when its attempt does, and that has an Event of its own.
+    goes_on = after.phase == "Ready" and after.epoch == before.epoch
+    events = []
+    if new.straggler and not (old.straggler and old.straggler.since == new.straggler.since):
+        events.append(StatusEvent("Straggler", new.straggler.describe(), warning=True))
+    elif old.straggler and not new.straggler and goes_on:
+        message = f"The others no longer wait for rank {old.straggler.rank}."
+        events.append(StatusEvent("StragglerEnded", message))
+    if new.stall and not old.stall:
+        events.append(StatusEvent("Stall", new.stall.message, warning=True))
+    elif old.stall and not new.stall and goes_on:
+        events.append(StatusEvent("StallEnded", "The job makes progress again."))
     return events
 
 

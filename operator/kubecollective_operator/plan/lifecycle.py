@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from kubecollective.api import CoordinatorStatus, GroupSpec, GroupStatus, Role
+from kubecollective.api import CoordinatorStatus, GroupSpec, GroupStatus, History, Role
 from kubecollective_operator.model import names
 from kubecollective_operator.model.observation import Cause, Observation
+from kubecollective_operator.model.timestamps import timestamp
 from kubecollective_operator.plan import conditions, fencing
 from kubecollective_operator.plan.actions import CreateCluster, Plan
 from kubecollective_worker.contracts.protocol import NOT_RETRIED
@@ -61,6 +62,7 @@ def initial_status(observed: Observation, status: GroupStatus) -> GroupStatus:
         coordinator=without_coordinator(status).coordinator,
         lease_expiry_time=fencing.set_workers(observed, status, []).lease_expiry_time,
         secret_uid=status.secret_uid,
+        history=History(start_time=timestamp(observed.now, "milliseconds")),
     )
 
 

@@ -1,11 +1,11 @@
-"""Copies the coordinator's epochs, restarts and last failure into the status."""
+"""Copies the coordinator's epochs, restarts, failures and training into the status."""
 
 from __future__ import annotations
 
 from kubecollective.api import Failure, GroupStatus
 from kubecollective_operator.model.observation import Observation, StorageEviction
 from kubecollective_operator.model.timestamps import seconds, timestamp
-from kubecollective_operator.plan import conditions, crashes, lifecycle
+from kubecollective_operator.plan import conditions, crashes, history, lifecycle, progress
 from kubecollective_worker.contracts import protocol
 from kubecollective_worker.contracts.protocol import MAX_LOG_TAIL, MAX_MESSAGE
 from kubecollective_worker.contracts.text import plain
@@ -28,11 +28,21 @@ def apply_report(observed: Observation, status: GroupStatus) -> GroupStatus:
         if failure and not _is_losing_all_pods(observed) and _is_new(failure, status.last_failure):
             new = crashes.with_memory_limit(observed, _to_status(failure))
             status = conditions.update(status, last_failure=new)
+            status = history.with_failures(status, _missed_failures(status, report))
+        status = progress.apply_report(
+            observed, history.apply_report(observed, status, report), report
+        )
     if status.last_failure:
         status = conditions.update(
             status, last_failure=with_kubernetes_cause(observed, status.last_failure)
         )
     return status
+
+
+def _missed_failures(status: GroupStatus, report: protocol.Report) -> list[Failure]:
+    """The failures that another followed before the operator saw them, as while it was down."""
+    known = {failure.time for failure in status.failures}
+    return [failure for failure in map(_to_status, report.failures) if failure.time not in known]
 
 
 def _is_losing_all_pods(observed: Observation) -> bool:

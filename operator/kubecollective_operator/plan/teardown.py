@@ -13,7 +13,14 @@ from kubecollective.api import GroupStatus
 from kubecollective_operator.model import names
 from kubecollective_operator.model.observation import Cause, Observation, ObservedPod
 from kubecollective_operator.model.timestamps import seconds
-from kubecollective_operator.plan import conditions, desired_state, fencing, lifecycle, pod_removal
+from kubecollective_operator.plan import (
+    conditions,
+    desired_state,
+    fencing,
+    lifecycle,
+    pod_removal,
+    saving_logs,
+)
 from kubecollective_operator.plan.actions import (
     Action,
     DeleteCluster,
@@ -93,7 +100,8 @@ def tear_down(observed: Observation, status: GroupStatus) -> Plan:
 
     actions: list[Action] = []
     ranks_have_time = elapsed < allowed - teardown_seconds / 3
-    if cluster and not cluster.deleting and ranks_have_time and _has_ranks(observed, status):
+    busy = _has_ranks(observed, status) or saving_logs.unsaved(observed, status)
+    if cluster and not cluster.deleting and ranks_have_time and busy:
         step = _DESTROYING
         actions += _stop_ranks(observed)
     else:

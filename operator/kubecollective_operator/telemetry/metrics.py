@@ -1,4 +1,4 @@
-"""The operator's Prometheus metrics. No label holds a group's name, to keep cardinality low."""
+"""The operator's Prometheus metrics. Only those of a running training have its group's name."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ _WAIT_BUCKETS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 60, 120, 300, 600, 1800,
 KNOWN_REASONS = (
     *("ActorFailed", "AgentLost", "ClusterDeleted", "ContainerCrashed", "CoordinatorRestarted"),
     *("DeviceFailed", "Evicted", "ExitedEarly", "Hang", "HeadCrashed", "HeadLost", "NoFailure"),
-    *("NodeLost", "NonZeroExit", "OOMKilled", "PodDeleted", "PodLost", "PodUnreachable"),
-    *("Preempted", "RankCrashed", "RankDied", "RankStopped", "SizeMismatch"),
+    *("NoProgress", "NodeLost", "NonZeroExit", "OOMKilled", "PodDeleted", "PodLost"),
+    *("PodUnreachable", "Preempted", "RankCrashed", "RankDied", "RankStopped", "SizeMismatch"),
 )
 #: A failure's reason comes from a coordinator, which could send any number of different ones.
 _MAX_REASONS = len(KNOWN_REASONS) + 40
@@ -39,6 +39,20 @@ QUEUE_DEPTH = Gauge("kubecollective_queue_depth", "Groups that wait for a reconc
 API_REQUESTS = Counter(
     "kubecollective_api_requests", "API server requests, by status code.", ["method", "code"]
 )
+#: By the name that follows `kubecollective_group_`.
+TRAINING = {
+    name: Gauge(f"kubecollective_group_{name}", meaning, ["group_namespace", "group"])
+    for name, meaning in {
+        "step": "The training's steps that are done.",
+        "step_seconds": "The median time of its latest steps.",
+        "waiting_ratio": "The share of a step in which the usual rank waits for a slower one.",
+        "memory_bytes": "The resident memory of the rank that has the most.",
+        "gpu_memory_bytes": "The GPU memory of the rank that has reserved the most.",
+        "goodput_ratio": "The share of a job's time that went into steps that were kept.",
+        "straggler_slowdown_ratio": "How much longer its straggler makes a step. 0 without one.",
+        "no_progress": "1 while no rank ends a step or begins a collective.",
+    }.items()
+}
 LEADER = Gauge("kubecollective_leader", "1 on the leader, and 0 on the other replicas.")
 
 # Start each series at 0: Prometheus sees no increase in one that first appears at 1.

@@ -231,6 +231,10 @@ class Recovery(Model):
     hang_timeout_seconds: Seconds = 600
     """How long ranks may wait for another, as in a collective, before that is a failure."""
 
+    stall_timeout_seconds: Seconds | None = None
+    """A job in which no rank ends a step or begins a collective for this long has failed. That
+    includes the time before its first step. By default a stall is only reported."""
+
     standby: bool = True
     """Keep standby processes, with torch already imported, to replace failed ranks faster: one in
     each pod of a warm role, or on NCCL one for each rank. They use host memory, but no GPU memory.

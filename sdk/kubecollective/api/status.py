@@ -3,13 +3,11 @@
 Phases, reasons and backends are free strings for the same reason: a newer operator may add one.
 """
 
-from typing import Annotated
-
 from pydantic import Field
 
 from kubecollective.api.model import Model
-
-Time = Annotated[str, Field(json_schema_extra={"format": "date-time"})]
+from kubecollective.api.times import Time
+from kubecollective.api.training import History, Progress
 
 
 class Condition(Model):
@@ -143,6 +141,10 @@ class Failure(Model):
     time: Time | None = None
     """When it happened."""
 
+    lost_seconds: float | None = None
+    """In `failures`: the time from the last step that was kept to the start of the next, or without
+    steps until the role was ready again. Absent until that is known."""
+
 
 class CoordinatorStatus(Model):
     pod: str = ""
@@ -215,6 +217,16 @@ class GroupStatus(Model):
     last_failure: Failure | None = None
     """The root cause of the latest failure: the rank that failed first, and not the ranks that
     failed because of it."""
+
+    failures: list[Failure] = Field(default_factory=list)
+    """The last ten failures, newest first, without their logs."""
+
+    progress: Progress | None = None
+    """The training's step, speed and goodput, at most a minute old. Absent before the first step
+    or stall."""
+
+    history: History | None = None
+    """When each attempt ran. `kubectl collective history` shows it."""
 
     spec_hash: str | None = None
     """A hash of the spec fields that cannot change without replacing the pods."""

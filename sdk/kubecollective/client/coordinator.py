@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 from urllib.parse import urlencode
 
@@ -69,7 +69,9 @@ class CoordinatorClient:
 
         return self.connect(read_epochs, timeout, until_ready=True)
 
-    def request(self, method: str, path: str, role: str, timeout: float) -> Any:
+    def request(
+        self, method: str, path: str, role: str, timeout: float, query: Mapping[str, object] = {}
+    ) -> Any:
         """Send one HTTP request, at most once, and return the JSON of its response.
 
         It is also sent to a stalled group, because a request such as a reset may repair it.
@@ -77,7 +79,7 @@ class CoordinatorClient:
 
         def send(stream: Stream) -> Any:
             try:
-                return stream.request(method, _path_for_role(path, role), timeout)
+                return stream.request(method, _path_for_role(path, role, **query), timeout)
             except TimeoutError:
                 raise _RequestTimedOut from None
             except OSError as error:
@@ -249,5 +251,6 @@ def _get_report(stream: Stream) -> Any:
     return stream.request("GET", protocol.REPORT_PATH, _HANDSHAKE_SECONDS)
 
 
-def _path_for_role(path: str, role: str) -> str:
-    return f"{path}?{urlencode({'role': role})}" if role else path
+def _path_for_role(path: str, role: str, **query: object) -> str:
+    query |= {"role": role} if role else {}
+    return f"{path}?{urlencode(query)}" if query else path

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
+from kubecollective.client import profiles, progress
 from kubecollective.client.call_queue import CallQueue
 from kubecollective.client.calling import AllRanks
 from kubecollective.client.coordinator import WAIT_SECONDS, CallTransport, CoordinatorClient
 from kubecollective.client.multi_role import run_together
 from kubecollective.client.output import Output
 from kubecollective.client.packing import pack
+from kubecollective.client.profiles import Profile
+from kubecollective.client.progress import RankProgress
 from kubecollective_worker.contracts import websocket
 
 if TYPE_CHECKING:
@@ -75,6 +78,18 @@ class Group(AllRanks):
     def status(self) -> GroupStatus:
         """Read the group's current status, with its conditions and its last failure."""
         return self._coordinator.locator.read().status
+
+    def progress(self) -> list[RankProgress]:
+        """Read each rank's step, step time, wait and memory, also while a call or a job runs."""
+        return progress.read(self._coordinator, "")
+
+    def profile(self, *, seconds: float = 5, ranks: Iterable[int] | None = None) -> Profile:
+        """Record whole steps of the running job or call with torch's profiler, for `seconds`.
+
+        By default it records up to 8 ranks: the straggler, if there is one, and the lowest.
+        """
+        self._only_queue()
+        return profiles.record(self._coordinator, self.roles[0], seconds, ranks)
 
     def wait(
         self, condition: Literal["Ready", "Succeeded"] = "Ready", *, timeout: float | None = None
@@ -145,3 +160,11 @@ class Role(AllRanks):
     def reset(self, *, timeout: float = WAIT_SECONDS) -> int:
         """As `Group.reset`, for this role."""
         return self._group._reset(self.name, timeout)
+
+    def progress(self) -> list[RankProgress]:
+        """As `Group.progress`, for this role."""
+        return progress.read(self._group._coordinator, self.name)
+
+    def profile(self, *, seconds: float = 5, ranks: Iterable[int] | None = None) -> Profile:
+        """As `Group.profile`, for this role."""
+        return profiles.record(self._group._coordinator, self.name, seconds, ranks)

@@ -138,6 +138,8 @@ class Stream:
         body = self._read(size)
         if status == expected:
             return json.loads(body) if body else None
+        if status == 404:
+            raise RequestRejected("the group runs an earlier release, until its pods are replaced")
         try:
             reason = json.loads(body)["error"]
         except (KeyError, TypeError, ValueError):

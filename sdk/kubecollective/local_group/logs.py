@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from kubecollective.client.output import RANK_LOG_LINE
+from kubecollective.client.output import RANK_LOG_LINE, StderrLine
 from kubecollective_worker.host.logs import Log
 
 #: A callback for a role, a rank, a pod, and one line without its ending.
@@ -61,14 +61,17 @@ class LogFollower:
                     if path.name not in self._logs:
                         self._logs[path.name] = Log(path, prefix="")
             for name, log in self._logs.items():
-                while lines := log.new_lines().splitlines():
-                    for line in lines:
-                        self._emit(name, line.decode(errors="replace"))
+                while log.backlog:
+                    for stderr, block in log.new_lines():
+                        for line in block.splitlines():
+                            self._emit(name, line.decode(errors="replace"), stderr)
 
-    def _emit(self, log_name: str, line: str) -> None:
+    def _emit(self, log_name: str, line: str, stderr: bool) -> None:
         if matched := RANK_LOG_LINE.fullmatch(line):
             role, pod, _ = log_name.split(".")
             try:
-                self._on_line(role, int(matched[1]), pod, matched[2])
+                self._on_line(
+                    role, int(matched[1]), pod, (StderrLine if stderr else str)(matched[2])
+                )
             except Exception as error:
                 self._error = self._error or error

@@ -35,7 +35,7 @@ def local(
 
     def on_line(role: str, rank: int, pod: str, line: str) -> None:
         if output and adapted.role(role).command:
-            output(rank, f"{line}\n")
+            output(rank, type(line)(f"{line}\n"))
 
     if running := OwnedResource.find_running(name, adapted):
         return LocalGroup(running, timeout, output)

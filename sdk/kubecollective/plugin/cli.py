@@ -1,4 +1,4 @@
-"""The commands and options of `kubectl collective`.
+"""The commands of `kubectl collective`.
 
 To add a command, add a function here that parses its options, and put its work in a module of this
 package, as `stacks` does. Import that module inside the function, so that `--help` and completion
@@ -12,36 +12,38 @@ stay fast. Document the command in `docs/plugin.md`.
   `contracts/builtin_calls.py`, and its function in `rank/builtin_calls/`.
 """
 
-import json
 import math
 import re
 import sys
-from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from kubecollective.errors import Error
+from kubecollective.plugin import training_commands
+from kubecollective.plugin.options import (
+    GlobalOptions,
+    Kubeconfig,
+    KubeContext,
+    Name,
+    Namespace,
+    OutputFormat,
+    RoleName,
+    SingleRole,
+    Timeout,
+    checked_role,
+    console,
+    duration_option,
+    print_json,
+    required_role,
+)
 from kubecollective.version import __version__
-
-if TYPE_CHECKING:
-    from rich.console import Console
-
-    from kubecollective.api import CollectiveGroup
-    from kubecollective.client.group_resource import GroupResource
 
 #: The same exit code as timeout(1).
 _EXIT_TIMED_OUT = 124
 _EXIT_SLOW_NODE = 3
-_UNITS = {"h": 3600, "m": 60, "s": 1, "ms": 0.001, "": 1}
-_DURATION_PART = r"(\d+(?:\.\d+)?)(h|ms|m|s|$)"
-
-
-class Format(str, Enum):
-    TEXT = "text"
-    JSON = "json"
 
 
 class WaitCondition(str, Enum):
@@ -53,65 +55,6 @@ class Shell(str, Enum):
     BASH = "bash"
     FISH = "fish"
     ZSH = "zsh"
-
-
-def parse_duration(text: str) -> float:
-    """Parse a duration in kubectl's format, such as 90s or 1h30m. A bare number is seconds."""
-    if not re.fullmatch(f"(?:{_DURATION_PART})+", text):
-        raise typer.BadParameter(f"{text!r} is not a duration, such as 90s, 5m or 1h30m")
-    return sum(float(number) * _UNITS[unit] for number, unit in re.findall(_DURATION_PART, text))
-
-
-def _duration_option(help_text: str) -> Any:
-    return typer.Option(parser=parse_duration, metavar="DURATION", help=help_text)
-
-
-Name = Annotated[str, typer.Argument(metavar="NAME", help="The CollectiveGroup.")]
-Namespace = Annotated[
-    str | None, typer.Option("--namespace", "-n", help="Default: the context's namespace.")
-]
-KubeContext = Annotated[str | None, typer.Option("--context", help="The kubeconfig context.")]
-Kubeconfig = Annotated[str | None, typer.Option("--kubeconfig", help="The kubeconfig file.")]
-OutputFormat = Annotated[
-    Format | None, typer.Option("--output", "-o", help="The output format. Default: text.")
-]
-RoleName = Annotated[str | None, typer.Option("--role", help="Only this role.")]
-SingleRole = Annotated[str | None, typer.Option(help="Required if the group has several roles.")]
-Timeout = Annotated[float | None, _duration_option("Give up after this long. Default: no limit.")]
-
-
-@dataclass(frozen=True)
-class _GlobalOptions:
-    """kubectl's standard options, which may come before the command or after it."""
-
-    namespace: str | None
-    context: str | None
-    kubeconfig: str | None
-    output: Format | None
-
-    def target(self, cli: typer.Context) -> tuple[str | None, str | None, str | None]:
-        outer: _GlobalOptions = cli.obj
-        return (
-            self.namespace or outer.namespace,
-            self.context or outer.context,
-            self.kubeconfig or outer.kubeconfig,
-        )
-
-    def open(self, cli: typer.Context, name: str) -> tuple["GroupResource", bool]:
-        """Return the group's resource, and whether to print JSON."""
-        from kubecollective.client.local_resource import LocalResource
-
-        target = self.target(cli)
-        if not any(target) and (local := LocalResource.from_environment(name)):
-            return local, self.as_json(cli)
-
-        from kubecollective.client.cluster_resource import ClusterResource
-        from kubecollective.client.kube_client import KubeClient
-
-        return ClusterResource(KubeClient(*target), name), self.as_json(cli)
-
-    def as_json(self, cli: typer.Context) -> bool:
-        return (self.output or cli.obj.output) is Format.JSON
 
 
 app = typer.Typer(
@@ -144,7 +87,7 @@ def _root(
     ] = False,
 ) -> None:
     """Inspect collective groups, and run commands on them."""
-    cli.obj = _GlobalOptions(namespace, context, kubeconfig, output)
+    cli.obj = GlobalOptions(namespace, context, kubeconfig, output)
 
 
 @app.command("status")
@@ -159,11 +102,14 @@ def _status(
     """Show the conditions, the ranks by node, and the last failure."""
     from kubecollective.plugin import status
 
-    resource, as_json = _GlobalOptions(namespace, context, kubeconfig, output).open(cli, name)
+    resource, as_json = GlobalOptions(namespace, context, kubeconfig, output).open(cli, name)
     if as_json:
-        _print_json(resource.document().get("status", {}))
+        print_json(resource.document().get("status", {}))
     else:
-        status.show(resource.read(), _console())
+        status.show(resource.read(), console())
+
+
+training_commands.add_to(app)
 
 
 @app.command("wait")
@@ -182,13 +128,13 @@ def _wait(
     """Wait until the group is Ready, or its job has Succeeded. Exits at once if it fails."""
     from kubecollective.plugin import waiting
 
-    resource, as_json = _GlobalOptions(namespace, context, kubeconfig, output).open(cli, name)
+    resource, as_json = GlobalOptions(namespace, context, kubeconfig, output).open(cli, name)
     limit = math.inf if timeout is None else timeout
-    group = waiting.wait(resource, condition.value, limit, _console(stderr=True))
+    group = waiting.wait(resource, condition.value, limit, console(stderr=True))
     if wrong_world := group.status.condition("WrongWorld"):
-        _console(stderr=True).print(f"Warning: {wrong_world.message}", style="yellow")
+        console(stderr=True).print(f"Warning: {wrong_world.message}", style="yellow")
     if as_json:
-        _print_json(group.status.to_dict())
+        print_json(group.status.to_dict())
     else:
         print(f"{name} is {condition.value}: {group.status.world_size} ranks")
 
@@ -207,20 +153,23 @@ def _logs(
     tail: Annotated[
         int | None, typer.Option(min=0, help="Read only this many last lines of each pod's log.")
     ] = None,
+    saved: Annotated[
+        bool, typer.Option("--saved", help="Print the ended attempts' saved output instead.")
+    ] = False,
     namespace: Namespace = None,
     context: KubeContext = None,
     kubeconfig: Kubeconfig = None,
     output: OutputFormat = None,
 ) -> None:
-    """Print the ranks' output."""
+    """Print the ranks' output. Once the pods are gone, print the end of each attempt's."""
     from kubecollective.client.cluster_resource import ClusterResource
     from kubecollective.plugin import logs
 
-    resource, as_json = _GlobalOptions(namespace, context, kubeconfig, output).open(cli, name)
+    resource, as_json = GlobalOptions(namespace, context, kubeconfig, output).open(cli, name)
     if not isinstance(resource, ClusterResource):
         raise Error(f"group {name} is local: the process that started it gets its output")
     group = resource.read()
-    options = logs.LogOptions(_checked_role(group, role), frozenset(rank or ()), follow, tail)
+    options = logs.LogOptions(checked_role(group, role), frozenset(rank or ()), follow, tail, saved)
     logs.show(resource, group, options, as_json)
 
 
@@ -233,7 +182,7 @@ def _run(
     folder: Annotated[
         Path, typer.Option(exists=True, file_okay=False, help="The folder to upload.")
     ] = Path(),
-    timeout: Annotated[float | None, _duration_option("Stop the command after this long.")] = None,
+    timeout: Annotated[float | None, duration_option("Stop the command after this long.")] = None,
     namespace: Namespace = None,
     context: KubeContext = None,
     kubeconfig: Kubeconfig = None,
@@ -243,9 +192,9 @@ def _run(
     from kubecollective.client import readiness
     from kubecollective.plugin import run
 
-    resource, as_json = _GlobalOptions(namespace, context, kubeconfig, output).open(cli, name)
+    resource, as_json = GlobalOptions(namespace, context, kubeconfig, output).open(cli, name)
     group = resource.read()
-    chosen = _required_role(group, role)
+    chosen = required_role(group, role)
     if not readiness.is_true(group, "Ready") and not readiness.blocked_reason(group):
         print(f"Waiting for {name}: {readiness.describe_progress(group)}", file=sys.stderr)
     raise typer.Exit(run.run(resource, chosen, command, folder, timeout or None, as_json))
@@ -266,14 +215,14 @@ def _stacks(
     from kubecollective.plugin import stacks
     from kubecollective_worker.contracts import websocket
 
-    resource, as_json = _GlobalOptions(namespace, context, kubeconfig, output).open(cli, name)
-    chosen = _checked_role(resource.read(), role)
+    resource, as_json = GlobalOptions(namespace, context, kubeconfig, output).open(cli, name)
+    chosen = checked_role(resource.read(), role)
     answer = CoordinatorClient(resource).request("GET", websocket.STACKS_PATH, chosen, timeout=30)
     groups = stacks.group_by_stack(answer["stacks"])
     if as_json:
-        _print_json([vars(group) for group in groups])
+        print_json([vars(group) for group in groups])
     else:
-        stacks.show(groups, _console())
+        stacks.show(groups, console())
 
 
 @app.command("check")
@@ -294,13 +243,13 @@ def _check(
     """Measure all-reduce speed and the bandwidth between nodes. Exits with 3 if a node is slow."""
     from kubecollective.plugin import check
 
-    resource, as_json = _GlobalOptions(namespace, context, kubeconfig, output).open(cli, name)
-    chosen = _required_role(resource.read(), role)
+    resource, as_json = GlobalOptions(namespace, context, kubeconfig, output).open(cli, name)
+    chosen = required_role(resource.read(), role)
     result = check.measure(resource, chosen, max_bytes, timeout or None)
     if as_json:
-        _print_json(result.to_json())
+        print_json(result.to_json())
     else:
-        check.show(result, _console())
+        check.show(result, console())
     raise typer.Exit(_EXIT_SLOW_NODE if result.survey.slow else 0)
 
 
@@ -310,7 +259,7 @@ def _reset(
     name: Name,
     role: RoleName = None,
     timeout: Annotated[
-        float | None, _duration_option("Give up after this long. Default: 15m.")
+        float | None, duration_option("Give up after this long. Default: 15m.")
     ] = None,
     namespace: Namespace = None,
     context: KubeContext = None,
@@ -321,13 +270,13 @@ def _reset(
     from kubecollective.client.coordinator import WAIT_SECONDS, CoordinatorClient
     from kubecollective_worker.contracts import websocket
 
-    resource, as_json = _GlobalOptions(namespace, context, kubeconfig, output).open(cli, name)
-    chosen = _checked_role(resource.read(), role)
+    resource, as_json = GlobalOptions(namespace, context, kubeconfig, output).open(cli, name)
+    chosen = checked_role(resource.read(), role)
     answer = CoordinatorClient(resource).request(
         "POST", websocket.RESET_PATH, chosen, timeout or WAIT_SECONDS
     )
     if as_json:
-        _print_json(answer)
+        print_json(answer)
     else:
         print(f"{name} is Ready in epoch {answer['epoch']}")
 
@@ -344,8 +293,8 @@ def _local(
     """Run a group on this host, with no Kubernetes. It ends with its job, or on Ctrl-C."""
     from kubecollective.plugin import local
 
-    as_json = _GlobalOptions(None, None, None, output).as_json(cli)
-    local.run(file, as_json, _console(stderr=True))
+    as_json = GlobalOptions(None, None, None, output).as_json(cli)
+    local.run(file, as_json, console(stderr=True))
 
 
 @app.command("version")
@@ -358,7 +307,7 @@ def _version(
     output: OutputFormat = None,
 ) -> None:
     """Show the versions of the client and the operator. It also works with no cluster."""
-    options = _GlobalOptions(namespace, context, kubeconfig, output)
+    options = GlobalOptions(namespace, context, kubeconfig, output)
     document: dict[str, Any] = {"client": __version__}
     if not options.as_json(cli):
         print(f"Client: {__version__}", flush=True)
@@ -374,7 +323,7 @@ def _version(
             document["operators"], document["error"] = [], str(error)
             lines = [f"unknown: {error}"]
     if options.as_json(cli):
-        _print_json(document)
+        print_json(document)
     else:
         sys.stdout.writelines(f"Operator: {line}\n" for line in lines)
 
@@ -385,38 +334,6 @@ def _completion(shell: Annotated[Shell, typer.Argument(help="The shell.")]) -> N
     from kubecollective.plugin import shell_scripts
 
     print(shell_scripts.BY_SHELL[shell.value].strip())
-
-
-def _checked_role(group: "CollectiveGroup", role: str | None) -> str:
-    """Return `role` if the group has it, or "" for all roles if none was given."""
-    if role and all(worker.role != role for worker in group.spec.workers):
-        raise Error(f"group {group.metadata.name} has no role {role!r}, only {_role_names(group)}")
-    return role or ""
-
-
-def _required_role(group: "CollectiveGroup", role: str | None) -> str:
-    """Return `role` if the group has it, or the group's only role if none was given."""
-    if not role and len(group.spec.workers) > 1:
-        name = group.metadata.name
-        raise Error(f"group {name} has the roles {_role_names(group)}: choose one with --role")
-    return _checked_role(group, role) or group.spec.workers[0].role
-
-
-def _role_names(group: "CollectiveGroup") -> str:
-    return ", ".join(worker.role for worker in group.spec.workers)
-
-
-def _console(stderr: bool = False) -> "Console":
-    """Return a console that reads no user text as markup, and wraps no lines in a pipe."""
-    from rich.console import Console
-
-    is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
-    width = None if is_terminal else 10_000
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
-
-
-def _print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2))
 
 
 def normalize_short_options(arguments: list[str]) -> list[str]:

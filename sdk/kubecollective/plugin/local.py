@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 import shlex
 import signal
+import sys
 from typing import BinaryIO
 
 from rich.console import Console
 from rich.text import Text
 
 from kubecollective.client.local_folder import FOLDER_VARIABLE
+from kubecollective.client.output import StderrLine
 from kubecollective.local_group import host
 from kubecollective.local_group.owned import OwnedResource
 from kubecollective.plugin import logs, manifest
@@ -25,9 +27,9 @@ def run(file: BinaryIO, as_json: bool, console: Console) -> None:
         console.print(Text(f"warning: {warning}", "yellow"), soft_wrap=True)
 
     def on_line(role: str, rank: int, pod: str, text: str) -> None:
-        print(
-            logs.LogLine(role, rank, pod, text).render(len(spec.workers) > 1, as_json), flush=True
-        )
+        line = logs.LogLine(role, rank, pod, text).render(len(spec.workers) > 1, as_json)
+        to_stderr = type(text) is StderrLine and not as_json
+        print(line, file=sys.stderr if to_stderr else sys.stdout, flush=True)
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     group, progress = OwnedResource.start(name, spec, on_line), ProgressPrinter(console)

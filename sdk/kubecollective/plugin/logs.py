@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import queue
+import re
 import sys
 import threading
 import time
@@ -16,6 +17,8 @@ from kubecollective.client.cluster_resource import ClusterResource
 from kubecollective.client.kube_client import ApiError
 from kubecollective.client.output import RANK_LOG_LINE
 from kubecollective.errors import Error
+from kubecollective.plugin import saved_logs
+from kubecollective_worker.contracts.saved_logs import ATTEMPT_HEADING
 
 _CONTAINER = "worker"
 _POLL_SECONDS = 1.0
@@ -28,6 +31,8 @@ class LogOptions:
     ranks: frozenset[int]
     follow: bool
     tail: int | None
+    #: Read the saved logs, even if there are pods.
+    saved: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,18 @@ class LogLine:
         return json.dumps(vars(self)) if as_json else f"{prefix} {self.text}"
 
 
+@dataclass(frozen=True)
+class _AttemptStart:
+    """The lines that follow are of this attempt."""
+
+    role: str
+    epoch: int
+    where: str
+
+
+_Entry = LogLine | _AttemptStart
+
+
 def show(
     resource: ClusterResource, group: CollectiveGroup, options: LogOptions, as_json: bool
 ) -> None:
@@ -58,25 +75,31 @@ def show(
     if max(options.ranks, default=0) >= size:
         raise Error(f"there is no rank {max(options.ranks)}: the ranks are 0 to {size - 1}")
     show_role = len(group.spec.workers) > 1 and not options.role
-    for line in (_follow if options.follow else _existing_lines)(resource, group, options):
-        print(line.render(show_role, as_json), flush=options.follow)
+    read = _saved_lines if options.saved else _follow if options.follow else _existing_lines
+    for entry in read(resource, group, options):
+        if isinstance(entry, LogLine):
+            print(entry.render(show_role, as_json), flush=options.follow)
+        else:
+            sys.stdout.flush()
+            attempt = saved_logs.describe_attempt(group, entry.role, entry.epoch)
+            print(f"--- {attempt}, {entry.where} ---", file=sys.stderr)
 
 
 def _existing_lines(
     resource: ClusterResource, group: CollectiveGroup, options: LogOptions
-) -> Iterator[LogLine]:
+) -> Iterator[_Entry]:
     sources = _container_logs(resource, group, options)
     if not sources:
-        yield from _saved_log_tail(group, options)
+        yield from _saved_lines(resource, group, options)
     for source in sources:
         yield from _read(resource, source, options, options.tail)
 
 
 def _follow(
     resource: ClusterResource, group: CollectiveGroup, options: LogOptions
-) -> Iterator[LogLine]:
+) -> Iterator[_Entry]:
     """Yield lines until the group ends, also from new pods and restarted containers."""
-    lines: queue.Queue[LogLine] = queue.Queue(10_000)
+    lines: queue.Queue[_Entry] = queue.Queue(10_000)
     readers: dict[_ContainerLog, threading.Thread] = {}
 
     def copy(source: _ContainerLog, tail: int | None) -> None:
@@ -108,7 +131,7 @@ def _follow(
                 raise
             finished = True
     if not readers:
-        yield from _saved_log_tail(group, options)
+        yield from _saved_lines(resource, group, options)
 
 
 def _container_logs(
@@ -142,14 +165,17 @@ def _container_logs(
 
 def _read(
     resource: ClusterResource, source: _ContainerLog, options: LogOptions, tail: int | None
-) -> Iterator[LogLine]:
+) -> Iterator[_Entry]:
     query = {"container": _CONTAINER, "follow": options.follow}
     path = resource.kube.path("pods", source.pod, "log")
     try:
         for data in resource.kube.stream_lines(
             path, query | ({} if tail is None else {"tailLines": tail})
         ):
-            matched = RANK_LOG_LINE.fullmatch(data.decode(errors="replace").removesuffix("\n"))
+            line = data.decode(errors="replace").removesuffix("\n")
+            if heading := ATTEMPT_HEADING.fullmatch(line):
+                yield _AttemptStart(source.role, int(heading[1]), f"in pod {source.pod}")
+            matched = RANK_LOG_LINE.fullmatch(line)
             if matched and (not options.ranks or int(matched[1]) in options.ranks):
                 yield LogLine(source.role, int(matched[1]), source.pod, matched[2])
     except ApiError as error:
@@ -159,14 +185,33 @@ def _read(
         print(f"warning: the log of pod {source.pod} is missing or cut: {error}", file=sys.stderr)
 
 
-def _saved_log_tail(group: CollectiveGroup, options: LogOptions) -> Iterator[LogLine]:
-    """Yield the failed rank's log tail from the status, for a group whose pods are gone."""
+def _saved_lines(
+    resource: ClusterResource, group: CollectiveGroup, options: LogOptions
+) -> Iterator[_Entry]:
+    """Yield the end of each ended attempt's output, with the rank that failed first."""
+    found = False
+    for saved, logs in saved_logs.read(resource, group, options.role):
+        found = True
+        yield _AttemptStart(saved.role, saved.epoch, "the end of its output")
+        for log in logs:
+            if not options.ranks or log.rank in options.ranks:
+                lines = re.split(r"\r\n|\r|\n", log.text.rstrip("\r\n"))
+                first = 0 if options.tail is None else max(len(lines) - options.tail, 0)
+                yield from (LogLine(saved.role, log.rank, log.pod, text) for text in lines[first:])
+    if not found:
+        yield from _last_failures_lines(group, options)
+
+
+def _last_failures_lines(group: CollectiveGroup, options: LogOptions) -> Iterator[LogLine]:
+    """Yield the failed rank's log tail from the status, for a group that has no saved log."""
     name, failure = group.metadata.name, group.status.last_failure
+    if options.saved and group.status.completion_time is None:
+        raise Error(f"group {name} has no saved log: one is saved when a job's attempt ends")
     if group.status.completion_time is None:
         raise Error(f"no worker of group {name} is running: {readiness.describe_progress(group)}")
     print(
-        f"The pods of group {name} are gone, and their logs with them. To keep them for a while, "
-        "set spec.releaseAfterFinishedSeconds.",
+        f"Group {name} has no saved log to show. To keep its pods and their logs for a while, set "
+        "spec.releaseAfterFinishedSeconds.",
         file=sys.stderr,
     )
     if not failure or failure.rank is None or options.role not in ("", failure.role):

@@ -15,7 +15,7 @@ from pathlib import Path
 from kubecollective.client.call_queue import CallQueue
 from kubecollective.client.coordinator import CallTransport, CoordinatorClient
 from kubecollective.client.group_resource import GroupResource
-from kubecollective.client.output import print_line
+from kubecollective.client.output import StderrLine, print_line
 from kubecollective.client.packing import pack_builtin
 from kubecollective.errors import RankError
 from kubecollective.plugin import upload
@@ -58,4 +58,5 @@ def _folder_id(folder: Path) -> str:
 
 
 def _print_json_line(rank: int, line: str) -> None:
-    print(json.dumps({"rank": rank, "text": line.rstrip("\r\n")}), flush=True)
+    stream = {"stream": "stderr"} if type(line) is StderrLine else {}
+    print(json.dumps({"rank": rank, "text": line.rstrip("\r\n"), **stream}), flush=True)

@@ -3,30 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from datetime import datetime, timezone
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from kubecollective.api import CollectiveGroup, Condition, Failure, LinkStatus, Verification
+from kubecollective.api import (
+    CollectiveGroup,
+    Condition,
+    Failure,
+    LinkStatus,
+    Progress,
+    Verification,
+)
 from kubecollective.client import readiness
-
-_PHASE_STYLES = {"Ready": "green", "Succeeded": "green", "Failed": "red"}
+from kubecollective.plugin import figures
 
 
 def show(group: CollectiveGroup, console: Console) -> None:
-    status, phase = group.status, group.status.phase or "Pending"
-    title = f"{group.metadata.namespace}/{group.metadata.name}"
-    console.print(
-        Text.assemble((title, "bold"), "  ", (phase, f"bold {_PHASE_STYLES.get(phase, 'yellow')}"))
-    )
+    status = group.status
+    console.print(figures.title(group))
     console.print(
         f"{status.ready_ranks}/{status.world_size} ranks ready, backend {status.backend or '-'}, "
         f"epoch {status.epoch}, restarts {status.restarts}/{group.spec.recovery.max_restarts}"
     )
     if status.observed_generation < group.metadata.generation:
         console.print("The operator has not acted on the present spec yet.", style="yellow")
+    if status.progress:
+        _show_progress(status.progress, console)
     if status.verification and (measured := _measurements(status.verification)):
         console.print(f"Verified: {measured}")
     if undetected := [role.role for role in status.workers if role.hang_detection is False]:
@@ -45,11 +49,28 @@ def show(group: CollectiveGroup, console: Console) -> None:
 
 
 def show_failure(failure: Failure, console: Console) -> None:
-    when = f", {_age(failure.time)} ago" if failure.time else ""
+    when = f", {figures.age(failure.time)} ago" if failure.time else ""
     console.print(
         Text.assemble((f"Last failure{when}: ", "bold red"), readiness.describe_failure(failure))
     )
-    for line in failure.log_tail.splitlines():
+    _quote(failure.log_tail, console)
+
+
+def _show_progress(progress: Progress, console: Console) -> None:
+    if progress.step is not None:
+        pace = f", {figures.duration(progress.step_seconds)} each" * bool(progress.step_seconds)
+        goodput = f", goodput {progress.goodput_percent}%" * (progress.goodput_percent is not None)
+        console.print(f"Step {progress.step:,}{pace}{goodput}")
+    if progress.straggler:
+        console.print(Text.assemble(("Straggler: ", "bold red"), progress.straggler.describe()))
+    if stall := progress.stall:
+        label = f"Stall, for {figures.age(stall.since or '')}: "
+        console.print(Text.assemble((label, "bold red"), stall.message))
+        _quote(stall.stacks, console)
+
+
+def _quote(text: str, console: Console) -> None:
+    for line in text.splitlines():
         console.print(Text.assemble(("  | ", "dim"), Text.from_ansi(line)), soft_wrap=True)
 
 
@@ -65,7 +86,7 @@ def _table(console: Console, columns: tuple[str, ...], rows: Iterable[tuple[str,
 
 
 def _condition_row(condition: Condition) -> tuple[str, ...]:
-    age = _age(condition.last_transition_time) if condition.last_transition_time else ""
+    age = figures.age(condition.last_transition_time) if condition.last_transition_time else ""
     return condition.type, condition.status, age, condition.reason, condition.message
 
 
@@ -90,12 +111,3 @@ def _measurements(verification: Verification) -> str:
     measured = [text.format(value * scale) for text, value, scale in figures if value]
     transport = [f"transport {verification.transport}"] if verification.transport else []
     return ", ".join(measured + transport)
-
-
-def _age(time: str) -> str:
-    then = datetime.fromisoformat(time.replace("Z", "+00:00"))
-    seconds = max(int((datetime.now(timezone.utc) - then).total_seconds()), 0)
-    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds // size}{unit}"
-    return f"{seconds}s"

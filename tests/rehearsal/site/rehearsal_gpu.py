@@ -123,3 +123,15 @@ def release_memory():
 
 def describe(index):
     return {"device": "rehearsal", "cuda": None, "nccl": "rehearsal"}
+
+
+def capturing():
+    return False
+
+
+def reserved_memory():
+    return len(_contexts) << 30
+
+
+def read_later(tensor):
+    raise AssertionError("the rehearsal has no tensor on a GPU")

@@ -5,13 +5,17 @@
   Then the communicator is aborted: waits end without an error, and tensors keep their old values.
 - Only an abort frees a waiting rank. It notices a dead peer on another host, and none on its own.
 - Ranks that disagree on a collective hang.
+- With TORCH_NCCL_ENABLE_TIMING, its records say for how long each collective was on the GPU.
 - torch's own hook records it, under the name `nccl2`, and its messages are those of torch 2.16.
 
 It says nothing of speed, or of what NCCL and CUDA really do beyond this list.
 """
 
 import atexit
+import bisect
+import collections
 import datetime
+import json
 import os
 import queue
 import threading
@@ -33,6 +37,8 @@ from kubecollective_worker.backends.base import GroupOptions
 WATCHDOG_SECONDS = 0.2
 EAGER_BYTES = 4096
 REMOTE_ERROR = "remote process exited or there was a network error"
+#: When each of the latest collectives was queued, and its milliseconds on the GPU.
+DURATIONS = collections.deque(maxlen=4000)
 
 
 class Work(dist.Work):
@@ -159,15 +165,18 @@ class ProcessGroupNCCL(Backend):
             raise ValueError("Tensors must be contiguous")
         blocking, options.asyncOp = not options.asyncOp, True
         work, staged, write = self._begin(arguments, eager)
+        DURATIONS.append(duration := [time.time_ns(), None])
         work.returns_early = blocking and gpu.defer(work.outputs, work.kernel)
         call = zlib.crc32(repr((name, [each.nbytes for each in tree_leaves(staged)])).encode())
 
         def carry():
+            began = time.monotonic()
             calls = torch.tensor([call, -call])
             self._gloo.allreduce([calls], op=dist.ReduceOp.MAX).wait()
             if calls.sum():
                 self._closed.wait()
             getattr(self._gloo, name)(*staged, options).wait()
+            duration[1] = 1000 * (time.monotonic() - began)
             work.end(write)
 
         self._stream.put(carry)
@@ -271,7 +280,28 @@ def create(store, rank, size, timeout):
     return ProcessGroupNCCL(store, rank, size, ProcessGroupNCCL.Options(_timeout=timeout))
 
 
+def with_durations(dump):
+    """torch's hook asks only a backend in C++ for durations."""
+
+    def dump_with_durations(with_entries, only_unfinished, *backend):
+        text = dump(with_entries, only_unfinished, *backend)
+        if only_unfinished or backend != ("nccl2",):
+            return text
+        if os.environ.get("TORCH_NCCL_ENABLE_TIMING") != "1":
+            return text
+        records, durations = json.loads(text), list(DURATIONS)
+        for entry in records.get("entries", ()):
+            index = bisect.bisect(durations, entry["time_created_ns"], key=lambda each: each[0])
+            if entry["retired"] and index < len(durations) and not entry["is_p2p"]:
+                entry["duration_ms"] = durations[index][1]
+        return json.dumps(records)
+
+    return dump_with_durations
+
+
 def install():
+    c10d = torch._C._distributed_c10d
+    c10d._dump_fr_trace_json = with_durations(c10d._dump_fr_trace_json)
     atexit.register(backends.named("gloo").before_exit)  # for the runs under real torchrun
     dist.ProcessGroupNCCL = ProcessGroupNCCL
     dist.Backend.register_backend("nccl", create, devices=["cpu"])

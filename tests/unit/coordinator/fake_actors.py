@@ -6,12 +6,14 @@ next. A failed assertion fails the test.
 
 import asyncio
 import contextlib
+import math
 from dataclasses import dataclass, replace
 
 from kubecollective_worker.agent.actor import HEARTBEAT_SECONDS, ORPHANED_SECONDS
 from kubecollective_worker.contracts.calls import OutputChunk, RankOutcome, Reply
 from kubecollective_worker.contracts.errors import FormationError
 from kubecollective_worker.contracts.heartbeat import Heartbeat, Join, RankExit, RankStack
+from kubecollective_worker.contracts.progress import JobEnd, RankProgress
 from kubecollective_worker.contracts.protocol import LEASE_SECONDS, VerificationReport
 from kubecollective_worker.contracts.ranks import Address
 from kubecollective_worker.coordinator.relay import Relay
@@ -51,6 +53,12 @@ class FakeProcess:
         self.stalled_since = None
         #: Since when it has been in `init_process_group`, and whether it has left its groups.
         self.joining_since, self.leaving = None, False
+        #: Its `Steps`, or a function that gives them, and since when it has done nothing.
+        self.steps = self.idle_since = None
+        self.output, self.samples = b"", []
+
+    def progress(self, rank):
+        return RankProgress(rank, 1 << 30, self.steps() if callable(self.steps) else self.steps)
 
     def die(self, **how):
         if self.alive:
@@ -106,7 +114,6 @@ class FakeRank(FakeProcess):
         self.reserved_for = None
         self.ended_epoch = self.interrupted_call = self.call = 0
         self.ended_links = {}
-        self.output = b""
         self.runtime.processes.append(self)
 
     async def start(self):
@@ -283,10 +290,13 @@ class FakeAgent(FakeProcess):
         await self.runtime.until(lambda: self._current().serial != after, HEARTBEAT_SECONDS)
         stalls = [now() - p.stalled_since for p in self._watched.values() if p.stalled_since]
         joins = [now() - p.joining_since for p in self._watched.values() if p.joining_since]
+        running = [process for process in self._watched.values() if process.alive]
         return replace(
             self._current(),
             stalled_seconds=max(stalls, default=0.0),
             joining_seconds=max(joins, default=0.0),
+            idle_seconds=min((now() - (p.idle_since or now()) for p in running), default=math.inf),
+            progress=tuple(process.progress(rank) for rank, process in self._watched.items()),
         )
 
     async def watch(self, epoch, pids):
@@ -326,6 +336,23 @@ class FakeAgent(FakeProcess):
             with contextlib.suppress(asyncio.TimeoutError):
                 return await asyncio.wait_for(process.answer_link_request(rank, *request), seconds)
         raise FormationError("LinkFailed", "it did not answer")
+
+    async def sample(self, rank, seconds):
+        await asyncio.sleep(seconds)
+        return self._watched[rank].samples
+
+    async def profile(self, rank, seconds, patience, most_bytes):
+        await asyncio.sleep(seconds)
+        return b"trace of rank %d" % rank
+
+    async def after_job(self, epoch, log_bytes):
+        jobs = [job for job in self._of_type(FakeJob) if job.info.epoch == epoch]
+        await self.runtime.until(lambda: not any(job.alive for job in jobs))
+        ranks = {job.info.rank: job for job in jobs}
+        return JobEnd(
+            tuple(job.progress(rank) for rank, job in ranks.items()),
+            tuple((n, ranks[n].output[-most:]) for n, most in log_bytes.items() if n in ranks),
+        )
 
     async def reserve_port(self, host):
         return Address(host, next(self.runtime.numbers))

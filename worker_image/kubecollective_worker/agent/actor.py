@@ -15,6 +15,8 @@ import socket
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import inf
+from pathlib import Path
 from typing import Any
 
 from kubecollective_worker.agent.leftovers import DYING_SECONDS, Leftovers, until_gone
@@ -23,9 +25,17 @@ from kubecollective_worker.agent.rank_monitor import RankMonitor
 from kubecollective_worker.contracts.calls import OutputChunk
 from kubecollective_worker.contracts.errors import FormationError
 from kubecollective_worker.contracts.heartbeat import Heartbeat, RankStack
+from kubecollective_worker.contracts.limits import describe_size
+from kubecollective_worker.contracts.progress import (
+    SAVED_STEP_VARIABLE,
+    JobEnd,
+    SampledLine,
+    profile_time_limit,
+)
 from kubecollective_worker.contracts.protocol import LEASE_SECONDS
 from kubecollective_worker.contracts.ranks import Address, RankInfo
-from kubecollective_worker.host import exit_notes, network, rundir, world_notes
+from kubecollective_worker.contracts.saved_logs import attempt_heading
+from kubecollective_worker.host import network, rundir, world_notes
 from kubecollective_worker.host.critical_task import critical_task
 from kubecollective_worker.host.logs import Log
 from kubecollective_worker.host.process import Process
@@ -36,6 +46,7 @@ HEARTBEAT_SECONDS = 1.0
 ORPHANED_SECONDS = 20.0
 _TICK_SECONDS = 0.1
 _LOG_TAIL_CHARACTERS = 1000
+_SAMPLE_MARGIN = 5.0
 
 
 @dataclass(frozen=True)
@@ -49,6 +60,8 @@ class Launch:
     max_restarts: int
     #: The command means to make another world than the role's.
     own_world: bool = False
+    #: The last step at which an earlier attempt saved.
+    saved_step: int = 0
 
 
 @dataclass(frozen=True)
@@ -99,7 +112,11 @@ class Agent:
         if not self._monitors:
             return self._heartbeat
         first = self._monitors[min(self._monitors)]
-        return replace(self._heartbeat, log_tail=first.log.tail()[-_LOG_TAIL_CHARACTERS:])
+        return replace(
+            self._heartbeat,
+            log_tail=first.log.tail()[-_LOG_TAIL_CHARACTERS:],
+            progress=tuple(monitor.progress() for monitor in self._monitors.values()),
+        )
 
     async def watch(self, epoch: int, pids: Mapping[int, int]) -> None:
         """Watch these actors, by rank, in place of all that were watched before."""
@@ -110,11 +127,17 @@ class Agent:
                 self._remove_monitor(rank)
         for rank, pid in pids.items():
             if rank not in self._monitors:
+                rundir.forget_rank(rank)
                 self._add_monitor(RankMonitor(rank, pid, _log(f"{pid}.log", rank)))
             self._monitors[rank].begin_epoch()
         self._leftovers.record(pids.values())
         self._publish(
-            epoch=epoch, exits=(), stalled_seconds=0.0, joining_seconds=0.0, wrong_world=""
+            epoch=epoch,
+            exits=(),
+            stalled_seconds=0.0,
+            joining_seconds=0.0,
+            idle_seconds=0.0,
+            wrong_world="",
         )
 
     async def kill(self, pid: int) -> None:
@@ -153,10 +176,35 @@ class Agent:
         """Have a rank's probe do a step of a link's formation, or count its collectives."""
         monitor = self._monitors.get(rank)
         answer = await monitor.ask(*request, seconds=seconds) if monitor else None
-        if answer is None or "error" in answer:
-            failure = answer or {"error": "it did not answer"}
-            raise FormationError(failure.get("reason", "LinkFailed"), failure["error"])
-        return answer["result"]
+        return _result(answer)
+
+    async def sample(self, rank: int, seconds: float) -> list[SampledLine]:
+        """Find where a rank's main thread spends the next seconds."""
+        lines = await self._ask_script(rank, "sample", seconds, seconds=seconds + _SAMPLE_MARGIN)
+        return [SampledLine(*line) for line in lines]
+
+    async def profile(self, rank: int, seconds: float, patience: float, most_bytes: int) -> bytes:
+        """Record a rank's steps for some seconds, and return the compressed trace."""
+        limit = profile_time_limit(seconds, patience)
+        file = await self._ask_script(rank, "profile", seconds, patience, seconds=limit)
+        return await asyncio.to_thread(_take_trace, Path(file), most_bytes)
+
+    async def after_job(self, epoch: int, log_bytes: Mapping[int, int]) -> JobEnd:
+        """Wait until an epoch's job has stopped. `log_bytes` says how much of whose log to read."""
+
+        def monitors() -> list[RankMonitor]:
+            return list(self._monitors.values()) if self._heartbeat.epoch == epoch else []
+
+        await until_gone(
+            lambda: [m.pid for m in monitors() if m.job and m.job.wait(0) is None], inf
+        )
+        ended = [monitor for monitor in monitors() if monitor.job]
+        return JobEnd(
+            tuple(monitor.progress() for monitor in ended),
+            tuple(
+                (m.rank, m.log.last_bytes(log_bytes[m.rank])) for m in ended if m.rank in log_bytes
+            ),
+        )
 
     async def reserve_port(self, host: str) -> Address:
         """Hold a new port for the store of the job's rank 0."""
@@ -179,12 +227,13 @@ class Agent:
             )
             if not launch.own_world:
                 environment |= torchrun.world_guards(info, launch.command)
-            exit_notes.forget(info.rank)
-            world_notes.forget(info.rank)
+            environment[SAVED_STEP_VARIABLE] = str(launch.saved_step)
+            rundir.forget_rank(info.rank)
             (rundir.path() / name).unlink(missing_ok=True)
             with (rundir.path() / name).open("ab") as output:
                 job = Process(launch.command, environment, output=output)
-            self._add_monitor(RankMonitor(info.rank, job.pid, _log(name, info.rank), job))
+            heading = "" if info.local_rank else attempt_heading(info.epoch)
+            self._add_monitor(RankMonitor(info.rank, job.pid, _log(name, info.rank), job), heading)
         self._renew_leases()
         return self._heartbeat
 
@@ -201,9 +250,13 @@ class Agent:
                 found[rank] = monitor.log.read(origin, offset)
         return found
 
-    def _add_monitor(self, monitor: RankMonitor) -> None:
+    async def _ask_script(self, rank: int, *request: object, seconds: float) -> Any:
+        monitor = self._monitors.get(rank)
+        return _result(await monitor.ask_script(*request, seconds=seconds) if monitor else None)
+
+    def _add_monitor(self, monitor: RankMonitor, heading: str = "") -> None:
         self._monitors[monitor.rank] = monitor
-        self._pod_log.follow(monitor.log)
+        self._pod_log.follow(monitor.log, heading=heading)
         if monitor.trace:
             self._pod_log.follow(monitor.trace, containing=b" NCCL WARN ")
         try:
@@ -292,10 +345,28 @@ class Agent:
                     joining_seconds=max(
                         (monitor.joining_seconds for monitor in ranks), default=0.0
                     ),
+                    idle_seconds=min((m.idle_seconds() for m in ranks if not m.exit), default=inf),
                 )
             if (wrong_world := self._wrong_world()) != self._heartbeat.wrong_world:
                 self._publish(wrong_world=wrong_world)
             rundir.sweep()
+
+
+def _take_trace(file: Path, most_bytes: int) -> bytes:
+    try:
+        if (size := file.stat().st_size) <= most_bytes:
+            return file.read_bytes()
+    finally:
+        file.unlink()
+    sizes = f"has {describe_size(size)}, and may have {describe_size(most_bytes)}"
+    raise FormationError("TooLarge", f"its compressed trace {sizes}. Record fewer seconds or ranks")
+
+
+def _result(answer: Any) -> Any:
+    if answer is None or "error" in answer:
+        failure = answer or {"error": "it did not answer"}
+        raise FormationError(failure.get("reason", "LinkFailed"), failure["error"])
+    return answer["result"]
 
 
 def _log(name: str, rank: int) -> Log:

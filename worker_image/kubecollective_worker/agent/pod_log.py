@@ -25,6 +25,8 @@ _POLL_SECONDS = 0.1
 class _Source:
     #: Only the lines that hold this are copied.
     containing: bytes
+    #: A line to write before any of the log's own.
+    heading: bytes = b""
     #: Nothing more is written to it, so an unfinished last line is copied too.
     ended: bool = False
     #: It is closed once it is copied.
@@ -33,14 +35,15 @@ class _Source:
 
 class PodLog:
     def __init__(self) -> None:
-        self._descriptor = os.open(
-            os.environ.get("KUBECOLLECTIVE_POD_LOG", "/dev/stdout"), os.O_WRONLY | os.O_APPEND
-        )
+        stdout = os.environ.get("KUBECOLLECTIVE_POD_LOG", "/dev/stdout")
+        paths = (stdout, os.environ.get("KUBECOLLECTIVE_POD_STDERR", stdout))
+        #: The container's standard output, and its standard error.
+        self._descriptors = [os.open(path, os.O_WRONLY | os.O_APPEND) for path in paths]
         self._sources: dict[Log, _Source] = {}
         self._wake, self._caught_up = asyncio.Event(), asyncio.Event()
 
-    def follow(self, log: Log, containing: bytes = b"") -> None:
-        self._sources[log] = _Source(containing)
+    def follow(self, log: Log, containing: bytes = b"", heading: str = "") -> None:
+        self._sources[log] = _Source(containing, heading.encode())
 
     def end(self, log: Log) -> None:
         """The process that wrote this log has ended."""
@@ -82,19 +85,23 @@ class PodLog:
     async def _copy_block(self, log: Log) -> bool:
         """Returns whether there was anything to copy."""
         source = self._sources[log]
-        if not (lines := log.new_lines(final=source.ended)):
+        heading, source.heading = source.heading, b""
+        blocks = [(False, heading)] if heading else log.new_lines(final=source.ended)
+        if not (blocks or log.backlog):
             if source.released:
                 del self._sources[log]
                 log.close()
             return False
-        if source.containing:
-            lines = b"".join(line for line in lines.splitlines(True) if source.containing in line)
-        await asyncio.to_thread(self._write, memoryview(lines))
+        await asyncio.to_thread(self._write, blocks, source.containing)
         return True
 
-    def _write(self, lines: memoryview) -> None:
-        while lines:
-            lines = lines[os.write(self._descriptor, lines) :]
+    def _write(self, blocks: list[tuple[bool, bytes]], containing: bytes) -> None:
+        for stderr, block in blocks:
+            if containing:
+                block = b"".join(line for line in block.splitlines(True) if containing in line)
+            lines = memoryview(block)
+            while lines:
+                lines = lines[os.write(self._descriptors[stderr], lines) :]
 
 
 async def _wait(event: asyncio.Event, seconds: float) -> bool:

@@ -11,8 +11,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from kubecollective_worker.contracts.heartbeat import Fault, Join, RankExit, RankStack
+from kubecollective_worker.contracts.progress import RankProgress
 from kubecollective_worker.contracts.ranks import compact
-from kubecollective_worker.host import cgroup, procfs, rundir, subreaper, world_notes
+from kubecollective_worker.host import cgroup, procfs, rundir, step_notes, subreaper, world_notes
 from kubecollective_worker.host.logs import Log
 from kubecollective_worker.host.process import Process
 from kubecollective_worker.rank import exit_fault, stack
@@ -39,6 +40,9 @@ class RankMonitor:
         #: What NCCL logs in an actor, where it is asked to tell how it connects.
         self.trace = None if job else Log(rundir.process_file(pid, "trace"), f"[rank {rank}] ")
         self._tree = [] if job else [pid]
+        #: The process that `_working_pid` found last.
+        self._worker = pid
+        self._operations_begun: int | None = 0
         self.begin_epoch()
 
     def begin_epoch(self) -> None:
@@ -47,6 +51,21 @@ class RankMonitor:
         self._stall: tuple[object, float] | None = None
         #: How long the rank had been creating one process group, at the last `stalled_seconds`.
         self.joining_seconds = 0.0
+        #: Its step and its count of operations, and since when they are so.
+        self._activity: tuple[object, float] = (None, time.monotonic())
+
+    def progress(self) -> RankProgress:
+        memory = procfs.resident_bytes(self._worker)
+        return RankProgress(self.rank, memory, step_notes.read(self.rank))
+
+    def idle_seconds(self) -> float:
+        """For how long the rank has ended no step and begun no collective."""
+        if self._operations_begun is None:
+            return 0.0
+        steps = step_notes.read(self.rank)
+        if (seen := (steps and steps.time, self._operations_begun)) != self._activity[0]:
+            self._activity = (seen, time.monotonic())
+        return time.monotonic() - self._activity[1]
 
     def check(self) -> None:
         """Set `exit` if the process has ended, or has been frozen for too long."""
@@ -80,7 +99,7 @@ class RankMonitor:
         if answer is None:  # No answer this time is no sign of progress.
             return 0.0
         self.joining_seconds = answer["join"]["seconds"] if answer["join"] else 0.0
-        self._groups_begun = (pid, answer["groups_begun"])
+        self._groups_begun, self._operations_begun = (pid, answer["groups_begun"]), answer["begun"]
         if not (pending := answer["pending"]):
             self._stall = None
             return 0.0
@@ -114,6 +133,10 @@ class RankMonitor:
     async def ask(self, *request: object, seconds: float = _PROBE_SECONDS) -> Any:
         """Ask the actor's probe. None if its threads cannot run just now."""
         return await _ask(self.pid, request, seconds)
+
+    async def ask_script(self, *request: object, seconds: float) -> Any:
+        """Ask the probe of the process that runs the user's code, be it the actor or a command."""
+        return await _ask(self._working_pid(), request, seconds)
 
     def _exit(self, **how: Any) -> RankExit:
         exit = RankExit(
@@ -149,7 +172,8 @@ class RankMonitor:
             for pid in below
             if rundir.process_file(pid, kind).exists()
         )
-        return next(found, self.pid)
+        self._worker = next(found, self.pid)
+        return self._worker
 
     def _why_no_stack(self) -> str:
         if self.exit and not self.exit.frozen:

@@ -9,7 +9,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, ClassVar
 
-from kubecollective_worker.backends.recorder import Counts, FlightRecorder
+from kubecollective_worker.backends.recorder import Counts, FlightRecorder, Timings
 
 
 @dataclass(frozen=True)
@@ -87,6 +87,10 @@ class Backend(abc.ABC):
     def pending(self) -> dict[str, int]:
         """For each process group with an unfinished collective, its last finished number."""
         return self.recorder.pending()
+
+    def timings(self, since: float) -> Timings:
+        """How long its latest collectives took. It must not wait for the GPU."""
+        return self.recorder.timings(since, on_gpu=self.returns_early)
 
     def before_exit(self) -> None:
         """Make it safe for Python to shut down while the library's threads still exist."""

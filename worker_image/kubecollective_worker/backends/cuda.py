@@ -5,6 +5,7 @@ A process holds no GPU memory until `bind`, so a standby may import all of this.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 
@@ -68,3 +69,26 @@ def describe(index: int) -> dict[str, str]:
         "cuda": torch.version.cuda,
         "nccl": ".".join(map(str, torch.cuda.nccl.version())),
     }
+
+
+def capturing() -> bool:
+    """Whether this thread is capturing a CUDA graph, during which the GPU must not be queried."""
+    import torch
+
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+def reserved_memory() -> int:
+    """The bytes that torch's allocator holds on the current GPU. It does not wait for the GPU."""
+    import torch
+
+    return int(torch.cuda.memory_reserved()) if torch.cuda.is_initialized() else 0
+
+
+def read_later(tensor: Any) -> Callable[[], Any]:
+    """Queue a copy of one number on a GPU. The function returns it, or None until it has come."""
+    import torch
+
+    copy, copied = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
+    copied.record(torch.cuda.current_stream(tensor.device))
+    return lambda: copy.item() if copied.query() else None

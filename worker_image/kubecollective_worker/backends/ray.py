@@ -7,7 +7,7 @@ from typing import Any
 
 from kubecollective_worker import ray_backend
 from kubecollective_worker.backends.base import Backend, GroupOptions, named_groups
-from kubecollective_worker.backends.recorder import Counts
+from kubecollective_worker.backends.recorder import Counts, Timings
 
 
 class Ray(Backend):
@@ -33,3 +33,8 @@ class Ray(Backend):
     def pending(self) -> dict[str, int]:
         counts = ray_backend.progress().items()
         return {name: ended for name, (begun, ended) in counts if begun > ended}
+
+    def timings(self, since: float) -> Timings:
+        latest = ray_backend.LATEST_COLLECTIVES.copy()
+        known_since = latest[0][0] if len(latest) == latest.maxlen else 0.0
+        return Timings([each for each in latest if each[0] >= since], known_since)

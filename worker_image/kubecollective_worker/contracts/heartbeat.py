@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from signal import Signals
 
+from kubecollective_worker.contracts.progress import RankProgress
+
 _SIGNALS_BY_EXIT_CODE = {128 + signal: signal for signal in Signals}
 
 
@@ -76,6 +78,9 @@ class Heartbeat:
     joining_seconds: float = 0.0
     #: How the world that a rank's job has made differs from the role's, if it does.
     wrong_world: str = ""
+    progress: tuple[RankProgress, ...] = ()
+    #: For how long no running rank has ended a step or begun a collective.
+    idle_seconds: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,8 @@ T = TypeVar("T")
 PORT = 8470
 DESIRED_PATH = "/v1/desired"
 REPORT_PATH = "/v1/report"
+#: Takes `epoch`, and answers with that attempt's log, as `saved_logs` packs it.
+LOG_PATH = "/v1/log"
 #: For the kubelet's probe. It tells nothing, and is the only route that needs no token.
 HEALTH_PATH = "/healthz"
 #: The longest that a request for the next report waits.
@@ -45,10 +47,15 @@ DEVICE_FAILED = "DeviceFailed"
 STOP_FAILED = "StopFailed"
 #: A job's launcher asks for other ranks than its role has. It would at every restart too.
 WRONG_LAUNCHER = "WrongLauncher"
+#: No rank of a job ends a step or begins a collective.
+NO_PROGRESS = "NoProgress"
 
 MAX_MESSAGE = 2000
 MAX_LOG_TAIL = 4000
 MAX_RECOVERIES = 20
+MAX_FAILURES = 10
+#: Of each role.
+MAX_ATTEMPTS = 10
 
 
 @dataclass(frozen=True)
@@ -75,6 +82,8 @@ class DesiredRole:
     default_process_group: bool = True
     #: From SIGTERM to SIGKILL, when its job is stopped on purpose. None for `grace_seconds`.
     stop_seconds: float | None = None
+    #: The last step at which its job saved under an earlier coordinator.
+    saved_step: int = 0
 
 
 @dataclass(frozen=True)
@@ -119,6 +128,8 @@ class Desired:
     links: tuple[DesiredLink, ...] = ()
     #: Stop, and report `idle`, after so long without a call. 0 for never.
     idle_seconds: float = 0
+    #: A job fails after so long with no step and no collective. 0 for never.
+    stall_seconds: float = 0
     #: Tear the group down. The other fields then change nothing.
     stop: bool = False
     #: A hash of all the other fields, so that the operator sends a change only once.
@@ -209,6 +220,66 @@ class VerificationReport:
 
 
 @dataclass(frozen=True)
+class AttemptReport:
+    """One epoch of a role. Times are seconds since 1970, and 0 for what has not happened."""
+
+    epoch: int
+    began: float
+    ready: float = 0.0
+    ended: float = 0.0
+    #: The reason of its failure, or "Succeeded" or "Stopped".
+    outcome: str = ""
+    #: The rest is only for a job. The steps that were done before it, and with it.
+    from_step: int = 0
+    to_step: int = 0
+    first_step_began: float = 0.0
+    last_step_ended: float = 0.0
+    training_seconds: float = 0.0
+    saved_step: int = 0
+    saved_step_ended: float = 0.0
+    #: Whether the coordinator has the end of its log.
+    has_log: bool = False
+
+
+@dataclass(frozen=True)
+class StragglerReport:
+    """A rank that the others wait for."""
+
+    rank: int
+    pod: str
+    node: str
+    #: How much longer it makes a step: 0.2 for a fifth.
+    slowdown: float
+    since: float
+    #: The line in which it spends the extra time, if one stands out.
+    at: str = ""
+
+
+@dataclass(frozen=True)
+class StallReport:
+    since: float
+    message: str
+    stacks: str = ""
+
+
+@dataclass(frozen=True)
+class ProgressReport:
+    """A role's training. Unless a straggler or a stall comes or goes, it is up to a minute old."""
+
+    time: float
+    #: None before the first step of this epoch.
+    step: int | None = None
+    step_seconds: float = 0.0
+    #: The share of a step in which the usual rank waits for others, if that is measured.
+    waiting: float | None = None
+    #: In bytes, of the rank that has the most.
+    memory: int = 0
+    gpu_memory: int = 0
+    straggler: StragglerReport | None = None
+    stall: StallReport | None = None
+
+
+@dataclass(frozen=True)
 class RoleReport:
     name: str
     step: Step
@@ -228,6 +299,9 @@ class RoleReport:
     answering: str = ""
     #: How the world that its job has made differs from the role's, if it does.
     wrong_world: str = ""
+    #: The latest `MAX_ATTEMPTS`, oldest first.
+    attempts: tuple[AttemptReport, ...] = ()
+    progress: ProgressReport | None = None
 
 
 @dataclass(frozen=True)
@@ -259,6 +333,8 @@ class Report:
     idle: bool = False
     #: The latest `MAX_RECOVERIES`, oldest first. They include the failures.
     recoveries: tuple[RecoveryReport, ...] = ()
+    #: The latest `MAX_FAILURES`, oldest first, without their logs.
+    failures: tuple[FailureReport, ...] = ()
 
 
 def _known(message: Callable[..., T], data: Mapping[str, Any]) -> T:

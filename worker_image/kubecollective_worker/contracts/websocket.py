@@ -12,6 +12,7 @@ and a cancelled future are all the same event. A message is a JSON header and an
 
 OUTPUTS has the output of many ranks, and VALUES a part of a large result. A client whose CALL does
 not say `batches` knows neither. It gets an OUTPUT for each piece of output, and a whole RESULT.
+Output has the marks of `streams` only if the CALL says `streams`.
 """
 
 from __future__ import annotations
@@ -27,6 +28,8 @@ from kubecollective_worker.contracts.limits import MAX_ARGUMENT_BYTES, MAX_CODE_
 CALLS_PATH = "/v1/calls"
 RESET_PATH = "/v1/reset"
 STACKS_PATH = "/v1/stacks"
+PROGRESS_PATH = "/v1/progress"
+PROFILE_PATH = "/v1/profile"
 
 MAX_CALL_BYTES = MAX_ARGUMENT_BYTES + MAX_CODE_BYTES + MIB
 PING_SECONDS = 2.0
@@ -85,6 +88,7 @@ def encode_call(call: Call, held: Collection[str]) -> bytes:
         step_roles=call.roles,
         builtin=call.builtin,
         batches=True,
+        streams=True,
     )
 
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from kubecollective_worker.agent.actor import GracePeriods, Launch
 from kubecollective_worker.contracts.calls import OutputChunk, RankOutcome, Request
 from kubecollective_worker.contracts.heartbeat import Heartbeat, RankStack
+from kubecollective_worker.contracts.progress import JobEnd, SampledLine
 from kubecollective_worker.contracts.protocol import DesiredRole, VerificationReport
 from kubecollective_worker.contracts.ranks import Address, RankInfo
 from kubecollective_worker.fabric.findings import SlowNode
@@ -73,6 +74,14 @@ class AgentHandle(Protocol):
     def interrupt(self, call: int) -> Awaitable[None]: ...
 
     def ask(self, rank: int, request: Sequence[Any], seconds: float) -> Awaitable[Any]: ...
+
+    def sample(self, rank: int, seconds: float) -> Awaitable[list[SampledLine]]: ...
+
+    def profile(
+        self, rank: int, seconds: float, patience: float, most_bytes: int
+    ) -> Awaitable[bytes]: ...
+
+    def after_job(self, epoch: int, log_bytes: Mapping[int, int]) -> Awaitable[JobEnd]: ...
 
     def reserve_port(self, host: str) -> Awaitable[Address]: ...
 

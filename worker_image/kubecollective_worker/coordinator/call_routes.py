@@ -10,7 +10,7 @@ from functools import partial
 
 from aiohttp import WSCloseCode, WSMsgType, web
 
-from kubecollective_worker.contracts import websocket
+from kubecollective_worker.contracts import streams, websocket
 from kubecollective_worker.contracts.calls import Call, CallResult, ResultKind
 from kubecollective_worker.contracts.errors import RoleUnavailable
 from kubecollective_worker.contracts.limits import MAX_UNSENT_OUTPUT_BYTES
@@ -90,7 +90,7 @@ class _ClientConnection:
         #: The last output in the queue, for as long as more can be added to it.
         self._output: _Output | None = None
         self._unsent = 0
-        self._takes_batches = False
+        self._takes_batches = self._takes_marks = False
         #: The ranks whose output was dropped because the client reads too slowly.
         self._dropped: set[int] = set()
         self._code: Mapping[str, bytes] = {}
@@ -118,7 +118,7 @@ class _ClientConnection:
             self._dropped.add(rank)
         else:
             self._report_dropped_output()
-            self._send_output(rank, data)
+            self._send_output(rank, data if self._takes_marks else streams.unmarked(data))
 
     def _report_dropped_output(self) -> None:
         while self._dropped:
@@ -166,6 +166,7 @@ class _ClientConnection:
             call = websocket.decode_call(message, self._code)
             self._code = call.code
             self._takes_batches = bool(message.fields.get("batches"))
+            self._takes_marks = bool(message.fields.get("streams"))
             self._wants_epoch = call.seen_epoch is None
             self._answer = self._submit(call, self)
             self._answer.add_done_callback(self._send_result)

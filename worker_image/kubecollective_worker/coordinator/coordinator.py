@@ -19,11 +19,12 @@ from kubecollective_worker.contracts.protocol import (
     Step,
     placement_digest,
 )
-from kubecollective_worker.coordinator import state_machine
+from kubecollective_worker.coordinator import stalls, state_machine
 from kubecollective_worker.coordinator.actor_runtime import ActorRuntime
 from kubecollective_worker.coordinator.link_runner import LinkRunner
 from kubecollective_worker.coordinator.recoveries import Recoveries
 from kubecollective_worker.coordinator.role_runner import RoleRunner
+from kubecollective_worker.host.critical_task import critical_task
 
 _log = logging.getLogger(__name__)
 
@@ -44,6 +45,7 @@ class Coordinator:
         self._batching = False
         self._reported = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
+        self._stalls: asyncio.Task[None] | None = None
 
     def configure(self, desired: Desired) -> None:
         if (before := self._state.desired) and (before.stop or desired.stop):
@@ -52,6 +54,8 @@ class Coordinator:
             self._placements[role.name] = placement_digest(role.pods)
             if role.name not in self.roles:
                 self.roles[role.name] = RoleRunner(role, self._runtime, self.send, self._recoveries)
+            if role.command and not self._stalls:
+                self._stalls = critical_task(stalls.watch(self.roles.values))
         for wanted in desired.links:
             if wanted.name not in self._links:
                 link = LinkRunner(wanted, self.roles, self.send, self._recoveries)
@@ -166,6 +170,7 @@ class Coordinator:
             ),
             idle=self._idle,
             recoveries=self._recoveries.latest,
+            failures=self._recoveries.failures,
         )
         if report == before:
             return
@@ -193,4 +198,6 @@ class Coordinator:
             abandoned=tuple(uid for uid, monitor in monitors.items() if monitor.abandoned),
             answering="".join(["1" if rank in heard else "0" for rank in first_ranks]),
             wrong_world=self.roles[name].wrong_world,
+            attempts=self.roles[name].training.attempts.reports,
+            progress=self.roles[name].training.report,
         )

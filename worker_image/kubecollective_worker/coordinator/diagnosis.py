@@ -27,6 +27,7 @@ from kubecollective_worker.contracts.protocol import (
     DEVICE_FAILED,
     MAX_LOG_TAIL,
     MAX_MESSAGE,
+    NO_PROGRESS,
     SLOW_FABRIC,
     STOP_FAILED,
     WRONG_LAUNCHER,
@@ -61,6 +62,8 @@ COUNTS_AS_RESTART = {
     WRONG_LAUNCHER: True,
     # From the ranks' stacks, in `hang` and `late_actors`.
     "Hang": True,
+    # From `stalls.py`, in `stall`.
+    NO_PROGRESS: True,
     # From a step that took too long, in `step_timeout`, or measured too little, in `slow_fabric`.
     RENDEZVOUS_TIMEOUT: False,
     SLOW_FABRIC: False,
@@ -237,6 +240,15 @@ def hang(what: str, missing: Sequence[RankStack]) -> StepError:
     return StepError(blamed[0].rank, "Hang", message, blamed[0].log_tail)
 
 
+def stall(seconds: float, stacks: Sequence[RankStack]) -> StepError:
+    """Describe a job that does nothing. It is a hang if some ranks wait for others."""
+    what = f"no rank has ended a step or begun a collective for {seconds:g} s"
+    if missing := _missing(stacks):
+        return hang(f"{what}, and some wait in one", missing)
+    details = hangs.distinct_stacks(stacks, MAX_LOG_TAIL)
+    return StepError(None, NO_PROGRESS, f"{what}: {hangs.places(stacks)}", details)
+
+
 def late_actors(
     late: Sequence[int], stacks: Sequence[RankStack], seconds: float, others_ready: bool
 ) -> StepError:
@@ -372,7 +384,8 @@ def _failure(
     evidence: Evidence, rank: int | None, reason: str, what: str, log: str
 ) -> FailureReport:
     if rank is None:
-        return FailureReport(reason, _message(f"Role {evidence.role}", what), evidence.role)
+        message = _message(f"Role {evidence.role}", what)
+        return FailureReport(reason, message, evidence.role, log_tail=plain(log)[-MAX_LOG_TAIL:])
     pod = evidence.pod_of(rank)
     place = f"{pod.name} on node {pod.node}" if pod.node else pod.name
     of_pod = reason in _OF_A_POD

@@ -10,7 +10,8 @@ from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
 
 from kubecollective_worker.agent.actor import Launch
-from kubecollective_worker.contracts.heartbeat import Fault, RankExit, RankStack
+from kubecollective_worker.contracts.heartbeat import Fault, Heartbeat, RankExit, RankStack
+from kubecollective_worker.contracts.progress import RankProgress
 from kubecollective_worker.contracts.protocol import (
     SLOW_FABRIC,
     WRONG_VALUES,
@@ -88,7 +89,8 @@ class Epoch:
         self.state_epoch = number
         #: By uid, how each pod first became unhealthy. Its recovery does not mend this epoch.
         self.unhealthy: dict[str, PodHealth] = {}
-        self._launched = False
+        #: Whether the user's code has been started.
+        self.launched = False
         #: By rank, what a verification found.
         self._wrong_values: dict[int, str] = {}
         self._on_wrong_values = on_wrong_values
@@ -187,7 +189,7 @@ class Epoch:
             await self.actors[info.rank].enter(info, self._links(info))
             self._process(info).has_actor = True
 
-        self._launched = True
+        self.launched = True
         building = {info.rank for info in self.rank_infos if not self._process(info).has_actor}
         entering = {info.rank: asyncio.ensure_future(enter(info)) for info in self.rank_infos}
 
@@ -202,7 +204,7 @@ class Epoch:
                 )
             )
 
-        await _first_of(gather_by_rank(entering), watch_actors(), self.watch_joins())
+        await first_of(gather_by_rank(entering), watch_actors(), self.watch_joins())
 
     async def watch_joins(self) -> NoReturn:
         """Fail once ranks have waited too long for another to create a process group with them."""
@@ -210,14 +212,17 @@ class Epoch:
             await deadlines.for_joins(self._longest_join, self._hang_seconds, self.stacks)
         )
 
-    async def launch(self, restarts: int) -> Address:
-        """Start the job, after the processes that verified have given their GPU memory back."""
+    async def clear(self) -> None:
+        """Stop the last job, and have the processes that verified give their GPU memory back."""
 
         async def clear(container: ContainerActors, _: object) -> None:
             await container.agent.end(self.number - 1)
             await container.kill_ranks_and_standbys()
 
         await self._on_pods(clear)
+
+    async def launch(self, restarts: int, saved_step: int) -> Address:
+        """Start the job, after `clear`."""
         first = self.containers[0]
         reserved = first.agent.reserve_port(first.node.host)
         (master,) = await gather_by_rank({0: reserved}, describe=diagnosis.agent_error)
@@ -228,18 +233,32 @@ class Epoch:
             restarts,
             self.desired.max_restarts,
             own_world=not self.role.default_process_group,
+            saved_step=saved_step,
         )
 
         async def start(container: ContainerActors, rank_infos: list[RankInfo]) -> None:
             # This replaces the heartbeat with the verifying processes' exits, of the same epoch.
             container.record(await container.agent.launch(rank_infos, launch))
 
-        self._launched = True
+        self.launched = True
         await self._on_pods(start)
         return master
 
     def exits(self, container: ContainerActors) -> tuple[RankExit, ...]:
         return container.heartbeat.exits if container.heartbeat.epoch == self.number else ()
+
+    def member_of(self, rank: int) -> tuple[DesiredPod, ContainerActors]:
+        return self.members[self.rank_infos[rank].pod_index]
+
+    def progress(self) -> list[RankProgress]:
+        return [rank for heartbeat in self._heartbeats() for rank in heartbeat.progress]
+
+    def idle_seconds(self) -> float:
+        """For how long no running rank has ended a step or begun a collective."""
+        return min((heartbeat.idle_seconds for heartbeat in self._heartbeats()), default=0.0)
+
+    def _heartbeats(self) -> list[Heartbeat]:
+        return [c.heartbeat for c in self.containers if c.heartbeat.epoch == self.number]
 
     def hung(self, container: ContainerActors) -> bool:
         heartbeat = container.heartbeat
@@ -333,8 +352,7 @@ class Epoch:
     def _longest_join(self) -> float:
         if not self.role.default_process_group:
             return 0.0  # The user's own groups may number the ranks in any way.
-        current = (c.heartbeat for c in self.containers if c.heartbeat.epoch == self.number)
-        return max((heartbeat.joining_seconds for heartbeat in current), default=0.0)
+        return max((heartbeat.joining_seconds for heartbeat in self._heartbeats()), default=0.0)
 
     def _links(self, info: RankInfo) -> list[str]:
         return [
@@ -360,7 +378,7 @@ class Epoch:
             self.error,
             hung,
             self.desired.hang_seconds,
-            self._launched,
+            self.launched,
             self._wrong_values,
         )
 
@@ -394,7 +412,7 @@ async def _refresh_heartbeat(container: ContainerActors) -> None:
         await asyncio.sleep(0.1)
 
 
-async def _first_of(*work: Awaitable[object]) -> None:
+async def first_of(*work: Awaitable[object]) -> None:
     """Return or raise as the first to end does, and cancel the others."""
     tasks = [asyncio.ensure_future(awaitable) for awaitable in work]
     try:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from kubecollective_worker.contracts.heartbeat import Join, RankStack
+from kubecollective_worker.contracts.ranks import name_ranks
 
 _NAMED_RANKS = 8
+_SHOWN_STACKS = 4
 
 
 def missing_from_collectives(stacks: Sequence[RankStack]) -> list[RankStack]:
@@ -56,6 +58,33 @@ def where(stacks: Sequence[RankStack]) -> str:
     if len(stacks) > _NAMED_RANKS:
         lines.append(f"and {len(stacks) - _NAMED_RANKS} more")
     return "; ".join(lines)
+
+
+def places(stacks: Sequence[RankStack]) -> str:
+    """For example "rank 3 at data.py:7 in load; ranks 0-2 at ...", with the rarest line first."""
+    groups = _grouped(stacks, lambda stack: stack.line)
+    lines = [f"{name_ranks(ranks)[:200]} at {line}" for line, ranks in groups[:_NAMED_RANKS]]
+    return "; ".join(lines + ["and more"] * (len(groups) > _NAMED_RANKS)) or "no rank answers"
+
+
+def distinct_stacks(stacks: Sequence[RankStack], most: int) -> str:
+    """The few rarest stacks, each under its ranks, in at most so many characters."""
+    groups = _grouped(stacks, lambda stack: stack.stack)[:_SHOWN_STACKS]
+    parts = []
+    for text, ranks in groups:
+        title = f"{name_ranks(ranks)[:200]}:\n"
+        room = most // len(groups) - len(title) - 2
+        parts.append(title + (text if len(text) <= room else text[-room:].partition("\n")[2]))
+    return "\n\n".join(parts)
+
+
+def _grouped(
+    stacks: Sequence[RankStack], key: Callable[[RankStack], str]
+) -> list[tuple[str, list[int]]]:
+    groups: dict[str, list[int]] = {}
+    for stack in stacks:
+        groups.setdefault(key(stack), []).append(stack.rank)
+    return sorted(groups.items(), key=lambda group: len(group[1]))
 
 
 def _has_not_reached(stack: RankStack, join: Join) -> bool:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from kubecollective_worker.agent.actor import ORPHANED_SECONDS
 from kubecollective_worker.contracts.protocol import (
+    MAX_FAILURES,
     MAX_MESSAGE,
     MAX_RECOVERIES,
     FailureReport,
@@ -25,6 +27,11 @@ class Recoveries:
 
     def __init__(self) -> None:
         self.latest: tuple[RecoveryReport, ...] = ()
+        self.failures: tuple[FailureReport, ...] = ()
+
+    def add_failure(self, role: str, failure: FailureReport) -> None:
+        self.add(role, failure.reason, failure.message, failure.time)
+        self.failures = (*self.failures, replace(failure, log_tail=""))[-MAX_FAILURES:]
 
     def add(self, role: str, reason: str, message: str, when: float = 0.0) -> None:
         _log.warning("%s: %s", reason, message)
@@ -64,7 +71,7 @@ class RoleCauses:
     def epoch_ended(self, epoch: Epoch, failure: FailureReport | None) -> None:
         """Record why an epoch is over, unless the user asked for that."""
         if failure:
-            self._recoveries.add(self._role, failure.reason, failure.message, failure.time)
+            self._recoveries.add_failure(self._role, failure)
             self.cause = failure.message.removesuffix(".")
         elif not self._requested:
             reason, self.cause = self._expected or _cause_without_failure(epoch)

@@ -13,7 +13,13 @@ from kubecollective_worker import backends
 from kubecollective_worker.agent.actor import GracePeriods
 from kubecollective_worker.contracts.calls import OutputChunk, RankOutcome
 from kubecollective_worker.contracts.errors import RoleUnavailable
-from kubecollective_worker.contracts.protocol import LEASE_SECONDS, Desired, DesiredRole, Step
+from kubecollective_worker.contracts.protocol import (
+    LEASE_SECONDS,
+    NO_PROGRESS,
+    Desired,
+    DesiredRole,
+    Step,
+)
 from kubecollective_worker.coordinator import heap, state_machine
 from kubecollective_worker.coordinator.actor_runtime import (
     ActorCallError,
@@ -21,7 +27,7 @@ from kubecollective_worker.coordinator.actor_runtime import (
 )
 from kubecollective_worker.coordinator.container_actors import ContainerActors
 from kubecollective_worker.coordinator.diagnosis import PodHealth, StepError
-from kubecollective_worker.coordinator.epoch import Epoch, StepFailed
+from kubecollective_worker.coordinator.epoch import Epoch, StepFailed, first_of
 from kubecollective_worker.coordinator.fanout import NumberedCall
 from kubecollective_worker.coordinator.pod_monitor import PodMonitor
 from kubecollective_worker.coordinator.rank_calls import RankCalls
@@ -34,6 +40,7 @@ from kubecollective_worker.coordinator.state_machine import (
     MembershipChanged,
     Reset,
 )
+from kubecollective_worker.coordinator.training import RoleTraining
 from kubecollective_worker.host.critical_task import critical_task
 from kubecollective_worker.sequencing.delivery import deliver_each
 from kubecollective_worker.sequencing.interface import Deliver, EpochEnd, Formation
@@ -67,6 +74,7 @@ class RoleRunner:
         #: Whether each epoch needs new processes for all ranks.
         self._replaces_all = not backends.named(role.backend).survives_abort
         self._causes = RoleCauses(role.name, recoveries, self._replaces_all)
+        self.training = RoleTraining(lambda: send(state_machine.Tick()))  # for a new report
         self._state = state_machine.RoleState()
         self._unformed_links: set[str] = set()
         self._created = asyncio.get_running_loop().time()
@@ -81,6 +89,14 @@ class RoleRunner:
         self._calls = 0
         #: Of `epoch`, once it is prepared.
         self._rank_calls: RankCalls | None = None
+
+    @property
+    def is_ready(self) -> bool:
+        return self._state.step is Step.READY
+
+    @property
+    def finished(self) -> bool:
+        return self._state.step in state_machine.FINAL
 
     def configure(self, desired: Desired, role: DesiredRole) -> None:
         before, self.spec = self.spec, role
@@ -127,6 +143,7 @@ class RoleRunner:
         if role.epoch != before.epoch:
             self._rank_calls, self.wrong_world = None, ""
             self._causes.epoch_began()
+            self.training.attempts.begin(role.epoch)
             assert state.desired
             members = [
                 (monitor.pod, monitor.container)
@@ -135,6 +152,8 @@ class RoleRunner:
             ]
             broken = partial(self._send, EpochBroken(self.name, role.epoch))
             self.epoch = Epoch(role.epoch, state.desired, self.spec, members, broken)
+        if role.step is Step.READY:
+            self.training.attempts.ready(role.epoch)
         self._work = critical_task(self._do_step(state))
         self._step_changed.set()
         self._step_changed = asyncio.Event()
@@ -174,7 +193,7 @@ class RoleRunner:
     async def collectives_begun(self, epoch: int, rank: int) -> Mapping[str, int]:
         if not (self.epoch and self._current(epoch)):
             return {}
-        agent = self.epoch.containers[self.epoch.rank_infos[rank].pod_index].agent
+        agent = self.epoch.member_of(rank)[1].agent
         return dict(await agent.ask(rank, ("collectives_begun",), 1))
 
     def ended(self, epoch: int) -> Awaitable[EpochEnd]:
@@ -197,16 +216,21 @@ class RoleRunner:
         self._note_request("Reset", "a user asked for a reset")
         self._send(Reset(self.name))
 
+    def restart_after_stall(self) -> None:
+        """Start the job again, beside another role's that has failed for their common stall."""
+        self._note_request(NO_PROGRESS, "no role of the job makes progress")
+        self._send(Reset(self.name))
+
+    def fail(self, epoch: Epoch, error: StepError) -> None:
+        epoch.note(error)
+        self._send(EpochBroken(self.name, epoch.number))
+
     def abandon_links(self) -> None:
         for abandon in self.abandon_link_callbacks:
             abandon()
 
     def _current(self, epoch: int) -> RankCalls | None:
         return self._rank_calls if self.epoch and self.epoch.number == epoch else None
-
-    def _on_rank_error(self, epoch: Epoch, error: StepError) -> None:
-        epoch.note(error)
-        self._send(EpochBroken(self.name, epoch.number))
 
     def _note_request(self, reason: str, clause: str) -> None:
         if self.epoch and self._state.step not in state_machine.FINAL:
@@ -226,6 +250,10 @@ class RoleRunner:
             # This arrives before any other `end`, and so sets the job's grace period.
             for container in epoch.containers:
                 container.agent.end(epoch.number, True)
+        outcome = (
+            failure.reason if failure else "Succeeded" if step is Step.SUCCEEDED else "Stopped"
+        )
+        self.training.epoch_ended(epoch, outcome, failure)
         epoch.ending.set_result(EpochEnd(failure, ending.state_lost or self._replaces_all, cause))
 
     def _membership(self) -> str:
@@ -278,6 +306,8 @@ class RoleRunner:
             if role.step is Step.STOPPING:
                 await self._stop_job()
             await self._unblock_ranks(role)
+            if role.step is not Step.WAITING:
+                await self.training.attempts.settle()
             self._send(Done(self.name, role.epoch, role.step))
             return
         assert epoch
@@ -300,7 +330,7 @@ class RoleRunner:
                     self._rank_calls = RankCalls(
                         self._runtime,
                         epoch,
-                        partial(self._on_rank_error, epoch),
+                        partial(self.fail, epoch),
                         partial(self.abandon, epoch.number),
                     )
             case Step.RENDEZVOUS:
@@ -309,12 +339,14 @@ class RoleRunner:
                 verification = await epoch.verify(measure=role.verified_on != role.membership)
             case Step.LAUNCHING if self.spec.command:
                 await self._until_removed_pods_stop()
-                master = await epoch.launch(state_machine.restarts(state))
+                await epoch.clear()
+                await self.training.attempts.settle()
+                saved_step = self.training.attempts.saved_step or self.spec.saved_step
+                master = await epoch.launch(state_machine.restarts(state), saved_step)
             case Step.LAUNCHING:
                 await epoch.enter(lambda: self._unformed_links)
             case Step.READY:
-                await self._on_ready(epoch)
-                await epoch.watch_joins()
+                await first_of(self._while_ready(epoch), self.training.follow(epoch))
             case Step.DIAGNOSING:
                 if found := await epoch.diagnose():
                     self._end(epoch, EpochEnd(found.failure, found.process_lost))
@@ -322,7 +354,7 @@ class RoleRunner:
                 return Diagnosed(self.name, role.epoch, None)
         return Done(self.name, role.epoch, role.step, str(master or ""), verification)
 
-    async def _on_ready(self, epoch: Epoch) -> None:
+    async def _while_ready(self, epoch: Epoch) -> None:
         for container in epoch.containers:
             self._check_ranks(container)
         if epoch.desired.standby and not self.spec.command:
@@ -330,6 +362,7 @@ class RoleRunner:
             for container in epoch.containers:
                 container.start_standbys(self.spec.ranks_per_pod if self._replaces_all else 1)
         heap.settle(len(epoch.rank_infos))
+        await epoch.watch_joins()
 
     async def _until_removed_pods_stop(self) -> None:
         if self._leaving:

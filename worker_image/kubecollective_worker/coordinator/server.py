@@ -18,7 +18,7 @@ from kubecollective_worker.contracts.protocol import (
     Desired,
 )
 from kubecollective_worker.contracts.websocket import RESET_PATH, STACKS_PATH
-from kubecollective_worker.coordinator.call_routes import add_routes
+from kubecollective_worker.coordinator import call_routes, training_routes
 from kubecollective_worker.coordinator.coordinator import Coordinator
 from kubecollective_worker.coordinator.role_runner import RoleRunner
 from kubecollective_worker.host.critical_task import critical_task
@@ -75,7 +75,7 @@ def application(coordinator: Coordinator, token: str) -> web.Application:
         for role in chosen(request):
             if epoch := role.epoch:
                 for rank in await epoch.stacks():
-                    pod = epoch.members[epoch.rank_infos[rank.rank].pod_index][0].name
+                    pod = epoch.member_of(rank.rank)[0].name
                     found.append(
                         {"role": role.name, "rank": rank.rank, "pod": pod, "stack": rank.stack}
                     )
@@ -90,7 +90,8 @@ def application(coordinator: Coordinator, token: str) -> web.Application:
             web.get(STACKS_PATH, stacks),
         ]
     )
-    last_call = add_routes(app, coordinator.callable_role, MultiRoleCalls(coordinator))
+    training_routes.add_routes(app, coordinator, chosen)
+    last_call = call_routes.add_routes(app, coordinator.callable_role, MultiRoleCalls(coordinator))
 
     async def watch_for_idleness(_: web.Application) -> AsyncIterator[None]:
         task = critical_task(coordinator.stop_when_idle(last_call))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import sys
 from pathlib import Path
 
 MOUNT_POINT = Path("/sys/fs/cgroup")
@@ -20,6 +21,13 @@ def oom_kills() -> int:
 def kills_all_together() -> bool:
     """Whether a lack of memory kills every process here, as the kubelet arranges on cgroup v2."""
     return _read("memory.oom.group").strip() == "1"
+
+
+def free_memory() -> int:
+    """The bytes that this container may still allocate. Cached files give way, and do not count."""
+    limit = (_read("memory.max") or _read("memory.limit_in_bytes")).strip()
+    used = re.findall(r"^(?:anon|rss|shmem) (\d+)", _read("memory.stat"), re.MULTILINE)
+    return max(int(limit) - sum(map(int, used)), 0) if limit.isdecimal() else sys.maxsize
 
 
 def _read(name: str) -> str:

@@ -25,11 +25,11 @@ class Note(NamedTuple):
 
 def torch_error_file(rank: int) -> Path:
     """Where a function with torch's `@record` decorator writes its exception."""
-    return rundir.path() / f"error-{rank}.json"
+    return rundir.rank_file(rank, "error.json")
 
 
 def _file(rank: int) -> Path:
-    return rundir.path() / f"notes-{rank}.json"
+    return rundir.rank_file(rank, "exit.json")
 
 
 def write(rank: int, notes: Iterable[Note]) -> None:
@@ -55,9 +55,3 @@ def read_torch_error(rank: int) -> tuple[float, str, str] | None:
         # The file's own timestamp has whole seconds, which cannot tell a cause from its effects.
         return file.stat().st_mtime, str(recorded["message"]), traceback
     return None
-
-
-def forget(rank: int) -> None:
-    """Remove what an earlier attempt has left."""
-    for file in (_file(rank), torch_error_file(rank)):
-        file.unlink(missing_ok=True)

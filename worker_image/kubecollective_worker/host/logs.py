@@ -11,6 +11,7 @@ import os
 import re
 from pathlib import Path
 
+from kubecollective_worker.contracts import streams
 from kubecollective_worker.contracts.calls import OutputChunk
 from kubecollective_worker.contracts.protocol import MAX_LOG_TAIL
 
@@ -40,27 +41,38 @@ class Log:
         self._prefix = prefix.encode()
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         self._copied = self._freed = self._skipped = 0
+        self._lines = streams.Lines(_MAX_LINE_BYTES)
+        self._after_return = {False: False, True: False}
 
     @property
     def backlog(self) -> int:
-        """How many bytes `new_lines` has yet to return."""
+        """How many bytes `new_lines` has yet to read."""
         return max(0, os.fstat(self._descriptor).st_size - self._copied)
 
-    def new_lines(self, final: bool = False) -> bytes:
-        """The next block of complete lines, prefixed. `final` includes an unfinished last one."""
+    def new_lines(self, final: bool = False) -> list[tuple[bool, bytes]]:
+        """The next blocks of prefixed lines, each with whether it is of standard error.
+
+        There may be more while there is a `backlog`. `final` includes unfinished last lines.
+        """
         data = os.pread(self._descriptor, _BLOCK_BYTES, self._copied)
-        end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1  # A last CR may be half a CRLF.
-        if len(data) - end > _MAX_LINE_BYTES or (final and len(data) < _BLOCK_BYTES):
-            end = len(data)
-        if not end:
-            return b""
-        self._copied += end
+        self._copied += len(data)
         self._free_disk_space()
-        text = data[:end].replace(b"\r\n", b"\n").replace(b"\r", b"\n").removesuffix(b"\n")
-        if self._skipped:
-            text = b"(%d bytes are left out: the log was read too slowly)\n" % self._skipped + text
-            self._skipped = 0
-        return self._prefix + text.replace(b"\n", b"\n" + self._prefix) + b"\n"
+        rest = self._lines.add(data)
+        return self._prefixed(rest + self._lines.finish() if final and not self.backlog else rest)
+
+    def _prefixed(self, blocks: list[tuple[bool, bytes]]) -> list[tuple[bool, bytes]]:
+        prefixed = []
+        if self._skipped and blocks:
+            note = b"(%d bytes are left out: the log was read too slowly)\n" % self._skipped
+            prefixed, self._skipped = [(False, self._prefix + note)], 0
+        for stderr, block in blocks:
+            # In a log, a carriage return has already ended its line.
+            text = block.removeprefix(b"\n") if self._after_return[stderr] else block
+            self._after_return[stderr] = block.endswith(b"\r")
+            if text := text.replace(b"\r\n", b"\n").replace(b"\r", b"\n"):
+                lines = text[:-1].replace(b"\n", b"\n" + self._prefix)
+                prefixed.append((stderr, self._prefix + lines + b"\n"))
+        return prefixed
 
     def limit_backlog(self, limit: int) -> None:
         """Drop the oldest output beyond `limit` bytes. The next line says how much that was."""
@@ -72,10 +84,12 @@ class Log:
     def read(self, origin: int, offset: int = 0) -> OutputChunk:
         return read_from(self._descriptor, origin, offset)
 
+    def last_bytes(self, count: int) -> bytes:
+        return self.read(max(0, os.fstat(self._descriptor).st_size - count)).data
+
     def tail(self) -> str:
         """The end of the output, without native stack traces, which would crowd out the cause."""
-        size = os.fstat(self._descriptor).st_size
-        data = self.read(max(0, size - 16 * MAX_LOG_TAIL)).data
+        data = streams.unmarked(self.last_bytes(16 * MAX_LOG_TAIL))
         return _NATIVE_FRAME.sub(b"", data)[-MAX_LOG_TAIL:].decode(errors="replace")
 
     def close(self) -> None:

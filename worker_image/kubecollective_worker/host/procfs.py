@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import mmap
 import re
 from pathlib import Path
 from typing import Literal
@@ -82,3 +83,8 @@ def catches(pid: int, signal: int) -> bool:
         if mask := re.search(rb"^SigCgt:\s*(\w+)", status, re.MULTILINE):
             return bool(int(mask[1], 16) >> (signal - 1) & 1)
     return False
+
+
+def resident_bytes(pid: int) -> int:
+    fields = _stat_fields(pid)
+    return int(fields[21]) * mmap.PAGESIZE if fields else 0

@@ -25,6 +25,17 @@ def process_file(pid: int, kind: str) -> Path:
     return path() / f"{pid}.{kind}"
 
 
+def rank_file(rank: int, kind: str) -> Path:
+    """A file in which the processes of one rank's command leave notes for the agent."""
+    return path() / f"rank-{rank}.{kind}"
+
+
+def forget_rank(rank: int) -> None:
+    """Remove the notes of an earlier command or process."""
+    for file in path().glob(f"rank-{rank}.*"):
+        file.unlink(missing_ok=True)
+
+
 def sweep() -> None:
     """Remove the files of processes that no longer exist."""
     for file in path().iterdir():

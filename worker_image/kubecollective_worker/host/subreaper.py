@@ -8,6 +8,8 @@ control pipe, which takes one request on each line. Times are those of `time.mon
     lease TIME              kill the tree at TIME, unless another lease comes first
 
 End of file, which also comes when the parent dies, kills the tree at once.
+
+What the tree writes to standard error is passed on with the marks of `contracts/streams.py`.
 """
 
 from __future__ import annotations
@@ -78,8 +80,8 @@ def send_signal(pids: Iterable[int], number: int) -> None:
 
 
 class _Supervisor:
-    def __init__(self, command: int) -> None:
-        self._command = command
+    def __init__(self, command: int, errors: int) -> None:
+        self._command, self._errors = command, errors
         #: The command's wait status, once it has ended.
         self._status: int | None = None
         #: The processes that got SIGTERM. Empty until that is asked for.
@@ -88,7 +90,7 @@ class _Supervisor:
 
     def run(self, wakeup: int) -> int:
         """Wait for the command, or after SIGTERM for its whole tree. Return its wait status."""
-        watched = [0, wakeup]
+        watched = [0, wakeup, self._errors]
         while self._reap():
             seconds = min(self._grace_end, self._lease_end) - time.monotonic()
             if self._status is not None or seconds <= 0:
@@ -110,6 +112,11 @@ class _Supervisor:
                 elif ready == 0:
                     watched.remove(0)
                     self._grace_end = 0
+                elif ready == self._errors:
+                    _write_marked(data)
+        os.set_blocking(self._errors, False)
+        with contextlib.suppress(BlockingIOError):
+            _write_marked(os.read(self._errors, 1 << 20))
         assert self._status is not None
         return self._status
 
@@ -137,13 +144,20 @@ class _Supervisor:
         send_signal(chosen, signal.SIGTERM)
 
 
-def _start(argv: list[str]) -> int:
+def _write_marked(data: bytes) -> None:
+    data = data.translate(bytes.maketrans(b"\xfe\xff", b"\xfd\xfd"))
+    with contextlib.suppress(OSError):  # A full disk must not end the command.
+        os.write(2, b"\xfe" + data.replace(b"\n", b"\n\xfe") + b"\xff")
+
+
+def _start(argv: list[str], stderr: int) -> int:
     """Start the command in a new session. In conda's Python, `posix_spawn` cannot do that."""
     if pid := os.fork():
         return pid
     try:
         os.setsid()
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(stderr, 2)
         for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT):
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
@@ -161,7 +175,8 @@ def main(argv: list[str]) -> None:
     os.set_blocking(wakeup_writer, False)
     signal.set_wakeup_fd(wakeup_writer)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    code = os.waitstatus_to_exitcode(_Supervisor(_start(argv)).run(wakeup_reader))
+    errors, stderr = os.pipe()  # This process keeps both ends, so the pipe is never at its end.
+    code = os.waitstatus_to_exitcode(_Supervisor(_start(argv, stderr), errors).run(wakeup_reader))
     sys.exit(code if code >= 0 else 128 - code)
 
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import json
 from collections.abc import Sequence
-from pathlib import Path
 
 from kubecollective_worker.host import rundir
 
 
 def note_world(rank: int, lineage: Sequence[int], difference: str) -> None:
     """Say how a process's world differs from the role's. `lineage` is its pid and its ancestors."""
-    with _file("worlds", rank).open("a") as file:
+    with rundir.rank_file(rank, "worlds").open("a") as file:
         file.write(json.dumps([lineage, difference]) + "\n")
 
 
@@ -29,24 +28,14 @@ def wrong_world(rank: int) -> str:
 
 def note_refusal(rank: int, message: str) -> None:
     """Say why the rank's launcher has not started its script."""
-    _file("refusal", rank).write_text(message)
+    rundir.rank_file(rank, "refusal").write_text(message)
 
 
 def refusal(rank: int) -> str:
     return _read("refusal", rank)
 
 
-def forget(rank: int) -> None:
-    """Remove what an earlier attempt has left."""
-    for kind in ("worlds", "refusal"):
-        _file(kind, rank).unlink(missing_ok=True)
-
-
-def _file(kind: str, rank: int) -> Path:
-    return rundir.path() / f"{kind}-{rank}.txt"
-
-
 def _read(kind: str, rank: int) -> str:
     with contextlib.suppress(OSError):
-        return _file(kind, rank).read_text()
+        return rundir.rank_file(rank, kind).read_text()
     return ""

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from kubecollective_worker.contracts.calls import OutputChunk
+from kubecollective_worker.contracts.streams import as_stderr
 
 _KEPT_BYTES = 1 << 20
 
@@ -25,7 +26,10 @@ class ThreadOutput:
     @contextlib.contextmanager
     def capturing(self) -> Iterator[None]:
         self.thread = threading.get_ident()
-        routers = {name: _ThreadRouter(getattr(sys, name), self) for name in ("stdout", "stderr")}
+        routers = {
+            "stdout": _ThreadRouter(sys.stdout, self, bytes),
+            "stderr": _ThreadRouter(sys.stderr, self, as_stderr),
+        }
         for name, router in routers.items():
             setattr(sys, name, router)
         try:
@@ -52,15 +56,17 @@ class ThreadOutput:
 class _ThreadRouter:
     """Replaces a standard stream, and captures only what the call's thread writes to it."""
 
-    def __init__(self, original: Any, capture: ThreadOutput) -> None:
+    def __init__(
+        self, original: Any, capture: ThreadOutput, mark: Callable[[bytes], bytes]
+    ) -> None:
         self.original = original
-        self._capture = capture
+        self._capture, self._mark = capture, mark
 
     def write(self, text: str) -> int:
         if threading.get_ident() != self._capture.thread:
             self.original.write(text)  # An old Ray's wrapper of the stream returns no length.
         else:
-            self._capture.add(str.encode(text, errors="backslashreplace"))
+            self._capture.add(self._mark(str.encode(text, errors="backslashreplace")))
         return len(text)
 
     def __getattr__(self, name: str) -> Any:

@@ -87,6 +87,7 @@ def run_ray() -> NoReturn:
     from kubecollective_worker.host import bash_env, orphans, rundir
 
     os.environ["KUBECOLLECTIVE_POD_LOG"] = f"/proc/{os.getpid()}/fd/1"
+    os.environ["KUBECOLLECTIVE_POD_STDERR"] = f"/proc/{os.getpid()}/fd/2"
     rundir.forget_last_container()
     rundir.save_container_environment(os.environ)
     labels = {

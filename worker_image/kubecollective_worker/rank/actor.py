@@ -27,6 +27,7 @@ from kubecollective_worker.host import orphans, rundir
 from kubecollective_worker.process_groups import gpus
 from kubecollective_worker.rank import output, torchrun
 from kubecollective_worker.rank.reservation import Reservation
+from kubecollective_worker.rank.training.tracker import of_process
 
 #: How long `leave` waits to learn whether a GPU has failed. One that has says so at once.
 _GPU_PROBE_SECONDS = 0.1
@@ -39,6 +40,7 @@ class Rank:
         #: The number of the latest call, and where its output begins in the log.
         self._latest_call = (0, 0)
         self._started = False
+        self._rank = 0
 
     def start(self) -> int:
         """Import torch, if that is not done yet, and return the process id."""
@@ -47,11 +49,14 @@ class Rank:
         orphans.keep_own_descendants()
         self._log = output.redirect_to_log()
         self._set_environment()
+        self._steps = of_process()
         with _failing_as("NoTorch"), _hidden_from_garbage_collector():
             from kubecollective_worker.process_groups import progress, store
             from kubecollective_worker.rank import collectives, core, executor, links, probe
+            from kubecollective_worker.rank.training import torch_hooks
 
         self._progress, self._store = progress, store
+        torch_hooks.install(self._steps)
         reservation = Reservation(self._wait_for_gpus)
         self._links = links.RankLinks(reservation)
         tracker = collectives.CallCollectives(check_links=self._links.check)
@@ -80,6 +85,7 @@ class Rank:
     def join(self, info: RankInfo, master: Address, timeout: float) -> None:
         with _failing_as("RendezvousFailed", self._backend.known_obstacle):
             self._core.join(info, master, timeout)
+            self._rank = info.rank
             self._store.use_for_rendezvous(info.host)
             if self._core.standalone:
                 self._progress.track_standalone(self._core.prepare(info).group)
@@ -114,7 +120,8 @@ class Rank:
         self._latest_call = (call, printed.origin)
         if not request.resume:
             self._links.begin_call(request.call_id, ended_links)
-        outcome = self._core.execute(epoch, call, request, printed)
+        with self._steps.in_call(self._rank):
+            outcome = self._core.execute(epoch, call, request, printed)
         uses = self._links.uses()
         linked = self._links.used or any(use.tally.used for use in uses)
         return dataclasses.replace(outcome, linked=linked, links=uses)

@@ -17,6 +17,7 @@ from kubecollective_worker.contracts.calls import OutputChunk, RankOutcome, Repl
 from kubecollective_worker.contracts.errors import FormationError, Interrupted
 from kubecollective_worker.contracts.protocol import MAX_LOG_TAIL, VerificationReport
 from kubecollective_worker.contracts.ranks import Address, RankInfo
+from kubecollective_worker.contracts.streams import unmarked
 from kubecollective_worker.process_groups import origins
 from kubecollective_worker.process_groups.communicator import Communicator, bind_device
 from kubecollective_worker.rank.executor import Executor
@@ -194,5 +195,5 @@ class RankCore:
 def _with_output(error: FormationError, output: CallOutput) -> FormationError:
     """Add the end of the call's output to a GPU's error. A device-side assert prints its cause."""
     half = MAX_LOG_TAIL // 2
-    printed = output.read().data[-half:].decode(errors="replace")
+    printed = unmarked(output.read().data[-half:]).decode(errors="replace")
     return FormationError(error.reason, error.message, printed + error.details[-half:])

@@ -4,11 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import io
 import os
 import sys
+from typing import Any
 
+from kubecollective_worker.contracts import streams
 from kubecollective_worker.contracts.calls import OutputChunk
 from kubecollective_worker.host import logs, rundir
+
+
+class _MarkedAsStderr(io.FileIO):
+    def write(self, data: Any, /) -> int:
+        super().write(streams.as_stderr(bytes(data)))
+        return len(data)
 
 
 def redirect_to_log() -> int:
@@ -18,7 +27,8 @@ def redirect_to_log() -> int:
     for descriptor in (1, 2):
         os.dup2(log, descriptor)
     sys.stdout = open(1, "w", 1, errors="backslashreplace", closefd=False)  # noqa: SIM115
-    sys.stderr = open(2, "w", 1, errors="backslashreplace", closefd=False)  # noqa: SIM115
+    marked = io.BufferedWriter(_MarkedAsStderr(2, "w", closefd=False))
+    sys.stderr = io.TextIOWrapper(marked, errors="backslashreplace", line_buffering=True)
     faulthandler.enable(2)
     return log
 

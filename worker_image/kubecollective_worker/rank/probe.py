@@ -13,6 +13,8 @@ from collections.abc import Callable, Mapping
 from kubecollective_worker.host import rundir
 from kubecollective_worker.process_groups import joining, progress
 from kubecollective_worker.rank import stack
+from kubecollective_worker.rank.training import sampler, tracker
+from kubecollective_worker.rank.training.profiler import ProfileError
 
 Handlers = Mapping[str, Callable[..., object]]
 
@@ -21,8 +23,10 @@ def serve(extra: Handlers) -> None:
     """Start serving. A request is a line of JSON: its handler's name, then its arguments."""
     pending = extra.get("pending", progress.pending)
     handlers: Handlers = {
-        "progress": lambda: {"pending": pending(), **_joins()},
+        "progress": lambda: {"pending": pending(), "begun": _operations_begun(), **_joins()},
         "stack": _stack,
+        "sample": lambda seconds: {"result": sampler.sample(seconds)},
+        "profile": _profile,
         **extra,
     }
     flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
@@ -36,6 +40,20 @@ def serve(extra: Handlers) -> None:
     threading.Thread(
         target=_listen, args=(listener, handlers), name="kubecollective-probe", daemon=True
     ).start()
+
+
+def _operations_begun() -> int | None:
+    """None if steps are not counted, since then nobody can tell that the rank is idle."""
+    if not tracker.of_process().on:
+        return None
+    return sum(progress.entered(progress.groups()).values())
+
+
+def _profile(seconds: float, patience: float) -> dict[str, str]:
+    try:
+        return {"result": str(tracker.of_process().profiler.record(seconds, patience))}
+    except (ProfileError, OSError, RuntimeError) as error:
+        return {"error": str(error)}
 
 
 def _stack() -> dict[str, object]:

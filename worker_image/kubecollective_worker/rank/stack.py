@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import linecache
 import re
 import signal
@@ -66,6 +67,20 @@ def own_line(frames: Sequence[Frame]) -> str:
     called = _without_runtime(frames)
     if not called:
         return _IDLE if frames else ""
-    libraries = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-    own = [f for f in called if not f.file.startswith(libraries) and not _RUNTIME.search(f.file)]
-    return str((own or called)[-1])
+    return str(([frame for frame in called if is_users(frame.file)] or called)[-1])
+
+
+def is_users(file: str) -> bool:
+    """Whether a file is neither Python's, nor an installed package's, nor ours."""
+    return not (is_plumbing(file) or file.startswith(_paths("stdlib", "purelib", "platlib")))
+
+
+def is_plumbing(file: str) -> bool:
+    """Whether a file is ours, Ray's, or of Python's standard library."""
+    standard = file.startswith((*_paths("stdlib"), "<frozen ")) and "-packages/" not in file
+    return standard or bool(_RUNTIME.search(file))
+
+
+@functools.cache
+def _paths(*names: str) -> tuple[str, ...]:
+    return tuple(map(sysconfig.get_path, names))

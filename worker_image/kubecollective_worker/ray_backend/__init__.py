@@ -31,13 +31,17 @@ from __future__ import annotations
 
 import importlib.util
 import sys
+from collections import deque
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .process_group import RayProcessGroup
 
-__all__ = ["abort", "create", "progress", "register"]
+__all__ = ["LATEST_COLLECTIVES", "abort", "create", "progress", "register"]
+
+#: When each of this process's latest collectives began, in seconds since 1970, and its seconds.
+LATEST_COLLECTIVES: deque[tuple[float, float]] = deque(maxlen=2000)
 
 
 def register() -> None:

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from . import device_backend, operations
+from . import LATEST_COLLECTIVES, device_backend, operations
 from .agreement import Disagreement, describe, header
 from .observer import Observer, observed_collective, observed_message
 from .rendezvous import GroupComponents
@@ -349,7 +349,7 @@ class RayProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def _run(self, name: str, timeout: float, prepare: Any, args: Any) -> None:
         layout, state, counters, transport, collectives = self._usable_components()
-        staging, invalid_call = TensorStaging(), None
+        staging, invalid_call, began = TensorStaging(), None, time.time()
         state.timeout = timeout
         state.entered = counters[ENTERED] = state.entered + 1
         try:
@@ -377,6 +377,7 @@ class RayProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             transport.leave(BROKEN, f"The group failed earlier: {error or repr(error)}")
             raise
         state.completed = counters[COMPLETED] = state.entered
+        LATEST_COLLECTIVES.append((began, time.time() - began))
         if mismatch:
             raise mismatch
         staging.commit()

@@ -12,7 +12,8 @@ from kubecollective_worker.contracts.builtin_calls import COMMAND_GRACE_SECONDS,
 from kubecollective_worker.contracts.heartbeat import RankExit
 from kubecollective_worker.contracts.protocol import MAX_LOG_TAIL
 from kubecollective_worker.contracts.ranks import Address
-from kubecollective_worker.host import exit_notes, network, rundir, world_notes
+from kubecollective_worker.contracts.streams import unmarked
+from kubecollective_worker.host import network, rundir
 from kubecollective_worker.host.process import Process
 from kubecollective_worker.rank import exit_fault, torchrun
 from kubecollective_worker.rank.builtin_calls.folder_sync import synchronize
@@ -37,8 +38,7 @@ def run_command(
         environment = torchrun.environment(ctx.seat, master, run_id) | {"PWD": str(folder)}
         environment |= torchrun.world_guards(ctx.seat, argv)
         start = os.fstat(1).st_size
-        exit_notes.forget(ctx.rank)
-        world_notes.forget(ctx.rank)
+        rundir.forget_rank(ctx.rank)
         process = Process(argv, env=environment, cwd=folder)
         stack.callback(process.stop, COMMAND_GRACE_SECONDS)
         code = process.wait()
@@ -51,4 +51,4 @@ def run_command(
 def _output_since(start: int) -> str:
     """The end of the output. A rank's standard output is a file that it can read."""
     offset = max(start, os.fstat(1).st_size - MAX_LOG_TAIL)
-    return os.pread(1, MAX_LOG_TAIL, offset).decode(errors="replace")
+    return unmarked(os.pread(1, MAX_LOG_TAIL, offset)).decode(errors="replace")

@@ -1,4 +1,4 @@
-"""Adds hang detection, exit notes, the check of its world and the `ray` backend to a job's script.
+"""Adds to a job's script what monitors it, and the `ray` backend.
 
 Python imports this at start-up, because its folder is first on the command's PYTHONPATH. The
 image's own `sitecustomize`, which this one shadows, still runs.
@@ -49,6 +49,7 @@ def _set_up_rank() -> None:
         from kubecollective_worker import ray_backend
         from kubecollective_worker.process_groups import store
         from kubecollective_worker.rank import exit_hooks, launcher, probe, world_check
+        from kubecollective_worker.rank.training import torch_hooks, tracker
 
         if launcher.set_up(on_own_rendezvous=lambda: probe.serve({})):
             return
@@ -56,6 +57,7 @@ def _set_up_rank() -> None:
         store.use_for_rendezvous(_GIVEN_MASTER)
         ray_backend.register()
         exit_hooks.ExitHooks(int(_GIVEN_RANK)).install()
+        torch_hooks.install(tracker.of_process())
         if _GIVEN_WORLD_SIZE:
             world_check.install(int(_GIVEN_RANK), int(_GIVEN_WORLD_SIZE))
     except Exception as error:  # The script may bring another Python or torch. It must still run.
