@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -64,8 +65,8 @@ def first_process(group, rank):
 def plugin(group, *arguments):
     """The output of a plugin command on this group."""
     environment = os.environ | {"KUBECOLLECTIVE_LOCAL": str(group.folder)}
-    command = ["kubectl-collective", arguments[0], group.name, *arguments[1:]]
-    return subprocess.check_output(command, env=environment, text=True)
+    command = [sys.executable, "-m", "kubecollective.plugin", arguments[0], group.name]
+    return subprocess.check_output([*command, *arguments[1:]], env=environment, text=True)
 
 
 def hold_the_gil_until_seen(group, rank, seconds, folder):

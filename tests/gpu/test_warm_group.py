@@ -1,5 +1,6 @@
 """Two trainer ranks and an inference rank with a link between them, all on NCCL."""
 
+import json
 import re
 
 import pytest
@@ -10,6 +11,7 @@ from tests.local_groups import (
     RECOVERY,
     RoleUnderTest,
     gpu_users,
+    plugin,
     processes,
     send_signal,
     start_on_nccl,
@@ -143,6 +145,30 @@ def test_a_harmless_error_costs_no_state(trainer, mistake):
     with pytest.raises(kc.RankError, match=r"device type cpu|contiguous|dense|summ"):
         trainer.role.run(err, mistake, timeout=60)
     trainer.unharmed()
+
+
+def test_the_fabric_check_leaves_the_group_as_it_was(group, trainer):
+    report = json.loads(plugin(group, "check", "--role=trainer", "--max-bytes=65536", "-o=json"))
+    assert (report["backend"], report["sweep"][-1]["bytes"]) == ("nccl", 65536)
+    trainer.unharmed()
+
+
+@pytest.mark.gpu  # tests/rehearsal has these on four ranks.
+@pytest.mark.parametrize("operation", ["all_reduce", "broadcast", "send"])
+def test_what_only_one_rank_began_pairs_with_no_later_call(trainer, operation):
+    def stray(ctx, operation):
+        import torch
+        import torch.distributed as dist
+
+        tensor = torch.tensor([100], device=ctx.device)
+        (dist.recv if ctx.rank else dist.send)(tensor, 1 - ctx.rank)  # This connects the two.
+        if ctx.rank == 0:
+            arguments = {"all_reduce": (), "broadcast": (0,), "send": (1,)}[operation]
+            getattr(dist, operation)(tensor, *arguments)
+
+    with pytest.raises(kc.RankError, match=r"returned with(out a collective| a send)"):
+        trainer.role.run(stray, operation, timeout=60)
+    trainer.recovered(restarts=(0,))
 
 
 def test_a_killed_rank_is_named_and_standbys_take_over(group, trainer):
