@@ -59,6 +59,7 @@ def profiles_both_ranks(group, folder):
     assert abs(min(times[0]) - min(times[1])) < 30e6
     with pytest.raises(ValueError, match="there is no rank 2"):
         group.profile(ranks=[2])
+    return events
 
 
 def fails_for_a_stall_and_accounts_for_it(group, folder, lines):

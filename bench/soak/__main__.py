@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import Any
 
 from bench.soak import faults, on_cluster, on_host, target
 from bench.soak.drivers import Driver, WarmDriver
@@ -16,7 +17,7 @@ from bench.soak.runner import Soak
 from bench.soak.shared_folder import SharedFolder
 from bench.soak.tally import Tally
 from bench.soak.target import PODS, RANKS_PER_POD, Limits, Target
-from hack import isolated, paths
+from hack import isolated, nccl, paths
 from hack.cluster import LocalCluster, running_cluster
 
 Start = Callable[[str, SharedFolder], AbstractContextManager[Target]]
@@ -91,7 +92,9 @@ def parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[Fault]]:
 @contextmanager
 def _platform(name: str, limits: Limits) -> Iterator[Start]:
     if name != "cluster":
-        role = {"gpu": {"count": RANKS_PER_POD}} if name == "nccl" else {}
+        role: dict[str, Any] = {"gpu": {"count": RANKS_PER_POD}} if name == "nccl" else {}
+        if role and nccl.gpu_count() == 1:  # Pods can share a GPU, and the ranks of one cannot.
+            role = {"replicas": _WORLD_SIZE, "ranksPerPod": 1, "gpu": {"count": 1}}
         yield lambda group, shared: on_host.started(
             target.spec(group, limits, **role), shared, limits
         )

@@ -31,6 +31,8 @@ def load_batch():
     time.sleep(0.02)
     if (folder / f"slow-{rank}").exists():
         time.sleep(0.1)  # the slow line
+    if (folder / f"slow-gpu-{rank}").exists():
+        torch.cuda._sleep(10**8)
     return torch.ones(8, device=device)
 
 

@@ -14,7 +14,7 @@ cloudpickle.register_pickle_by_value(pairing_cases)
 
 
 @pytest.fixture(scope="module")
-def actors():
+def actors(rehearsal):
     class Worker:
         def pid(self):
             return os.getpid()
@@ -25,7 +25,7 @@ def actors():
             ctx.state["subgroup"] = torch.distributed.new_group()
 
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in nccl.variables(3, rehearsal=True, host_per_rank=True).items():
+        for name, value in nccl.variables(3, rehearsal, host_per_rank=True).items():
             patch.setenv(name, value)
         ray.init("local", num_cpus=1, num_gpus=3, include_dashboard=False, log_to_driver=False)
     try:
