@@ -85,6 +85,7 @@ def _on_lasting_thread(work):
 
 def _make_subgroup(group):
     _run(group, lambda ctx: ctx.state.update(own=dist.new_group()))
+    _run(group, lambda ctx: _pass_on(ctx, 0, ctx.state["own"]))
 
 
 def _run(group, function, *args):
@@ -394,6 +395,8 @@ def cases(without=()):
 
 
 def check(case, group):
+    # On NCCL, the first message between two ranks blocks until both are there.
+    _run(group, _pass_on, 0)
     before = _run(group, lambda ctx: ctx.epoch)
     case(group)
     assert_nothing_is_left(group)

@@ -62,3 +62,27 @@ def test_its_ddp_and_fsdp_losses_are_those_of_torchrun(job, rehearsal):
         )
     assert len(losses(theirs)) == 20
     assert losses(job[2]) == losses(theirs)
+
+
+UNCONNECTED = """
+import os, time, torch, torch.distributed as dist
+dist.init_process_group("nccl")
+model = torch.nn.Linear(1, 1).cuda()
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "1":
+    dist.all_reduce(model.bias.data)
+    if dist.get_rank() == 1:
+        os._exit(0)
+elif dist.get_rank() == 1:
+    time.sleep(600)
+torch.nn.parallel.DistributedDataParallel(model)
+"""
+
+
+@pytest.mark.gpu
+def test_a_rank_that_never_connects_and_one_that_exits_early_are_named(rehearsal):
+    role = {"replicas": 2, "gpu": {"count": 1}, "command": ["python", "-c", UNCONNECTED]}
+    spec = {"workers": [role], "recovery": {"hangTimeoutSeconds": 4, "maxRestarts": 1}}
+    with start_on_nccl(spec, rehearsal, host_per_rank=True) as group:
+        wait_for(lambda: group.status().phase == "Failed", "both failures", timeout=120)
+        found = {(failure.reason, failure.rank) for failure in group.status().failures}
+    assert found == {("Hang", 1), ("ExitedEarly", 1)}

@@ -23,6 +23,10 @@ def actors(rehearsal):
             import torch
 
             ctx.state["subgroup"] = torch.distributed.new_group()
+            # NCCL's first collective connects the ranks, and returns only when all are there.
+            torch.distributed.all_reduce(
+                torch.ones(1, device=ctx.device), group=ctx.state["subgroup"]
+            )
 
     with pytest.MonkeyPatch.context() as patch:
         for name, value in nccl.variables(3, rehearsal, host_per_rank=True).items():
@@ -97,11 +101,14 @@ def test_the_actors_outlive_a_stray_collective_a_hang_and_the_death_of_a_peer(ac
 
     def time_out(ctx):
         import datetime
+        import time
 
         import torch
 
-        brief = torch.distributed.new_group(timeout=datetime.timedelta(seconds=0.5))
-        value = torch.ones(1 + ctx.rank, device=ctx.device)
+        brief = torch.distributed.new_group(timeout=datetime.timedelta(seconds=1))
+        value = torch.ones(1, device=ctx.device)
+        torch.distributed.all_reduce(value, group=brief)
+        time.sleep(60 * ctx.rank)
         torch.distributed.all_reduce(value, group=brief)
         return value.tolist()
 

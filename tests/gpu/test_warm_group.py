@@ -194,15 +194,27 @@ def test_a_killed_rank_is_named_and_standbys_take_over(group, trainer):
     rollout.unharmed()
 
 
-def test_a_rank_that_skips_a_collective_is_named_with_its_line(trainer):
+@pytest.mark.parametrize(
+    "skipped",
+    [
+        "a collective",
+        # In these the other rank waits on the CPU, while NCCL connects.
+        pytest.param("a subgroup's first collective", marks=pytest.mark.gpu),
+        pytest.param("a first message", marks=pytest.mark.gpu),
+    ],
+)
+def test_a_rank_that_skips_an_operation_is_named_with_its_line(trainer, skipped):
     def skip(ctx):
         import time
 
         import torch
 
+        subgroup = torch.distributed.new_group() if "subgroup" in skipped else None
         if ctx.rank == 1:
             time.sleep(600)
-        torch.distributed.all_reduce(torch.ones(1, device=ctx.device))
+        if "message" in skipped:
+            torch.distributed.recv(torch.ones(1, device=ctx.device), 1)
+        torch.distributed.all_reduce(torch.ones(1, device=ctx.device), group=subgroup)
 
     with pytest.raises(kc.GroupReformed, match="rank 1"):
         trainer.role.run(skip, timeout=60)

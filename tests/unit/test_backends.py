@@ -13,8 +13,9 @@ import torch
 import torch.distributed as dist
 
 from hack import paths
+from hack.waiting import wait_for
 from kubecollective_worker import backends
-from kubecollective_worker.backends import error_text, interfaces, recorder
+from kubecollective_worker.backends import blocked_calls, error_text, interfaces, recorder
 from kubecollective_worker.backends.base import GroupOptions
 from kubecollective_worker.backends.nccl import Nccl
 from kubecollective_worker.backends.recorder import Counts
@@ -196,3 +197,23 @@ def test_a_link_gets_the_gpu_only_between_calls_or_while_one_waits_for_it(monkey
         gpu.release("weights", 4)
         call.result(10)
     assert not gpu.reserve("weights", 5)
+
+
+def test_a_blocked_call_keeps_its_number_and_the_next_has_another(monkeypatch):
+    def connect(rank):
+        options = GroupOptions("pair", store, rank, 2, None, timedelta(seconds=60))
+        return backends.named("gloo").create_group(options, lambda abort: None)
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    store, numbers = dist.HashStore(), set()
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(connect, range(2))
+        for _ in range(2):
+            blocked = pool.submit(dist.all_reduce, torch.ones(1), group=first)
+            (call,) = wait_for(lambda: list(blocked_calls.current()), "the call", interval=0.01)
+            seen_again, on_nccl = list(blocked_calls.current()), Nccl().pending()
+            dist.all_reduce(torch.ones(1), group=second)
+            blocked.result()
+            assert (call[0], seen_again, on_nccl) == (first, [call], {})
+            numbers.add(call[1])
+    assert (len(numbers), list(blocked_calls.current())) == (2, [])

@@ -290,6 +290,12 @@ def test_a_job_that_its_agents_stopped_is_nobodys_fault():
     )
 
 
+def test_a_rank_that_others_wait_for_after_it_has_exited_with_0_left_early():
+    ranks = [RankStack(n, waiting_in={} if n == 2 else ALL) for n in range(4)]
+    failure = diagnosis.likeliest_cause(evidence(ended(2, 0), hung=ranks)).failure
+    assert (failure.reason, failure.rank, failure.exit_code) == ("ExitedEarly", 2, 0)
+
+
 def test_torchs_own_timeout_blames_the_rank_that_the_others_waited_for():
     log = "Watchdog caught collective operation timeout: WorkNCCL(SeqNum=7)"
     waiters = [ended(rank, 134, log) for rank in (0, 1, 3)]

@@ -70,6 +70,19 @@ def test_imports_are_followed_through_functions_and_packages_are_sent_whole(proj
     }
 
 
+def test_what_pip_installed_in_a_folder_of_the_path_is_not_sent(project):
+    installed = ["my_installed/__init__.py", "my_single.py", "my_space/part.py"]
+    project(
+        {
+            "my_entry.py": "import my_installed, my_single\nfrom my_space import part",
+            **dict.fromkeys(installed, ""),
+            "some-1.dist-info/RECORD": "".join(f"{name},,\n" for name in installed),
+            "own.egg-info/SOURCES.txt": "my_entry.py\n",
+        }
+    )
+    assert set(contents(OwnCode().zips(["my_entry"]))) == {"my_entry.py"}
+
+
 @pytest.mark.parametrize(
     "source",
     [

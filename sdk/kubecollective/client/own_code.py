@@ -1,6 +1,7 @@
 """Finds the caller's own modules that a call needs, and zips them to be sent to the ranks.
 
-A module is the caller's own if it is plain source outside the standard library and site-packages.
+A module is the caller's own if it is plain source outside the standard library and installed
+packages.
 The search starts from the modules that a pickle refers to, and follows import statements, also
 those inside functions. A package is sent whole, so that it can import its parts in any way. When
 nothing has changed, a call costs one `stat` for each file found so far.
@@ -13,6 +14,7 @@ import contextlib
 import dis
 import functools
 import hashlib
+import importlib.metadata
 import importlib.util
 import io
 import os
@@ -171,7 +173,17 @@ def _if_own_source(name: str, origin: str) -> tuple[str, Path] | None:
     installed = not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
     if installed or file.suffix != ".py" or any(map(file.is_relative_to, _library_folders())):
         return None
-    return name, file.parent if file.name == "__init__.py" else file
+    location = file.parent if file.name == "__init__.py" else file
+    return None if _was_installed(file, location.parents[name.count(".")]) else (name, location)
+
+
+def _was_installed(file: Path, folder: Path) -> bool:
+    """Whether an installer put it in this folder of the path, as `pip install --target` does."""
+    entry = file.relative_to(folder).as_posix()
+    records = (
+        each.read_text("RECORD") for each in importlib.metadata.distributions(path=[str(folder)])
+    )
+    return any(f"\n{entry}," in f"\n{record}" for record in records)
 
 
 @functools.cache

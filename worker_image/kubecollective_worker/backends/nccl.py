@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-from kubecollective_worker.backends import error_text
+from kubecollective_worker.backends import blocked_calls, error_text
 from kubecollective_worker.backends.base import (
     Backend,
     GroupOptions,
@@ -84,6 +84,15 @@ class Nccl(Backend):
         if error == "TIMEOUT":
             return "an NCCL operation timed out"
         return error and f"its NCCL communicator was aborted, with {error}"
+
+    def pending(self) -> dict[str, int]:
+        """A call that is still connecting has no number in the recorder, so it gets one below 0."""
+        connecting = {
+            group.group_name: -2 - number
+            for group, number in blocked_calls.current()
+            if self.implementations(group)
+        }
+        return connecting | super().pending()
 
     def left_group_usable(self, error: BaseException) -> bool:
         """What goes wrong in transit comes later, so an error at the call is about its arguments.

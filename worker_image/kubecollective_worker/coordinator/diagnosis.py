@@ -197,7 +197,11 @@ def likeliest_cause(evidence: Evidence) -> Diagnosis | None:
     if own := evidence.failed(Fault.OWN):
         return _diagnose_exit(evidence, _first(own))
     if evidence.hung:
-        return _diagnose_step(evidence, _collective_hang(evidence))
+        hung = _collective_hang(evidence)
+        # On NCCL, a rank that waits for one that has exited may get no error.
+        if early := [exit for exit in _clean_exits(evidence) if exit.rank == hung.rank]:
+            return _diagnose_exit(evidence, early[0])
+        return _diagnose_step(evidence, hung)
     if any(exit.stopped_by_agent for pod in evidence.pods for exit in pod.exits):
         return None  # An agent stopped the job, because it had lost its coordinator.
     if evidence.failed(*Fault):
@@ -276,6 +280,10 @@ def _first(exits: Sequence[RankExit]) -> RankExit:
     return min(exits, key=lambda exit: exit.began if noted and exit.began else exit.time)
 
 
+def _clean_exits(evidence: Evidence) -> list[RankExit]:
+    return [exit for exit in evidence.exits if exit.code == 0 and exit.fault is Fault.OWN]
+
+
 def _diagnose_step(evidence: Evidence, error: StepError) -> Diagnosis:
     failure = _failure(evidence, error.rank, error.reason, error.message, error.details)
     return Diagnosis(failure, process_lost=error.reason == DEVICE_FAILED)
@@ -300,7 +308,7 @@ def _diagnose_wrong_values(evidence: Evidence) -> Diagnosis:
 
 def _diagnose_peer_errors(evidence: Evidence) -> Diagnosis:
     """No rank has clearly failed by itself, so look for one that left the others."""
-    if early := [exit for exit in evidence.exits if exit.code == 0 and exit.fault is Fault.OWN]:
+    if early := _clean_exits(evidence):
         return _diagnose_exit(evidence, _first(early))
     if evidence.leaving:
         stack = evidence.leaving[0]
