@@ -78,6 +78,23 @@ EVERY_STATUS_FIELD = {
         "exitCode": -9,
         "time": NOW,
     },
+    "failures": [{"role": "worker", "reason": "Hang", "message": "", "lostSeconds": 25.5}],
+    "progress": {
+        "role": "worker",
+        "step": 2**40,
+        "stepSeconds": 0.25,
+        "gpuMemory": 80 << 30,
+        "goodputPercent": 97,
+        "straggler": {"role": "worker", "rank": 3, "pod": "p", "node": "n", "slowdownPercent": 22},
+        "stall": {"since": NOW, "message": "no step", "stacks": "rank 0:\n"},
+    },
+    "history": {
+        "startTime": NOW,
+        "queuedSeconds": 1.5,
+        "attempts": [{"role": "worker", "epoch": 7, "queuedSeconds": 0, "toStep": 2**40}],
+        "earlier": [],
+        "savedLogs": [{"role": "worker", "epoch": 7, "secret": "demo-log"}],
+    },
     "specHash": "abc",
     "startTime": NOW,
     "leaseExpiryTime": NOW,
@@ -289,6 +306,9 @@ def test_the_table_shows_the_state_and_its_wide_form_the_reason(try_status):
         "Backend": "nccl",
         "Epoch": 2**40,
         "Restarts": 2,
+        "Step": 2**40,
+        "Goodput%": 97,
+        "Straggler": 3,
         "Message": "rank 11 died",
     }
     assert [c["name"] for c in columns if c["priority"]] == ["Message"]

@@ -70,7 +70,8 @@ def test_shared_memory_is_large_and_no_kubernetes_credentials_are_mounted(group)
 
 def test_kubectl_get_shows_the_phase_and_the_ranks(group):
     header, row = (line.split() for line in group.kubectl("get", "cg").splitlines())
-    shown = dict(zip(header, row, strict=True))
+    assert header[len(row) :] == ["STEP", "GOODPUT%", "STRAGGLER"]  # It has not trained.
+    shown = dict(zip(header, row, strict=False))
     assert (shown["PHASE"], shown["READY"], shown["RANKS"]) == ("Ready", "4", "4")
 
 

@@ -3,7 +3,9 @@
 import pytest
 
 import kubecollective as kc
+from hack.waiting import wait_for
 from tests import training_checks
+from tests.local_groups import plugin
 
 
 @pytest.fixture(scope="module")
@@ -26,14 +28,27 @@ def test_a_stall_is_reported_then_fails_the_attempt_and_its_cost_is_known(job):
     training_checks.fails_for_a_stall_and_accounts_for_it(*job)
 
 
+BEFORE_TORCH = """
+import os, sys, time
+def download():
+    while not os.path.exists(sys.argv[1]):
+        time.sleep(0.1)
+download()
+import torch
+time.sleep(45)
+"""
+
+
 @pytest.mark.slow
-def test_a_job_whose_steps_are_not_counted_never_stalls():
+def test_a_script_shows_its_stack_before_torch_and_never_stalls_if_steps_are_not_counted(tmp_path):
     spec = {
         "env": [{"name": "KUBECOLLECTIVE_PROGRESS", "value": "0"}],
-        "workers": [{"command": ["python", "-c", "import time, torch; time.sleep(45)"]}],
+        "workers": [{"command": ["python", "-c", BEFORE_TORCH, str(tmp_path / "done")]}],
         "recovery": {"stallTimeoutSeconds": 40, "maxRestarts": 0},
     }
     with kc.local(spec) as group:
+        wait_for(lambda: "in download" in plugin(group, "stacks"), "the script's stack")
+        (tmp_path / "done").touch()
         assert group.wait("Succeeded", timeout=180).restarts == 0
 
 
