@@ -55,7 +55,8 @@ def test_metrics_and_logs_follow_groups_through_their_lives(simulation, namespac
     run(downloads.promtool(), "check", "metrics", input=page)
     queries = json.dumps([rendered["PrometheusRule"], rendered["ConfigMap"]])
     used = set(re.findall(r"(?:kubecollective|process)_\w+", queries))
-    assert used and used <= set(re.findall(r"(?m)^\w+", page))
+    # A group's gauges have no sample until it trains.
+    assert used and used <= set(re.findall(r"(?m)^(?:# TYPE (?=\w+ gauge))?(\w+)", page))
 
     (line,) = (line for line in operator.log() if line["message"].startswith("OOMKilled"))
     assert (line["namespace"], line["group"], line["level"]) == (namespace, "shaky", "INFO")

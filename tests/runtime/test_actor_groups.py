@@ -279,10 +279,11 @@ def test_what_ranks_print_reaches_the_caller_while_they_run(actors, tmp_path, ca
         print("last", ctx.rank, file=sys.stderr)
 
     def printed(word):
-        lines.extend(capsys.readouterr().out.splitlines())
-        return [lines.count(f"[rank {n}] {word} {n}") for n in range(3)] == [1, 1, 1]
+        for text, found in zip(capsys.readouterr(), lines.values(), strict=True):
+            found.extend(text.splitlines())
+        return [lines[word].count(f"[rank {n}] {word} {n}") for n in range(3)] == [1, 1, 1]
 
-    lines = []
+    lines = {"first": [], "last": []}  # of standard output, and of standard error
     call = kc.create_collective_group(actors, "gloo").submit(talks)
     wait_for(lambda: printed("first"), "the first lines", 20)
     (tmp_path / "go").touch()

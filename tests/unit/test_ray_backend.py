@@ -1,5 +1,7 @@
 """The ray backend's pure decisions."""
 
+import os
+import socket
 from datetime import timedelta
 
 import pytest
@@ -8,7 +10,7 @@ import torch.distributed as dist
 
 from kubecollective_worker import ray_backend
 from kubecollective_worker.contracts.ranks import name_ranks
-from kubecollective_worker.ray_backend import agreement
+from kubecollective_worker.ray_backend import agreement, ipc, segment
 from kubecollective_worker.ray_backend.group_state import GroupState, PeerExit
 from kubecollective_worker.ray_backend.inter_pod import tree
 from kubecollective_worker.ray_backend.layout import Layout
@@ -66,3 +68,16 @@ def test_a_collective_counts_once_it_is_queued_but_not_on_a_broken_group():
         assert group.progress() == (1, 1)
     finally:
         group.shutdown()
+
+
+def test_of_two_exits_that_are_seen_at_once_the_death_comes_before_the_failure_that_it_caused():
+    descriptor = segment.allocate(3, multi_pod=False)
+    shared = segment.Segment(descriptor, 3, multi_pod=False)
+    pairs = [socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET) for _ in range(3)]
+    readers, writers = zip(*pairs, strict=True)
+    inbox = ipc.Inbox(ipc.SharedResources(range(3), 0, shared, writers), readers[0], [1, 2])
+    shared.regions[1].counters[segment.STATE] = segment.BROKEN
+    for reader in readers[1:]:
+        reader.close()
+    assert inbox.wait(0) == [2, 1]
+    os.close(descriptor)

@@ -277,6 +277,8 @@ def log_connections(rank, size):
 
 
 def create(store, rank, size, timeout):
+    if not gpu.reserved_memory():  # A job's script cannot bind a GPU that torch does not see.
+        gpu.bind(int(os.environ.get("LOCAL_RANK", 0)) % gpu.count())
     return ProcessGroupNCCL(store, rank, size, ProcessGroupNCCL.Options(_timeout=timeout))
 
 

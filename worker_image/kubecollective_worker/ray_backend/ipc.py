@@ -142,7 +142,12 @@ class Inbox:
         closed = [descriptor for descriptor, _ in events if descriptor in self._watched]
         for descriptor in closed:
             self._poll.unregister(descriptor)
-        return [self._watched.pop(descriptor) for descriptor in closed]
+        # A rank that has failed may have done so because another died, so that one is named first.
+        regions = self._resources.segment.regions
+        return sorted(
+            map(self._watched.pop, closed),
+            key=lambda index: index < len(regions) and regions[index].counters[STATE] == BROKEN,
+        )
 
     def drain(self) -> Iterator[tuple[ChunkMetadata, Bytes, ChunkBuffer | None]]:
         """Yield each waiting chunk, with the buffer that the caller must free after copying it."""
