@@ -29,7 +29,8 @@ def compare_in_pairs(
 ) -> None:
     """Each pair is of about the same time. The whole 95% interval must meet the target."""
     logs = [math.log(a / b) for a, b in zip(ours, theirs, strict=True)]
-    mean, error = statistics.mean(logs), 2 * statistics.stdev(logs) / math.sqrt(len(logs))
+    student_t = 1.96 + 2.8 / (len(logs) - 1)  # To within 1%, from six pairs on.
+    mean, error = statistics.mean(logs), student_t * statistics.stdev(logs) / math.sqrt(len(logs))
     ratio, low, high = (math.exp(value) for value in (mean, mean - error, mean + error))
     found = f"{summary(ours)}; {baseline} {summary(theirs)}; ratio {ratio:.4f}"
     verdict(measure, f"{found} [{low:.4f} to {high:.4f}]", f"at most {at_most:g}", high <= at_most)

@@ -1,4 +1,4 @@
-"""Times DDP steps in every other second, so that two copies can take turns in the same pods.
+"""Times DDP steps in every other four seconds, so that two copies can take turns in the same pods.
 
 It prints the mean step of each turn, so that a rare pause counts. The arguments are the copy's
 number, 0 or 1, and optionally a folder that both copies can write to.
@@ -13,9 +13,11 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-TURNS = int(os.environ.get("BENCH_TURNS", "40"))
-#: A turn's steps take about this much of its second.
-TURN_SECONDS = 0.7
+TURNS = int(os.environ.get("BENCH_TURNS", "25"))
+#: As often as a rank reads its flight recorder, so a turn pays for that as a long run does.
+TURN_SECONDS = 4
+#: A turn's steps take about this long.
+BUSY_SECONDS = 3.5
 
 backend = os.environ.get("BENCH_BACKEND", "gloo")
 device = torch.device("cpu")
@@ -36,14 +38,9 @@ while len(list(folder.glob("copy-*"))) < 2:
     time.sleep(0.1)
 for _ in range(2000):  # Reading the flight recorder costs most once it is full.
     dist.all_reduce(torch.zeros(1, device=device))
-means, count = [], 3
-for _ in range(TURNS + 1):
-    start = (time.time() // 2 + 1) * 2 + int(sys.argv[1])
-    start -= 2 * (start - time.time() > 2)
-    plan = torch.tensor([start, count], dtype=torch.float64, device=device)
-    dist.broadcast(plan, src=0)
-    start, count = plan[0].item(), int(plan[1].item())
-    time.sleep(max(0.0, start - time.time()))
+
+
+def mean_step(count: int) -> float:
     before = time.perf_counter()
     for _ in range(count):
         optimizer.zero_grad()
@@ -51,8 +48,20 @@ for _ in range(TURNS + 1):
         optimizer.step()
     if device.type == "cuda":
         torch.cuda.synchronize()
-    means.append((time.perf_counter() - before) / count)
-    count = max(1, int(TURN_SECONDS / statistics.median(means)))
+    return (time.perf_counter() - before) / count
+
+
+mean_step(5)  # The first steps load kernels and build DDP's buckets.
+means = [mean_step(20)]
+for _ in range(TURNS):
+    count = max(1, int(BUSY_SECONDS / statistics.median(means[-5:])))
+    start = time.time()
+    start += (TURN_SECONDS * int(sys.argv[1]) - start) % (2 * TURN_SECONDS)
+    plan = torch.tensor([start, count], dtype=torch.float64, device=device)
+    dist.broadcast(plan, src=0)
+    start, count = plan[0].item(), int(plan[1].item())
+    time.sleep(max(0.0, start - time.time()))
+    means.append(mean_step(count))
 # Printed only now: `run` streams each line at once, whereas torchrun's wait in a buffer.
 if dist.get_rank() == 0:
     print("\n".join(f"step at {seconds:.7f}" for seconds in means[1:]))

@@ -22,4 +22,5 @@ def rehearsal():
     before = used_mebibytes()
     yield False
     # A process's context alone takes hundreds of MiB.
-    wait_for(lambda: used_mebibytes() < before + 64, "the GPU's memory to be free")
+    # It waits long enough for other files to end, in case they run side by side.
+    wait_for(lambda: used_mebibytes() < before + 64, "the GPU's memory to be free", timeout=180)

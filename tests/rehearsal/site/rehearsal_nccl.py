@@ -15,8 +15,8 @@ import atexit
 import bisect
 import collections
 import datetime
-import json
 import os
+import pickle
 import queue
 import threading
 import time
@@ -285,25 +285,25 @@ def create(store, rank, size, timeout):
 def with_durations(dump):
     """torch's hook asks only a backend in C++ for durations."""
 
-    def dump_with_durations(with_entries, only_unfinished, *backend):
-        text = dump(with_entries, only_unfinished, *backend)
+    def dump_with_durations(with_entries, with_stacks, only_unfinished, *backend):
+        text = dump(with_entries, with_stacks, only_unfinished, *backend)
         if only_unfinished or backend != ("nccl2",):
             return text
         if os.environ.get("TORCH_NCCL_ENABLE_TIMING") != "1":
             return text
-        records, durations = json.loads(text), list(DURATIONS)
+        records, durations = pickle.loads(text), list(DURATIONS)
         for entry in records.get("entries", ()):
             index = bisect.bisect(durations, entry["time_created_ns"], key=lambda each: each[0])
             if entry["retired"] and index < len(durations) and not entry["is_p2p"]:
                 entry["duration_ms"] = durations[index][1]
-        return json.dumps(records)
+        return pickle.dumps(records)
 
     return dump_with_durations
 
 
 def install():
     c10d = torch._C._distributed_c10d
-    c10d._dump_fr_trace_json = with_durations(c10d._dump_fr_trace_json)
+    c10d._dump_fr_trace = with_durations(c10d._dump_fr_trace)
     atexit.register(backends.named("gloo").before_exit)  # for the runs under real torchrun
     dist.ProcessGroupNCCL = ProcessGroupNCCL
     dist.Backend.register_backend("nccl", create, devices=["cpu"])

@@ -1,6 +1,6 @@
 """From the backends' records of collectives to the straggler and its line."""
 
-import json
+import pickle
 import random
 import threading
 import time
@@ -23,8 +23,8 @@ def recorded(monkeypatch, entries, first=0):
         | ({"duration_ms": gpu} if gpu else {})
         for number, (began, ended, gpu) in enumerate(entries, first)
     ]
-    text = json.dumps({"entries": records})
-    monkeypatch.setattr(torch._C._distributed_c10d, "_dump_fr_trace_json", lambda *_: text)
+    text = pickle.dumps({"entries": records})
+    monkeypatch.setattr(torch._C._distributed_c10d, "_dump_fr_trace", lambda *_: text)
     return FlightRecorder("gloo")
 
 
@@ -42,8 +42,8 @@ def test_a_step_that_sends_or_receives_is_not_measured(monkeypatch):
     entries = [
         {"record_id": n, "time_created_ns": (n + 1) * 10**9, "is_p2p": True} for n in range(9)
     ]
-    text = json.dumps({"entries": entries})
-    monkeypatch.setattr(torch._C._distributed_c10d, "_dump_fr_trace_json", lambda *_: text)
+    text = pickle.dumps({"entries": entries})
+    monkeypatch.setattr(torch._C._distributed_c10d, "_dump_fr_trace", lambda *_: text)
     times = CollectiveTime()
     for start in range(1, 10):
         times.add_step(start, start + 1)

@@ -5,11 +5,13 @@ None of this is public in torch, so each formation proves that the counting work
 
 from __future__ import annotations
 
+import gc
 import json
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+import pickle
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 from kubecollective_worker.contracts.progress import is_tracked
 
@@ -74,7 +76,7 @@ class FlightRecorder:
                 int(status["last_enqueued_collective"]), int(status["last_completed_collective"])
             )
             for implementation in self._implementations
-            for number, status in _dump(implementation, False, True).get("pg_status", {}).items()
+            for number, status in _dump(implementation, False).get("pg_status", {}).items()
         }
 
     def pending(self) -> dict[str, int]:
@@ -99,7 +101,7 @@ class FlightRecorder:
         collectives: list[tuple[float, float | None]] = []
         overwritten: list[float] = []
         for implementation in self._implementations:
-            entries = _dump(implementation, True, False, _times_of_entry).get("entries", ())
+            entries = _entries(implementation)
             if entries and entries[0].number:
                 overwritten.append(entries[0].began)
             busy_until, timed = 0.0, any(entry.gpu_seconds is not None for entry in entries)
@@ -119,7 +121,7 @@ class FlightRecorder:
     def _name(self, key: _Key) -> str | None:
         """A process group's name, from a collective's record. Cached, as reading those is slow."""
         if key not in self._names:
-            for entry in _dump(key[0], True, True).get("entries", ()):
+            for entry in _dump(key[0], True).get("entries", ()):
                 self._names[key[0], str(entry["pg_id"])] = entry["process_group"][0]
         return self._names.get(key)
 
@@ -133,10 +135,19 @@ class _Entry(NamedTuple):
     is_message: bool
 
 
-def _times_of_entry(fields: dict[str, Any]) -> Any:
-    """Shrink each entry as it is parsed, or thousands of them would set off garbage collections."""
-    if "time_created_ns" not in fields:
-        return fields
+def _entries(implementation: str) -> list[_Entry]:
+    """All that the recorder holds. As a pickle that takes a third of the time that JSON takes."""
+    dump = _ask(implementation, "", True, False, False)  # with no stacks, and the finished ones too
+    collecting = gc.isenabled()
+    gc.disable()  # So many short-lived containers would set off a full collection now and then.
+    try:
+        return list(map(_entry, pickle.loads(dump).get("entries", ()))) if dump else []
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _entry(fields: Mapping[str, Any]) -> _Entry:
     ended, duration = fields.get("time_discovered_completed_ns"), fields.get("duration_ms")
     return _Entry(
         fields["record_id"],
@@ -148,23 +159,19 @@ def _times_of_entry(fields: dict[str, Any]) -> Any:
     )
 
 
-def _dump(
-    implementation: str,
-    with_entries: bool,
-    only_unfinished: bool,
-    convert: Callable[[dict[str, Any]], Any] | None = None,
-) -> dict[str, Any]:
-    """Empty if this torch has no such recorder."""
+def _dump(implementation: str, with_entries: bool) -> dict[str, Any]:
+    """The groups' counts, and perhaps the entries of the unfinished collectives."""
+    return dict(json.loads(_ask(implementation, "_json", with_entries, True) or "{}"))
+
+
+def _ask(implementation: str, suffix: str, *options: bool) -> bytes | None:
+    """Call one of torch's functions that dump a recorder. None if this torch has no such one."""
     import torch
 
-    c10d = torch._C._distributed_c10d
+    kind = "nccl" if implementation == "nccl" else "fr"  # "nccl" is as it was up to torch 2.14.
+    which = () if implementation in ("gloo", "nccl") else (implementation,)
     try:
-        if implementation == "gloo":
-            text = c10d._dump_fr_trace_json(with_entries, only_unfinished)
-        elif implementation == "nccl":  # as it was up to torch 2.14
-            text = c10d._dump_nccl_trace_json(with_entries, only_unfinished)
-        else:
-            text = c10d._dump_fr_trace_json(with_entries, only_unfinished, implementation)
+        dump = getattr(torch._C._distributed_c10d, f"_dump_{kind}_trace{suffix}")
+        return cast("bytes", dump(*options, *which))
     except (AttributeError, TypeError):
-        return {}
-    return dict(json.loads(text, object_hook=convert))
+        return None

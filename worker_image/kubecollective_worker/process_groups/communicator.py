@@ -65,7 +65,8 @@ class Communicator:
         self.group: Any = None
         #: Whether `verify` saw the group's collectives being counted, as hang detection needs.
         self.counted = False
-        self.device = bind_device(info)
+        #: From `join` on. The others wait for `open_store`, so that must not start CUDA first.
+        self.device: Any = None
         self.tracker = Tracker(info.world_size)
         self._link = link
         self._standalone = Standalone() if standalone else None
@@ -85,7 +86,7 @@ class Communicator:
     def join(self, master: Address, timeout: float) -> None:
         """`timeout` is torch's own, for this and for each later collective."""
         info, start, limit = self.info, time.perf_counter(), timedelta(seconds=timeout)
-        bind_device(info)  # Each thread has its own current device.
+        self.device = bind_device(info)  # Each thread has its own current device.
         self._master = master
         if self._store is None:
             self._store = dist.TCPStore(master.host, master.port, timeout=_CONNECT)

@@ -65,7 +65,7 @@ class RankCore:
         self._function_call: origins.Call | None = None
 
     def prepare(self, info: RankInfo) -> Communicator:
-        """The communicator of this epoch. The first use creates it, and binds the rank's GPU."""
+        """The communicator of this epoch. The first use creates it."""
         with self.step_lock:
             if self._interrupts.has_ended(info.epoch):
                 raise Interrupted
