@@ -1,4 +1,6 @@
 import faulthandler
+import subprocess
+import sys
 import sysconfig
 import threading
 
@@ -52,3 +54,30 @@ def test_the_main_thread_is_found_in_a_dump_that_another_thread_wrote(tmp_path):
     innermost = stack.parse_dump((tmp_path / "dump").read_text())[-1]
     assert innermost == live[-1]
     assert innermost.source.startswith("waiting.release()")
+
+
+#: Each look is from a new thread, as the probe's are, so that it has frames to allocate.
+LOOKS_AMID_GARBAGE = """
+import gc, threading, time
+from kubecollective_worker.host import threads
+
+def look():
+    while True:
+        (thread := threading.Thread(target=threads.top_frames)).start()
+        thread.join()
+
+def leave_garbage():
+    cycle = [threading.local()]
+    cycle.append(cycle)
+    time.sleep(0)
+
+gc.set_threshold(20)
+threading.Thread(target=look, daemon=True).start()
+for _ in range(20_000):
+    leave_garbage()
+assert gc.isenabled()
+"""
+
+
+def test_looking_at_the_threads_does_not_deadlock_with_the_garbage_collector():
+    assert subprocess.run([sys.executable, "-c", LOOKS_AMID_GARBAGE], timeout=60).returncode == 0

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import itertools
 import re
-import sys
 import traceback
 from collections.abc import Iterator
 from typing import Any
 
 from kubecollective_worker.backends.base import named_groups
+from kubecollective_worker.host import threads
 
 #: The last two are those of DDP's constructor. Those on objects pickle first, and call the others.
 _OPERATIONS = re.compile(
@@ -28,7 +28,7 @@ def current() -> Iterator[tuple[Any, int]]:
     """The process group of each such call, and a number that no other call has."""
     import torch.distributed as dist
 
-    for top in sys._current_frames().values():
+    for top in threads.top_frames().values():
         for frame, _ in traceback.walk_stack(top):
             in_torch = str(frame.f_globals.get("__name__")).startswith("torch.distributed")
             if not (in_torch and _OPERATIONS.fullmatch(frame.f_code.co_name)):

@@ -7,7 +7,6 @@ frames. That finds the call however the script has imported it, and leaves torch
 from __future__ import annotations
 
 import os
-import sys
 import time
 import traceback
 from types import FrameType
@@ -15,6 +14,7 @@ from types import FrameType
 from torch.distributed import distributed_c10d as c10d
 
 from kubecollective_worker.contracts.heartbeat import Join
+from kubecollective_worker.host import threads
 
 #: torch's functions that wait, each with the name under which users call it.
 _CALLS = {
@@ -31,7 +31,7 @@ def groups_begun() -> int:
 
 def current() -> Join | None:
     """The call that some thread is in. Its time counts from when this first saw it."""
-    for top in sys._current_frames().values():
+    for top in threads.top_frames().values():
         for frame, _ in traceback.walk_stack(top):
             if frame.f_globals is vars(c10d) and frame.f_code.co_name in _CALLS:
                 return _describe(frame)

@@ -6,12 +6,13 @@ import functools
 import linecache
 import re
 import signal
-import sys
 import sysconfig
 import threading
 import traceback
 from collections.abc import Sequence
 from typing import NamedTuple
+
+from kubecollective_worker.host import threads
 
 #: A real-time signal, because SIGUSR1 and SIGUSR2 belong to the user's code. A job's
 #: `sitecustomize` has the same number.
@@ -33,7 +34,7 @@ class Frame(NamedTuple):
 
 
 def main_thread_frames() -> list[Frame]:
-    top = sys._current_frames()[threading.main_thread().ident or 0]
+    top = threads.top_frames()[threading.main_thread().ident or 0]
     return [
         Frame(frame.filename, frame.lineno or 0, frame.name, frame.line or "")
         for frame in traceback.extract_stack(top)

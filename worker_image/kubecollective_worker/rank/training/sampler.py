@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import collections
-import sys
 import threading
 import time
 import traceback
 
 from kubecollective_worker.contracts.progress import SampledLine
+from kubecollective_worker.host import threads
 from kubecollective_worker.rank import stack
 
 _INTERVAL_SECONDS = 0.011
@@ -23,7 +23,7 @@ def sample(seconds: float) -> list[SampledLine]:
     start = last = time.monotonic()
     while last - start < seconds:
         time.sleep(_INTERVAL_SECONDS)
-        frames = traceback.walk_stack(sys._current_frames()[main])
+        frames = traceback.walk_stack(threads.top_frames()[main])
         lines = [(frame.f_code.co_filename, line or 0) for frame, line in frames]
         found = {line: depth for depth, line in enumerate(reversed(lines))}
         depths |= found
