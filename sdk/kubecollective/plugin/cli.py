@@ -161,7 +161,10 @@ def _logs(
     kubeconfig: Kubeconfig = None,
     output: OutputFormat = None,
 ) -> None:
-    """Print the ranks' output. Once the pods are gone, print the end of each attempt's."""
+    """Print the ranks' output.
+
+    Once the pods are gone, it prints the end of each attempt's.
+    """
     from kubecollective.client.cluster_resource import ClusterResource
     from kubecollective.plugin import logs
 
