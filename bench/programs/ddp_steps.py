@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 TURNS = int(os.environ.get("BENCH_TURNS", "25"))
-#: As often as a rank reads its flight recorder, so a turn pays for that as a long run does.
+#: Long turns waste little time in pauses, in which a rank would not pay for its periodic work.
 TURN_SECONDS = 4
 #: A turn's steps take about this long.
 BUSY_SECONDS = 3.5
@@ -53,7 +53,7 @@ def mean_step(count: int) -> float:
 
 mean_step(5)  # The first steps load kernels and build DDP's buckets.
 means = [mean_step(20)]
-for _ in range(TURNS):
+for _ in range(TURNS + 2):
     count = max(1, int(BUSY_SECONDS / statistics.median(means[-5:])))
     start = time.time()
     start += (TURN_SECONDS * int(sys.argv[1]) - start) % (2 * TURN_SECONDS)
@@ -62,6 +62,7 @@ for _ in range(TURNS):
     start, count = plan[0].item(), int(plan[1].item())
     time.sleep(max(0.0, start - time.time()))
     means.append(mean_step(count))
-# Printed only now: `run` streams each line at once, whereas torchrun's wait in a buffer.
+# Printed only now: `run` streams each line at once, whereas torchrun's wait in a buffer. The first
+# and last turns may have met the other copy's start or exit.
 if dist.get_rank() == 0:
-    print("\n".join(f"step at {seconds:.7f}" for seconds in means[1:]))
+    print("\n".join(f"step at {seconds:.7f}" for seconds in means[2:-1]))

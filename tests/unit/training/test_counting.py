@@ -4,6 +4,7 @@ import functools
 import gzip
 import io
 import json
+import marshal
 import os
 import signal
 import subprocess
@@ -190,7 +191,7 @@ def test_kc_step_needs_neither_a_group_nor_torch(tmp_path):
     rank = {rundir.VARIABLE: str(tmp_path), "KUBECOLLECTIVE_RANK": "3"}
     for _ in range(2):  # A second script of the same command counts on.
         subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | rank)
-    assert json.loads((tmp_path / "rank-3.steps").read_text())[:2] == [0, 4]
+    assert marshal.loads((tmp_path / "rank-3.steps").read_bytes())[:2] == [0, 4]
 
 
 def test_a_warm_rank_counts_on_until_a_call_has_a_new_optimizer(track):

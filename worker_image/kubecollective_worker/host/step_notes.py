@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import json
+import marshal
 import os
 from pathlib import Path
 
@@ -16,6 +16,8 @@ from kubecollective_worker.host import rundir
 
 #: Every note has this size, so that one write replaces all of the last.
 _BYTES = 512
+#: Fixed, because the script may run on another Python than the agent.
+_MARSHAL_VERSION = 4
 
 
 class Writer:
@@ -31,7 +33,9 @@ class Writer:
             raise
 
     def write(self, steps: Steps) -> None:
-        os.pwrite(self._file.fileno(), json.dumps(steps).encode().ljust(_BYTES), 0)
+        """It runs at every step, for which JSON is too slow."""
+        fields = [tuple(field) if isinstance(field, tuple) else field for field in steps]
+        os.pwrite(self._file.fileno(), marshal.dumps(fields, _MARSHAL_VERSION).ljust(_BYTES), 0)
 
     def close(self) -> None:
         self._file.close()
@@ -39,12 +43,13 @@ class Writer:
 
 def read(rank: int) -> Steps | None:
     """Do not call it in a process that has a `Writer`: closing any descriptor ends its lock."""
-    with contextlib.suppress(OSError, ValueError, TypeError), _path(rank).open("rb", 0) as file:
+    unreadable = contextlib.suppress(OSError, EOFError, ValueError, TypeError)
+    with unreadable, _path(rank).open("rb", 0) as file:
         # A read beside a write may get parts of two notes.
         reads = (os.pread(file.fileno(), _BYTES, 0) for _ in range(10))
         for first, second in zip(reads, reads, strict=True):
             if first == second:
-                steps = Steps(*json.loads(first))
+                steps = Steps(*marshal.loads(first))
                 measured = steps.collectives and CollectiveSeconds(*steps.collectives)
                 return steps._replace(collectives=measured)
     return None

@@ -30,6 +30,11 @@ class CollectiveTime:
     def add_step(self, began: float, ended: float) -> None:
         self._steps.append((began, ended))
 
+    def skip(self) -> None:
+        """Leave the steps so far unmeasured, but for as many as the next measurement may lack."""
+        while len(self._steps) > LEAST_STEPS:
+            self._steps.popleft()
+
     @property
     def since(self) -> float:
         """Collectives that began before this are of no use."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections import deque
+from typing import Any
 
 from kubecollective_worker.contracts.progress import Steps
 
@@ -46,7 +47,8 @@ class StepCounter:
         self.step += first - 1 - self._resumed_at
         self._resumed_at = first - 1
 
-    def summary(self) -> Steps:
+    def summary(self, **figures: Any) -> Steps:
+        """`figures` are further fields of the result."""
         # Nothing marks where the first step began, so it is taken to be as long as the others.
         own = Steps(
             self._resumed_at,
@@ -55,6 +57,7 @@ class StepCounter:
             self.time,
             self.step_seconds,
             self._seconds + self.step_seconds,
+            **figures,
         )
         if not (earlier := self._earlier):
             return own

@@ -19,13 +19,8 @@ from kubecollective_worker.host import rundir, step_notes
 from kubecollective_worker.rank.training.collective_time import CollectiveTime
 from kubecollective_worker.rank.training.counter import StepCounter
 from kubecollective_worker.rank.training.profiler import StepProfiler
+from kubecollective_worker.rank.training.schedule import Schedule
 from kubecollective_worker.rank.training.signals import raise_if_from_handler
-
-#: How often the collectives are measured. That stops the rank for some milliseconds, so all ranks
-#: do it at the same time by the clock, and the others need not wait for each in turn.
-MEASURE_SECONDS = 4.0
-#: If it costs more than this share of the time, it is done half as often, or less.
-_MOST_COST = 0.01
 
 #: Returns an optimizer's own count of steps: 0 if it has none, and None until it is known.
 OwnCount = Callable[[], int | None]
@@ -124,11 +119,12 @@ class Tracker:
         self._collectives = CollectiveTime()
         #: The fields of `Steps` that the counter does not know.
         self._figures: dict[str, Any] = {}
-        self._next_measure = 0.0
+        self._schedule = Schedule()
 
     def _step(self, number: int | None) -> None:
-        now, self._new_call = time.time(), False
+        now, self._new_call, seconds = time.time(), False, 0.0
         if counter := self._counter:
+            seconds = now - counter.step_began
             self._collectives.add_step(counter.step_began, now)
             counter.add(now, number)
         else:
@@ -139,28 +135,29 @@ class Tracker:
             self._own_count = None
             if count:
                 counter.renumber(count)
-        if now >= self._next_measure:
+        if self._schedule.ends_period(now, seconds):
             self._measure(now)
         self._write(counter)
         self.profiler.on_step()
 
     def _measure(self, now: float) -> None:
-        period, start = MEASURE_SECONDS, time.thread_time()
+        if not self._schedule.is_due(now):
+            self._collectives.skip()
+            return
+        start = time.thread_time()
         if "torch" in sys.modules:
             since = self._collectives.since
             if found := self._collectives.measure(each.timings(since) for each in backends.ALL):
                 self._figures["collectives"] = found
             self._figures["gpu_memory"] = cuda.reserved_memory()
-        while time.thread_time() - start > _MOST_COST * period:
-            period *= 2
-        self._next_measure = (now // period + 1) * period
+        self._schedule.measured(time.thread_time() - start)
 
     def _write(self, counter: StepCounter) -> None:
         if self._own_count or self.rank is None:
             return
         try:
             self._writer = self._writer or step_notes.Writer(self.rank)
-            self._writer.write(counter.summary()._replace(**self._figures))
+            self._writer.write(counter.summary(**self._figures))
         except OSError as error:  # The disk is full, or another process counts.
             raise_if_from_handler(error)
 

@@ -1,0 +1,35 @@
+"""When a rank reads its flight recorder."""
+
+from kubecollective_worker.rank.training.schedule import Schedule
+
+
+def readings(step_at, until, cost=0.02):
+    """The whole seconds at which it is read, if a step that begins at a time takes `step_at` it."""
+    schedule, now, found = Schedule(), 1.0, []
+    while now < until:
+        now += (seconds := step_at(now))
+        if schedule.ends_period(now, seconds) and schedule.is_due(now):
+            schedule.measured(cost)
+            found.append(int(now))
+    return found
+
+
+def test_steady_steps_are_measured_often_at_first_and_then_seldom():
+    assert readings(lambda _: 0.05, 100) == [1, 4, 8, 32, 64, 96]
+
+
+def test_steps_that_a_straggler_makes_longer_are_measured_three_times_and_so_is_its_end():
+    found = readings(lambda now: 0.056 if 41 < now < 73 else 0.05, 100)
+    assert found[3:] == [32, 44, 48, 52, 64, 76, 80, 84, 96]
+
+
+def test_a_pause_is_no_change():
+    assert readings(lambda now: 3 if 41 < now < 42 else 0.05, 60)[3:] == [32]
+
+
+def test_slow_steps_are_measured_until_there_are_enough_for_two_measurements():
+    assert readings(lambda now: 2.5 if now > 100 else 2, 150)[-2:] == [141, 146]
+
+
+def test_a_costly_reading_is_made_less_often():
+    assert readings(lambda _: 0.05, 200, cost=0.1)[-2:] == [4, 128]
