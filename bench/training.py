@@ -1,17 +1,20 @@
-"""Benchmarks what is seen of a job against the truth: its straggler, its goodput, its losses."""
+"""Benchmarks what is seen of a job against the truth, and what seeing it costs."""
 
 import contextlib
 import itertools
+import os
+import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import kubecollective as kc
 from bench import report
-from bench.output import PROGRAMS
+from bench.output import PROGRAMS, printed_in_order
 from hack import isolated
 from hack.waiting import wait_for
 from kubecollective.api import GroupStatus, Straggler
@@ -118,7 +121,38 @@ def accounting() -> None:
     report.verdict("Lost seconds", found, "within 1 s", all(abs(a - b) <= 1 for a, b in pairs))
 
 
+def lone_steps(width: int, turns: int) -> tuple[list[float], list[float]]:
+    """One rank's mean step in each turn: ours, and torchrun's."""
+    variables = {"BENCH_WIDTH": str(width), "BENCH_TURNS": str(turns), "OMP_NUM_THREADS": "1"}
+    script = [sys.executable, str(PROGRAMS / "ddp_steps.py")]
+    options = ["--standalone", "--local-addr=127.0.0.1", "--no-python"]
+    lines: list[str] = []
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
+        theirs = pool.submit(
+            subprocess.check_output,
+            [sys.executable, "-m", "torch.distributed.run", *options, *script, "1", folder],
+            env=os.environ | variables | {"GLOO_SOCKET_IFNAME": "lo"},
+            text=True,
+        )
+        spec = {
+            "env": [{"name": name, "value": value} for name, value in variables.items()],
+            "workers": [{"command": [*script, "0", folder]}],
+        }
+        with kc.local(spec, output=lambda _, line: lines.append(line)) as group:
+            group.wait("Succeeded")
+        return printed_in_order("step", "".join(lines)), printed_in_order("step", theirs.result())
+
+
+def cost() -> None:
+    """One rank leaves a core to all else, so its steps vary far less than those of bench.jobs."""
+    ours, theirs = lone_steps(width=1024, turns=20)
+    report.compare_in_pairs("DDP step, of one rank", ours, "torchrun", theirs, 1.01)
+    ours, theirs = lone_steps(width=16, turns=6)
+    report.compare("The same, with a tiny model", ours, "torchrun", theirs, None)
+
+
 if __name__ == "__main__":
     isolated.ensure("bench.training")
-    for part in sys.argv[1:] or ("stragglers", "accounting"):
-        {"stragglers": stragglers, "accounting": accounting}[part]()
+    parts = {part.__name__: part for part in (stragglers, accounting, cost)}
+    for name in sys.argv[1:] or parts:
+        parts[name]()

@@ -18,6 +18,7 @@ TURNS = int(os.environ.get("BENCH_TURNS", "25"))
 TURN_SECONDS = 4
 #: A turn's steps take about this long.
 BUSY_SECONDS = 3.5
+WIDTH = int(os.environ.get("BENCH_WIDTH", "1024"))
 
 backend = os.environ.get("BENCH_BACKEND", "gloo")
 device = torch.device("cpu")
@@ -28,9 +29,9 @@ if not dist.is_initialized():
     dist.init_process_group(backend, device_id=device if device.type == "cuda" else None)
 torch.manual_seed(0)
 model = torch.nn.parallel.DistributedDataParallel(
-    torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(3))).to(device)
+    torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(3))).to(device)
 )
-optimizer, inputs = torch.optim.SGD(model.parameters(), lr=0.0), torch.randn(128, 1024).to(device)
+optimizer, inputs = torch.optim.SGD(model.parameters(), lr=0.0), torch.randn(128, WIDTH).to(device)
 # The copy that is up first would otherwise be timed while the other one imports torch.
 folder = Path(*sys.argv[2:] or ["/dev/shm"])
 (folder / f"copy-{sys.argv[1]}").touch()

@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+BATCHES = 2
 CHECKPOINT_STEPS = 50
 EVALUATION_SECONDS = 1.0
 
@@ -34,7 +35,7 @@ orders = torch.zeros(3)
 
 def load_batch() -> torch.Tensor:
     if orders[0] == rank + 1:
-        time.sleep(statistics.median(healthy_steps[-100:]) / 5)
+        time.sleep(statistics.median(healthy_steps[-100:]) / 5 / BATCHES)
     return inputs
 
 
@@ -42,7 +43,7 @@ with (folder / "steps").open("a", buffering=1) as record:
     while not orders[2]:
         began = time.time()
         optimizer.zero_grad()
-        for _ in range(2):
+        for _ in range(BATCHES):
             model(load_batch()).sum().backward()
         optimizer.step()
         step += 1

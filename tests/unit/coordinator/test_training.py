@@ -18,7 +18,7 @@ def train(group, slow=None, resumed_at=0):
 
     def steps(rank):
         done, wait = int(now() - start) + 1, 0.1 if slow in (None, rank) else 0.3
-        measured = CollectiveSeconds(wait, wait, wait, 1.0, now() // 4 * 4)
+        measured = CollectiveSeconds(wait, wait, wait, 0.8 if slow is None else 1.0, now() // 4 * 4)
         step = resumed_at + done
         return Steps(resumed_at, step, start, start + done, 1.0, done, step // 10 * 10, measured)
 

@@ -149,3 +149,20 @@ def test_the_sampler_finds_the_main_thread_asleep_or_holding_the_gil(work):
     innermost = max(found, key=lambda line: (line.share > 0.5, line.depth))
     assert innermost.place == f"{__file__}:{work.__code__.co_firstlineno}"
     assert innermost.is_users
+
+
+def test_a_delay_that_each_of_ddps_buckets_waits_for_counts_once():
+    def ranks(wait, step):
+        return {n: CollectiveSeconds(*[0.1 + wait * (n != 1)] * 3, step, 0) for n in range(3)}
+
+    def slowdown(wait, step):
+        known = stragglers.healthy_step(ranks(wait, step), healthy)
+        return stragglers.suspect(ranks(wait, step), healthy_step=known).slowdown
+
+    healthy = stragglers.healthy_step(ranks(0, 1.0), 0.0)
+    assert slowdown(wait=3 * 0.2, step=1.2) == pytest.approx(0.2)
+    assert slowdown(wait=10 * 0.03, step=1.03) == pytest.approx(0.03)
+    early = ranks(0, 1.0) | {1: CollectiveSeconds(0.09, 0.09, 0.09, 1.2, 4)}
+    assert stragglers.healthy_step(early, healthy) == healthy
+    # The work has become less, so the earlier steps say nothing.
+    assert slowdown(wait=0.1, step=0.6) == pytest.approx(0.2)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import time
 from collections.abc import Mapping
 from dataclasses import replace
@@ -29,18 +30,21 @@ class StragglerWatch:
         self._candidate: tuple[Suspect, asyncio.Task[str]] | None = None
         #: When a measurement first showed that the straggler is no longer slow.
         self._recovered: float | None = None
+        self._healthy_step = 0.0
 
     def update(self, ranks: Mapping[int, CollectiveSeconds]) -> None:
+        self._healthy_step = stragglers.healthy_step(ranks, self._healthy_step)
+        suspect = functools.partial(stragglers.suspect, ranks, healthy_step=self._healthy_step)
         if self.straggler:
-            self._follow(self.straggler, stragglers.suspect(ranks, self.straggler.rank))
+            self._follow(self.straggler, suspect(self.straggler.rank))
         if self._candidate:
             first, line = self._candidate
-            again = stragglers.suspect(ranks, first.rank)
+            again = suspect(first.rank)
             if line.done() and not (again and again.measured.time == first.measured.time):
                 self._candidate = None
                 if again and again.begins:
                     self._name(again, line.result())
-        elif (found := stragglers.suspect(ranks)) and found.begins:
+        elif (found := suspect()) and found.begins:
             known = self.straggler
             if not known or (found.rank != known.rank and found.slowdown > _WORSE * known.slowdown):
                 self._candidate = (found, asyncio.create_task(self._find_line(found)))

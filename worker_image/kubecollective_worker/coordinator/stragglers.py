@@ -39,8 +39,14 @@ class Suspect:
         return self.slowdown >= LEAST_SLOWDOWN / 2
 
 
-def suspect(ranks: Mapping[int, CollectiveSeconds], rank: int | None = None) -> Suspect | None:
-    """Compare a rank with the others. By default it is the one that waits least."""
+def suspect(
+    ranks: Mapping[int, CollectiveSeconds], rank: int | None = None, healthy_step: float = 0.0
+) -> Suspect | None:
+    """Compare a rank with the others. By default it is the one that waits least.
+
+    Collectives that overlap with computation, as DDP's do, each wait for the same delay. So their
+    sum is only an upper bound, and how much longer the step is than `healthy_step` is another.
+    """
     ordered = sorted(ranks, key=lambda each: ranks[each].median)
     if len(ordered) < 2 or (rank is not None and rank not in ranks):
         return None
@@ -49,12 +55,24 @@ def suspect(ranks: Mapping[int, CollectiveSeconds], rank: int | None = None) -> 
     peer, own = ordered[len(ordered) // 2], ranks[rank]
 
     def slowdown(extra: float) -> float:
+        extra = min(extra, own.step - healthy_step)
         return extra / max(own.step - extra, own.step / 100, 1e-9)
 
     # In most steps the peer must wait, and it must be this rank that does not.
     theirs = ranks[peer]
     steady = min(theirs.lower_quartile - own.median, theirs.median - own.upper_quartile)
     return Suspect(rank, peer, slowdown(theirs.median - own.median), slowdown(steady), own)
+
+
+def healthy_step(ranks: Mapping[int, CollectiveSeconds], known: float) -> float:
+    """The length of a step in which no rank is waited for, or 0 if that is not known."""
+    if not (found := suspect(ranks)):
+        return known
+    if not found.lasts:
+        # The least, since a new straggler's first measurement may come before the others'.
+        return min(each.step for each in ranks.values())
+    work_changed = found.measured.step < known * (1 - LEAST_SLOWDOWN / 2)
+    return 0.0 if work_changed else known
 
 
 def waiting_seconds(ranks: Mapping[int, CollectiveSeconds]) -> dict[int, float]:
