@@ -78,7 +78,7 @@ EVERY_STATUS_FIELD = {
         "exitCode": -9,
         "time": NOW,
     },
-    "failures": [{"role": "worker", "reason": "Hang", "message": "", "lostSeconds": 25.5}],
+    "failures": [{"reason": "Hang", "message": "", "logTail": "", "lostSeconds": 25.5}],
     "progress": {
         "role": "worker",
         "step": 2**40,
