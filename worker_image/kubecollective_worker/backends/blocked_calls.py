@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 import re
-import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,14 +27,13 @@ def current() -> Iterator[tuple[Any, int]]:
     """The process group of each such call, and a number that no other call has."""
     import torch.distributed as dist
 
-    for top in threads.top_frames().values():
-        for frame, _ in traceback.walk_stack(top):
-            in_torch = str(frame.f_globals.get("__name__")).startswith("torch.distributed")
-            if not (in_torch and _OPERATIONS.fullmatch(frame.f_code.co_name)):
-                continue
-            variables = frame.f_locals
-            for value in map(variables.get, _ARGUMENTS):
-                group = named_groups().get(value) if isinstance(value, str) else value
-                if isinstance(group, dist.ProcessGroup):
-                    # Kept in the frame, the number lasts exactly as long as this one call.
-                    yield group, variables.setdefault("kubecollective_call", next(_numbers))
+    for frame in threads.all_frames():
+        in_torch = str(frame.f_globals.get("__name__")).startswith("torch.distributed")
+        if not (in_torch and _OPERATIONS.fullmatch(frame.f_code.co_name)):
+            continue
+        variables = frame.f_locals
+        for value in map(variables.get, _ARGUMENTS):
+            group = named_groups().get(value) if isinstance(value, str) else value
+            if isinstance(group, dist.ProcessGroup):
+                # Kept in the frame, the number lasts exactly as long as this one call.
+                yield group, variables.setdefault("kubecollective_call", next(_numbers))

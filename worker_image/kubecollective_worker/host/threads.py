@@ -5,6 +5,8 @@ from __future__ import annotations
 import gc
 import operator
 import sys
+import traceback
+from collections.abc import Iterator
 from types import FrameType
 from typing import cast
 
@@ -21,3 +23,9 @@ def top_frames() -> dict[int, FrameType]:
     calls = (gc.disable, sys._current_frames, gc.enable)
     _, frames, _ = map(operator.methodcaller("__call__"), calls)
     return cast("dict[int, FrameType]", frames)
+
+
+def all_frames() -> Iterator[FrameType]:
+    """Every frame of each thread in turn, from its innermost."""
+    for top in top_frames().values():
+        yield from (frame for frame, _ in traceback.walk_stack(top))

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import time
-import traceback
 from types import FrameType
 
 from torch.distributed import distributed_c10d as c10d
@@ -31,10 +30,9 @@ def groups_begun() -> int:
 
 def current() -> Join | None:
     """The call that some thread is in. Its time counts from when this first saw it."""
-    for top in threads.top_frames().values():
-        for frame, _ in traceback.walk_stack(top):
-            if frame.f_globals is vars(c10d) and frame.f_code.co_name in _CALLS:
-                return _describe(frame)
+    for frame in threads.all_frames():
+        if frame.f_globals is vars(c10d) and frame.f_code.co_name in _CALLS:
+            return _describe(frame)
     return None
 
 
