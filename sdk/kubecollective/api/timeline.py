@@ -34,11 +34,16 @@ class Timeline:
         return add([self.earlier.seconds, *self.spent, self.waiting])
 
     @property
+    def admitted_seconds(self) -> float:
+        """The time outside a queue."""
+        total = self.total
+        return float(sum(vars(total).values()) - total.queue)
+
+    @property
     def goodput(self) -> float | None:
         """The share of the time outside a queue that went into kept steps. None with no steps."""
-        total = self.total
-        admitted = sum(vars(total).values()) - total.queue
-        return total.training / admitted if self._trains and admitted > 0 else None
+        admitted = self.admitted_seconds
+        return self.total.training / admitted if self._trains and admitted > 0 else None
 
     def lost_seconds(self, failures: Sequence[float], finished: float) -> list[float | None]:
         """What each failure has cost, or None while that is not known yet.

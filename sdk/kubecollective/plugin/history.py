@@ -117,8 +117,7 @@ def _bars(timeline: Timeline, width: int) -> Iterator[Text]:
 
 def _totals(timeline: Timeline) -> Iterator[list[str | Text]]:
     """The shares are of the time outside a queue, as goodput is."""
-    total = timeline.total
-    admitted = sum(value for _, value in total) - total.queue
+    total, admitted = timeline.total, timeline.admitted_seconds
     for kind, (name, mark, style) in _KINDS.items():
         if (value := getattr(total, kind)) >= 0.05:
             share = "" if kind == "queue" else figures.percent(100 * value / admitted)

@@ -4,6 +4,7 @@
     tracker          does all that follows a step, on the thread that trains
     counter          counts and times the steps
     collective_time  how long a step waits in collectives
+    schedule         when that is measured
     profiler         records some steps on request
     signals          keeps the errors of tracking apart from those of signal handlers
     sampler          where the main thread spends its time, on request
