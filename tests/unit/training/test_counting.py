@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import threading
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -63,6 +64,7 @@ def train(steps, *optimizers):
 
 
 def counted():
+    tracking.of_process().flush()
     steps = step_notes.read(0)
     return steps and (steps.resumed_at, steps.step)
 
@@ -78,6 +80,16 @@ def test_gradient_accumulation_and_evaluation_are_no_steps(track):
             with torch.no_grad():
                 model(torch.ones(2))
     assert counted() == (0, 3)
+
+
+def test_quick_steps_share_a_note_and_slow_ones_have_their_own(track, monkeypatch):
+    track()
+    sgd, noted = optimizer(), []
+    for now in (10.0, 10.03, 10.06, 10.12, 10.15, 11.0, 12.0, 5.0):
+        monkeypatch.setattr(tracking, "time", Mock(time=Mock(return_value=now), thread_time=float))
+        sgd.step()
+        noted.append(step_notes.read(0).step)
+    assert noted == [1, 1, 1, 4, 4, 6, 7, 8]
 
 
 def test_several_optimizers_make_one_step(track):

@@ -33,7 +33,7 @@ class Writer:
             raise
 
     def write(self, steps: Steps) -> None:
-        """It runs at every step, for which JSON is too slow."""
+        """It runs between two steps, for which JSON is too slow."""
         fields = [tuple(field) if isinstance(field, tuple) else field for field in steps]
         os.pwrite(self._file.fileno(), marshal.dumps(fields, _MARSHAL_VERSION).ljust(_BYTES), 0)
 

@@ -23,7 +23,7 @@ def serve(extra: Handlers) -> None:
     """Start serving. A request is a line of JSON: its handler's name, then its arguments."""
     pending = extra.get("pending", progress.pending)
     handlers: Handlers = {
-        "progress": lambda: {"pending": pending(), "begun": _operations_begun(), **_joins()},
+        "progress": lambda: _progress(pending()),
         "stack": _stack,
         "sample": lambda seconds: {"result": sampler.sample(seconds)},
         "profile": _profile,
@@ -42,11 +42,12 @@ def serve(extra: Handlers) -> None:
     ).start()
 
 
-def _operations_begun() -> int | None:
-    """None if steps are not counted, since then nobody can tell that the rank is idle."""
-    if not tracker.of_process().on:
-        return None
-    return sum(progress.entered(progress.groups()).values())
+def _progress(pending: object) -> dict[str, object]:
+    steps = tracker.of_process()
+    steps.flush()
+    # If steps are not counted, nobody can tell that the rank is idle.
+    begun = sum(progress.entered(progress.groups()).values()) if steps.on else None
+    return {"pending": pending, "begun": begun, **_joins()}
 
 
 def _profile(seconds: float, patience: float) -> dict[str, str]:

@@ -19,10 +19,11 @@ class StepCounter:
     def __init__(self, now: float, number: int, earlier: Steps | None = None) -> None:
         """Start with the end of the step `number`. `earlier` is what an earlier script counted."""
         self.step, self.time = number, now
-        self.step_began, self.step_seconds = now, 0.0
+        self.step_began = now
         self._resumed_at, self._first_end, self._earlier = max(number - 1, 0), now, earlier
         self._recent: deque[float] = deque(maxlen=_RECENT_STEPS)
-        self._timed_steps = 0
+        #: The times of the steps that are not in `_seconds` yet, which may hold pauses.
+        self._unjudged: list[float] = []
         self._seconds = 0.0
 
     def add(self, now: float, number: int | None = None) -> None:
@@ -31,12 +32,7 @@ class StepCounter:
         self.step, self.time = self.step + 1 if number is None else number, now
         self.step_began = now
         self._recent.append(seconds)
-        self._timed_steps += 1
-        self.step_seconds = statistics.median_low(self._recent)
-        if self._timed_steps <= _FIRST_STEPS:
-            self._seconds = sum(map(self._without_pause, self._recent))
-        else:
-            self._seconds += self._without_pause(seconds)
+        self._unjudged.append(seconds)
 
     def resume(self, now: float) -> None:
         """The time since the latest step was no part of the next."""
@@ -49,14 +45,20 @@ class StepCounter:
 
     def summary(self, **figures: Any) -> Steps:
         """`figures` are further fields of the result."""
+        usual = statistics.median_low(self._recent or [0.0])
+        seconds = self._seconds + sum(
+            each if each <= PAUSE_FACTOR * usual else usual for each in self._unjudged
+        )
+        if len(self._recent) >= _FIRST_STEPS:
+            self._seconds, self._unjudged = seconds, []
         # Nothing marks where the first step began, so it is taken to be as long as the others.
         own = Steps(
             self._resumed_at,
             self.step,
-            self._first_end - self.step_seconds,
+            self._first_end - usual,
             self.time,
-            self.step_seconds,
-            self._seconds + self.step_seconds,
+            usual,
+            seconds + usual,
             **figures,
         )
         if not (earlier := self._earlier):
@@ -67,6 +69,3 @@ class StepCounter:
             began=earlier.began,
             training_seconds=earlier.training_seconds + own.training_seconds,
         )
-
-    def _without_pause(self, seconds: float) -> float:
-        return seconds if seconds <= PAUSE_FACTOR * self.step_seconds else self.step_seconds

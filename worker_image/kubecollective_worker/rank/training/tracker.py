@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import os
@@ -24,6 +25,8 @@ from kubecollective_worker.rank.training.signals import raise_if_from_handler
 
 #: Returns an optimizer's own count of steps: 0 if it has none, and None until it is known.
 OwnCount = Callable[[], int | None]
+#: A note costs 0.1 ms, so quicker steps than this share one. A killed rank loses the last of them.
+NOTE_SECONDS = 0.1
 
 
 def _guarded(method: Callable[..., None]) -> Callable[..., None]:
@@ -35,8 +38,7 @@ def _guarded(method: Callable[..., None]) -> Callable[..., None]:
             return
         try:
             with tracker.lock:
-                if "torch" not in sys.modules or not cuda.capturing():
-                    method(tracker, *args)
+                method(tracker, *args)
         except Exception as error:
             raise_if_from_handler(error)
             tracker.on = False
@@ -56,7 +58,7 @@ class Tracker:
         self._writer: step_notes.Writer | None = None
         self._loaded = self._explicit = self._new_call = False
         #: The optimizers that have stepped in the latest step, and ever.
-        self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._stepped: list[weakref.ref[Any]] = []
         self._known: weakref.WeakSet[Any] = weakref.WeakSet()
         self._earlier = None if rank is None else step_notes.read(rank)
         self._counter: StepCounter | None = None
@@ -67,23 +69,28 @@ class Tracker:
     @_guarded
     def optimizer_step(self, optimizer: Any, own_count: Callable[[Any], OwnCount]) -> None:
         """Several optimizers make one step. The next begins when one of them steps again."""
-        if self._new_call and optimizer not in self._known:
-            self._explicit = False
-            self._start_over()
-        self._known.add(optimizer)
+        if cuda.capturing():
+            return
+        stepped = weakref.ref(optimizer)
+        if stepped not in self._stepped:
+            if self._new_call and optimizer not in self._known:
+                self._explicit = False
+                self._start_over()
+            self._known.add(optimizer)
+            if self._counter and any(each() for each in self._stepped):
+                self._stepped.append(stepped)
+                return
+        self._stepped = [stepped]
         if self._explicit:
             return
-        if self._counter and self._stepped and optimizer not in self._stepped:
-            self._stepped.add(optimizer)
-            return
-        self._stepped.clear()
-        self._stepped.add(optimizer)
         if not self._counter:
             self._own_count = own_count(optimizer)
         self._step(None)
 
     @_guarded
     def explicit_step(self, number: int | None) -> None:
+        if "torch" in sys.modules and cuda.capturing():
+            return
         if not self._explicit:
             self._explicit = True
             self._start_over()
@@ -99,6 +106,14 @@ class Tracker:
             self._figures |= {"saved_step": steps.step, "saved_time": steps.time}
             self._write(self._counter)
 
+    def flush(self) -> None:
+        """Note the steps that no note has yet. Any thread may call it, and does not wait."""
+        if self.lock.acquire(blocking=False):
+            try:
+                self._write_new()
+            finally:
+                self.lock.release()
+
     @contextlib.contextmanager
     def in_call(self, rank: int) -> Iterator[None]:
         """Track a warm rank's call. One with a new optimizer counts from the start."""
@@ -109,6 +124,7 @@ class Tracker:
             yield
         finally:
             self.profiler.stop()
+            self.flush()
             with self.lock:
                 if self._writer:  # The next call may start a command, which notes its own steps.
                     self._writer.close()
@@ -120,6 +136,8 @@ class Tracker:
         #: The fields of `Steps` that the counter does not know.
         self._figures: dict[str, Any] = {}
         self._schedule = Schedule()
+        #: When the latest step that is in a note ended.
+        self._noted = 0.0
 
     def _step(self, number: int | None) -> None:
         now, self._new_call, seconds = time.time(), False, 0.0
@@ -137,7 +155,8 @@ class Tracker:
                 counter.renumber(count)
         if self._schedule.ends_period(now, seconds):
             self._measure(now)
-        self._write(counter)
+        if abs(now - self._noted) >= NOTE_SECONDS:  # The clock may be set back.
+            self._write(counter)
         self.profiler.on_step()
 
     def _measure(self, now: float) -> None:
@@ -152,12 +171,18 @@ class Tracker:
             self._figures["gpu_memory"] = cuda.reserved_memory()
         self._schedule.measured(time.thread_time() - start)
 
+    @_guarded
+    def _write_new(self) -> None:
+        if self._counter and self._counter.time != self._noted:
+            self._write(self._counter)
+
     def _write(self, counter: StepCounter) -> None:
         if self._own_count or self.rank is None:
             return
+        self._noted, steps = counter.time, counter.summary(**self._figures)
         try:
             self._writer = self._writer or step_notes.Writer(self.rank)
-            self._writer.write(counter.summary(**self._figures))
+            self._writer.write(steps)
         except OSError as error:  # The disk is full, or another process counts.
             raise_if_from_handler(error)
 
@@ -167,4 +192,6 @@ def of_process() -> Tracker:
     """This process's tracker. A job's script finds its rank in the environment."""
     rank = os.environ.get("KUBECOLLECTIVE_RANK", "") if rundir.VARIABLE in os.environ else ""
     saved = os.environ.get(SAVED_STEP_VARIABLE, "")
-    return Tracker(int(rank) if rank.isdecimal() else None, int(saved) if saved.isdecimal() else 0)
+    own = Tracker(int(rank) if rank.isdecimal() else None, int(saved) if saved.isdecimal() else 0)
+    atexit.register(own.flush)
+    return own
