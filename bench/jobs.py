@@ -11,7 +11,7 @@ from hack.groups import AppliedGroup, applied, on_each_node
 
 PROGRAM = (PROGRAMS / "ddp_steps.py").read_text()
 #: Two ranks share two cores, so each gets one thread, under both launchers.
-_VARIABLES = {"OMP_NUM_THREADS": "1", "BENCH_TURNS": "40"}
+_VARIABLES = {"OMP_NUM_THREADS": "1", "BENCH_TURNS": "200", "BENCH_TURN_SECONDS": "1"}
 SPEC = {
     "env": [{"name": name, "value": value} for name, value in _VARIABLES.items()],
     "releaseAfterFinishedSeconds": 600,

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -121,34 +121,43 @@ def accounting() -> None:
     report.verdict("Lost seconds", found, "within 1 s", all(abs(a - b) <= 1 for a, b in pairs))
 
 
-def lone_steps(width: int, turns: int) -> tuple[list[float], list[float]]:
-    """One rank's mean step in each turn: ours, and torchrun's."""
+def _under_torchrun(command: list[str], variables: dict[str, str]) -> str:
+    options = ["--standalone", "--local-addr=127.0.0.1", "--no-python"]
+    return subprocess.check_output(
+        [sys.executable, "-m", "torch.distributed.run", *options, *command],
+        env=os.environ | variables | {"GLOO_SOCKET_IFNAME": "lo"},
+        text=True,
+    )
+
+
+def _as_job(command: list[str], variables: dict[str, str]) -> str:
+    lines: list[str] = []
+    env = [{"name": name, "value": value} for name, value in variables.items()]
+    spec = {"env": env, "workers": [{"command": command}]}
+    with kc.local(spec, output=lambda _, line: lines.append(line)) as group:
+        group.wait("Succeeded")
+    return "".join(lines)
+
+
+def lone_steps(
+    launch: Callable[[list[str], dict[str, str]], str], width: int, turns: int
+) -> tuple[list[float], list[float]]:
+    """One rank's mean step in each turn: under `launch`, and under torchrun."""
     variables = {"BENCH_WIDTH": str(width), "BENCH_TURNS": str(turns), "OMP_NUM_THREADS": "1"}
     script = [sys.executable, str(PROGRAMS / "ddp_steps.py")]
-    options = ["--standalone", "--local-addr=127.0.0.1", "--no-python"]
-    lines: list[str] = []
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
-        theirs = pool.submit(
-            subprocess.check_output,
-            [sys.executable, "-m", "torch.distributed.run", *options, *script, "1", folder],
-            env=os.environ | variables | {"GLOO_SOCKET_IFNAME": "lo"},
-            text=True,
-        )
-        spec = {
-            "env": [{"name": name, "value": value} for name, value in variables.items()],
-            "workers": [{"command": [*script, "0", folder]}],
-        }
-        with kc.local(spec, output=lambda _, line: lines.append(line)) as group:
-            group.wait("Succeeded")
-        return printed_in_order("step", "".join(lines)), printed_in_order("step", theirs.result())
+        theirs = pool.submit(_under_torchrun, [*script, "1", folder], variables)
+        ours = launch([*script, "0", folder], variables)
+        return printed_in_order("step", ours), printed_in_order("step", theirs.result())
 
 
 def cost() -> None:
     """One rank leaves a core to all else, so its steps vary far less than those of bench.jobs."""
-    ours, theirs = lone_steps(width=1024, turns=20)
-    report.compare_in_pairs("DDP step, of one rank", ours, "torchrun", theirs, 1.01)
-    ours, theirs = lone_steps(width=16, turns=6)
-    report.compare("The same, with a tiny model", ours, "torchrun", theirs, None)
+    for measure, launch in (("DDP step, of one rank", _as_job), ("The control", _under_torchrun)):
+        ours, theirs = lone_steps(launch, width=1024, turns=120)
+        report.compare_in_pairs(measure, ours, "torchrun", theirs, 1.01)
+    ours, theirs = lone_steps(_as_job, width=16, turns=30)
+    report.compare("The first, with a tiny model", ours, "torchrun", theirs, None)
 
 
 if __name__ == "__main__":
