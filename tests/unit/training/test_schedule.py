@@ -3,13 +3,13 @@
 from kubecollective_worker.rank.training.schedule import Schedule
 
 
-def readings(step_at, until, cost=0.02):
+def readings(step_at, until, cost=lambda _: 0.02):
     """The whole seconds at which it is read, if a step that begins at a time takes `step_at` it."""
     schedule, now, found = Schedule(), 1.0, []
     while now < until:
         now += (seconds := step_at(now))
         if schedule.ends_period(now, seconds) and schedule.is_due(now):
-            schedule.measured(cost)
+            schedule.measured(cost(now))
             found.append(int(now))
     return found
 
@@ -31,5 +31,12 @@ def test_slow_steps_are_measured_until_there_are_enough_for_two_measurements():
     assert readings(lambda now: 2.5 if now > 100 else 2, 150)[-2:] == [141, 146]
 
 
-def test_a_costly_reading_is_made_less_often():
-    assert readings(lambda _: 0.05, 200, cost=0.1)[-2:] == [4, 128]
+def test_costly_readings_are_made_less_often():
+    assert readings(lambda _: 0.05, 300, cost=lambda _: 0.1)[-2:] == [128, 256]
+
+
+def test_one_costly_reading_does_not_delay_the_next():
+    found = readings(
+        lambda now: 0.06 if now > 41 else 0.05, 60, cost=lambda now: 0.1 * (44 < now < 45)
+    )
+    assert found[3:] == [32, 44, 48, 52]

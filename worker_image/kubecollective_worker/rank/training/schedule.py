@@ -15,7 +15,7 @@ from kubecollective_worker.rank.training.collective_time import LEAST_STEPS
 #: The time between two readings after a change. Otherwise it is `_STEADY_FACTOR` times that.
 PERIOD_SECONDS = 4.0
 _STEADY_FACTOR = 8
-#: If a reading costs more than this share of the period, the period is doubled.
+#: If two readings in a row cost more than this share of the period, the period is doubled.
 _MOST_COST = 0.01
 #: Somewhat less than the change that a straggler makes.
 _CHANGE = 0.08
@@ -27,7 +27,7 @@ class Schedule:
         self._period = PERIOD_SECONDS
         #: The times of the steps in this period, and their median in the last that was measured.
         self._steps: deque[float] = deque(maxlen=_MOST_STEPS)
-        self._usual = 0.0
+        self._usual = self._last_cost = 0.0
         self._period_ends = self._changing_until = self._steady_due = 0.0
 
     def ends_period(self, now: float, step_seconds: float) -> bool:
@@ -49,8 +49,10 @@ class Schedule:
         return True
 
     def measured(self, cost_seconds: float) -> None:
+        """One costly reading means little: a full garbage collection may have fallen into it."""
+        cost, self._last_cost = min(cost_seconds, self._last_cost), cost_seconds
         self._period = PERIOD_SECONDS
-        while cost_seconds > _MOST_COST * self._period:
+        while cost > _MOST_COST * self._period:
             self._period *= 2
 
 
