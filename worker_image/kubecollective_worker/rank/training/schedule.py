@@ -25,9 +25,11 @@ _MOST_STEPS = 512
 class Schedule:
     def __init__(self) -> None:
         self._period = PERIOD_SECONDS
-        #: The times of the steps in this period, and their median in the last that was measured.
+        #: The times of the steps in this period.
         self._steps: deque[float] = deque(maxlen=_MOST_STEPS)
-        self._usual = self._last_cost = 0.0
+        #: Their medians in the last two that were measured. The last may hold half of a change.
+        self._earlier = deque([0.0], maxlen=2)
+        self._last_cost = 0.0
         self._period_ends = self._changing_until = self._steady_due = 0.0
 
     def ends_period(self, now: float, step_seconds: float) -> bool:
@@ -40,12 +42,13 @@ class Schedule:
         usual = statistics.median(self._steps)
         self._steps.clear()
         self._period_ends = _next_multiple(now, self._period)
-        if not math.isclose(usual, self._usual, rel_tol=_CHANGE):
+        if not all(math.isclose(usual, each, rel_tol=_CHANGE) for each in self._earlier):
             # Long enough for two whole measurements after this one.
             self._changing_until = now + max(2.5 * self._period, 2 * LEAST_STEPS * usual)
-        if self._usual and self._changing_until < now < self._steady_due:
+        if self._earlier[-1] and self._changing_until < now < self._steady_due:
             return False
-        self._usual, self._steady_due = usual, _next_multiple(now, _STEADY_FACTOR * self._period)
+        self._earlier.append(usual)
+        self._steady_due = _next_multiple(now, _STEADY_FACTOR * self._period)
         return True
 
     def measured(self, cost_seconds: float) -> None:
