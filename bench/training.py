@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import kubecollective as kc
-from bench import report
+from bench import report, warm
 from bench.output import PROGRAMS, printed_in_order
 from hack import isolated
 from hack.waiting import wait_for
@@ -130,12 +130,25 @@ def _under_torchrun(command: list[str], variables: dict[str, str]) -> str:
     )
 
 
+def _one_rank(
+    role: dict[str, object], variables: dict[str, str], lines: list[str]
+) -> kc.LocalGroup:
+    env = [{"name": name, "value": value} for name, value in variables.items()]
+    return kc.local({"env": env, "workers": [role]}, output=lambda _, line: lines.append(line))
+
+
 def _as_job(command: list[str], variables: dict[str, str]) -> str:
     lines: list[str] = []
-    env = [{"name": name, "value": value} for name, value in variables.items()]
-    spec = {"env": env, "workers": [{"command": command}]}
-    with kc.local(spec, output=lambda _, line: lines.append(line)) as group:
+    with _one_rank({"command": command}, variables, lines) as group:
         group.wait("Succeeded")
+    return "".join(lines)
+
+
+def _through_run(command: list[str], variables: dict[str, str]) -> str:
+    _, script, *arguments = command
+    lines: list[str] = []
+    with _one_rank({}, variables, lines) as group:
+        warm.run_program(group, Path(script).read_text(), *arguments)
     return "".join(lines)
 
 
@@ -153,7 +166,12 @@ def lone_steps(
 
 def cost() -> None:
     """One rank leaves a core to all else, so its steps vary far less than those of bench.jobs."""
-    for measure, launch in (("DDP step, of one rank", _as_job), ("The control", _under_torchrun)):
+    launchers = {
+        "DDP step of one rank, as command": _as_job,
+        "The same, through run": _through_run,
+        "The same under torchrun, as a control": _under_torchrun,
+    }
+    for measure, launch in launchers.items():
         ours, theirs = lone_steps(launch, width=1024, turns=120)
         report.compare_in_pairs(measure, ours, "torchrun", theirs, 1.01)
     ours, theirs = lone_steps(_as_job, width=16, turns=30)

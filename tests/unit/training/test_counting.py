@@ -64,7 +64,6 @@ def train(steps, *optimizers):
 
 
 def counted():
-    tracking.of_process().flush()
     steps = step_notes.read(0)
     return steps and (steps.resumed_at, steps.step)
 
@@ -82,14 +81,21 @@ def test_gradient_accumulation_and_evaluation_are_no_steps(track):
     assert counted() == (0, 3)
 
 
-def test_quick_steps_share_a_note_and_slow_ones_have_their_own(track, monkeypatch):
-    track()
-    sgd, noted = optimizer(), []
-    for now in (10.0, 10.03, 10.06, 10.12, 10.15, 11.0, 12.0, 5.0):
-        monkeypatch.setattr(tracking, "time", Mock(time=Mock(return_value=now), thread_time=float))
-        sgd.step()
-        noted.append(step_notes.read(0).step)
-    assert noted == [1, 1, 1, 4, 4, 6, 7, 8]
+def test_quick_steps_share_a_note_but_only_while_a_poll_would_write_the_last(track, monkeypatch):
+    def noted_after(*times, action=None):
+        for clock.time.return_value in times:
+            (action or sgd.step)()
+        return counted()[1]
+
+    tracker, sgd, clock = track(), optimizer(), Mock(thread_time=float)
+    monkeypatch.setattr(tracking, "time", clock)
+    assert noted_after(10.0, 10.01) == 2
+    tracker.poll()
+    assert noted_after(10.02, 10.03) == 2
+    assert noted_after(10.12, 10.13) == 5
+    assert noted_after(11.0, action=tracker.poll) == 6
+    assert noted_after(9.0) == 7, "the clock was set back"
+    assert noted_after(20.0, 20.01) == 9
 
 
 def test_several_optimizers_make_one_step(track):

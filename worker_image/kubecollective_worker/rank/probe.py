@@ -44,7 +44,7 @@ def serve(extra: Handlers) -> None:
 
 def _progress(pending: object) -> dict[str, object]:
     steps = tracker.of_process()
-    steps.flush()
+    steps.poll()
     # If steps are not counted, nobody can tell that the rank is idle.
     begun = sum(progress.entered(progress.groups()).values()) if steps.on else None
     return {"pending": pending, "begun": begun, **_joins()}

@@ -27,6 +27,8 @@ from kubecollective_worker.rank.training.signals import raise_if_from_handler
 OwnCount = Callable[[], int | None]
 #: A note costs 0.1 ms, so quicker steps than this share one. A killed rank loses the last of them.
 NOTE_SECONDS = 0.1
+#: They share one only so long after a `poll`: without polls, a pause would leave the last unnoted.
+_POLLED_SECONDS = 5.0
 
 
 def _guarded(method: Callable[..., None]) -> Callable[..., None]:
@@ -55,6 +57,7 @@ class Tracker:
         self.on = is_tracked(os.environ)
         self.rank, self.pid, self.lock = rank, os.getpid(), threading.RLock()
         self._saved_earlier = saved_step
+        self._polled_until = 0.0
         self._writer: step_notes.Writer | None = None
         self._loaded = self._explicit = self._new_call = False
         #: The optimizers that have stepped in the latest step, and ever.
@@ -106,6 +109,11 @@ class Tracker:
             self._figures |= {"saved_step": steps.step, "saved_time": steps.time}
             self._write(self._counter)
 
+    def poll(self) -> None:
+        """Call it every second or so, from another thread."""
+        self._polled_until = time.time() + _POLLED_SECONDS
+        self.flush()
+
     def flush(self) -> None:
         """Note the steps that no note has yet. Any thread may call it, and does not wait."""
         if self.lock.acquire(blocking=False):
@@ -155,7 +163,7 @@ class Tracker:
                 counter.renumber(count)
         if self._schedule.ends_period(now, seconds):
             self._measure(now)
-        if abs(now - self._noted) >= NOTE_SECONDS:  # The clock may be set back.
+        if now > self._polled_until or abs(now - self._noted) >= NOTE_SECONDS:
             self._write(counter)
         self.profiler.on_step()
 
