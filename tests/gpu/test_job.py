@@ -86,3 +86,25 @@ def test_a_rank_that_never_connects_and_one_that_exits_early_are_named(rehearsal
         wait_for(lambda: group.status().phase == "Failed", "both failures", timeout=120)
         found = {(failure.reason, failure.rank) for failure in group.status().failures}
     assert found == {("Hang", 1), ("ExitedEarly", 1)}
+
+
+DESERTED = """
+import os, sys, torch, torch.distributed as dist
+dist.init_process_group("nccl")
+for step in range(100):
+    if (step, dist.get_rank()) == (10, 2):
+        os._exit(0)
+    dist.all_reduce(total := torch.ones(1024).cuda())
+    if total.min() != 3:
+        open(sys.argv[1], "w")
+"""
+
+
+@pytest.mark.gpu
+def test_a_script_never_goes_on_with_the_result_of_a_failed_collective(rehearsal, tmp_path):
+    command = ["python", "-c", DESERTED, str(tmp_path / "wrong")]
+    role = {"replicas": 3, "gpu": {"count": 1}, "command": command}
+    spec = {"workers": [role], "recovery": {"maxRestarts": 0}}
+    with start_on_nccl(spec, rehearsal, host_per_rank=True) as group:
+        wait_for(lambda: group.status().phase == "Failed", "the failure", timeout=120)
+    assert not (tmp_path / "wrong").exists()

@@ -41,9 +41,13 @@ def identity(info: RankInfo, master: Address) -> dict[str, str]:
 
 
 def defaults(local_world_size: int) -> dict[str, str]:
-    """What torchrun sets unless the user has."""
+    """What torchrun sets unless the user has, but for one value.
+
+    Its mode 1 aborts a failed communicator before it ends the process. In between, the script goes
+    on with what the collective has left in its tensor, and may save that. Mode 3 only ends it.
+    """
     threads = {"OMP_NUM_THREADS": "1"} if local_world_size > 1 else {}
-    return {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "PYTHONUNBUFFERED": "1", **threads}
+    return {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "3", "PYTHONUNBUFFERED": "1", **threads}
 
 
 def environment(
