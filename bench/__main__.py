@@ -10,6 +10,7 @@ NAMES = [
     "calls",
     "plugin",
     "recovery",
+    "preload",
     "gpu",
     "ray_backend",
     "aggregate",

@@ -28,12 +28,14 @@ def kill_warm_rank(group: AppliedGroup, client: kc.Group) -> tuple[float, float]
     return healed - start, blamed.received_at - start
 
 
-def job_and_torchrun(cluster: Cluster, namespace: str) -> tuple[list[float], list[float]]:
+def job_and_torchrun(
+    cluster: Cluster, namespace: str, program: list[str], pause: float, **fields: object
+) -> tuple[list[float], list[float]]:
     """Seconds from each kill to the next all-reduce: in a job, and under torchrun.
 
-    The job's kills are far enough apart that each is a first failure, with no back-off.
+    The job's kills are `pause` apart, so that each is a first failure, with no back-off.
     """
-    role = {"ranksPerPod": 2, "command": [*_PROGRAM, str(STEADY_JOB_SECONDS)]}
+    role = {"ranksPerPod": 2, "command": [*program, str(pause)], **fields}
     with applied(cluster, namespace, "job", _RECOVERY | {"workers": [role]}) as group:
         status = group.wait(lambda status: status.completion_time, "the job's end", timeout=400)
         found = f"{status.phase} after {status.restarts} restarts"
@@ -42,7 +44,7 @@ def job_and_torchrun(cluster: Cluster, namespace: str) -> tuple[list[float], lis
         pod = status.workers[0].pods[0].name
         ours = group.kubectl("logs", pod, "-c=worker")
         options = ["--standalone", "--nproc-per-node=2", f"--max-restarts={KILLS}", "--no-python"]
-        theirs = group.exec(pod, "torchrun", *options, *_PROGRAM, "1")
+        theirs = group.exec(pod, "torchrun", *options, *program, "1")
     return gaps_after_kills(ours, KILLS), gaps_after_kills(theirs, KILLS)
 
 
@@ -61,7 +63,7 @@ def power_off(cluster: LocalCluster, group: AppliedGroup) -> float:
 def main() -> None:
     with running_cluster() as cluster, cluster.namespace("bench") as namespace:
         ray_train = gaps_after_kills(baselines.ray_train_output(cluster, kills=3), kills=3)
-        job, torchrun = job_and_torchrun(cluster, namespace)
+        job, torchrun = job_and_torchrun(cluster, namespace, _PROGRAM, STEADY_JOB_SECONDS)
         report.compare("SIGKILL to all-reduce, job", job, "torchrun", torchrun, 1)
         spec = _RECOVERY | {
             "head": {"nodeSelector": cluster.system_node_selector},

@@ -198,6 +198,10 @@ spec:
                       x-kubernetes-validations:
                       - rule: size(self) > 0 && self[0] != ''
                         message: must start with a program, as in [python, train.py], or be left out for a warm group
+                    preload:
+                      description: Keeps a second process waiting for each rank, with the script's libraries imported, so that a restart need not import them. On a warm role it does so for the next `kubectl collective run`. Each takes the memory of those imports, and none of the GPU's.
+                      type: boolean
+                      default: false
                     actor:
                       maxLength: 512
                       type: string

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -48,6 +49,25 @@ def gpu_users(folder):
             if "nvidia-uvm" in Path(f"/proc/{pid}/maps").read_text():
                 found.add(pid)
     return found
+
+
+def preloaded(folder, script, count, running=()):
+    """Wait until so many processes of a script, besides those `running`, have nothing to import."""
+
+    def idle():
+        time.sleep(0.05)
+        return {
+            pid
+            for pid, title in processes(folder).items()
+            if title.partition(" ")[2].startswith(script)
+            and pid not in running
+            and procfs.sleeps(pid)
+        }
+
+    def settled():
+        return len(found := set.intersection(*(idle() for _ in range(10)))) == count and found
+
+    return wait_for(settled, "the preloading", 120)
 
 
 def send_signal(name, *pids):

@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from kubecollective_worker.agent import rank_monitor
-from kubecollective_worker.agent.actor import Agent, GracePeriods, Launch
+from kubecollective_worker.agent.actor import Agent, GracePeriods
+from kubecollective_worker.agent.job_starter import Launch
 from kubecollective_worker.agent.leftovers import until_gone
 from kubecollective_worker.contracts.errors import FormationError
 from kubecollective_worker.contracts.ranks import Address, RankInfo

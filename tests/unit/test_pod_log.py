@@ -9,7 +9,8 @@ import tracemalloc
 import pytest
 
 from kubecollective_worker.agent import pod_log
-from kubecollective_worker.agent.actor import Agent, GracePeriods, Launch
+from kubecollective_worker.agent.actor import Agent, GracePeriods
+from kubecollective_worker.agent.job_starter import Launch
 from kubecollective_worker.contracts.ranks import Address, RankInfo
 from kubecollective_worker.contracts.saved_logs import attempt_heading
 from kubecollective_worker.host import rundir

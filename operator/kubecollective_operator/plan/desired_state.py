@@ -63,6 +63,7 @@ def for_running(observed: Observation, status: GroupStatus, placements: Placemen
             default_process_group=role.default_process_group,
             stop_seconds=spec.stop_seconds_of(role),
             saved_step=history.saved_step(status, role.role),
+            preload=role.preload,
         )
         for role in spec.workers
     )

@@ -101,6 +101,11 @@ class Role(Model):
     torchrun would give it, so it needs no launcher. It is not run through a shell. Without it, the
     role is warm: its ranks stay up and wait for calls."""
 
+    preload: bool = False
+    """Keeps a second process waiting for each rank, with the script's libraries imported, so that
+    a restart need not import them. On a warm role it does so for the next `kubectl collective
+    run`. Each takes the memory of those imports, and none of the GPU's."""
+
     actor: str | None = Field(default=None, max_length=512)
     """A class, as `package.module:Class`. Each rank keeps one instance of it between calls, and
     clients call its methods."""

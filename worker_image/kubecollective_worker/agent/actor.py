@@ -19,6 +19,7 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
+from kubecollective_worker.agent.job_starter import JobStarter, Launch
 from kubecollective_worker.agent.leftovers import DYING_SECONDS, Leftovers, until_gone
 from kubecollective_worker.agent.pod_log import PodLog
 from kubecollective_worker.agent.rank_monitor import RankMonitor
@@ -27,7 +28,6 @@ from kubecollective_worker.contracts.errors import FormationError
 from kubecollective_worker.contracts.heartbeat import Heartbeat, RankStack
 from kubecollective_worker.contracts.limits import describe_size
 from kubecollective_worker.contracts.progress import (
-    SAVED_STEP_VARIABLE,
     JobEnd,
     SampledLine,
     profile_time_limit,
@@ -38,8 +38,6 @@ from kubecollective_worker.contracts.saved_logs import attempt_heading
 from kubecollective_worker.host import network, rundir, world_notes
 from kubecollective_worker.host.critical_task import critical_task
 from kubecollective_worker.host.logs import Log
-from kubecollective_worker.host.process import Process
-from kubecollective_worker.rank import torchrun
 
 HEARTBEAT_SECONDS = 1.0
 #: An agent that has not heard from its coordinator for so long sends SIGTERM to its job.
@@ -47,21 +45,6 @@ ORPHANED_SECONDS = 20.0
 _TICK_SECONDS = 0.1
 _LOG_TAIL_CHARACTERS = 1000
 _SAMPLE_MARGIN = 5.0
-
-
-@dataclass(frozen=True)
-class Launch:
-    """One start of a job."""
-
-    command: tuple[str, ...]
-    master: Address
-    run_id: str
-    restarts: int
-    max_restarts: int
-    #: The command means to make another world than the role's.
-    own_world: bool = False
-    #: The last step at which an earlier attempt saved.
-    saved_step: int = 0
 
 
 @dataclass(frozen=True)
@@ -77,6 +60,7 @@ class Agent:
     def __init__(self, grace: GracePeriods) -> None:
         self._grace = grace
         self._leftovers = Leftovers()
+        self._starter = JobStarter()
         self._monitors: dict[int, RankMonitor] = {}
         self._heartbeat = Heartbeat()
         self._ended_epoch = 0
@@ -222,20 +206,15 @@ class Agent:
         await self.watch(rank_infos[0].epoch, {})
         for info in rank_infos:
             name = f"job-{info.local_rank}.log"
-            environment = torchrun.environment(
-                info, launch.master, launch.run_id, launch.restarts, launch.max_restarts
-            )
-            if not launch.own_world:
-                environment |= torchrun.world_guards(info, launch.command)
-            environment[SAVED_STEP_VARIABLE] = str(launch.saved_step)
-            rundir.forget_rank(info.rank)
-            (rundir.path() / name).unlink(missing_ok=True)
-            with (rundir.path() / name).open("ab") as output:
-                job = Process(launch.command, environment, output=output)
+            job = self._starter.start(info, launch, rundir.path() / name)
             heading = "" if info.local_rank else attempt_heading(info.epoch)
             self._add_monitor(RankMonitor(info.rank, job.pid, _log(name, info.rank), job), heading)
         self._renew_leases()
         return self._heartbeat
+
+    async def stop_preloading(self) -> None:
+        """Free the memory of the processes that wait, since no attempt will follow."""
+        self._starter.stop_preloading()
 
     async def stacks(self) -> list[RankStack]:
         return await asyncio.gather(*(w.stacks() for w in list(self._monitors.values())))
@@ -314,6 +293,10 @@ class Agent:
         if (exits, draining) != (self._heartbeat.exits, self._heartbeat.draining):
             self._publish(exits=exits, draining=draining, wrong_world=self._wrong_world())
 
+    def _job_runs(self) -> bool:
+        ranks = self._monitors.values()
+        return bool(ranks) and all(m.job and not (m.exit or m.stopped_by_agent) for m in ranks)
+
     def _wrong_world(self) -> str:
         jobs = (rank for rank, monitor in self._monitors.items() if monitor.job)
         return next(filter(None, map(world_notes.wrong_world, jobs)), "")
@@ -347,6 +330,8 @@ class Agent:
                     ),
                     idle_seconds=min((m.idle_seconds() for m in ranks if not m.exit), default=inf),
                 )
+            if self._job_runs():
+                self._starter.while_running(any(monitor.progress().steps for monitor in ranks))
             if (wrong_world := self._wrong_world()) != self._heartbeat.wrong_world:
                 self._publish(wrong_world=wrong_world)
             rundir.sweep()

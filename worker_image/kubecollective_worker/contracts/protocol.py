@@ -84,6 +84,7 @@ class DesiredRole:
     stop_seconds: float | None = None
     #: The last step at which its job saved under an earlier coordinator.
     saved_step: int = 0
+    preload: bool = False
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,8 @@ class RankInfo:
     gpu: int | None = None
     #: How many GPUs are the rank's own, from `gpu` on.
     gpu_count: int = 1
+    #: Whether its commands start from a process that has their libraries imported.
+    preload: bool = False
 
     @property
     def gpus(self) -> range:

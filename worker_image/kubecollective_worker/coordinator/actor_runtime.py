@@ -11,7 +11,8 @@ from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
-from kubecollective_worker.agent.actor import GracePeriods, Launch
+from kubecollective_worker.agent.actor import GracePeriods
+from kubecollective_worker.agent.job_starter import Launch
 from kubecollective_worker.contracts.calls import OutputChunk, RankOutcome, Request
 from kubecollective_worker.contracts.heartbeat import Heartbeat, RankStack
 from kubecollective_worker.contracts.progress import JobEnd, SampledLine
@@ -86,6 +87,8 @@ class AgentHandle(Protocol):
     def reserve_port(self, host: str) -> Awaitable[Address]: ...
 
     def launch(self, rank_infos: Sequence[RankInfo], launch: Launch) -> Awaitable[Heartbeat]: ...
+
+    def stop_preloading(self) -> Awaitable[None]: ...
 
     def stacks(self) -> Awaitable[list[RankStack]]: ...
 

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
 
-from kubecollective_worker.agent.actor import Launch
+from kubecollective_worker.agent.job_starter import Launch
 from kubecollective_worker.contracts.heartbeat import Fault, Heartbeat, RankExit, RankStack
 from kubecollective_worker.contracts.progress import RankProgress
 from kubecollective_worker.contracts.protocol import (
@@ -78,6 +78,7 @@ class Epoch:
                 host=container.node.host,
                 gpu=first_gpu(local_rank, role.ranks_per_pod, role.gpus_per_pod),
                 gpu_count=max(1, role.gpus_per_pod // role.ranks_per_pod),
+                preload=role.preload,
             )
             for index, (pod, container) in enumerate(self.members)
             for local_rank in range(role.ranks_per_pod)

@@ -388,6 +388,8 @@ class RoleRunner:
                 await container.agent.end(role.epoch)
                 if role.step is not Step.WAITING:
                     await container.kill_ranks_and_standbys(leave_epoch=role.epoch)
+                    if self.spec.preload:
+                        await container.agent.stop_preloading()
                     if role.step is Step.STOPPING:
                         await container.agent.flush_log()
                 elif self._replaces_all:

@@ -40,13 +40,13 @@ class Verdict(Enum):
 
 def variables(command: Iterable[str], world_size: int) -> dict[str, str]:
     """What a rank's command needs, if it is a launcher. One alone in its role runs as it is."""
-    return {VARIABLE: "1"} if world_size > 1 and _names_a_launcher(command) else {}
+    return {VARIABLE: "1"} if world_size > 1 and names_a_launcher(command) else {}
 
 
 def set_up(on_own_rendezvous: Callable[[], None]) -> bool:
     """Return whether this process is such a launcher, and if so, keep it from starting ranks."""
     script_or_module = sys.orig_argv[-len(sys.argv) :][:1]
-    if not (os.environ.pop(VARIABLE, "") and _names_a_launcher(script_or_module)):
+    if not (os.environ.pop(VARIABLE, "") and names_a_launcher(script_or_module)):
         return False
 
     from torch.distributed.launcher import api
@@ -107,7 +107,7 @@ def explain(config: Any, role: Mapping[str, str], script: Sequence[str]) -> str:
     )
 
 
-def _names_a_launcher(words: Iterable[str]) -> bool:
+def names_a_launcher(words: Iterable[str]) -> bool:
     return any(os.path.basename(word) in _NAMES for word in words)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import time
 from collections.abc import Mapping, Sequence
@@ -14,16 +15,17 @@ from kubecollective_worker.contracts.protocol import MAX_LOG_TAIL
 from kubecollective_worker.contracts.ranks import Address
 from kubecollective_worker.contracts.streams import unmarked
 from kubecollective_worker.host import network, rundir
-from kubecollective_worker.host.process import Process
 from kubecollective_worker.rank import exit_fault, torchrun
 from kubecollective_worker.rank.builtin_calls.folder_sync import synchronize
 from kubecollective_worker.rank.context import Context
+from kubecollective_worker.rank.preload.starter import Command, Starter
+
+_starter = functools.cache(Starter)
 
 
 def run_command(
     ctx: Context, argv: Sequence[str], folder_id: str, files: Mapping[str, File], run_id: str
 ) -> None:
-
     folder = rundir.path() / "folders" / folder_id
     if ctx.local_rank == 0:
         synchronize(folder, files)
@@ -39,7 +41,12 @@ def run_command(
         environment |= torchrun.world_guards(ctx.seat, argv)
         start = os.fstat(1).st_size
         rundir.forget_rank(ctx.rank)
-        process = Process(argv, env=environment, cwd=folder)
+        command = Command(tuple(argv), environment, folder)
+        if ctx.seat.preload:
+            process = _starter(ctx.local_rank).start(command)
+            stack.callback(_starter(ctx.local_rank).prepare)
+        else:
+            process = command.start()
         stack.callback(process.stop, COMMAND_GRACE_SECONDS)
         code = process.wait()
     if code:

@@ -1,4 +1,4 @@
-"""Adds to a job's script what monitors it, and the `ray` backend.
+"""Adds to a job's script what monitors it, the `ray` backend, and preloading.
 
 Python imports this at start-up, because its folder is first on the command's PYTHONPATH. The
 image's own `sitecustomize`, which this one shadows, still runs.
@@ -16,10 +16,9 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-#: Read now, because the script may change them.
-_GIVEN_MASTER = os.environ.get("MASTER_ADDR", "")
-_GIVEN_RANK = os.environ.get("KUBECOLLECTIVE_RANK") or os.environ.get("RANK", "")
-_GIVEN_WORLD_SIZE = os.environ.get("KUBECOLLECTIVE_WORLD_SIZE", "")
+#: The environment when the script starts, which may change it.
+_given: dict[str, str] = {}
+_FINDERS = len(sys.meta_path)
 
 
 class _AfterTorch:
@@ -54,12 +53,13 @@ def _set_up_rank() -> None:
         if launcher.set_up(on_own_rendezvous=lambda: probe.serve({})):
             return
         probe.serve({})
-        store.use_for_rendezvous(_GIVEN_MASTER)
+        store.use_for_rendezvous(_given.get("MASTER_ADDR", ""))
         ray_backend.register()
-        exit_hooks.ExitHooks(int(_GIVEN_RANK)).install()
+        rank = int(_given.get("KUBECOLLECTIVE_RANK") or _given.get("RANK", ""))
+        exit_hooks.ExitHooks(rank).install()
         torch_hooks.install(tracker.of_process())
-        if _GIVEN_WORLD_SIZE:
-            world_check.install(int(_GIVEN_RANK), int(_GIVEN_WORLD_SIZE))
+        if world_size := _given.get("KUBECOLLECTIVE_WORLD_SIZE"):
+            world_check.install(rank, int(world_size))
     except Exception as error:  # The script may bring another Python or torch. It must still run.
         print(f"kubecollective: no hang detection or ray backend here: {error!r}", file=sys.stderr)
 
@@ -83,6 +83,46 @@ def _run_hidden_sitecustomize() -> None:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
-sys.meta_path.insert(0, _AfterTorch())
-_dump_stack_on_request()
-_run_hidden_sitecustomize()
+def _monitor() -> None:
+    _given.update(os.environ)
+    _dump_stack_on_request()
+    if "torch" in sys.modules:
+        _set_up_rank()
+    else:
+        # It finds torch itself, so any hook from the image's `sitecustomize` must come first.
+        sys.meta_path.insert(max(len(sys.meta_path) - _FINDERS, 0), _AfterTorch())
+
+
+def _record_imports() -> None:
+    # The script may bring another Python. It must still run, and then starts cold each time.
+    with contextlib.suppress(Exception):
+        from kubecollective_worker.rank.preload import folder, record
+
+        record.begin(folder.Folder(int(_given["KUBECOLLECTIVE_LOCAL_RANK"])))
+
+
+def _preload_and_wait() -> None:
+    """Return only when the script shall run. Python would run it after any exception, too."""
+    try:
+        given = dict(os.environ)
+        _run_hidden_sitecustomize()
+        from kubecollective_worker.rank.preload import folder, waiting
+
+        own = folder.Folder(int(given["KUBECOLLECTIVE_LOCAL_RANK"]))
+        recorder = waiting.Waiting(own, given).run()
+    except BaseException as error:
+        with contextlib.suppress(BaseException):
+            print(f"kubecollective: preloading has failed: {error!r}", file=sys.stderr, flush=True)
+        os._exit(os.EX_SOFTWARE)
+    _monitor()
+    recorder.install()
+
+
+_preloading = os.environ.pop("KUBECOLLECTIVE_PRELOAD", "")
+if _preloading == "wait":
+    _preload_and_wait()
+else:
+    _monitor()
+    _run_hidden_sitecustomize()
+    if _preloading == "record":
+        _record_imports()

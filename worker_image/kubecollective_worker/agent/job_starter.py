@@ -1,0 +1,66 @@
+"""Starts the processes of a pod's job, and with `preload`, those that wait for the next attempt."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from kubecollective_worker.contracts.progress import SAVED_STEP_VARIABLE
+from kubecollective_worker.contracts.ranks import Address, RankInfo
+from kubecollective_worker.host import rundir
+from kubecollective_worker.host.process import Process
+from kubecollective_worker.rank import torchrun
+from kubecollective_worker.rank.preload.starter import Command, Starter
+
+#: Preloading leaves the CPU to the attempt until its first step, or for so long.
+PRELOAD_DELAY_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One start of a job."""
+
+    command: tuple[str, ...]
+    master: Address
+    run_id: str
+    restarts: int
+    max_restarts: int
+    #: The command means to make another world than the role's.
+    own_world: bool = False
+    #: The last step at which an earlier attempt saved.
+    saved_step: int = 0
+
+
+class JobStarter:
+    def __init__(self) -> None:
+        #: By local rank. Empty without `preload`.
+        self._starters: dict[int, Starter] = {}
+        self._started = 0.0
+
+    def start(self, info: RankInfo, launch: Launch, log: Path) -> Process:
+        environment = torchrun.environment(
+            info, launch.master, launch.run_id, launch.restarts, launch.max_restarts
+        )
+        if not launch.own_world:
+            environment |= torchrun.world_guards(info, launch.command)
+        environment[SAVED_STEP_VARIABLE] = str(launch.saved_step)
+        rundir.forget_rank(info.rank)
+        command = Command(launch.command, environment, log=log)
+        self._started = time.monotonic()
+        if not info.preload:
+            return command.start()
+        return self._starters.setdefault(info.local_rank, Starter(info.local_rank)).start(command)
+
+    def while_running(self, has_stepped: bool) -> None:
+        """Call it now and then while all of the attempt's ranks run.
+
+        So an attempt that fails at once, as perhaps from preloading, is followed by a cold one.
+        """
+        if has_stepped or time.monotonic() - self._started >= PRELOAD_DELAY_SECONDS:
+            for starter in self._starters.values():
+                starter.prepare()
+
+    def stop_preloading(self) -> None:
+        for starter in self._starters.values():
+            starter.stop()
