@@ -1,5 +1,6 @@
 """A preloaded start of a real Python process does what a cold one does, or is a cold one."""
 
+import importlib
 import itertools
 import json
 import os
@@ -7,13 +8,15 @@ import signal
 import sys
 import textwrap
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from hack.waiting import wait_for
 from kubecollective_worker.contracts.ranks import Address, RankInfo
 from kubecollective_worker.contracts.streams import unmarked
-from kubecollective_worker.host import procfs, rundir, subreaper
+from kubecollective_worker.host import network, procfs, rundir, subreaper
+from kubecollective_worker.process_groups import store
 from kubecollective_worker.rank import torchrun
 from kubecollective_worker.rank.preload import own_code
 from kubecollective_worker.rank.preload.starter import Command, Starter
@@ -472,3 +475,16 @@ def test_a_library_is_stopped_before_it_starts_cuda(rank):
     assert "none from kernels on: it starts CUDA" in rank.twice()
     assert (rank.code / "asked").read_text() == "False False\nTrue True\nFalse False\n"
     assert (rank.code / "started").read_text() == "False\nFalse\n"
+
+
+def test_a_rank_connects_to_the_store_only_once_rank_0_listens(monkeypatch):
+    def listen_at_third(_):
+        if next(sleeps) == 3:
+            port.listen()
+
+    rendezvous, sleeps = importlib.import_module("torch.distributed.rendezvous"), itertools.count(1)
+    monkeypatch.setattr(rendezvous, "TCPStore", lambda *_, **__: next(sleeps) - 1)
+    monkeypatch.setattr(store, "time", SimpleNamespace(monotonic=float, sleep=listen_at_third))
+    store.connect_without_back_off("127.0.0.1")
+    with network.bound_socket("127.0.0.1") as port:
+        assert rendezvous.TCPStore(*port.getsockname(), is_master=False) == 3

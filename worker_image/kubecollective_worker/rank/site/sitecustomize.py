@@ -19,6 +19,7 @@ from types import ModuleType
 #: The environment when the script starts, which may change it.
 _given: dict[str, str] = {}
 _FINDERS = len(sys.meta_path)
+_preloading = os.environ.pop("KUBECOLLECTIVE_PRELOAD", "")
 
 
 class _AfterTorch:
@@ -54,6 +55,8 @@ def _set_up_rank() -> None:
             return
         probe.serve({})
         store.use_for_rendezvous(_given.get("MASTER_ADDR", ""))
+        if _preloading == "wait":
+            store.connect_without_back_off(_given["MASTER_ADDR"])
         ray_backend.register()
         rank = int(_given.get("KUBECOLLECTIVE_RANK") or _given.get("RANK", ""))
         exit_hooks.ExitHooks(rank).install()
@@ -118,7 +121,6 @@ def _preload_and_wait() -> None:
     recorder.install()
 
 
-_preloading = os.environ.pop("KUBECOLLECTIVE_PRELOAD", "")
 if _preloading == "wait":
     _preload_and_wait()
 else:
