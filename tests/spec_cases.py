@@ -38,6 +38,7 @@ EVERY_FIELD = {
             "resources": {"requests": {"cpu": "0.5", "memory": "1.5Gi"}, "limits": {"cpu": 8}},
             "command": ["python", "train.py", "", "--name=a b"],
             "defaultProcessGroup": True,
+            "preload": True,
             "template": {
                 "metadata": {"labels": {"team": "a"}, "annotations": {"note": "any text"}},
                 "spec": {

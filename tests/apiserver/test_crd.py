@@ -177,6 +177,7 @@ def test_the_server_fills_in_the_defaults(create):
                 "replicas": 1,
                 "gpu": {"count": 1, "resourceName": "nvidia.com/gpu"},
                 "defaultProcessGroup": True,
+                "preload": False,
             }
         ],
         "head": {"dashboard": False},

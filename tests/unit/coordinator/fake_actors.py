@@ -322,6 +322,9 @@ class FakeAgent(FakeProcess):
     async def set_grace(self, grace):
         self.grace = grace
 
+    async def stop_preloading(self):
+        pass
+
     async def flush_log(self):
         pass
 
