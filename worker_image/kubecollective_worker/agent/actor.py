@@ -297,6 +297,9 @@ class Agent:
         ranks = self._monitors.values()
         return bool(ranks) and all(m.job and not (m.exit or m.stopped_by_agent) for m in ranks)
 
+    def _has_stepped(self) -> bool:
+        return any(monitor.progress().steps for monitor in self._monitors.values())
+
     def _wrong_world(self) -> str:
         jobs = (rank for rank, monitor in self._monitors.items() if monitor.job)
         return next(filter(None, map(world_notes.wrong_world, jobs)), "")
@@ -331,7 +334,7 @@ class Agent:
                     idle_seconds=min((m.idle_seconds() for m in ranks if not m.exit), default=inf),
                 )
             if self._job_runs():
-                self._starter.while_running(any(monitor.progress().steps for monitor in ranks))
+                self._starter.while_running(self._has_stepped)
             if (wrong_world := self._wrong_world()) != self._heartbeat.wrong_world:
                 self._publish(wrong_world=wrong_world)
             rundir.sweep()

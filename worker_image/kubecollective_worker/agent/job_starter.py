@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,12 +53,13 @@ class JobStarter:
             return command.start()
         return self._starters.setdefault(info.local_rank, Starter(info.local_rank)).start(command)
 
-    def while_running(self, has_stepped: bool) -> None:
+    def while_running(self, has_stepped: Callable[[], bool]) -> None:
         """Call it now and then while all of the attempt's ranks run.
 
         So an attempt that fails at once, as perhaps from preloading, is followed by a cold one.
         """
-        if has_stepped or time.monotonic() - self._started >= PRELOAD_DELAY_SECONDS:
+        overdue = time.monotonic() - self._started >= PRELOAD_DELAY_SECONDS
+        if self._starters and (overdue or has_stepped()):
             for starter in self._starters.values():
                 starter.prepare()
 

@@ -20,7 +20,7 @@ class Folder:
         self.limit = self.path / "limit"
         #: As JSON, the variables that differ from the waiting process's. Null unsets one.
         self.changes = self.path / "changes"
-        #: A named pipe that is readable once it shall. Nobody reads it, so that outlasts an exec.
+        #: A named pipe, readable once the script shall run. Nobody reads it, so it stays so.
         self.release = self.path / "release"
         #: The output of a waiting process, which becomes its attempt's log.
         self.log = self.path / "log"

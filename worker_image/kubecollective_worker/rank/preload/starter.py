@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kubecollective_worker.contracts import streams
@@ -89,7 +89,7 @@ class Starter:
             return
         try:
             self._open_release()
-            held = Command(command.argv, command.environment, command.cwd, self._log_of(command))
+            held = replace(command, log=self._folder.log if command.log else None)
             self._waiting = held.start(**{VARIABLE: WAIT})
         except OSError as error:
             self._why_cold = f"no process could be started to wait: {error}"
@@ -103,9 +103,6 @@ class Starter:
 
     def _notice(self, why: str) -> str:
         return f"starting cold: {why}" if why and self._is_first else ""
-
-    def _log_of(self, command: Command) -> Path | None:
-        return self._folder.log if command.log else None
 
     def _open_release(self) -> None:
         if self._release is not None:
