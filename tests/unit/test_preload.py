@@ -14,7 +14,7 @@ import pytest
 
 from hack.waiting import wait_for
 from kubecollective_worker.contracts.ranks import Address, RankInfo
-from kubecollective_worker.contracts.streams import unmarked
+from kubecollective_worker.contracts.streams import Lines
 from kubecollective_worker.host import network, procfs, rundir, subreaper
 from kubecollective_worker.process_groups import store
 from kubecollective_worker.rank import torchrun
@@ -86,7 +86,9 @@ class Rank:
 
     @property
     def output(self):
-        return unmarked(self.log.read_bytes()).decode()
+        """As the pod's log has it: standard error never lands within a line of the output."""
+        lines = Lines(1 << 20)
+        return b"".join(t for _, t in lines.add(self.log.read_bytes()) + lines.finish()).decode()
 
 
 @pytest.fixture
