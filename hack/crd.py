@@ -34,6 +34,8 @@ _COLUMNS = [
     ("Straggler", "integer", ".status.progress.straggler.rank", 0),
     ("Message", "string", '.status.conditions[?(@.type=="Ready")].message', 1),
 ]
+#: Neither path may reach into a list. The second is required, and Kubernetes reads it as 0.
+_SCALE = {"specReplicasPath": ".spec.replicas", "statusReplicasPath": ".status.replicas"}
 
 
 def _convert(node: Schema, definitions: dict[str, Schema], *, defaults: bool) -> Schema:
@@ -141,7 +143,7 @@ def definition(annotations: dict[str, str] | None = None) -> Schema:
                     "name": VERSION,
                     "served": True,
                     "storage": True,
-                    "subresources": {"status": {}},
+                    "subresources": {"status": {}, "scale": _SCALE},
                     "additionalPrinterColumns": columns,
                     "schema": {"openAPIV3Schema": schema()},
                 }

@@ -17,10 +17,10 @@ from kubecollective_operator.manifests.disruption import budget_name, disruption
 from kubecollective_operator.manifests.event import event
 from kubecollective_operator.manifests.network import has_host_network, network_policy
 from kubecollective_operator.manifests.pods import release_patch
-from kubecollective_operator.manifests.raycluster import ray_cluster, resize_patch
+from kubecollective_operator.manifests.raycluster import avoidance_patch, ray_cluster, resize_patch
 from kubecollective_operator.manifests.secret import log_secret, token_secret
 from kubecollective_operator.model import names
-from kubecollective_operator.model.observation import Cause, Observation
+from kubecollective_operator.model.observation import Cause, Json, Observation
 from kubecollective_operator.model.settings import Settings
 from kubecollective_operator.observe.coordinators import CoordinatorConnections
 from kubecollective_operator.observe.namespace import read_rules
@@ -106,6 +106,8 @@ class Reconciler:
                 await api.replace_field(api_server.GROUPS, *key, version, _FINALIZERS, finalizers)
             case actions.RemoveFinalizer():
                 await api.replace_field(api_server.GROUPS, *key, version, _FINALIZERS, others)
+            case actions.ApplyScale(replicas):
+                await api.patch(api_server.GROUPS, *key, _scale_patch(version, replicas))
             case actions.CreateCluster():
                 await self._create_cluster(key, observed)
             case actions.RepairSecretAndPolicy():
@@ -115,6 +117,11 @@ class Reconciler:
             case actions.ResizeRole(cluster, role, replicas, remove):
                 patch = resize_patch(list(cluster.replicas).index(role), role, replicas, remove)
                 await api.patch(api_server.RAY_CLUSTERS, namespace, cluster.name, patch)
+            case actions.AvoidNodes(cluster, nodes):
+                patch = avoidance_patch(group, nodes)
+                await api.patch(api_server.RAY_CLUSTERS, namespace, cluster.name, patch)
+            case actions.DeletePod(pod):
+                await api.delete(api_server.PODS, namespace, pod.name, pod.uid)
             case actions.RemovePod(pod):
                 await api.delete(api_server.PODS, namespace, pod.name, pod.uid, force=True)
                 if pod.has_finalizers:
@@ -225,6 +232,14 @@ class Reconciler:
                 api_server.NETWORK_POLICIES, metadata["namespace"], metadata["name"], [owners]
             )
         return False
+
+
+def _scale_patch(version: str, replicas: int) -> list[Json]:
+    return [
+        {"op": "replace", "path": "/metadata/resourceVersion", "value": version},
+        {"op": "add", "path": "/spec/workers/0/replicas", "value": replicas},
+        {"op": "remove", "path": "/spec/replicas"},
+    ]
 
 
 _FINALIZERS = "/metadata/finalizers"

@@ -11,6 +11,7 @@ from kubecollective_worker.agent.actor import Agent, GracePeriods
 from kubecollective_worker.agent.job_starter import Launch
 from kubecollective_worker.agent.leftovers import until_gone
 from kubecollective_worker.contracts.errors import FormationError
+from kubecollective_worker.contracts.lease import Lease
 from kubecollective_worker.contracts.ranks import Address, RankInfo
 from kubecollective_worker.host import cgroup, rundir
 
@@ -108,7 +109,7 @@ def test_a_survivor_is_not_blamed_for_the_memory_that_killed_its_neighbour(ranks
 
 
 @pytest.mark.usefixtures("ranks")
-def test_a_job_that_loses_its_coordinator_stops_and_its_clean_exit_is_no_success(monkeypatch):
+def test_a_job_that_loses_its_coordinator_stops_and_its_clean_exit_is_no_success():
     async def scenario():
         agent = Agent(GracePeriods(30, 30))
         info = RankInfo("worker", "gloo", 1, 0, 1, 0, 1, 0, 1, "127.0.0.1")
@@ -117,7 +118,7 @@ def test_a_job_that_loses_its_coordinator_stops_and_its_clean_exit_is_no_success
         heartbeat = await agent.heartbeat(-1)
         while "trapped" not in heartbeat.log_tail:
             heartbeat = await agent.heartbeat(heartbeat.serial)
-        monkeypatch.setattr("kubecollective_worker.agent.actor.ORPHANED_SECONDS", 0)
+        await agent.heartbeat(-1, Lease(0, 30).from_time(heartbeat.clock))
         while not heartbeat.exits:
             heartbeat = await agent.heartbeat(heartbeat.serial)
         return [(exit.code, exit.stopped_by_agent) for exit in heartbeat.exits]

@@ -11,6 +11,7 @@ import pytest
 from kubecollective_worker.agent import pod_log
 from kubecollective_worker.agent.actor import Agent, GracePeriods
 from kubecollective_worker.agent.job_starter import Launch
+from kubecollective_worker.contracts.lease import LONG
 from kubecollective_worker.contracts.ranks import Address, RankInfo
 from kubecollective_worker.contracts.saved_logs import attempt_heading
 from kubecollective_worker.host import rundir
@@ -48,7 +49,7 @@ def flood_and_then_read(reader):
         tracemalloc.start()
         try:
             while not heartbeat.exits:
-                heartbeat = await agent.heartbeat(heartbeat.serial)
+                heartbeat = await agent.heartbeat(heartbeat.serial, LONG.from_time(heartbeat.clock))
             await agent.heartbeat(heartbeat.serial)
             peak = tracemalloc.get_traced_memory()[1]
         finally:

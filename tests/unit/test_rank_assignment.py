@@ -5,7 +5,7 @@ from itertools import groupby
 
 import pytest
 
-from kubecollective_operator.plan.ranks import Candidate, assign
+from kubecollective_worker.contracts.placement import Candidate, assign
 
 seeds = pytest.mark.parametrize("seed", range(20))
 

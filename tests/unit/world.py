@@ -315,7 +315,7 @@ class World:
                     spec_hash=names.spec_hash(self.group.spec),
                     secret=self.observe().secret,
                     created=self.now,
-                    replicas={role.role: role.replicas for role in self.group.spec.workers},
+                    replicas={role.role: role.pod_count for role in self.group.spec.workers},
                     queue=self.queue,
                     suspended=bool(self.queue),
                 )

@@ -64,7 +64,7 @@ class HostCluster:
         for role, entry in zip(
             group.spec.workers, manifest["spec"]["workerGroupSpecs"], strict=True
         ):
-            for _ in range(role.replicas):
+            for _ in range(role.pod_count):
                 self._pods.append(
                     self._new_pod(role.role, entry, list(itertools.islice(free, role.gpu_count)))
                 )

@@ -97,7 +97,7 @@ class LocalOperator:
             case actions.DeleteCluster() if self._cluster:
                 await self._cluster.stop()
                 self._cluster = None
-            case actions.RemovePod(pod) if self._cluster:
+            case actions.RemovePod(pod) | actions.DeletePod(pod) if self._cluster:
                 await self._cluster.replace(pod.uid)
             case actions.RemoveFinalizer():
                 self._finished = True

@@ -13,6 +13,11 @@ def budget_name(cluster: ObservedCluster) -> str:
     return f"{cluster.name}-{cluster.uid[:8]}"
 
 
+def pods_to_keep(group: CollectiveGroup) -> int:
+    """All of them: a budget that let one go could not keep it from being the head."""
+    return 1 + sum(role.pod_count for role in group.spec.workers)
+
+
 def disruption_budget(group: CollectiveGroup, cluster: ObservedCluster) -> dict[str, Any]:
     """Build the budget. The RayCluster owns it, so it is deleted together with the pods."""
     owner = {"apiVersion": "ray.io/v1", "kind": "RayCluster", "name": cluster.name}
@@ -23,7 +28,7 @@ def disruption_budget(group: CollectiveGroup, cluster: ObservedCluster) -> dict[
         | {"ownerReferences": [owner | {"uid": cluster.uid}]},
         "spec": {
             # `maxUnavailable` would need an owner that has a scale subresource.
-            "minAvailable": 1 + sum(role.replicas for role in group.spec.workers),
+            "minAvailable": pods_to_keep(group),
             "selector": {"matchLabels": names.labels(group)},
         },
     }

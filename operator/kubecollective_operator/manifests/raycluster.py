@@ -1,4 +1,4 @@
-"""The RayCluster of a group. After its creation, only a role's replicas are ever patched."""
+"""The RayCluster of a group. After its creation, only its sizes and avoided nodes change."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 
 from kubecollective.api import CollectiveGroup, Role
 from kubecollective_operator.manifests import network, pods
+from kubecollective_operator.manifests.merge import merge
 from kubecollective_operator.model import names
 from kubecollective_operator.model.namespace import NamespaceRules
 from kubecollective_operator.model.settings import Settings
@@ -21,6 +22,7 @@ _SCHEDULING_LABELS = (
     "ray.io/priority-class-name",
     "ray.io/scheduler-name",
 )
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
 def ray_cluster(
@@ -33,7 +35,10 @@ def ray_cluster(
     metadata["annotations"] = {
         names.SPEC_HASH_ANNOTATION: names.spec_hash(group.spec),
         names.SECRET_ANNOTATION: secret,
+        names.MEMBERSHIP_ANNOTATION: "coordinator",
     }
+    if avoided := group.status.avoided_nodes or []:
+        metadata["annotations"][names.AVOIDED_ANNOTATION] = " ".join(avoided)
     # KubeRay puts `rayStartParams` into a shell command unquoted, so no user's text goes there.
     head = {
         "num-cpus": "0",
@@ -50,10 +55,11 @@ def ray_cluster(
         "spec": {
             "headGroupSpec": {
                 "rayStartParams": head,
-                "template": templates.head(),
+                "template": _off_nodes(templates.head(), avoided),
             },
             "workerGroupSpecs": [
-                _worker_group(group, role, templates.worker(role)) for role in group.spec.workers
+                _worker_group(group, role, _off_nodes(templates.worker(role), avoided))
+                for role in group.spec.workers
             ],
         },
     }
@@ -70,6 +76,35 @@ def resize_patch(index: int, role: str, replicas: int, remove: Sequence[str]) ->
         {"op": "test", "path": f"{path}/groupName", "value": role},
         *({"op": "add", "path": f"{path}/{name}", "value": v} for name, v in values.items()),
     ]
+
+
+def avoidance_patch(group: CollectiveGroup, nodes: Sequence[str]) -> list[Any]:
+    """Return a JSON patch after which new worker pods stay off these nodes, and off no others."""
+    key = names.AVOIDED_ANNOTATION.replace("/", "~1")
+    patch = [{"op": "add", "path": f"/metadata/annotations/{key}", "value": " ".join(nodes)}]
+    for index, role in enumerate(group.spec.workers):
+        path = f"/spec/workerGroupSpecs/{index}"
+        affinity = _off_nodes({"spec": {}} | role.template, nodes)["spec"].get("affinity", {})
+        patch += [
+            {"op": "test", "path": f"{path}/groupName", "value": role.role},
+            {"op": "add", "path": f"{path}/template/spec/affinity", "value": affinity},
+        ]
+    return patch
+
+
+def _off_nodes(template: dict[str, Any], nodes: Sequence[str]) -> dict[str, Any]:
+    """A node must match only one term, so each of the user's gets the new requirements."""
+    if not nodes:
+        return template
+    own = template["spec"].get("affinity", {}).get("nodeAffinity", {}).get(_REQUIRED, {})
+    # A requirement on a field takes a single value.
+    others = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes]
+    terms = [
+        term | {"matchFields": [*term.get("matchFields", ()), *others]}
+        for term in own.get("nodeSelectorTerms") or [{}]
+    ]
+    affinity = {"nodeAffinity": {_REQUIRED: {"nodeSelectorTerms": terms}}}
+    return merge(template, {"spec": {"affinity": affinity}})
 
 
 def _log_monitor(group: CollectiveGroup) -> dict[str, str]:
@@ -92,9 +127,9 @@ def _for_host_network(group: CollectiveGroup, template: dict[str, Any]) -> dict[
 def _worker_group(group: CollectiveGroup, role: Role, template: dict[str, Any]) -> dict[str, Any]:
     return {
         "groupName": role.role,
-        "replicas": role.replicas,
-        "minReplicas": role.replicas,
-        "maxReplicas": role.replicas,
+        "replicas": role.pod_count,
+        "minReplicas": role.pod_count,
+        "maxReplicas": role.pod_count,
         "rayStartParams": {
             "num-gpus": str(role.gpu_count),
             "node-manager-port": str(pods.RAYLET_PORT),

@@ -33,7 +33,7 @@ def size_head(template: Json, spec: GroupSpec, rules: NamespaceRules) -> Json:
         return template
     ray, coordinator, *others = pod["containers"]
     ray_limits = ray.get("resources", {}).get("limits", {})
-    pods, ranks = sum(role.replicas for role in spec.workers), spec.world_size
+    pods, ranks = sum(role.pod_count for role in spec.workers), spec.world_size
     # docs/benchmarks.md has the cost of a pod's heartbeats, and of Ray's records of a rank.
     needs = (
         (ray, {"cpu": 100 + pods // 2, "memory": 384 + ranks // 8}),

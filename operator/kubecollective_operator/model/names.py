@@ -14,6 +14,9 @@ UID_LABEL = f"{GROUP}/group-uid"
 #: On a deleted pod that a finalizer keeps, and that no longer counts as one of its group's.
 RELEASED_LABEL = f"{GROUP}/released"
 SPEC_HASH_ANNOTATION = f"{GROUP}/spec-hash"
+#: On a RayCluster whose coordinator can choose a role's members. An earlier release's cannot.
+MEMBERSHIP_ANNOTATION = f"{GROUP}/membership"
+AVOIDED_ANNOTATION = f"{GROUP}/avoided-nodes"
 SECRET_ANNOTATION = f"{GROUP}/token-secret"
 
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
@@ -47,9 +50,13 @@ def spec_hash(spec: GroupSpec) -> str:
     Defaults are left out, so a field that a later release adds changes no group's hash.
     """
     hashed = spec.model_dump(mode="json", exclude_defaults=True, exclude=set(_IN_PLACE_FIELDS))
-    if len(spec.workers) > 1 and not spec.is_job:  # Such a group's roles are resized in place.
-        for role in hashed["workers"]:
-            role.pop("replicas", None)
+    for role in hashed["workers"]:
+        role.pop("spares", None)
+        if "min_replicas" in role:
+            role["min_replicas"] = True
+            role.pop("replica_step", None)
+        if "min_replicas" in role or (len(spec.workers) > 1 and not spec.is_job):
+            role.pop("replicas", None)  # Such a role is resized in place.
     return digest(hashed)
 
 

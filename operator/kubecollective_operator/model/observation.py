@@ -205,7 +205,7 @@ class ObservedCluster:
     deleting: bool = False
     #: Why KubeRay cannot create its pods.
     creation_error: Cause | None = None
-    #: The replicas of each role, in the order of `workerGroupSpecs`.
+    #: The pods of each role, with the spares, in the order of `workerGroupSpecs`.
     replicas: Mapping[str, int] = field(default_factory=dict)
     #: The roles whose pods tell Ray of no GPU.
     roles_without_gpus: frozenset[str] = frozenset()
@@ -213,6 +213,9 @@ class ObservedCluster:
     queue: str = ""
     #: Only a queue suspends a RayCluster: it is waiting for admission, or was preempted.
     suspended: bool = False
+    can_choose_members: bool = True
+    #: The nodes that its new worker pods stay off.
+    avoided_nodes: tuple[str, ...] = ()
 
     @classmethod
     def parse(cls, cluster: Json) -> ObservedCluster:
@@ -238,6 +241,8 @@ class ObservedCluster:
             ),
             queue=metadata.get("labels", {}).get(names.QUEUE_LABEL, ""),
             suspended=bool(spec.get("suspend")),
+            can_choose_members=names.MEMBERSHIP_ANNOTATION in annotations,
+            avoided_nodes=tuple(annotations.get(names.AVOIDED_ANNOTATION, "").split()),
         )
 
 
@@ -277,6 +282,8 @@ class Observation:
     nodes: Mapping[str, ObservedNode] = field(default_factory=dict)
     connection: ConnectionState = ConnectionState()
     has_disruption_budget: bool = False
+    #: How many pods that budget keeps, if it is known.
+    budget_pods: int | None = None
     network_policy: ObservedPolicy | None = None
     #: Why the API server rejected the creation of one of the group's objects.
     creation_error: Cause | None = None

@@ -19,6 +19,7 @@ from typing import Any
 import aiohttp
 from pydantic import TypeAdapter
 
+from kubecollective.api import MAX_RANKS
 from kubecollective_operator.controller.election import NotLeader
 from kubecollective_operator.controller.rate_limiter import RateLimiter
 from kubecollective_operator.controller.workqueue import GroupKey
@@ -66,6 +67,8 @@ def parse_report(data: bytes) -> Report:
         identifiers += filter(None, (attempt.outcome for attempt in role.attempts))
     if any(len(role.attempts) > MAX_ATTEMPTS for role in report.roles):
         raise ValueError("its report has too many attempts")
+    if any(len(role.members) > MAX_RANKS for role in report.roles):
+        raise ValueError("its report has too many members")
     troubles = (role.trouble for role in report.roles)
     for failure in filter(None, [report.last_failure, *report.failures, *troubles]):
         numbers += [failure.time, failure.rank or 0, failure.exit_code or 0]

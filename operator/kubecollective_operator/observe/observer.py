@@ -81,13 +81,15 @@ class Observer:
         cluster, pods = await self._children(key, group)
         secret = names.secret_name(key.name, self.token(group))
         had_cluster = cluster or group.status.secret_uid
+        budget = await self._disruption_budget(group, cluster)
         return Observation(
             group=as_running(group, cluster),
             secret=secret,
             cluster=cluster,
             pods=pods,
             nodes=await self._nodes_of(group, pods),
-            has_disruption_budget=await self._has_disruption_budget(group, cluster),
+            has_disruption_budget=bool(budget),
+            budget_pods=budget["spec"].get("minAvailable") if budget else None,
             network_policy=await self._network_policy(group, secret) if had_cluster else None,
             pod_events=await self._events_of_awaited_pod(key, pods),
             queue_message=await self._queue_message(key, cluster),
@@ -130,7 +132,7 @@ class Observer:
             self._pod_versions.pop(key, None)  # A restored etcd may never reach this version.
             raise
         if (recorded := group.status.coordinator) and recorded.pod:
-            expected = {recorded.pod, *(p.name for role in group.status.workers for p in role.pods)}
+            expected = {recorded.pod, *(n for role in group.status.workers for n in role.pod_names)}
             if expected - {pod["metadata"]["name"] for pod in pods}:
                 return await self._api.list_objects(*query)
         return pods
@@ -144,15 +146,13 @@ class Observer:
             return ConnectionState()
         return self._coordinators.state(key, coordinator_address(head), self.token(group))
 
-    async def _has_disruption_budget(
+    async def _disruption_budget(
         self, group: CollectiveGroup, cluster: ObservedCluster | None
-    ) -> bool:
+    ) -> Json | None:
         if cluster is None or not group.spec.is_job:
-            return False
-        return bool(
-            await self._api.get(
-                api_server.DISRUPTION_BUDGETS, group.metadata.namespace, budget_name(cluster)
-            )
+            return None
+        return await self._api.get(
+            api_server.DISRUPTION_BUDGETS, group.metadata.namespace, budget_name(cluster)
         )
 
     async def _network_policy(self, group: CollectiveGroup, secret: str) -> ObservedPolicy | None:
@@ -189,10 +189,13 @@ class Observer:
     async def _nodes_of(
         self, group: CollectiveGroup, pods: Iterable[ObservedPod]
     ) -> dict[str, ObservedNode]:
-        """Read the pods' nodes, but only if the group is not Ready or has a pod without ranks."""
+        """Read the pods' nodes, unless the group is Ready and all is known that they could tell."""
         placed = {pod.name for role in group.status.workers for pod in role.pods}
+        placed |= {s.name for role in group.status.workers for s in role.spares or () if s.ready}
         all_placed = all(pod.role is None or pod.name in placed for pod in pods)
-        if all_placed and conditions.is_true(group.status, conditions.READY):
+        spec = group.spec
+        sends_labels = spec.topology_keys and any(map(spec.chooses_members, spec.workers))
+        if all_placed and not sends_labels and conditions.is_true(group.status, conditions.READY):
             return {}
         nodes = sorted({pod.node for pod in pods if pod.node})
         return dict(zip(nodes, await asyncio.gather(*map(self._node, nodes)), strict=True))

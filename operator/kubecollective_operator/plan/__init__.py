@@ -24,7 +24,7 @@ from kubecollective_operator.plan import (
     suspension,
     teardown,
 )
-from kubecollective_operator.plan.actions import AddFinalizer, Plan
+from kubecollective_operator.plan.actions import AddFinalizer, ApplyScale, Plan
 from kubecollective_operator.plan.running import keep_running
 
 
@@ -32,6 +32,8 @@ def plan(observed: Observation) -> Plan:
     metadata = observed.group.metadata
     if names.FINALIZER not in metadata.finalizers:
         return Plan(observed.group.status, () if metadata.deletion_timestamp else (AddFinalizer(),))
+    if (replicas := observed.group.spec.replicas) and not metadata.deletion_timestamp:
+        return Plan(observed.group.status, (ApplyScale(replicas),))
     planned = deadline.requeue_by(observed, repair.add_to(observed, _plan(observed)))
     status = history.complete(observed, progress.without_stale_findings(planned.status))
     status = conditions.set_observed_generation(status, metadata.generation)

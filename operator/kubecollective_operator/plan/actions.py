@@ -18,6 +18,13 @@ class RemoveFinalizer: ...
 
 
 @dataclass(frozen=True)
+class ApplyScale:
+    """Move the `replicas` that `kubectl scale` has written to the group's only role."""
+
+    replicas: int
+
+
+@dataclass(frozen=True)
 class CreateCluster:
     """Create the token Secret, the NetworkPolicy and the RayCluster."""
 
@@ -41,6 +48,21 @@ class ResizeRole:
     replicas: int
     #: The names of the pods to delete, if the role shrinks.
     remove: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class AvoidNodes:
+    """Patch the RayCluster, so that its new worker pods stay off exactly these nodes."""
+
+    cluster: ObservedCluster
+    nodes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class DeletePod:
+    """Delete a pod that works, with its grace period."""
+
+    pod: ObservedPod
 
 
 @dataclass(frozen=True)
@@ -79,10 +101,13 @@ class SaveLog:
 Action = (
     AddFinalizer
     | RemoveFinalizer
+    | ApplyScale
     | CreateCluster
     | RepairSecretAndPolicy
     | DeleteCluster
     | ResizeRole
+    | AvoidNodes
+    | DeletePod
     | RemovePod
     | SetDisruptionBudget
     | SendDesiredState

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import asdict, replace
 
 from kubecollective.api import CoordinatorStatus, GroupStatus
 from kubecollective_operator.model import names
 from kubecollective_operator.model.observation import Observation, ObservedPod, coordinator_address
 from kubecollective_operator.plan import conditions, history
-from kubecollective_worker.contracts import protocol
+from kubecollective_operator.plan.placement import Placements
 from kubecollective_worker.contracts.protocol import (
     Desired,
     DesiredLink,
@@ -21,9 +20,6 @@ from kubecollective_worker.contracts.protocol import (
 #: The size of a grant of epochs. A new one is made when half are used, so without the operator a
 #: coordinator can form at least half this many communicators.
 EPOCH_GRANT = 1000
-
-#: The pods of each role with their ranks, by role name.
-Placements = Mapping[str, tuple[protocol.DesiredPod, ...]]
 
 
 def grant_epochs(
@@ -57,13 +53,17 @@ def for_running(observed: Observation, status: GroupStatus, placements: Placemen
             replicas=role.replicas,
             ranks_per_pod=role.ranks,
             gpus_per_pod=role.gpu_count,
-            pods=placements[role.role],
+            pods=placements[role.role].pods,
             command=tuple(role.command or ()),
             actor=role.actor or "",
             default_process_group=role.default_process_group,
             stop_seconds=spec.stop_seconds_of(role),
             saved_step=history.saved_step(status, role.role),
             preload=role.preload,
+            chooses_members=spec.chooses_members(role),
+            spares=role.spares,
+            min_replicas=role.min_replicas or 0,
+            replica_step=role.replica_step,
         )
         for role in spec.workers
     )
@@ -92,6 +92,10 @@ def for_running(observed: Observation, status: GroupStatus, placements: Placemen
         links=links,
         idle_seconds=spec.idle_suspend_seconds or 0,
         stall_seconds=spec.recovery.stall_timeout_seconds or 0,
+        shrink_after=spec.recovery.shrink_after_seconds,
+        replace_stragglers=spec.recovery.on_straggler == "Replace",
+        avoid_node_after=spec.recovery.avoid_node_after_failures or 0,
+        avoided_nodes=tuple(status.avoided_nodes or ()),
     )
     return replace(message, digest=names.digest(asdict(message)))
 

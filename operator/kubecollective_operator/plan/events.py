@@ -28,8 +28,8 @@ _NORMAL_REASONS = {
     "WaitingForLastAttempt",
 }
 _WARNING_CONDITIONS = {conditions.STALLED, conditions.WRONG_WORLD}
-#: Reasons for forming again that a user asked for.
-_REQUESTED_REASONS = {"Reset", "Resized"}
+#: What a user has asked for, or what follows from a failure that has a Warning of its own.
+_NORMAL_RECOVERIES = {"Reset", "Resized", "SpareUsed", "RanksMoved"}
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def _recovery_events(before: GroupStatus, after: GroupStatus, report: Report) ->
     if report.last_failure:
         told.add(timestamp(report.last_failure.time, "milliseconds"))
     return events + [
-        StatusEvent(each.reason, plain(each.message), each.reason not in _REQUESTED_REASONS)
+        StatusEvent(each.reason, plain(each.message), each.reason not in _NORMAL_RECOVERIES)
         for each in new[-MAX_RECOVERIES:]
         if timestamp(each.time, "milliseconds") not in told
     ]

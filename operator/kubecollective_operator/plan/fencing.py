@@ -24,8 +24,8 @@ def set_workers(
     observed: Observation, status: GroupStatus, workers: Sequence[RoleStatus]
 ) -> GroupStatus:
     """Set `status.workers`, and note the lease of any pod that leaves it while it may run a job."""
-    kept = {pod.name for role in workers for pod in role.pods}
-    if any(pod.name not in kept for role in _running_jobs(status) for pod in role.pods):
+    kept = {name for role in workers for name in role.pod_names}
+    if any(name not in kept for role in _running_jobs(status) for name in role.pod_names):
         expiry = math.ceil(observed.now + LEASE_SECONDS + _KILL_SECONDS)
         status = conditions.update(status, lease_expiry_time=timestamp(expiry))
     return conditions.update(status, workers=list(workers))
@@ -62,7 +62,7 @@ def cut_off_pods(observed: Observation, status: GroupStatus) -> list[ObservedPod
 
     Such pods may still reach the head, and then their lease does not run out.
     """
-    running = {pod.name for role in _running_jobs(status) for pod in role.pods}
+    running = {name for role in _running_jobs(status) for name in role.pod_names}
     cut_off = [pod for pod in observed.pods if observed.on_dead_node(pod)]
     heads = [pod for pod in cut_off if pod.role is None]
     workers = [pod for pod in cut_off if pod.name in running]
@@ -70,18 +70,23 @@ def cut_off_pods(observed: Observation, status: GroupStatus) -> list[ObservedPod
 
 
 def out_of_reach(observed: Observation, status: GroupStatus) -> Cause | None:
-    """Report a job that is cut off whole, together with its head, so that nothing can stop it."""
+    """Report a job that nothing can stop: enough pods for it are cut off with its head."""
     cut_off = {pod.name: pod.node for pod in cut_off_pods(observed, status)}
-    if not any(all(pod.name in cut_off for pod in role.pods) for role in _running_jobs(status)):
+
+    def can_run(role: RoleStatus) -> bool:
+        count = sum(name in cut_off for name in role.pod_names)
+        return count >= min(role.min_replicas or math.inf, len(role.pod_names))
+
+    if not any(map(can_run, _running_jobs(status))):
         return None
     nodes = sorted(set(cut_off.values()))
     return Cause(
         "NodeLost",
-        "The job may still be running: its head and all its pods are on nodes that are not ready. "
-        "It starts again once they are back, or once you delete the Nodes that are really off: "
+        "The job may still be running: its head and enough of its pods are on nodes that are not "
+        "ready. It starts again once they are back, or once you delete the Nodes that are really off: "
         f"{', '.join(nodes)}.",
     )
 
 
 def _running_jobs(status: GroupStatus) -> list[RoleStatus]:
-    return [role for role in status.workers if role.job and role.pods and not role.stopped]
+    return [role for role in status.workers if role.job and role.pod_names and not role.stopped]

@@ -40,15 +40,18 @@ def has_stale_children(observed: Observation) -> bool:
     # A RayCluster that a queue has admitted cannot be resized.
     if cluster.queue and resized_roles(observed):
         return True
+    spec = observed.group.spec
+    if not cluster.can_choose_members and any(map(spec.chooses_members, spec.workers)):
+        return True
     return (
         cluster.deleting or not current or any(p.cluster_uid != cluster.uid for p in observed.pods)
     )
 
 
 def resized_roles(observed: Observation) -> list[Role]:
-    """Return the roles whose replicas differ between the spec and the RayCluster."""
+    """Return the roles whose number of pods differs between the spec and the RayCluster."""
     sizes = observed.cluster.replicas if observed.cluster else {}
-    return [r for r in observed.group.spec.workers if sizes.get(r.role, r.replicas) != r.replicas]
+    return [r for r in observed.group.spec.workers if sizes.get(r.role, r.pod_count) != r.pod_count]
 
 
 def initial_status(observed: Observation, status: GroupStatus) -> GroupStatus:
@@ -62,6 +65,7 @@ def initial_status(observed: Observation, status: GroupStatus) -> GroupStatus:
         coordinator=without_coordinator(status).coordinator,
         lease_expiry_time=fencing.set_workers(observed, status, []).lease_expiry_time,
         secret_uid=status.secret_uid,
+        avoided_nodes=status.avoided_nodes if spec.recovery.avoid_node_after_failures else None,
         history=History(start_time=timestamp(observed.now, "milliseconds")),
     )
 

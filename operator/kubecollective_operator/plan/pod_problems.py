@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
+from kubecollective.api import Role
 from kubecollective_operator.model import names
 from kubecollective_operator.model.observation import (
     Cause,
@@ -33,13 +34,21 @@ _GENERATED_SUFFIX = re.compile(r'(pods "[-a-z0-9]+-)[a-z0-9]{5}"')
 
 
 def diagnose(observed: Observation) -> Cause | None:
-    """Return the first problem found. The head is checked first, because workers wait for it."""
+    """Return the first problem that holds the group up. The head's come first."""
+    spec = observed.group.spec
+    content = {role.role for role in spec.workers if _can_do_without(observed, role)}
+    return of_pods(observed, [role.role for role in spec.workers if role.role not in content])
+
+
+def of_pods(observed: Observation, roles: Sequence[str]) -> Cause | None:
+    """As `diagnose`, for the head and these roles, even if they could do without the pod."""
     pods = _head_first(observed.pods)
     for pod in pods:
-        if not pod.terminating and (cause := problem_of(observed, pod)):
+        relevant = pod.role is None or pod.role in roles
+        if relevant and not pod.terminating and (cause := problem_of(observed, pod)):
             return cause
     cluster = observed.cluster
-    if cluster and cluster.creation_error:
+    if cluster and cluster.creation_error and roles:
         # Drop the random suffix of the pod's name, or each attempt would change the status.
         message = _GENERATED_SUFFIX.sub(r'\1"', cluster.creation_error.message)
         if "must specify" in message:
@@ -65,8 +74,8 @@ def wait(observed: Observation, roles: Sequence[str]) -> Cause:
         return WAITING_FOR_PODS
     role = observed.group.spec.role(roles[0])
     own = [pod.name for pod in pods if pod.role == role.role]
-    if len(own) < role.replicas:
-        what = f"KubeRay has made {len(own)} of the {role.replicas} pods of role {role.role}."
+    if len(own) < role.least_replicas:
+        what = f"KubeRay has made {len(own)} of the {role.pod_count} pods of role {role.role}."
     else:
         which = f"pod {own[0]}" + (f", or another of role {role.role}," if own[1:] else "")
         what = f"Ray runs in {which} but the coordinator has not heard from its agent."
@@ -108,6 +117,14 @@ def problem_of(observed: Observation, pod: ObservedPod) -> Cause | None:
             "policy or service mesh is in the way.",
         )
     return None
+
+
+def _can_do_without(observed: Observation, role: Role) -> bool:
+    """Whether the role may run on fewer pods than it has, and enough of them have no problem."""
+    if role.least_replicas == role.pod_count:
+        return False
+    own = (pod for pod in observed.pods if pod.role == role.role and not pod.terminating)
+    return sum(not problem_of(observed, pod) for pod in own) >= role.least_replicas
 
 
 def _head_first(pods: Iterable[ObservedPod]) -> list[ObservedPod]:

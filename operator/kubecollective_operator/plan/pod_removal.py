@@ -24,6 +24,19 @@ def pods_to_replace(observed: Observation, status: GroupStatus) -> list[Observed
     ]
 
 
+def unwanted(observed: Observation, status: GroupStatus) -> list[ObservedPod]:
+    """Return the worker pods that were too slow, or are on an avoided node."""
+    report = observed.connection.report
+    roles = report.roles if report else ()
+    retired = {spare.uid for role in roles for spare in role.spares if spare.retired}
+    avoided = status.avoided_nodes or ()
+    return [
+        pod
+        for pod in observed.pods
+        if pod.role and not pod.terminating and (pod.uid in retired or pod.node in avoided)
+    ]
+
+
 def lost_with_node(observed: Observation, status: GroupStatus) -> set[str]:
     """Return the names of the worker pods on nodes that are not ready, unless they answer.
 
@@ -39,7 +52,12 @@ def _answering(observed: Observation, status: GroupStatus) -> set[str]:
     reported = {role.name: role for role in (report.roles if report else ())}
     found = set()
     for role in status.workers:
-        if told := reported.get(role.role):
+        told = reported.get(role.role)
+        if told and (told.members or told.spares):
+            uids = {u for u, flag in zip(told.members, told.answering, strict=False) if flag == "1"}
+            uids |= {spare.uid for spare in told.spares if spare.answers}
+            found |= {pod.name for pod in observed.pods if pod.uid in uids}
+        elif told:
             ranks = observed.group.spec.role(role.role).ranks
             heard = {index * ranks for index, flag in enumerate(told.answering) if flag == "1"}
             found |= {pod.name for pod in role.pods if told.joined or pod.first_rank in heard}

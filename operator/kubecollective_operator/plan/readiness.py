@@ -4,7 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from kubecollective.api import GroupStatus, LinkStatus, PodStatus, Role, RoleStatus, Verification
+from kubecollective.api import (
+    GroupStatus,
+    LinkStatus,
+    PodStatus,
+    Role,
+    RoleStatus,
+    SpareStatus,
+    Verification,
+)
 from kubecollective_operator.model.observation import Cause, Observation
 from kubecollective_operator.model.timestamps import timestamp
 from kubecollective_operator.plan import (
@@ -15,9 +23,11 @@ from kubecollective_operator.plan import (
     fencing,
     lifecycle,
     pod_problems,
+    sizes,
 )
-from kubecollective_operator.plan.desired_state import Placements
+from kubecollective_operator.plan.placement import Placement, Placements
 from kubecollective_worker.contracts.protocol import (
+    MAX_MESSAGE,
     NOT_RETRIED,
     WRONG_VALUES,
     LinkReport,
@@ -65,6 +75,8 @@ def update_status(
 
     reached, activity = _steps_reached(observed, status, roles)
     problem = activity and _problem(observed, status, roles, activity, provisioned=reached > 0)
+    if not reached:
+        problem = sizes.waiting(observed, status, roles) or problem
     if activity is None and not all(link.ready for link in status.links):
         reached, activity = 3, _LINKING
         failed = (link for link in (report.links if report else ()) if link.trouble)
@@ -77,10 +89,11 @@ def update_status(
         return lifecycle.mark_not_ready(
             observed, status, problem or activity, phase, problem is not None
         )
-    alive = f"All {spec.world_size} ranks are verified and alive."
+    alive = f"All {status.world_size} ranks are verified and alive."
     if status.last_failure and status.last_failure.reason == WRONG_VALUES:
         alive += " An earlier verification gave wrong values: see lastFailure."
-    status = conditions.ready(status, Cause("AllRanksReady", alive + _caveat(status)), observed.now)
+    alive += sizes.shortfall(observed, status) + _caveat(status)
+    status = conditions.ready(status, Cause("AllRanksReady", alive), observed.now)
     return conditions.update(status, phase="Ready")
 
 
@@ -112,11 +125,13 @@ def _has_failed(observed: Observation, status: GroupStatus, roles: Sequence[Role
 
 def _current_report(report: RoleReport | None, role: Role, placements: Placements) -> RoleReport:
     """Return the role's report, or `Waiting` if that is about other pods and is not final."""
-    name, pods = role.role, placements[role.role]
+    name, placed = role.role, placements[role.role]
     if report is None:
         return RoleReport(name, Step.WAITING)
     final = report.step in (Step.SUCCEEDED, Step.FAILED)
-    if final or (len(pods) == role.replicas and report.placement == placement_digest(pods)):
+    # A coordinator's own choice stands while its members do, whatever happens to the spares.
+    same_pods = bool(report.members) or report.placement == placement_digest(placed.members)
+    if final or (same_pods and len(placed.members) == placed.size and role.runs_on(placed.size)):
         return report
     return RoleReport(name, Step.WAITING, report.epoch, trouble=report.trouble)
 
@@ -162,12 +177,11 @@ def _problem(
 
 
 def _set_steps(observed: Observation, status: GroupStatus, reached: int, why: Cause) -> GroupStatus:
-    spec = observed.group.spec
-    pods = sum(role.replicas for role in spec.workers)
+    pods = sum(len(role.pods) for role in status.workers)
     masters = ", ".join(role.master_address for role in status.workers if role.master_address)
     done = (
         Cause("PodsJoined", f"All {pods} worker pods run and have joined Ray."),
-        Cause("RanksAssigned", f"Each of the {spec.world_size} ranks has its pod and device."),
+        Cause("RanksAssigned", f"Each of the {status.world_size} ranks has its pod and device."),
         Cause("RanksJoined", f"Every rank has joined{masters and ' at '}{masters}."),
         Cause("Verified", "An all-reduce and an all-gather gave the right values on every rank."),
     )
@@ -186,13 +200,15 @@ def _with_roles_and_links(
             role=role.role,
             backend=spec.backend_of(role),
             job=True if role.command else None,
-            world_size=role.world_size,
+            world_size=placements[role.role].size * role.ranks,
             epoch=report.epoch,
             master_address=report.master_address[:64] or None,
             pods=[
                 PodStatus(name=pod.name, node=pod.node, first_rank=pod.first_rank)
-                for pod in placements[role.role]
+                for pod in placements[role.role].members
             ],
+            spares=_spares(placements[role.role]) if spec.chooses_members(role) else None,
+            min_replicas=role.least_replicas if role.spares or role.min_replicas else None,
             hang_detection=report.verification.hang_detection if report.verification else None,
             stop_seconds=spec.stop_seconds_of(role),
             stopped=True if report.step is Step.SUCCEEDED else None,
@@ -204,8 +220,10 @@ def _with_roles_and_links(
         fencing.set_workers(observed, status, workers),
         ray_cluster=observed.cluster.name if observed.cluster else None,
         backend=lifecycle.backends(spec),
-        world_size=spec.world_size,
-        links=_link_statuses(observed, {role.name for role in roles if role.step in _VERIFIED}),
+        world_size=sum(role.world_size for role in workers),
+        links=_link_statuses(
+            observed, workers, {role.name for role in roles if role.step in _VERIFIED}
+        ),
         ready_ranks=sum(ready),
     )
     measured = [role.verification for role in roles if role.verification]
@@ -223,7 +241,22 @@ def _with_roles_and_links(
     return conditions.update(status, verification=verification)
 
 
-def _link_statuses(observed: Observation, verified_roles: set[str]) -> list[LinkStatus]:
+def _spares(placed: Placement) -> list[SpareStatus]:
+    return [
+        SpareStatus(
+            name=pod.name,
+            node=pod.node,
+            ready=spare.ready,
+            message=plain(spare.trouble)[:MAX_MESSAGE] or None,
+        )
+        for pod, spare in placed.spares
+    ]
+
+
+def _link_statuses(
+    observed: Observation, workers: Sequence[RoleStatus], verified_roles: set[str]
+) -> list[LinkStatus]:
+    world_sizes = {role.role: role.world_size for role in workers}
     spec, report = observed.group.spec, observed.connection.report
     reported = {link.name: link for link in (report.links if report else ())}
     found = []
@@ -234,9 +267,7 @@ def _link_statuses(observed: Observation, verified_roles: set[str]) -> list[Link
             LinkStatus(
                 name=link.name,
                 backend=spec.backend_of_link(link),
-                world_size=sum(
-                    len(m.ranks or ()) or spec.role(m.role).world_size for m in link.members
-                ),
+                world_size=sum(len(m.ranks or ()) or world_sizes[m.role] for m in link.members),
                 ready=state.step is Step.READY and roles <= verified_roles,
                 epoch=state.epoch,
                 master_address=state.master_address[:64] or None,

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import re
+
 from kubecollective.api import Failure, GroupStatus
+from kubecollective.api.rules import DOMAIN
 from kubecollective_operator.model.observation import Observation, StorageEviction
 from kubecollective_operator.model.timestamps import seconds, timestamp
 from kubecollective_operator.plan import conditions, crashes, history, lifecycle, progress
@@ -36,7 +39,17 @@ def apply_report(observed: Observation, status: GroupStatus) -> GroupStatus:
         status = conditions.update(
             status, last_failure=with_kubernetes_cause(observed, status.last_failure)
         )
-    return status
+    return conditions.update(status, avoided_nodes=_avoided_nodes(observed, status) or None)
+
+
+def _avoided_nodes(observed: Observation, status: GroupStatus) -> list[str]:
+    if not observed.group.spec.recovery.avoid_node_after_failures:
+        return []
+    report = observed.connection.report
+    # A report is untrusted, and its names go into the pods' affinity.
+    found = (node for node in (report.avoided_nodes if report else ()) if len(node) <= 253)
+    nodes = [*(status.avoided_nodes or ()), *(n for n in found if re.fullmatch(DOMAIN, n))]
+    return list(dict.fromkeys(nodes))[: protocol.MAX_AVOIDED_NODES]
 
 
 def _missed_failures(status: GroupStatus, report: protocol.Report) -> list[Failure]:

@@ -6,8 +6,11 @@ that are lost.
 
 from __future__ import annotations
 
-from kubecollective.api import GroupStatus, Role
-from kubecollective_operator.model.observation import Observation, ObservedNode
+from collections.abc import Iterator
+
+from kubecollective.api import GroupStatus
+from kubecollective_operator.manifests.disruption import pods_to_keep
+from kubecollective_operator.model.observation import Observation
 from kubecollective_operator.plan import (
     budget,
     conditions,
@@ -17,20 +20,25 @@ from kubecollective_operator.plan import (
     fencing,
     head_failures,
     lifecycle,
+    placement,
     pod_removal,
-    ranks,
     readiness,
+    sizes,
     teardown,
 )
 from kubecollective_operator.plan.actions import (
     Action,
+    AvoidNodes,
+    DeletePod,
     Plan,
     RemovePod,
     ResizeRole,
     SendDesiredState,
     SetDisruptionBudget,
 )
-from kubecollective_worker.contracts import protocol
+from kubecollective_operator.plan.placement import Placements
+
+_SHORT_POLL_SECONDS = 10.0
 
 
 def keep_running(observed: Observation, status: GroupStatus) -> Plan:
@@ -48,7 +56,7 @@ def keep_running(observed: Observation, status: GroupStatus) -> Plan:
     removed = pod_removal.pods_to_replace(observed, status)
     lost = pod_removal.lost_with_node(observed, status)
     placements = {
-        role.role: _assign_ranks(observed, status, role, lost)
+        role.role: placement.place(observed, status, role, lost)
         for role in observed.group.spec.workers
     }
     if not status.completion_time:
@@ -67,22 +75,19 @@ def keep_running(observed: Observation, status: GroupStatus) -> Plan:
         if reset_time and requeue_after is None:
             status = conditions.update(status, restarts=0)
 
-    actions: list[Action] = [
-        ResizeRole(
-            observed.cluster,
-            role.role,
-            role.replicas,
-            _surplus_pods(observed, role, placements[role.role]),
-        )
-        for role in lifecycle.resized_roles(observed)
-    ]
+    if sizes.is_short_of_pods(observed, status):  # No event signals the loss of a node.
+        requeue_after = min(requeue_after or _SHORT_POLL_SECONDS, _SHORT_POLL_SECONDS)
+
+    actions = list(_resize(observed, placements))
+    if (avoided := tuple(status.avoided_nodes or ())) != observed.cluster.avoided_nodes:
+        actions.append(AvoidNodes(observed.cluster, avoided))
     if head and report and not fencing.holds_back(observed, status):
         desired = desired_state.for_running(observed, status, placements)
         if report.applied != desired.digest:
             actions.append(SendDesiredState(desired))
     actions += map(RemovePod, removed)
-    if (needed := _needs_disruption_budget(observed, status)) != observed.has_disruption_budget:
-        actions.append(SetDisruptionBudget(observed.cluster, needed))
+    actions += map(DeletePod, pod_removal.unwanted(observed, status))
+    actions += _keep_disruption_budget(observed, status)
     return Plan(status, tuple(actions), requeue_after)
 
 
@@ -94,41 +99,21 @@ def _leave_alone(observed: Observation, status: GroupStatus) -> Plan:
     return Plan(status, requeue_after=lifecycle.poll_interval(observed, status))
 
 
-def _assign_ranks(
-    observed: Observation, status: GroupStatus, role: Role, lost: set[str]
-) -> tuple[protocol.DesiredPod, ...]:
-    pods = {
-        pod.name: pod
-        for pod in sorted(observed.pods, key=lambda pod: (pod.created, pod.name))
-        if pod.role == role.role and pod.node and not pod.terminating and pod.name not in lost
-    }
-    candidates = [
-        ranks.Candidate(name, _location(observed, pod.node)) for name, pod in pods.items()
-    ]
-    previous = {
-        pod.name: pod.first_rank // role.ranks
-        for recorded in status.workers
-        if recorded.role == role.role
-        for pod in recorded.pods
-    }
-    return tuple(
-        protocol.DesiredPod(name, pods[name].uid, pods[name].node, index * role.ranks)
-        for name, index in ranks.assign(candidates, role.replicas, previous).items()
-    )
+def _resize(observed: Observation, placements: Placements) -> Iterator[Action]:
+    assert observed.cluster
+    for role in lifecycle.resized_roles(observed):
+        if (surplus := placement.surplus(observed, role, placements[role.role])) is not None:
+            yield ResizeRole(observed.cluster, role.role, role.pod_count, surplus)
 
 
-def _location(observed: Observation, node: str) -> tuple[str, ...]:
-    labels = observed.nodes.get(node, ObservedNode()).labels
-    return (*(labels.get(key, "") for key in observed.group.spec.topology_keys), node)
-
-
-def _surplus_pods(
-    observed: Observation, role: Role, placed: tuple[protocol.DesiredPod, ...]
-) -> tuple[str, ...]:
-    """Return the pods to delete when a role shrinks: those that were given no ranks."""
-    kept = {pod.name for pod in placed}
-    pods = (pod.name for pod in observed.pods if pod.role == role.role and pod.name not in kept)
-    return tuple(sorted(pods)) if len(kept) == role.replicas else ()
+def _keep_disruption_budget(observed: Observation, status: GroupStatus) -> Iterator[Action]:
+    assert observed.cluster
+    needed, present = _needs_disruption_budget(observed, status), observed.has_disruption_budget
+    outdated = observed.budget_pods not in (None, pods_to_keep(observed.group))
+    if present and (outdated or not needed):
+        yield SetDisruptionBudget(observed.cluster, present=False)
+    if needed and (outdated or not present):
+        yield SetDisruptionBudget(observed.cluster, present=True)
 
 
 def _needs_disruption_budget(observed: Observation, status: GroupStatus) -> bool:

@@ -33,6 +33,7 @@ from kubecollective.api.status import (
     LinkStatus,
     PodStatus,
     RoleStatus,
+    SpareStatus,
     Verification,
 )
 from kubecollective.api.training import (
@@ -81,6 +82,7 @@ __all__ = [
     "Role",
     "RoleStatus",
     "SavedLog",
+    "SpareStatus",
     "Stall",
     "Straggler",
     "TimeSpent",

@@ -183,14 +183,78 @@ _LINK_RULES = [
         lambda _, member, role: max(member.ranks or [0]) < role.world_size,
     ),
     _member_rule(
+        "a member lists a rank that its role lacks at minReplicas: list lower ones, or none",
+        "!has(w.minReplicas) || !has(m.ranks) || size(m.ranks) == 0 || "
+        f"m.ranks.max() < w.minReplicas * {_cel_ranks('w')}",
+        lambda _, member, role: (
+            not role.min_replicas or max(member.ranks or [0]) < role.min_replicas * role.ranks
+        ),
+    ),
+    _member_rule(
         "an nccl link needs a GPU for each rank: set gpu.count in its roles, or use backend gloo",
         f"!has(l.backend) || l.backend != 'nccl' || has(w.gpu) && {_cel_ranks('w')} <= w.gpu.count",
         lambda backend, _, role: backend != "nccl" or role.ranks <= role.gpu_count,
     ),
 ]
 
+
+def _cel_allows(role: str, replicas: str) -> str:
+    extra = f"({replicas} - {role}.minReplicas)"
+    fits = f"{extra} >= 0 && ({role}.replicaStep < 1 || {extra} % {role}.replicaStep == 0)"
+    return f"!has({role}.minReplicas) || {fits}"
+
+
+_SIZES = "must be minReplicas, or that plus a multiple of replicaStep"
+_SIZE_RULES = [
+    Rule(
+        "workers.*",
+        _SIZES,
+        _cel_allows("self", "self.replicas"),
+        lambda role: role.allows(role.replicas),
+        field="replicas",
+    ),
+    Rule(
+        "workers.*",
+        "only an elastic role changes its size: set minReplicas, or remove replicaStep",
+        "!has(self.replicaStep) || self.replicaStep == 1 || has(self.minReplicas)",
+        lambda role: role.replica_step == 1 or role.min_replicas,
+        field="replicaStep",
+    ),
+    Rule(
+        "",
+        "only a group of one role can be scaled: set replicas in workers",
+        "!has(self.replicas) || size(self.workers) == 1",
+        lambda spec: spec.replicas is None or len(spec.workers) == 1,
+        field="replicas",
+    ),
+    Rule(
+        "",
+        _SIZES,
+        f"!has(self.replicas) || self.workers.all(w, {_cel_allows('w', 'self.replicas')})",
+        lambda spec: spec.replicas is None or all(r.allows(spec.replicas) for r in spec.workers),
+        field="replicas",
+    ),
+    Rule(
+        "",
+        f"a group holds at most {MAX_RANKS} ranks: lower replicas",
+        "!has(self.replicas) || "
+        f"self.workers.all(w, self.replicas * {_cel_ranks('w')} <= {MAX_RANKS})",
+        lambda spec: all((spec.replicas or 0) * r.ranks <= MAX_RANKS for r in spec.workers),
+        field="replicas",
+    ),
+    Rule(
+        "",
+        "only a spare can replace a straggler: set spares in a role, or use Report",
+        "!has(self.recovery.onStraggler) || self.recovery.onStraggler != 'Replace' || "
+        "self.workers.exists(w, w.spares > 0)",
+        lambda spec: spec.recovery.on_straggler != "Replace" or any(r.spares for r in spec.workers),
+        field="recovery.onStraggler",
+    ),
+]
+
 RULES: list[Rule] = [
     *_LINK_RULES,
+    *_SIZE_RULES,
     Rule(
         "verification.minBusBandwidth",
         "must be bytes per second, as a number with an optional suffix, such as 100G or 512Mi",

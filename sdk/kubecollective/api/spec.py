@@ -23,6 +23,7 @@ from kubecollective.api.model import Model
 
 MAX_RANKS = 4096
 MAX_ROLES = 16
+MAX_SPARES = 64
 MAX_LABELS = 64
 MAX_LINKS = 16
 MAX_LINK_MEMBERS = 8
@@ -75,9 +76,21 @@ class Role(Model):
     `kubecollective.io/role`."""
 
     replicas: Count = 1
-    """The number of pods. Changing it replaces all of the group's pods, unless the group has
-    several roles, none with a `command`, and is in no Kueue queue: then the other roles keep
-    running."""
+    """The number of pods that hold ranks. Changing it resizes the role in place if the role is
+    elastic, or if the group has several roles and none with a `command`. Otherwise, and always in a
+    Kueue queue, it replaces all of the group's pods."""
+
+    min_replicas: Count | None = None
+    """Makes the role elastic: it starts and goes on with as few pods as this, and grows back to
+    `replicas` when there are more. Each change of size restarts its ranks."""
+
+    replica_step: Count = 1
+    """An elastic role's sizes are `minReplicas` plus a multiple of this. `replicas` must be one of
+    them."""
+
+    spares: int = Field(default=0, ge=0, le=MAX_SPARES)
+    """Further pods that wait outside the world, each checked and with its GPUs. One takes over the
+    ranks of a pod that is lost, and is then itself replaced. The group is Ready without them."""
 
     ranks_per_pod: Count | None = None
     """Ranks in each pod. Defaults to `gpu.count`, or to 1 without GPUs."""
@@ -159,7 +172,27 @@ class Role(Model):
 
     @property
     def world_size(self) -> int:
+        """Its ranks at its full size."""
         return self.replicas * self.ranks
+
+    @property
+    def least_replicas(self) -> int:
+        """The fewest pods that it runs on."""
+        return self.min_replicas or self.replicas
+
+    @property
+    def pod_count(self) -> int:
+        """Its pods at its full size, with the spares."""
+        return self.replicas + self.spares
+
+    def runs_on(self, pods: int) -> bool:
+        """Whether this is one of the role's sizes."""
+        return self.least_replicas <= pods <= self.replicas and self.allows(pods)
+
+    def allows(self, replicas: int) -> bool:
+        """Whether `minReplicas` and `replicaStep` allow this value of `replicas`."""
+        extra = replicas - (self.min_replicas or replicas)
+        return extra >= 0 and extra % self.replica_step == 0
 
 
 class _RoleWithGpuFieldOnly(Role):
@@ -254,6 +287,16 @@ class Recovery(Model):
     default it never is. Set it well above `hangTimeoutSeconds`, or a job that always hangs is
     restarted for ever."""
 
+    shrink_after_seconds: int = Field(default=30, ge=0, le=_INT32)
+    """How long an elastic role waits for a missing pod before it goes on without it."""
+
+    avoid_node_after_failures: Annotated[int, Field(ge=1, le=100)] | None = None
+    """Keep the group off a node that has caused this many failures of one kind, which no other node
+    has. By default no node is avoided. Removing this field clears `status.avoidedNodes`."""
+
+    on_straggler: Literal["Report", "Replace"] = "Report"
+    """With `Replace`, a spare takes over from a pod whose rank keeps the others waiting."""
+
 
 class Timeouts(Model):
     provisioning_seconds: Seconds = 900
@@ -300,6 +343,10 @@ class GroupSpec(Model):
     workers: list[Role] = Field(min_length=1, max_length=MAX_ROLES)
     """The group's roles. Each is one `torch.distributed` world with its own ranks."""
 
+    replicas: Count | None = None
+    """What `kubectl scale` writes, since it cannot reach into a list. The operator moves it to the
+    `replicas` of the group's only role. Leave it out of a manifest."""
+
     head: Head = Head()
     """The pod that runs the Ray head and the coordinator. It holds no rank."""
 
@@ -341,6 +388,17 @@ class GroupSpec(Model):
         """Return the same spec, read as if a container's limits asked for no GPUs."""
         roles = [_RoleWithGpuFieldOnly.model_construct(**dict(role)) for role in self.workers]
         return self.model_copy(update={"workers": roles})
+
+    def scaled(self) -> "GroupSpec":
+        """Return the spec with its own `replicas` moved to its only role."""
+        if self.replicas is None:
+            return self
+        role = self.workers[0].model_copy(update={"replicas": self.replicas})
+        return self.model_copy(update={"workers": [role], "replicas": None})
+
+    def chooses_members(self, role: Role) -> bool:
+        """Whether the role's ranks may move between pods, so that its coordinator assigns them."""
+        return bool(role.spares or role.min_replicas or self.recovery.avoid_node_after_failures)
 
     def role(self, name: str) -> Role:
         return next(role for role in self.workers if role.role == name)

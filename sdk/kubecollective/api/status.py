@@ -42,6 +42,20 @@ class PodStatus(Model):
     """The pod's lowest rank. Its other ranks follow consecutively."""
 
 
+class SpareStatus(Model):
+    name: str = ""
+    """The pod's name."""
+
+    node: str = ""
+    """The node that runs it."""
+
+    ready: bool = False
+    """Whether it has passed its check, and waits."""
+
+    message: str | None = None
+    """Why its check has failed."""
+
+
 class RoleStatus(Model):
     role: str = ""
     """The role's name."""
@@ -53,7 +67,7 @@ class RoleStatus(Model):
     """True if its pods run a `command`. It still holds while a changed spec replaces them."""
 
     world_size: int = 0
-    """Its number of ranks."""
+    """Its number of ranks. For an elastic role, as it is now."""
 
     epoch: int = 0
     """The epoch in which the role's current communicator was formed."""
@@ -63,6 +77,13 @@ class RoleStatus(Model):
 
     pods: list[PodStatus] = Field(default_factory=list)
     """The role's pods, and the ranks that each one runs."""
+
+    spares: list[SpareStatus] | None = None
+    """Its pods that have a node and hold no rank: spares, and those that it may grow with."""
+
+    min_replicas: int | None = None
+    """With spares or `minReplicas`, the fewest pods on which it can run. It still applies while a
+    changed spec replaces these pods."""
 
     hang_detection: bool | None = None
     """Whether hangs are detected, which needs torch's flight recorder to count this role's
@@ -75,6 +96,11 @@ class RoleStatus(Model):
 
     stopped: bool | None = None
     """True once the coordinator has confirmed that the role's ranks have ended for good."""
+
+    @property
+    def pod_names(self) -> list[str]:
+        """Its pods and its spares: all that may hold ranks by now."""
+        return [pod.name for pod in self.pods] + [spare.name for spare in self.spares or ()]
 
 
 class LinkStatus(Model):
@@ -193,7 +219,7 @@ class GroupStatus(Model):
     """The backend in use."""
 
     world_size: int = 0
-    """The number of ranks in all roles together."""
+    """The number of ranks in all roles together, as it is now."""
 
     ready_ranks: int = 0
     """The number of ranks that are verified and alive."""
@@ -220,6 +246,9 @@ class GroupStatus(Model):
 
     failures: list[Failure] = Field(default_factory=list)
     """The last ten failures, newest first, without their logs."""
+
+    avoided_nodes: list[str] | None = None
+    """The nodes that the group stays off, after `spec.recovery.avoidNodeAfterFailures`."""
 
     progress: Progress | None = None
     """The training's step, speed and goodput, at most a minute old. Absent before the first step

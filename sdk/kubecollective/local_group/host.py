@@ -32,6 +32,7 @@ RESERVED_VARIABLES = frozenset(
 #: cannot be edited to resume it.
 _IGNORED_FIELDS = {
     "group": ("image", "imagePullSecrets", "envFrom", "head", "topologyKeys", "suspend"),
+    "recovery": ("avoidNodeAfterFailures",),
     "role": ("nodeSelector", "tolerations", "resources", "envFrom", "template"),
     "gpu": ("product", "resourceName", "claimTemplate"),
 }
@@ -51,8 +52,9 @@ def check_installed() -> None:
 def adapt_spec(spec: GroupSpec) -> tuple[GroupSpec, str]:
     """Return the spec without the fields that a local group ignores, and a warning that lists
     them."""
-    data = spec.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+    data = spec.scaled().model_dump(mode="json", by_alias=True, exclude_defaults=True)
     ignored = _remove_ignored(data, "group", "spec") + _adapt_env(data, "spec")
+    ignored += _remove_ignored(data.get("recovery", {}), "recovery", "spec.recovery")
     for index, role in enumerate(data["workers"]):
         where = f"spec.workers[{index}]"
         ignored += _remove_ignored(role, "role", where) + _adapt_env(role, where)
@@ -63,7 +65,7 @@ def adapt_spec(spec: GroupSpec) -> tuple[GroupSpec, str]:
 
 def allocate_gpus(spec: GroupSpec, taken: Sequence[str] = ()) -> list[str]:
     """Return as many free GPUs as the spec needs, named as in CUDA_VISIBLE_DEVICES."""
-    needed = sum(role.replicas * role.gpu_count for role in spec.workers)
+    needed = sum(role.pod_count * role.gpu_count for role in spec.workers)
     visible = _visible_gpus() if needed else []
     free = [gpu for gpu in visible if gpu not in taken]
     if len(free) < needed:

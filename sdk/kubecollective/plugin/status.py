@@ -39,6 +39,11 @@ def show(group: CollectiveGroup, console: Console) -> None:
             "nothing. Check TORCH_FR_BUFFER_SIZE.",
             style="yellow",
         )
+    for spare in (spare for role in status.workers for spare in role.spares or ()):
+        if spare.message:
+            console.print(Text(f"Pod {spare.name} has failed its check: {spare.message}", "yellow"))
+    if status.avoided_nodes:
+        console.print(Text(f"Avoided nodes: {', '.join(status.avoided_nodes)}", "yellow"))
     columns = ("CONDITION", "STATUS", "AGE", "REASON", "MESSAGE")
     _table(console, columns, map(_condition_row, status.conditions))
     _table(console, ("NODE", "ROLE", "RANKS", "POD"), sorted(_rank_rows(group), key=lambda r: r[0]))
@@ -100,6 +105,8 @@ def _rank_rows(group: CollectiveGroup) -> Iterator[tuple[str, ...]]:
         for pod in sorted(role.pods, key=lambda pod: pod.first_rank):
             first, last = pod.first_rank, pod.first_rank + ranks_per_pod.get(role.role, 1) - 1
             yield pod.node, role.role, f"{first}-{last}" if last > first else str(first), pod.name
+        for spare in role.spares or ():
+            yield spare.node, role.role, "spare" if spare.ready else "not ready", spare.name
 
 
 def _measurements(verification: Verification) -> str:

@@ -9,14 +9,15 @@ import contextlib
 import math
 from dataclasses import dataclass, replace
 
-from kubecollective_worker.agent.actor import HEARTBEAT_SECONDS, ORPHANED_SECONDS
+from kubecollective_worker.agent.actor import BLOCKED_SECONDS, HEARTBEAT_SECONDS
 from kubecollective_worker.contracts.calls import OutputChunk, RankOutcome, Reply
 from kubecollective_worker.contracts.errors import FormationError
 from kubecollective_worker.contracts.heartbeat import Heartbeat, Join, RankExit, RankStack
 from kubecollective_worker.contracts.progress import JobEnd, RankProgress
-from kubecollective_worker.contracts.protocol import LEASE_SECONDS, VerificationReport
+from kubecollective_worker.contracts.protocol import VerificationReport
 from kubecollective_worker.contracts.ranks import Address
 from kubecollective_worker.coordinator.relay import Relay
+from kubecollective_worker.coordinator.spare import CHECK_EPOCH
 from kubecollective_worker.rank.exit_fault import explain
 from kubecollective_worker.rank.reservation import RESERVE_TIMEOUT_SECONDS
 from tests.unit.coordinator.virtual_time import now
@@ -145,6 +146,10 @@ class FakeRank(FakeProcess):
     async def enter(self, info, links):
         await self._form("enter", info, after=["verify", "qualify"], collective=False)
         self.own_links = links
+        if self.role.outlives_pods:
+            ranks = (p for p in self.runtime.processes if isinstance(p, FakeRank) and p.alive)
+            same = (p for p in ranks if p.step == "enter" and p.role.name == self.role.name)
+            assert all(p.info.epoch == info.epoch for p in same), "two attempts run at once"
 
     async def execute(self, epoch, call, request, ended_links):
         """The function that it runs returns the rank and the request's payload."""
@@ -227,7 +232,7 @@ class FakeRank(FakeProcess):
         self.info, self.step = info, step
         if await self._fault(step, info.rank) is BLOCK:
             await self.runtime.until(ended)
-        key = (step, info.epoch)
+        key = (step, info.epoch, info.host if info.epoch == CHECK_EPOCH else None)
         if collective and not await self._collective(key, info.rank, info.world_size, ended):
             raise FormationError("RendezvousFailed", PEER_ERROR)
 
@@ -275,24 +280,28 @@ class FakeAgent(FakeProcess):
         self._watched = {}
         self._heartbeat = Heartbeat()
         self._ended_epoch = 0
-        self._orphaned = None
+        self._lease_timer = None
+        #: The arguments of the last call of `preload`.
+        self.preloaded = None
 
     def die(self, **how):
         for job in self._of_type(FakeJob):
             job.die()
         super().die(**how)
 
-    async def heartbeat(self, after):
-        if after >= 0:
-            if self._orphaned:
-                self._orphaned.cancel()
-            self._orphaned = asyncio.get_running_loop().call_later(ORPHANED_SECONDS, self._orphan)
+    async def heartbeat(self, after, lease=None):
+        if lease:
+            if self._lease_timer:
+                self._lease_timer.cancel()
+            left = lease.stop_at - self._clock()
+            self._lease_timer = asyncio.get_running_loop().call_later(left, self._expire, lease)
         await self.runtime.until(lambda: self._current().serial != after, HEARTBEAT_SECONDS)
         stalls = [now() - p.stalled_since for p in self._watched.values() if p.stalled_since]
         joins = [now() - p.joining_since for p in self._watched.values() if p.joining_since]
         running = [process for process in self._watched.values() if process.alive]
         return replace(
             self._current(),
+            clock=self._clock(),
             stalled_seconds=max(stalls, default=0.0),
             joining_seconds=max(joins, default=0.0),
             idle_seconds=min((now() - (p.idle_since or now()) for p in running), default=math.inf),
@@ -318,6 +327,18 @@ class FakeAgent(FakeProcess):
         self.runtime.notify()
         if self._heartbeat.epoch <= epoch:
             await self._stop_job(save)
+
+    async def stop_ranks(self, epoch, save):
+        await self.end(epoch, save)
+        if self._heartbeat.epoch <= epoch:
+            self._kill_actors()
+
+    async def import_records(self):
+        jobs = self._of_type(FakeJob)
+        return [f"imports of {job.info.local_rank}" for job in jobs if job.alive and job.steps]
+
+    async def preload(self, rank_infos, launch, records):
+        self.preloaded = (rank_infos, launch, records)
 
     async def set_grace(self, grace):
         self.grace = grace
@@ -402,17 +423,29 @@ class FakeAgent(FakeProcess):
 
     def terminate_job(self, save):
         for job in self._of_type(FakeJob):
-            job.terminate(self.grace.to_save if save else self.grace.after_failure)
+            grace = self.grace.to_save if save else self.grace.after_failure
+            blocked = not save and now() - (job.stalled_since or now()) >= BLOCKED_SECONDS
+            job.terminate(min(grace, self.grace.when_blocked) if blocked else grace)
 
     async def _stop_job(self, save):
         jobs = self._of_type(FakeJob)
         self.terminate_job(save)
         await self.runtime.until(lambda: not any(job.alive for job in jobs))
 
-    def _orphan(self):
+    def _clock(self):
+        """Each node's clock has another zero."""
+        return now() + self.container.node.started
+
+    def _expire(self, lease):
         for job in self._of_type(FakeJob):
-            job.terminate(LEASE_SECONDS - ORPHANED_SECONDS)
-            job.die_after(LEASE_SECONDS - ORPHANED_SECONDS)
+            job.terminate(lease.kill_at - lease.stop_at)
+            job.die_after(lease.kill_at - lease.stop_at)
+        if lease.covers_actors:
+            self._kill_actors()
+
+    def _kill_actors(self):
+        for process in self._of_type(FakeRank):
+            process.die(stopped_by_agent=True)
 
     def _current(self):
         exits = tuple(

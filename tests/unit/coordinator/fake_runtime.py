@@ -143,7 +143,7 @@ class FakeRuntime:
         #: Gives out pids, ports and node ids.
         self.numbers = itertools.count(1000)
         self._nodes = NodeCache(self._list_nodes)
-        self._waiters = []
+        self._waiters, self._kills = [], []
 
     def start_container(self, pod_uid):
         number = next(self.numbers)
@@ -182,8 +182,17 @@ class FakeRuntime:
         return FakeHandle(container, FakeRelay(container, pods, batch_bytes))
 
     def kill(self, actor):
-        if not actor.actor.frozen:
-            actor.actor.die()
+        """As with Ray, the order reaches only a pod that can be reached."""
+
+        async def once_reachable():
+            await self.until(lambda: process.container.reachable)
+            process.die()
+
+        process = actor.actor
+        if not process.container.reachable:
+            self._kills.append(asyncio.create_task(once_reachable()))
+        elif not process.frozen:
+            process.die()
 
     def share(self, value):
         self.shared.append(value)

@@ -107,7 +107,8 @@ class ScriptedGroup:
 
     def call(self, payload=b"x", name="worker", **fields):
         if name not in self._sequencers:
-            self._sequencers[name] = Sequencer(self.coordinator.callable_role(name))
+            ranks = self.coordinator.callable_role(name)
+            self._sequencers[name] = Sequencer(ranks, on_idle=ranks.calls_ended)
         return self._sequencers[name].submit(Call(payload, **fields), self)
 
     def started(self, epoch):

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from kubecollective_worker.agent.actor import ORPHANED_SECONDS
 from kubecollective_worker.contracts.errors import RoleUnavailable
+from kubecollective_worker.contracts.lease import LONG
 from kubecollective_worker.contracts.protocol import Step
 from kubecollective_worker.coordinator.epoch import CAUSE_TIMEOUT_SECONDS
 from tests.unit.coordinator.fake_actors import PEER_ERROR
@@ -132,5 +132,5 @@ async def test_a_job_that_its_agent_stopped_has_not_succeeded_and_restarts_witho
 async def test_a_pod_is_abandoned_only_after_its_agent_has_stopped_the_job():
     group = await formed(job(), grace_seconds=15)
     group.container(1).set_reachable(False)
-    assert await group.until(lambda: group.role().abandoned) > ORPHANED_SECONDS + 15
+    assert await group.until(lambda: group.role().abandoned) > LONG.stop_at + 15
     assert group.live_processes() == []

@@ -10,7 +10,7 @@ import pytest
 
 from kubecollective_worker.contracts.protocol import LEASE_SECONDS, Step
 from kubecollective_worker.coordinator.pod_monitor import ABANDON_SECONDS, MISSED_HEARTBEATS
-from kubecollective_worker.coordinator.role_runner import RoleRunner
+from kubecollective_worker.coordinator.pool import Pool
 from tests.unit.coordinator.scripted_group import formed, job
 from tests.unit.coordinator.virtual_time import now, on_virtual_time
 
@@ -111,7 +111,7 @@ async def test_the_job_of_a_pod_that_was_cut_off_and_replaced_is_waited_out():
 
 
 def test_a_second_attempt_would_be_caught(monkeypatch):
-    monkeypatch.setattr(RoleRunner, "_until_removed_pods_stop", lambda _: asyncio.sleep(0))
+    monkeypatch.setattr(Pool, "until_others_stop", lambda _: asyncio.sleep(0))
     with pytest.raises(AssertionError, match="two attempts"):
         on_virtual_time(replace_a_pod_that_is_cut_off)()
 

@@ -26,22 +26,23 @@ from kubecollective_worker.agent.rank_monitor import RankMonitor
 from kubecollective_worker.contracts.calls import OutputChunk
 from kubecollective_worker.contracts.errors import FormationError
 from kubecollective_worker.contracts.heartbeat import Heartbeat, RankStack
+from kubecollective_worker.contracts.lease import SHORT, Lease
 from kubecollective_worker.contracts.limits import describe_size
 from kubecollective_worker.contracts.progress import (
     JobEnd,
     SampledLine,
     profile_time_limit,
 )
-from kubecollective_worker.contracts.protocol import LEASE_SECONDS
 from kubecollective_worker.contracts.ranks import Address, RankInfo
 from kubecollective_worker.contracts.saved_logs import attempt_heading
 from kubecollective_worker.host import network, rundir, world_notes
 from kubecollective_worker.host.critical_task import critical_task
 from kubecollective_worker.host.logs import Log
+from kubecollective_worker.rank.preload.starter import ImportRecord
 
 HEARTBEAT_SECONDS = 1.0
-#: An agent that has not heard from its coordinator for so long sends SIGTERM to its job.
-ORPHANED_SECONDS = 20.0
+#: A rank that has waited so long in one collective is taken to be blocked in it.
+BLOCKED_SECONDS = 3.0
 _TICK_SECONDS = 0.1
 _LOG_TAIL_CHARACTERS = 1000
 _SAMPLE_MARGIN = 5.0
@@ -54,6 +55,8 @@ class GracePeriods:
     after_failure: float
     #: When it is stopped on purpose, as in a preemption.
     to_save: float
+    #: The most that a rank gets after a failure, if it is blocked in a collective.
+    when_blocked: float = inf
 
 
 class Agent:
@@ -65,18 +68,17 @@ class Agent:
         self._heartbeat = Heartbeat()
         self._ended_epoch = 0
         self._changed = asyncio.Event()
-        #: When the last heartbeat was sent, and the last that the coordinator is known to have.
-        self._sent = self._acknowledged = time.monotonic()
+        #: No grant in answer to a heartbeat ends sooner than this.
+        self._lease = SHORT.from_time(time.monotonic())
         self._port: socket.socket | None = None
         self._shutdown_delay = rundir.delay_shutdown()
         self._pod_log = PodLog()
         self._tasks: list[asyncio.Task[None]] = []
 
-    async def heartbeat(self, after: int) -> Heartbeat:
+    async def heartbeat(self, after: int, lease: Lease | None = None) -> Heartbeat:
         """Long poll: return the pod's state when its serial differs from `after`, or in 1 s.
 
-        A poll acknowledges the last one's answer, which renews the job's lease. With an `after` of
-        -1 it only takes a look.
+        With an `after` of -1 it returns at once. A `lease` takes the place of the last one.
         """
         if not self._tasks:
             self._tasks = [
@@ -85,19 +87,18 @@ class Agent:
                 critical_task(self._pod_log.copy()),
             ]
         self._check_ranks()
-        if after >= 0:
-            self._acknowledged = self._sent
+        if lease:
+            self._lease = lease
             self._renew_leases()
         if self._heartbeat.serial == after:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), HEARTBEAT_SECONDS)
-        if after >= 0:
-            self._sent = time.monotonic()
         if not self._monitors:
-            return self._heartbeat
+            return replace(self._heartbeat, clock=time.monotonic())
         first = self._monitors[min(self._monitors)]
         return replace(
             self._heartbeat,
+            clock=time.monotonic(),
             log_tail=first.log.tail()[-_LOG_TAIL_CHARACTERS:],
             progress=tuple(monitor.progress() for monitor in self._monitors.values()),
         )
@@ -144,6 +145,13 @@ class Agent:
         ranks = list(self._monitors.values())
         await asyncio.gather(*(monitor.ask("end", epoch) for monitor in ranks if not monitor.job))
         await self._leftovers.clear()
+
+    async def stop_ranks(self, epoch: int, save: bool) -> None:
+        """As `end`, in a pod that leaves the world, and so keeps no actor of that epoch either."""
+        await self.end(epoch, save)
+        if self._heartbeat.epoch <= epoch:
+            self._kill_actors()
+            await self._leftovers.clear()
 
     async def set_grace(self, grace: GracePeriods) -> None:
         self._grace = grace
@@ -205,12 +213,24 @@ class Agent:
             return self._heartbeat
         await self.watch(rank_infos[0].epoch, {})
         for info in rank_infos:
-            name = f"job-{info.local_rank}.log"
+            name = _job_log(info)
             job = self._starter.start(info, launch, rundir.path() / name)
             heading = "" if info.local_rank else attempt_heading(info.epoch)
             self._add_monitor(RankMonitor(info.rank, job.pid, _log(name, info.rank), job), heading)
         self._renew_leases()
         return self._heartbeat
+
+    async def import_records(self) -> list[ImportRecord]:
+        """What each of the pod's ranks has imported. Empty until all have a process that waits."""
+        return self._starter.import_records()
+
+    async def preload(
+        self, rank_infos: Sequence[RankInfo], launch: Launch, records: Sequence[ImportRecord]
+    ) -> None:
+        """In a spare: have processes wait with the imports of the pod that has these ranks."""
+        if self._heartbeat.epoch <= self._ended_epoch:
+            for info, record in zip(rank_infos, records, strict=True):
+                self._starter.preload(info, launch, rundir.path() / _job_log(info), record)
 
     async def stop_preloading(self) -> None:
         """Free the memory of the processes that wait, since no attempt will follow."""
@@ -259,29 +279,42 @@ class Agent:
     def _renew_leases(self) -> None:
         for monitor in self._monitors.values():
             if monitor.job:
-                monitor.job.lease(self._acknowledged + LEASE_SECONDS)
+                monitor.job.lease(self._lease.kill_at)
 
     async def _stop_job(self, save: bool) -> None:
         jobs = [monitor.job for monitor in self._monitors.values() if monitor.job]
         self._check_ranks()
-        self._terminate_job(self._grace.to_save if save else self._grace.after_failure)
+        if save:
+            self._terminate_job(self._grace.to_save)
+        else:
+            self._terminate_job(self._grace.after_failure, self._grace.when_blocked)
         await until_gone(
             lambda: [job.pid for job in jobs if job.wait(0) is None],
             max(self._grace.to_save, self._grace.after_failure) + DYING_SECONDS,
         )
         self._check_ranks()
 
-    def _terminate_job(self, grace: float) -> None:
+    def _terminate_job(self, grace: float, when_blocked: float = inf) -> None:
         for monitor in self._monitors.values():
             running = not monitor.exit or monitor.exit.frozen
             if monitor.job and running and not monitor.stopped_by_agent:
                 monitor.stopped_by_agent = True
-                monitor.job.terminate(grace)
+                blocked = monitor.waiting_seconds >= BLOCKED_SECONDS
+                monitor.job.terminate(min(grace, when_blocked) if blocked else grace)
+
+    def _kill_actors(self) -> None:
+        for monitor in self._monitors.values():
+            if not (monitor.job or monitor.stopped_by_agent):
+                monitor.stopped_by_agent = True
+                self._leftovers.add(monitor.pid)
 
     def _check_ranks(self) -> None:
         # This comes first, so that a job whose lease has run out is not taken for failed.
-        if time.monotonic() - self._acknowledged > ORPHANED_SECONDS:
-            self._terminate_job(LEASE_SECONDS - ORPHANED_SECONDS)
+        if time.monotonic() > self._lease.stop_at:
+            self._terminate_job(self._lease.kill_at - self._lease.stop_at)
+            if self._lease.covers_actors:
+                self._kill_actors()
+                self._leftovers.kill()
         for monitor in self._monitors.values():
             monitor.check()
             if monitor.exit:
@@ -355,6 +388,10 @@ def _result(answer: Any) -> Any:
         failure = answer or {"error": "it did not answer"}
         raise FormationError(failure.get("reason", "LinkFailed"), failure["error"])
     return answer["result"]
+
+
+def _job_log(info: RankInfo) -> str:
+    return f"job-{info.local_rank}.log"
 
 
 def _log(name: str, rank: int) -> Log:

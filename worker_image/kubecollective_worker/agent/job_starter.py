@@ -12,7 +12,7 @@ from kubecollective_worker.contracts.ranks import Address, RankInfo
 from kubecollective_worker.host import rundir
 from kubecollective_worker.host.process import Process
 from kubecollective_worker.rank import torchrun
-from kubecollective_worker.rank.preload.starter import Command, Starter
+from kubecollective_worker.rank.preload.starter import Command, ImportRecord, Starter
 
 #: Preloading leaves the CPU to the attempt until its first step, or for so long.
 PRELOAD_DELAY_SECONDS = 10.0
@@ -40,18 +40,17 @@ class JobStarter:
         self._started = 0.0
 
     def start(self, info: RankInfo, launch: Launch, log: Path) -> Process:
-        environment = torchrun.environment(
-            info, launch.master, launch.run_id, launch.restarts, launch.max_restarts
-        )
-        if not launch.own_world:
-            environment |= torchrun.world_guards(info, launch.command)
-        environment[SAVED_STEP_VARIABLE] = str(launch.saved_step)
         rundir.forget_rank(info.rank)
-        command = Command(launch.command, environment, log=log)
+        command = _command(info, launch, log)
         self._started = time.monotonic()
-        if not info.preload:
-            return command.start()
-        return self._starters.setdefault(info.local_rank, Starter(info.local_rank)).start(command)
+        return self._starter(info).start(command) if info.preload else command.start()
+
+    def import_records(self) -> list[ImportRecord]:
+        records = [starter.import_record() for _, starter in sorted(self._starters.items())]
+        return list(filter(None, records)) if all(records) else []
+
+    def preload(self, info: RankInfo, launch: Launch, log: Path, record: ImportRecord) -> None:
+        self._starter(info).prepare_from(record, _command(info, launch, log))
 
     def while_running(self, has_stepped: Callable[[], bool]) -> None:
         """Call it now and then while all of the attempt's ranks run.
@@ -66,3 +65,16 @@ class JobStarter:
     def stop_preloading(self) -> None:
         for starter in self._starters.values():
             starter.stop()
+
+    def _starter(self, info: RankInfo) -> Starter:
+        return self._starters.setdefault(info.local_rank, Starter(info.local_rank))
+
+
+def _command(info: RankInfo, launch: Launch, log: Path) -> Command:
+    environment = torchrun.environment(
+        info, launch.master, launch.run_id, launch.restarts, launch.max_restarts
+    )
+    if not launch.own_world:
+        environment |= torchrun.world_guards(info, launch.command)
+    environment[SAVED_STEP_VARIABLE] = str(launch.saved_step)
+    return Command(launch.command, environment, log=log)

@@ -29,7 +29,7 @@ class Leftovers:
         #: The start time of each process that must die, by pid.
         self._doomed = {pid: started for pid, started in recorded if pid != os.getpid()}
         self._recorded: dict[int, int] = {}
-        self._kill()
+        self.kill()
         self.record(())
 
     def record(self, ranks: Iterable[int]) -> None:
@@ -45,9 +45,10 @@ class Leftovers:
 
     async def clear(self) -> None:
         """Kill the leftovers, and return once they are gone."""
-        await until_gone(self._kill, DYING_SECONDS)
+        await until_gone(self.kill, DYING_SECONDS)
 
-    def _kill(self) -> list[int]:
+    def kill(self) -> list[int]:
+        """Kill the leftovers, and return those that are not gone yet."""
         self._doomed = {
             pid: started
             for pid, started in self._doomed.items()

@@ -54,6 +54,11 @@ class RankMonitor:
         #: Its step and its count of operations, and since when they are so.
         self._activity: tuple[object, float] = (None, time.monotonic())
 
+    @property
+    def waiting_seconds(self) -> float:
+        """For how long it has been in the collective that `stalled_seconds` last saw it in."""
+        return time.monotonic() - self._stall[1] if self._stall else 0.0
+
     def progress(self) -> RankProgress:
         memory = procfs.resident_bytes(self._worker)
         return RankProgress(self.rank, memory, step_notes.read(self.rank))
@@ -105,7 +110,7 @@ class RankMonitor:
             return 0.0
         if self._stall is None or self._stall[0] != pending:
             self._stall = (pending, time.monotonic())
-        return time.monotonic() - self._stall[1]
+        return self.waiting_seconds
 
     async def call_origin(self, call: int) -> int | None:
         """Where in the log the output of a call begins, once the rank has started that call."""

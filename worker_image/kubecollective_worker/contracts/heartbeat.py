@@ -81,6 +81,8 @@ class Heartbeat:
     progress: tuple[RankProgress, ...] = ()
     #: For how long no running rank has ended a step or begun a collective.
     idle_seconds: float = 0.0
+    #: The agent's `time.monotonic` as it answered. The next lease counts from it.
+    clock: float = 0.0
 
 
 @dataclass(frozen=True)

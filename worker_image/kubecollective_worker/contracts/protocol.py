@@ -25,8 +25,7 @@ LOG_PATH = "/v1/log"
 HEALTH_PATH = "/healthz"
 #: The longest that a request for the next report waits.
 REPORT_WAIT_SECONDS = 120
-#: A job's ranks are killed so long after their agent last heard from its coordinator, even if the
-#: agent hangs. So whoever cannot reach a pod still knows when its ranks have stopped.
+#: The longest that a job's ranks outlive their pod's contact with its coordinator. See `lease`.
 LEASE_SECONDS = 30.0
 
 #: The uid of a worker pod, which it puts on its Ray node.
@@ -56,6 +55,8 @@ MAX_RECOVERIES = 20
 MAX_FAILURES = 10
 #: Of each role.
 MAX_ATTEMPTS = 10
+MAX_AVOIDED_NODES = 64
+NO_RANK = -1
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,10 @@ class DesiredPod:
     name: str
     uid: str
     node: str
+    #: `NO_RANK` in a role whose coordinator chooses the members.
     first_rank: int
+    #: Only in such a role: as in `placement.Candidate`.
+    location: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,7 @@ class DesiredRole:
     replicas: int
     ranks_per_pod: int
     gpus_per_pod: int = 0
-    #: Fewer than `replicas` while some are missing.
+    #: Fewer than `replicas` while some are missing, and more with spares.
     pods: tuple[DesiredPod, ...] = ()
     command: tuple[str, ...] = ()
     actor: str = ""
@@ -85,6 +89,17 @@ class DesiredRole:
     #: The last step at which its job saved under an earlier coordinator.
     saved_step: int = 0
     preload: bool = False
+    #: Whether the coordinator assigns the ranks. Otherwise the operator has, in `pods`.
+    chooses_members: bool = False
+    spares: int = 0
+    #: 0 unless the role is elastic.
+    min_replicas: int = 0
+    replica_step: int = 1
+
+    @property
+    def outlives_pods(self) -> bool:
+        """Whether it can go on after the loss of a pod, without waiting for a new one."""
+        return bool(self.spares or self.min_replicas)
 
 
 @dataclass(frozen=True)
@@ -131,6 +146,12 @@ class Desired:
     idle_seconds: float = 0
     #: A job fails after so long with no step and no collective. 0 for never.
     stall_seconds: float = 0
+    #: How long an elastic role waits for a missing pod.
+    shrink_after: float = 30
+    replace_stragglers: bool = False
+    #: After how many failures a node is avoided. 0 for never.
+    avoid_node_after: int = 0
+    avoided_nodes: tuple[str, ...] = ()
     #: Tear the group down. The other fields then change nothing.
     stop: bool = False
     #: A hash of all the other fields, so that the operator sends a change only once.
@@ -281,11 +302,25 @@ class ProgressReport:
 
 
 @dataclass(frozen=True)
+class SpareReport:
+    """A pod of a role that holds no rank."""
+
+    uid: str
+    answers: bool = False
+    #: It has passed its check.
+    ready: bool = False
+    #: Why it has not.
+    trouble: str = ""
+    #: It was too slow, and its ranks have stopped, so it should be replaced.
+    retired: bool = False
+
+
+@dataclass(frozen=True)
 class RoleReport:
     name: str
     step: Step
     epoch: int = 0
-    #: Whether the agents of all the role's pods answer, and none is told to stop.
+    #: Whether the agents of all the role's members answer, and none is told to stop.
     joined: bool = False
     #: The `placement_digest` of the pods that the report is about.
     placement: str = ""
@@ -303,6 +338,10 @@ class RoleReport:
     #: The latest `MAX_ATTEMPTS`, oldest first.
     attempts: tuple[AttemptReport, ...] = ()
     progress: ProgressReport | None = None
+    #: Where the coordinator chooses them: the members' uids, in the order of the ranks, with ""
+    #: for one that is gone. And all other pods.
+    members: tuple[str, ...] = ()
+    spares: tuple[SpareReport, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -336,6 +375,8 @@ class Report:
     recoveries: tuple[RecoveryReport, ...] = ()
     #: The latest `MAX_FAILURES`, oldest first, without their logs.
     failures: tuple[FailureReport, ...] = ()
+    #: The nodes that this coordinator has found at fault.
+    avoided_nodes: tuple[str, ...] = ()
 
 
 def _known(message: Callable[..., T], data: Mapping[str, Any]) -> T:

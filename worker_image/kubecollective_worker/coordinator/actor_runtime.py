@@ -15,10 +15,12 @@ from kubecollective_worker.agent.actor import GracePeriods
 from kubecollective_worker.agent.job_starter import Launch
 from kubecollective_worker.contracts.calls import OutputChunk, RankOutcome, Request
 from kubecollective_worker.contracts.heartbeat import Heartbeat, RankStack
+from kubecollective_worker.contracts.lease import Lease
 from kubecollective_worker.contracts.progress import JobEnd, SampledLine
 from kubecollective_worker.contracts.protocol import DesiredRole, VerificationReport
 from kubecollective_worker.contracts.ranks import Address, RankInfo
 from kubecollective_worker.fabric.findings import SlowNode
+from kubecollective_worker.rank.preload.starter import ImportRecord
 
 if TYPE_CHECKING:
     from kubecollective_worker.coordinator.fanout import NumberedCall
@@ -60,13 +62,15 @@ class RayNode:
 class AgentHandle(Protocol):
     """The remote methods of `agent.actor.Agent`, which runs its calls concurrently."""
 
-    def heartbeat(self, after: int) -> Awaitable[Heartbeat]: ...
+    def heartbeat(self, after: int, lease: Lease | None = None) -> Awaitable[Heartbeat]: ...
 
     def watch(self, epoch: int, pids: Mapping[int, int]) -> Awaitable[None]: ...
 
     def kill(self, pid: int) -> Awaitable[None]: ...
 
     def end(self, epoch: int, save: bool = False) -> Awaitable[None]: ...
+
+    def stop_ranks(self, epoch: int, save: bool) -> Awaitable[None]: ...
 
     def set_grace(self, grace: GracePeriods) -> Awaitable[None]: ...
 
@@ -87,6 +91,12 @@ class AgentHandle(Protocol):
     def reserve_port(self, host: str) -> Awaitable[Address]: ...
 
     def launch(self, rank_infos: Sequence[RankInfo], launch: Launch) -> Awaitable[Heartbeat]: ...
+
+    def import_records(self) -> Awaitable[list[ImportRecord]]: ...
+
+    def preload(
+        self, rank_infos: Sequence[RankInfo], launch: Launch, records: Sequence[ImportRecord]
+    ) -> Awaitable[None]: ...
 
     def stop_preloading(self) -> Awaitable[None]: ...
 

@@ -7,6 +7,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TypeVar
 
 from aiohttp import WSCloseCode, WSMsgType, web
 
@@ -24,9 +25,14 @@ CLIENT_TIMEOUT_SECONDS = 60.0
 #: What holding a piece of output costs, beyond its own bytes.
 _PIECE_BYTES = 64
 
+R = TypeVar("R", bound=Ranks)
+
 
 def add_routes(
-    app: web.Application, lookup: Callable[[str], Ranks], multi_role: MultiRoleCalls | None = None
+    app: web.Application,
+    lookup: Callable[[str], R],
+    multi_role: MultiRoleCalls | None = None,
+    on_idle: Callable[[R], None] = lambda _: None,
 ) -> Callable[[], float]:
     """Add the route, and return a function that tells when any role last had a call.
 
@@ -38,7 +44,7 @@ def add_routes(
     def sequencer_for(role: str) -> Sequencer:
         ranks = lookup(role)
         if id(ranks) not in sequencers:
-            sequencers[id(ranks)] = Sequencer(ranks)
+            sequencers[id(ranks)] = Sequencer(ranks, on_idle=partial(on_idle, ranks))
         return sequencers[id(ranks)]
 
     def submit(role: str, call: Call, listener: Listener) -> asyncio.Future[CallResult]:

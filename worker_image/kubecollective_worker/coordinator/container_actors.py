@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from kubecollective_worker.agent.actor import GracePeriods
@@ -50,6 +51,8 @@ class ContainerActors:
         self.heartbeat = Heartbeat(serial=-1)
         #: None until the first heartbeat.
         self.health: PodHealth | None = None
+        #: Whether it has passed a verification, in its role's world or in one of its own.
+        self.checked = False
         #: By local rank.
         self.ranks: dict[int, RankProcess] = {}
         self._standbys: list[RankProcess] = []
@@ -67,6 +70,27 @@ class ContainerActors:
         while len(self._standbys) < count:
             self._standbys.append(self._new_process())
 
+    @contextlib.contextmanager
+    def borrowed(self, count: int) -> Iterator[list[RankHandle]]:
+        """So many processes, standbys if there are any, that are killed afterwards."""
+        self.start_standbys(count)
+        actors = [self._standbys.pop().actor for _ in range(count)]
+        try:
+            yield actors
+        finally:
+            for actor in actors:
+                self._runtime.kill(actor)
+
+    def retire_ranks(self, why: str) -> None:
+        """Have the next epoch replace the ranks' processes."""
+        for process in self.ranks.values():
+            process.unfit = process.unfit or why
+
+    def drop_ranks(self) -> None:
+        """Kill the ranks' processes, and wait for none."""
+        while self.ranks:
+            self._runtime.kill(self.ranks.popitem()[1].actor)
+
     async def prepare_rank(self, local_rank: int, epoch: int, replace_processes: bool) -> int:
         """Give a local rank a process that is free for `epoch`, and return its pid.
 
@@ -74,7 +98,7 @@ class ContainerActors:
         """
         if (
             (old := self.ranks.get(local_rank))
-            and not replace_processes
+            and not (replace_processes or old.unfit)
             and await self._leave(old, epoch - 1)
         ):
             return old.pid

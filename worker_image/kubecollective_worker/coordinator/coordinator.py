@@ -171,6 +171,9 @@ class Coordinator:
             idle=self._idle,
             recoveries=self._recoveries.latest,
             failures=self._recoveries.failures,
+            avoided_nodes=tuple(
+                sorted({node for role in self.roles.values() for node in role.pool.avoided_nodes})
+            ),
         )
         if report == before:
             return
@@ -183,9 +186,9 @@ class Coordinator:
         self._reported = asyncio.Event()
 
     def _role_report(self, name: str, role: state_machine.RoleState) -> RoleReport:
-        monitors, spec = self.roles[name].monitors, self.roles[name].spec
-        heard = {monitor.pod.first_rank for monitor in monitors.values() if monitor.answers}
-        first_ranks = range(0, spec.replicas * spec.ranks_per_pod, spec.ranks_per_pod)
+        pool, chooses = self.roles[name].pool, self.roles[name].spec.chooses_members
+        monitors, members = pool.monitors, pool.membership.pods
+        heard = {uid for uid, monitor in monitors.items() if monitor.answers}
         return RoleReport(
             name=name,
             step=role.step,
@@ -196,8 +199,10 @@ class Coordinator:
             verification=role.verification,
             trouble=role.failure,
             abandoned=tuple(uid for uid, monitor in monitors.items() if monitor.abandoned),
-            answering="".join(["1" if rank in heard else "0" for rank in first_ranks]),
+            answering="".join(["1" if uid in heard else "0" for uid in members]),
             wrong_world=self.roles[name].wrong_world,
             attempts=self.roles[name].training.attempts.reports,
             progress=self.roles[name].training.report,
+            members=members if chooses else (),
+            spares=pool.spare_reports() if chooses else (),
         )

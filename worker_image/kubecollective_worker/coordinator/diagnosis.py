@@ -135,6 +135,7 @@ class Evidence:
     wrong_values: Mapping[int, str] = field(default_factory=dict)
     #: The ranks of a job that have left their process groups, but have not exited.
     leaving: Sequence[RankStack] = ()
+    elastic: bool = False
 
     @cached_property
     def exits(self) -> list[RankExit]:
@@ -153,7 +154,7 @@ class Diagnosis:
     failure: FailureReport
     #: Whether the blamed rank's process is certainly gone.
     process_lost: bool = False
-    #: A pod was only slow, and none of the user's work was lost.
+    #: A pod fell silent before the user's work began, or in a role that expects to lose pods.
     harmless: bool = False
 
     @property
@@ -329,7 +330,7 @@ def _diagnose_pod(evidence: Evidence, pod: PodEvidence) -> Diagnosis:
     return Diagnosis(
         _failure(evidence, pod.pod.first_rank, reason, what, pod.log_tail),
         process_lost=not silent,
-        harmless=silent and not evidence.launched,
+        harmless=silent and (evidence.elastic or not evidence.launched),
     )
 
 

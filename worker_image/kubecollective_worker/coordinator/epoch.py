@@ -50,6 +50,31 @@ class StepFailed(Exception):
         self.error = error
 
 
+def rank_infos(
+    epoch: int, role: DesiredRole, containers: Sequence[ContainerActors]
+) -> list[RankInfo]:
+    """The ranks of a world on these containers, in this order."""
+    return [
+        RankInfo(
+            role=role.name,
+            backend=role.backend,
+            epoch=epoch,
+            rank=index * role.ranks_per_pod + local_rank,
+            world_size=len(containers) * role.ranks_per_pod,
+            local_rank=local_rank,
+            local_world_size=role.ranks_per_pod,
+            pod_index=index,
+            pod_count=len(containers),
+            host=container.node.host,
+            gpu=first_gpu(local_rank, role.ranks_per_pod, role.gpus_per_pod),
+            gpu_count=max(1, role.gpus_per_pod // role.ranks_per_pod),
+            preload=role.preload,
+        )
+        for index, container in enumerate(containers)
+        for local_rank in range(role.ranks_per_pod)
+    ]
+
+
 class Epoch:
     """One formation of a role: its ranks, the steps that form it, and its diagnosis."""
 
@@ -64,25 +89,7 @@ class Epoch:
         self.number, self.desired, self.role = number, desired, role
         self.members = sorted(members, key=lambda member: member[0].first_rank)
         self.containers = [container for _, container in self.members]
-        self.rank_infos = [
-            RankInfo(
-                role=role.name,
-                backend=role.backend,
-                epoch=number,
-                rank=pod.first_rank + local_rank,
-                world_size=role.replicas * role.ranks_per_pod,
-                local_rank=local_rank,
-                local_world_size=role.ranks_per_pod,
-                pod_index=index,
-                pod_count=role.replicas,
-                host=container.node.host,
-                gpu=first_gpu(local_rank, role.ranks_per_pod, role.gpus_per_pod),
-                gpu_count=max(1, role.gpus_per_pod // role.ranks_per_pod),
-                preload=role.preload,
-            )
-            for index, (pod, container) in enumerate(self.members)
-            for local_rank in range(role.ranks_per_pod)
-        ]
+        self.rank_infos = rank_infos(number, role, self.containers)
         self.ending: asyncio.Future[EpochEnd] = asyncio.get_running_loop().create_future()
         self.error: StepError | None = None
         #: Each rank's actor, and the first epoch of the newest one. Known after `prepare`.
@@ -92,6 +99,7 @@ class Epoch:
         self.unhealthy: dict[str, PodHealth] = {}
         #: Whether the user's code has been started.
         self.launched = False
+        self.launch_of_job: Launch | None = None
         #: By rank, what a verification found.
         self._wrong_values: dict[int, str] = {}
         self._on_wrong_values = on_wrong_values
@@ -105,8 +113,8 @@ class Epoch:
             )
         )
         await self._on_pods(
-            lambda container, rank_infos: container.agent.watch(
-                self.number, {info.rank: pids[info.rank] for info in rank_infos}
+            lambda container, infos: container.agent.watch(
+                self.number, {info.rank: pids[info.rank] for info in infos}
             )
         )
         processes = [self._process(info) for info in self.rank_infos]
@@ -128,6 +136,8 @@ class Epoch:
             lambda info: self.verifying(info.rank, self.actors[info.rank].verify(info, measure)),
             self.desired.rendezvous_seconds,
         )
+        for container in self.containers:
+            container.checked = True
         if not measure:
             return None
         results = [report for report in reports if report]
@@ -237,11 +247,11 @@ class Epoch:
             saved_step=saved_step,
         )
 
-        async def start(container: ContainerActors, rank_infos: list[RankInfo]) -> None:
+        async def start(container: ContainerActors, infos: list[RankInfo]) -> None:
             # This replaces the heartbeat with the verifying processes' exits, of the same epoch.
-            container.record(await container.agent.launch(rank_infos, launch))
+            container.record(await container.agent.launch(infos, launch))
 
-        self.launched = True
+        self.launched, self.launch_of_job = True, launch
         await self._on_pods(start)
         return master
 
@@ -297,6 +307,16 @@ class Epoch:
                 evidence = await self._wait_for_leaving_ranks()
         found = diagnosis.likeliest_cause(evidence)
         return found and replace(found, failure=replace(found.failure, time=time.time()))
+
+    async def nodes_that_exit_with(self, code: int) -> set[str]:
+        """Give a job's other ranks a moment to fail too, and name the nodes where any has so."""
+        evidence = await self._poll(
+            lambda found, waited: (
+                len(found.exits) == len(self.rank_infos) or waited >= CAUSE_TIMEOUT_SECONDS
+            )
+        )
+        alike = (exit for exit in evidence.failed(Fault.OWN) if exit.code == code)
+        return {evidence.pod_of(exit.rank).node for exit in alike}
 
     async def _gather_evidence(self, hung: Sequence[RankStack]) -> diagnosis.Evidence:
         """Wait until the cause is certain, or every pod has answered."""
@@ -381,6 +401,7 @@ class Epoch:
             self.desired.hang_seconds,
             self.launched,
             self._wrong_values,
+            elastic=bool(self.role.min_replicas),
         )
 
     async def _on_ranks(

@@ -5,20 +5,22 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-import sys
 from collections.abc import Callable
 
 from kubecollective_worker.agent.actor import HEARTBEAT_SECONDS, GracePeriods
+from kubecollective_worker.contracts import lease
 from kubecollective_worker.contracts.heartbeat import Heartbeat
-from kubecollective_worker.contracts.protocol import LEASE_SECONDS, DesiredPod, DesiredRole
+from kubecollective_worker.contracts.protocol import DesiredPod, DesiredRole
 from kubecollective_worker.coordinator.actor_runtime import (
     ActorCallError,
     ActorDead,
+    ActorRaised,
     ActorRuntime,
     ActorUnavailable,
 )
 from kubecollective_worker.coordinator.container_actors import ContainerActors
 from kubecollective_worker.coordinator.diagnosis import PodHealth
+from kubecollective_worker.coordinator.fence import Fence
 from kubecollective_worker.coordinator.node_cache import POLL_SECONDS
 from kubecollective_worker.host.critical_task import critical_task
 
@@ -30,8 +32,6 @@ ABANDON_SECONDS = 60.0
 _SILENT_HEARTBEATS = 4
 _MISSED_SECONDS = HEARTBEAT_SECONDS * 1.1
 _RETRY_SECONDS = 2.0
-#: How long a job's processes are given to die from SIGKILL, where no agent can confirm it.
-_KILL_SECONDS = 2.0
 
 _log = logging.getLogger(__name__)
 
@@ -46,14 +46,11 @@ class PodMonitor:
         grace: GracePeriods,
         runtime: ActorRuntime,
         notify: Callable[[PodMonitor], None],
-        earlier_lease_end: float = 0.0,
+        fence: Fence,
         after: asyncio.Future[None] | None = None,
     ) -> None:
-        """It starts no agent before `after` is done.
-
-        `earlier_lease_end` is until when an earlier coordinator's job may run in the pod.
-        """
-        self.pod = pod
+        """It starts no agent before `after` is done."""
+        self.pod, self.fence = pod, fence
         self.container: ContainerActors | None = None
         #: Part of the membership, so that a pod that was away and is back still changes it.
         self.health_changes = 0
@@ -62,14 +59,20 @@ class PodMonitor:
         self.answers = False
         self._silent_since: float | None = None
         self._draining_since: float | None = None
-        #: Until when a job may run in the pod, if nothing more is heard from it.
-        self._lease_end = earlier_lease_end
+        #: The heartbeats that it has missed in a row.
+        self._missed = 0
+        self._draining: asyncio.Task[None] | None = None
         self._closing: asyncio.Task[None] | None = None
         self._task = critical_task(self._monitor_containers(after))
 
     @property
     def healthy(self) -> bool:
         return self.container is not None and self.container.health is PodHealth.HEALTHY
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether it has missed several heartbeats, though perhaps too few to be unreachable."""
+        return self._missed >= _SILENT_HEARTBEATS
 
     @property
     def abandoned(self) -> bool:
@@ -84,42 +87,41 @@ class PodMonitor:
         overdue = draining is not None and draining + self._grace.to_save < long_ago
         return overdue or (silent is not None and silent < long_ago)
 
-    def set_grace(self, grace: GracePeriods) -> None:
+    def configure(self, pod: DesiredPod, role: DesiredRole, grace: GracePeriods) -> None:
+        self.pod, self._role = pod, role
         if grace != self._grace:
             self._grace = grace
             if self.container:
                 self.container.agent.set_grace(grace)
 
     def close(self) -> asyncio.Future[None]:
-        """Let go of a pod that has left the group. The result is done once no job runs in it."""
+        """Let go of a pod that has left the group. The result is done once no rank runs in it."""
         if self.healthy and self.container:
             self.container.health = PodHealth.DRAINING
-        stopped = critical_task(self.stop_job())
+        stopped = critical_task(self.stop_ranks(save=True))
         self._closing = critical_task(self._release(stopped))
         return stopped
 
-    async def stop_job(self) -> None:
-        """Stop the pod's job for good, with time to save, and wait until that is known to be done.
+    async def stop_ranks(self, save: bool) -> None:
+        """Stop the ranks that the pod has had so far, and wait until that is known to be done.
 
-        The agent confirms it. If the agent cannot be reached, the end of the job's lease does.
+        A warm role's have no lease, and are not waited for, unless the role outlives its pods.
         """
-        loop = asyncio.get_running_loop()
-        ending: asyncio.Future[None] | None = None
-        try:
-            while self._role.command and loop.time() < self._lease_end + _KILL_SECONDS:
-                if self.container and not ending:
-                    ending = asyncio.ensure_future(self.container.agent.end(sys.maxsize, True))
-                if ending:
-                    await asyncio.wait([ending], timeout=POLL_SECONDS)
-                    if not ending.done():
-                        continue
-                    if not ending.exception():
-                        return
-                ending = None
-                await asyncio.sleep(POLL_SECONDS)
-        finally:
-            if ending:
-                ending.cancel()
+
+        async def ask_agent(epoch: int) -> bool:
+            if not self.container:
+                return False
+            try:
+                await self.container.agent.stop_ranks(epoch, save)
+            except ActorRaised:
+                # A process that is stuck in the kernel after SIGKILL runs none of its code again.
+                return self._role.outlives_pods
+            except ActorCallError:
+                return False
+            return True
+
+        if self._role.command or self._role.outlives_pods:
+            await self.fence.wait(ask_agent)
 
     async def _release(self, stopped: asyncio.Future[None]) -> None:
         await stopped
@@ -147,25 +149,27 @@ class PodMonitor:
 
     async def _monitor_heartbeats(self, container: ContainerActors) -> PodHealth:
         """Return what was lost, once the agent is dead or the pod has a newer container."""
-        loop = asyncio.get_running_loop()
-        missed = 0
+        self._missed, granted, at_once = 0, None, False
         pending: asyncio.Future[Heartbeat] | None = None
         try:
             while True:
-                after = container.heartbeat.serial
-                pending = pending or asyncio.ensure_future(container.agent.heartbeat(after))
+                after = -1 if at_once else container.heartbeat.serial
+                pending = pending or asyncio.ensure_future(
+                    container.agent.heartbeat(after, granted)
+                )
                 try:
                     heartbeat = await asyncio.wait_for(asyncio.shield(pending), _MISSED_SECONDS)
                 except asyncio.TimeoutError:
-                    missed += 1
-                    if missed >= MISSED_HEARTBEATS and container.health:
+                    self._missed += 1
+                    if self._missed >= MISSED_HEARTBEATS and container.health:
                         self._set_health(container, PodHealth.UNREACHABLE)
                 except ActorCallError as error:
                     # A network that fails is silent. If the connection closes with no silence
                     # before, the pod's kernel closed it: the agent is dead, and so is its job.
-                    closed = after >= 0 and missed < _SILENT_HEARTBEATS
-                    if closed:
-                        self._lease_end = min(self._lease_end, loop.time())
+                    # A firewall can close it too, so that is no proof where a spare starts at once.
+                    closed = container.heartbeat.serial >= 0 and not self.is_silent
+                    if closed and not self._role.outlives_pods:
+                        self.fence.agent_died()
                     if not isinstance(error, ActorUnavailable):
                         _log.info("The agent of pod %s ended: %s", self.pod.name, error)
                         alone = closed and isinstance(error, ActorDead)
@@ -175,11 +179,13 @@ class PodMonitor:
                     self._set_health(container, PodHealth.LOST)
                     await asyncio.sleep(POLL_SECONDS)
                 else:
-                    pending, missed = None, 0
-                    self._lease_end = loop.time() + LEASE_SECONDS
+                    # After a silence the answer may be old, and its lease too short to start on.
+                    pending, at_once, self._missed = None, self.is_silent, 0
+                    granted = self.fence.grant(heartbeat, lease.terms(self._role))
                     container.record(heartbeat)
-                    health = PodHealth.DRAINING if heartbeat.draining else PodHealth.HEALTHY
-                    self._set_health(container, health)
+                    if not at_once:
+                        health = PodHealth.DRAINING if heartbeat.draining else PodHealth.HEALTHY
+                        self._set_health(container, health)
                     continue
                 if await self._runtime.node_of(self.pod.uid) != container.node:
                     return PodHealth.LOST
@@ -200,6 +206,8 @@ class PodMonitor:
             self._draining_since = None
         elif health is PodHealth.DRAINING and self._draining_since is None:
             self._draining_since = loop.time()
+            if self._role.outlives_pods:  # Its agent confirms the stop only while it is there.
+                self._draining = critical_task(self.stop_ranks(save=True))
         if answers:
             self._silent_since = None
         elif self._silent_since is None:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from kubecollective_worker.agent.actor import ORPHANED_SECONDS
+from kubecollective_worker.contracts import lease
 from kubecollective_worker.contracts.protocol import (
     MAX_FAILURES,
     MAX_MESSAGE,
@@ -55,8 +55,13 @@ class RoleCauses:
         #: Since then: the ranks whose loss a recorded cause accounts for, and that cause.
         self._explained: dict[int, str] = {}
 
+    @property
+    def is_requested(self) -> bool:
+        """Whether the present epoch ends on purpose."""
+        return self._requested
+
     def requested(self, reason: str, clause: str) -> None:
-        """A user has asked for something that replaces every process."""
+        """The epoch ends on purpose, for something that may replace every process."""
         self._recoveries.add(self._role, reason, f"Role {self._role} forms again: {clause}")
         self.cause, self._requested = clause, True
         self._explained = dict.fromkeys(range(len(self._processes)), clause)
@@ -65,7 +70,14 @@ class RoleCauses:
         """A call has left the communicator unfit for the next one."""
         self._expected = ("CallFailed", clause or "a call left its ranks out of step")
 
-    def epoch_began(self) -> None:
+    def epoch_began(self, before: Epoch | None, epoch: Epoch) -> None:
+        """Record a change of members that followed from a failure."""
+        if before and epoch.role.chooses_members and not self._requested:
+            for reason, clause in _changes_of_members(before, epoch):
+                self._recoveries.add(self._role, reason, f"Role {self._role}: {clause}")
+                if reason != "SpareUsed":
+                    others = dict.fromkeys(range(len(self._processes)), clause)
+                    self._explained = others | self._explained
         self._expected, self._requested = None, False
 
     def epoch_ended(self, epoch: Epoch, failure: FailureReport | None) -> None:
@@ -104,6 +116,26 @@ class RoleCauses:
         self._processes, self._explained = processes, {}
 
 
+def describe_resize(before: int, after: int) -> str:
+    return f"it went from {before} to {after} pods"
+
+
+def _changes_of_members(before: Epoch, after: Epoch) -> Iterator[tuple[str, str]]:
+    old, new = ([pod for pod, _ in epoch.members] for epoch in (before, after))
+    if len(old) != len(new):
+        yield "Resized", describe_resize(len(old), len(new))
+        return
+    were_members = {pod.uid for pod in old}
+    for gone, pod in zip(old, new, strict=True):
+        if gone.uid != pod.uid:
+            ranks = name_ranks(range(pod.first_rank, pod.first_rank + after.role.ranks_per_pod))
+            clause = f"pod {pod.name} on node {pod.node} takes {ranks} from pod {gone.name}"
+            if pod.uid in were_members:
+                yield "RanksMoved", f"{clause}, to see whether a failure follows its node"
+            elif after.role.outlives_pods:
+                yield "SpareUsed", clause
+
+
 def _blames(failure: FailureReport, rank: int, pod: str) -> bool:
     return failure.pod == pod if failure.rank is None else failure.rank == rank
 
@@ -111,6 +143,7 @@ def _blames(failure: FailureReport, rank: int, pod: str) -> bool:
 def _cause_without_failure(epoch: Epoch) -> tuple[str, str]:
     for pod, container in epoch.members:
         if any(exit.stopped_by_agent for exit in epoch.exits(container)):
-            silence = f"heard nothing from the coordinator for {ORPHANED_SECONDS:g} s"
+            seconds = lease.terms(epoch.role).stop_at
+            silence = f"heard nothing from the coordinator for {seconds:g} s"
             return "LeaseExpired", f"pod {pod.name} {silence}, and stopped its ranks"
     return "PodsChanged", "its pods have changed"

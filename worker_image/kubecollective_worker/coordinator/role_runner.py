@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import hashlib
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from kubecollective_worker import backends
-from kubecollective_worker.agent.actor import GracePeriods
 from kubecollective_worker.contracts.calls import OutputChunk, RankOutcome
 from kubecollective_worker.contracts.errors import RoleUnavailable
 from kubecollective_worker.contracts.protocol import (
-    LEASE_SECONDS,
     NO_PROGRESS,
     Desired,
     DesiredRole,
@@ -26,12 +23,15 @@ from kubecollective_worker.coordinator.actor_runtime import (
     ActorRuntime,
 )
 from kubecollective_worker.coordinator.container_actors import ContainerActors
+from kubecollective_worker.coordinator.culling import Culling
 from kubecollective_worker.coordinator.diagnosis import PodHealth, StepError
 from kubecollective_worker.coordinator.epoch import Epoch, StepFailed, first_of
 from kubecollective_worker.coordinator.fanout import NumberedCall
 from kubecollective_worker.coordinator.pod_monitor import PodMonitor
+from kubecollective_worker.coordinator.pool import Pool
 from kubecollective_worker.coordinator.rank_calls import RankCalls
-from kubecollective_worker.coordinator.recoveries import Recoveries, RoleCauses
+from kubecollective_worker.coordinator.recoveries import Recoveries, RoleCauses, describe_resize
+from kubecollective_worker.coordinator.spare import Spare
 from kubecollective_worker.coordinator.state_machine import (
     Diagnosed,
     Done,
@@ -48,10 +48,12 @@ from kubecollective_worker.sequencing.large_requests import shared_if_large
 
 #: A standby imports torch only after the first calls of a new epoch have had the CPU.
 _STANDBY_DELAY_SECONDS = 0.5
+#: How often a role that chooses its members looks whether it is time to change them.
+_CHOOSE_SECONDS = 0.25
 
 
 class RoleRunner:
-    """Monitors a role's pods and forms its epochs. It is also the sequencer's `Ranks`."""
+    """Forms a role's epochs on the pods of its pool. It is also the sequencer's `Ranks`."""
 
     def __init__(
         self,
@@ -62,27 +64,27 @@ class RoleRunner:
     ) -> None:
         self.name = role.name
         self.spec = role
-        #: By pod uid.
-        self.monitors: dict[str, PodMonitor] = {}
+        self.pool = Pool(role, runtime, self._on_heartbeat, self._on_spare)
         self.epoch: Epoch | None = None
         #: For each of the role's links, the last epoch that is over, and how to end the next.
         self.ended_links: dict[str, int] = {}
         self.abandon_link_callbacks: list[Callable[[], None]] = []
         #: Why the role is stopping, as the end of the error that its callers get.
         self.stop_reason = ""
-        self._runtime, self._send = runtime, send
+        self._runtime, self._send, self._recoveries = runtime, send, recoveries
+        self._culling = Culling(self.pool, recoveries)
         #: Whether each epoch needs new processes for all ranks.
         self._replaces_all = not backends.named(role.backend).survives_abort
         self._causes = RoleCauses(role.name, recoveries, self._replaces_all)
         self.training = RoleTraining(lambda: send(state_machine.Tick()))  # for a new report
         self._state = state_machine.RoleState()
         self._unformed_links: set[str] = set()
-        self._created = asyncio.get_running_loop().time()
         #: How the world that the job has made in this epoch differs from the role's, if it does.
         self.wrong_world = ""
         self._world_witness: ContainerActors | None = None
-        #: By uid, for each pod that has left the role: done once no job runs in it.
-        self._leaving: dict[str, asyncio.Future[None]] = {}
+        self._choosing: asyncio.Task[None] | None = None
+        #: Whether a call may be running, which a planned change of members waits for.
+        self._in_call = False
         self._health_changes: dict[str, int] = {}
         self._work: asyncio.Task[None] | None = None
         self._step_changed = asyncio.Event()
@@ -102,30 +104,14 @@ class RoleRunner:
         before, self.spec = self.spec, role
         if self.epoch:
             self.epoch.desired = desired
-        if role.replicas != before.replicas:
-            self._note_request("Resized", f"it went from {before.replicas} to {role.replicas} pods")
-        to_save = desired.grace_seconds if role.stop_seconds is None else role.stop_seconds
-        grace = GracePeriods(desired.grace_seconds, to_save)
-        wanted = {pod.uid: pod for pod in role.pods}
-        self._leaving = {uid: left for uid, left in self._leaving.items() if not left.done()}
-        for uid, monitor in list(self.monitors.items()):
-            monitor.set_grace(grace)
-            if wanted.get(uid) != monitor.pod:
-                self._leaving[uid] = self.monitors.pop(uid).close()
-                self._health_changes.pop(uid, None)
-                self._record_unhealthy(monitor)
-        for uid in [uid for uid in wanted if uid not in self.monitors]:
-            if not desired.stop and self._state.step not in state_machine.FINAL:
-                self.monitors[uid] = PodMonitor(
-                    wanted[uid],
-                    role,
-                    grace,
-                    self._runtime,
-                    self._on_heartbeat,
-                    self._created + LEASE_SECONDS if desired.first_epoch > 1 else 0.0,
-                    after=self._leaving.get(uid),
-                )
-        self._send(MembershipChanged(self.name, self._membership()))
+        if role.replicas != before.replicas and not role.chooses_members:
+            self._note_request("Resized", describe_resize(before.replicas, role.replicas))
+        for monitor in self.pool.configure(desired, role, not (desired.stop or self.finished)):
+            self._health_changes.pop(monitor.pod.uid, None)
+            self._record_unhealthy(monitor)
+        if role.chooses_members and not self._choosing:
+            self._choosing = critical_task(self._choose_in_time())
+        self._choose_members()
 
     def apply(self, state: state_machine.State) -> None:
         """If the role's step has changed, cancel the old step's work and start the new one's."""
@@ -142,16 +128,15 @@ class RoleRunner:
                 self._rank_calls.close()
         if role.epoch != before.epoch:
             self._rank_calls, self.wrong_world = None, ""
-            self._causes.epoch_began()
             self.training.attempts.begin(role.epoch)
             assert state.desired
-            members = [
-                (monitor.pod, monitor.container)
-                for monitor in self.monitors.values()
-                if monitor.container
-            ]
             broken = partial(self._send, EpochBroken(self.name, role.epoch))
-            self.epoch = Epoch(role.epoch, state.desired, self.spec, members, broken)
+            epoch = Epoch(role.epoch, state.desired, self.spec, self.pool.members(), broken)
+            self._causes.epoch_began(self.epoch, epoch)
+            self.pool.begin(epoch)
+            self.epoch = epoch
+        if self.finished:
+            self.pool.tend_spares(wanted=False)
         if role.step is Step.READY:
             self.training.attempts.ready(role.epoch)
         self._work = critical_task(self._do_step(state))
@@ -169,9 +154,17 @@ class RoleRunner:
         return self.epoch
 
     async def formed(self) -> Formation:
+        self.calls_ended()
         epoch = await self.ready()
+        self._in_call = True
         causes = (self._causes.cause, self._causes.state_cause)
         return Formation(epoch.number, len(epoch.rank_infos), epoch.state_epoch, *causes)
+
+    def calls_ended(self) -> None:
+        """No call runs now, so this is the time for a planned change of members."""
+        self._in_call = False
+        if self.spec.chooses_members:
+            self._make_planned_change()
 
     def execute(
         self, epoch: int, ranks: Sequence[int], request: Any, deliver: Deliver
@@ -245,7 +238,8 @@ class RoleRunner:
         else:
             self._causes.epoch_ended(epoch, failure)
             cause = self._causes.cause
-        on_purpose = failure.reason == "PodDeleted" if failure else self._state.replace_processes
+        requested = self._state.replace_processes or self._causes.is_requested
+        on_purpose = failure.reason == "PodDeleted" if failure else requested
         if self.spec.command and on_purpose:
             # This arrives before any other `end`, and so sets the job's grace period.
             for container in epoch.containers:
@@ -256,13 +250,45 @@ class RoleRunner:
         self.training.epoch_ended(epoch, outcome, failure)
         epoch.ending.set_result(EpochEnd(failure, ending.state_lost or self._replaces_all, cause))
 
-    def _membership(self) -> str:
-        """A digest of the pods and their health changes. Empty unless all are there and well."""
-        monitors = self.monitors.values()
-        if len(monitors) < self.spec.replicas or not all(monitor.healthy for monitor in monitors):
-            return ""
-        pods = sorted((monitor.pod.uid, monitor.health_changes) for monitor in monitors)
-        return hashlib.sha256(repr(pods).encode()).hexdigest()
+    def _choose_members(self, may_grow: bool = False, why: tuple[str, str] | None = None) -> None:
+        """Tell the state machine the members. `why` has a planned change's reason and clause."""
+        pool, before = self.pool, self.pool.membership
+        pool.choose(may_grow)
+        pool.tend_spares(wanted=self.spec.chooses_members and not self.finished)
+        digest = pool.digest()
+        planned = self.spec.chooses_members and digest != self._state.membership
+        planned = planned and self._state.step in state_machine.LIVE
+        if planned := planned and bool(self.epoch and self._is_intact(self.epoch)):
+            resize = describe_resize(len(before.pods), len(pool.membership.pods))
+            resized = len(before.pods) != len(pool.membership.pods)
+            default = ("Resized", resize) if resized else ("PodsChanged", "its pods have changed")
+            self._note_request(*(why or default))
+        checked = bool(digest) and self.spec.chooses_members
+        checked = checked and all(container.checked for _, container in pool.members())
+        self._send(MembershipChanged(self.name, digest, planned, checked))
+
+    def _is_intact(self, epoch: Epoch) -> bool:
+        uids = tuple(pod.uid for pod, _ in epoch.members)
+        return self.pool.are_healthy(uids) and epoch.unhealthy.keys().isdisjoint(uids)
+
+    async def _choose_in_time(self) -> None:
+        while not self.finished:
+            await asyncio.sleep(_CHOOSE_SECONDS)
+            self._make_planned_change()
+
+    def _make_planned_change(self) -> None:
+        """Shrink or grow if it is time to, or swap a straggler out."""
+        epoch = self.epoch
+        if not self.pool.membership.complete:
+            if self.pool.membership.waiting_since is not None:
+                self._choose_members()
+        elif epoch and self.is_ready and not self._in_call:
+            if any(epoch.exits(container) for container in epoch.containers):
+                return  # The job is ending.
+            if clause := self._culling.replace_straggler(epoch, self.training.straggler):
+                self._choose_members(why=("StragglerReplaced", clause))
+            elif len(epoch.members) < self.spec.replicas and self.pool.has_ready_spare():
+                self._choose_members(may_grow=True)
 
     def _record_unhealthy(self, monitor: PodMonitor) -> None:
         health = monitor.container.health if monitor.container else None
@@ -270,14 +296,22 @@ class RoleRunner:
             self.epoch.unhealthy.setdefault(monitor.pod.uid, health)
 
     def _on_heartbeat(self, monitor: PodMonitor) -> None:
-        if self.monitors.get(monitor.pod.uid) is not monitor:
+        if self.pool.monitors.get(monitor.pod.uid) is not monitor:
             return
         if self._health_changes.get(monitor.pod.uid) != monitor.health_changes or monitor.abandoned:
             self._health_changes[monitor.pod.uid] = monitor.health_changes
             self._record_unhealthy(monitor)
-            self._send(MembershipChanged(self.name, self._membership()))
-        if monitor.container and self._state.step in state_machine.LIVE:
+            self._choose_members()
+        is_spare = monitor.pod.uid in self.pool.spares
+        if monitor.container and self._state.step in state_machine.LIVE and not is_spare:
             self._check_ranks(monitor.container)
+
+    def _on_spare(self, spare: Spare) -> None:
+        if spare.trouble:
+            pod = spare.monitor.pod
+            message = f"Pod {pod.name} on node {pod.node} has failed its check: {spare.trouble}"
+            self._recoveries.add(self.name, "SpareFailed", message)
+        self._choose_members()
 
     def _check_ranks(self, container: ContainerActors) -> None:
         """Report a failed or hung rank, or a job's success, from the latest heartbeat."""
@@ -338,21 +372,30 @@ class RoleRunner:
             case Step.VERIFYING:
                 verification = await epoch.verify(measure=role.verified_on != role.membership)
             case Step.LAUNCHING if self.spec.command:
-                await self._until_removed_pods_stop()
                 await epoch.clear()
+                await self.pool.until_others_stop()
                 await self.training.attempts.settle()
                 saved_step = self.training.attempts.saved_step or self.spec.saved_step
                 master = await epoch.launch(state_machine.restarts(state), saved_step)
             case Step.LAUNCHING:
+                await self.pool.until_others_stop()
                 await epoch.enter(lambda: self._unformed_links)
             case Step.READY:
                 await first_of(self._while_ready(epoch), self.training.follow(epoch))
             case Step.DIAGNOSING:
-                if found := await epoch.diagnose():
-                    self._end(epoch, EpochEnd(found.failure, found.process_lost))
-                    return Diagnosed(self.name, role.epoch, found.failure, found.counts_as_restart)
-                return Diagnosed(self.name, role.epoch, None)
+                return await self._diagnose(epoch)
         return Done(self.name, role.epoch, role.step, str(master or ""), verification)
+
+    async def _diagnose(self, epoch: Epoch) -> Diagnosed:
+        found = await epoch.diagnose()
+        stepped = bool(self.spec.command) and any(rank.steps for rank in epoch.progress())
+        if not found:
+            return Diagnosed(self.name, epoch.number, None, stepped=stepped)
+        self._end(epoch, EpochEnd(found.failure, found.process_lost))
+        if self.spec.chooses_members:
+            await self._culling.after_failure(epoch, found.failure)
+            self._choose_members()
+        return Diagnosed(self.name, epoch.number, found.failure, found.counts_as_restart, stepped)
 
     async def _while_ready(self, epoch: Epoch) -> None:
         for container in epoch.containers:
@@ -364,21 +407,18 @@ class RoleRunner:
         heap.settle(len(epoch.rank_infos))
         await epoch.watch_joins()
 
-    async def _until_removed_pods_stop(self) -> None:
-        if self._leaving:
-            await asyncio.wait(self._leaving.values())
-
     async def _stop_job(self) -> None:
         """Wait while the job saves, also in terminating pods: it dies with this process."""
         answering = (PodHealth.HEALTHY, PodHealth.DRAINING)
-        await asyncio.gather(
-            self._until_removed_pods_stop(),
-            *(
-                monitor.stop_job()
-                for monitor in self.monitors.values()
-                if monitor.container and monitor.container.health in answering
-            ),
-        )
+        stopping = [
+            monitor.stop_ranks(save=True)
+            for monitor in self.pool.monitors.values()
+            # The operator cannot tell from the members that a silent pod had ranks.
+            if self.spec.outlives_pods
+            or (monitor.container and monitor.container.health in answering)
+            if self.spec.command
+        ]
+        await asyncio.gather(self.pool.until_others_stop(), *stopping)
 
     async def _unblock_ranks(self, role: state_machine.RoleState) -> None:
         """Unblock the ranks of the epoch that is over, and if no other will follow, end them."""
@@ -396,7 +436,8 @@ class RoleRunner:
                     await container.kill_ranks()
                     container.start_standbys(self.spec.ranks_per_pod)
 
-        healthy = [monitor.container for monitor in self.monitors.values() if monitor.healthy]
+        monitors, spares = self.pool.monitors, self.pool.spares
+        healthy = [m.container for uid, m in monitors.items() if m.healthy and uid not in spares]
         await asyncio.gather(*(unblock(container) for container in healthy if container))
 
 

@@ -91,7 +91,9 @@ def application(coordinator: Coordinator, token: str) -> web.Application:
         ]
     )
     training_routes.add_routes(app, coordinator, chosen)
-    last_call = call_routes.add_routes(app, coordinator.callable_role, MultiRoleCalls(coordinator))
+    last_call = call_routes.add_routes(
+        app, coordinator.callable_role, MultiRoleCalls(coordinator), RoleRunner.calls_ended
+    )
 
     async def watch_for_idleness(_: web.Application) -> AsyncIterator[None]:
         task = critical_task(coordinator.stop_when_idle(last_call))

@@ -43,10 +43,14 @@ STEADY_JOB_SECONDS = 10.0
 class RoleState:
     step: Step = Step.WAITING
     epoch: int = 0
-    #: A digest of the containers of the role's pods, if all have joined. Empty otherwise.
+    #: A digest of the containers of the role's members, if all have joined. Empty otherwise.
     membership: str = ""
-    #: The membership on which a verification last passed.
+    #: Each of them has passed a verification, though perhaps not with the others.
+    checked: bool = False
+    #: The membership on which a verification last passed, or a job has made a step.
     verified_on: str = ""
+    #: The membership of the latest epoch.
+    formed_on: str = ""
     #: The membership that was too slow, or gave wrong values. It is not tried again.
     rejected: str = ""
     #: The next formation replaces every process.
@@ -95,6 +99,9 @@ class Configured:
 class MembershipChanged:
     role: str
     membership: str
+    #: Nothing has failed: the role changes its size, or swaps a pod that still works.
+    planned: bool = False
+    checked: bool = False
 
 
 @dataclass(frozen=True)
@@ -124,6 +131,8 @@ class Diagnosed:
     epoch: int
     failure: FailureReport | None
     counts_as_restart: bool = False
+    #: The job had made a step, which shows that its pods can work together.
+    stepped: bool = False
 
 
 @dataclass(frozen=True)
@@ -196,7 +205,7 @@ def _configure(state: State, desired: Desired) -> State:
     roles = {role.name: state.roles.get(role.name, RoleState()) for role in desired.roles}
     for role in desired.roles if state.desired else ():
         # What the ranks knew was about another world size, so they all start afresh.
-        if role.replicas != desired_role(state, role.name).replicas:
+        if role.replicas != desired_role(state, role.name).replicas and not role.chooses_members:
             roles[role.name] = replace(_reset(roles[role.name]), membership="")
     if desired.stop:
         roles = {
@@ -221,10 +230,9 @@ def _apply(
     if role is None:
         return state
     if isinstance(event, MembershipChanged):
-        broken = role.step in LIVE and event.membership != role.membership
-        role = replace(
-            role, membership=event.membership, step=Step.DIAGNOSING if broken else role.step
-        )
+        if role.step in LIVE and event.membership != role.membership:
+            role = replace(role, step=Step.WAITING if event.planned else Step.DIAGNOSING)
+        role = replace(role, membership=event.membership, checked=event.checked)
     elif isinstance(event, Reset):
         role = _reset(role)
     elif event.epoch != role.epoch:
@@ -262,6 +270,8 @@ def _finish_step(role: RoleState, done: Done, now: float) -> RoleState:
 def _apply_diagnosis(state: State, diagnosed: Diagnosed, now: float) -> State:
     assert state.desired
     role, failure = replace(state.roles[diagnosed.role], step=Step.WAITING), diagnosed.failure
+    if diagnosed.stepped:
+        role = replace(role, verified_on=role.formed_on)
     if failure is None:
         return _with_role(state, diagnosed.role, role)
 
@@ -294,11 +304,26 @@ def _start_if_possible(state: State, name: str, now: float) -> State:
         return state
     if now < role.not_before or not epoch:
         return state
-    # A job makes its own communicator, so on the same pods there is nothing new to verify.
-    verified_job = desired_role(state, name).command and role.verified_on == role.membership
-    step = Step.LAUNCHING if verified_job else Step.PREPARING
-    role = replace(role, step=step, epoch=epoch, master="", ready_since=None)
+    step = Step.PREPARING if _needs_verification(state, name) else Step.LAUNCHING
+    role = replace(
+        role, step=step, epoch=epoch, master="", ready_since=None, formed_on=role.membership
+    )
     return replace(_with_role(state, name, role), epoch=epoch)
+
+
+def _needs_verification(state: State, name: str) -> bool:
+    """A job makes its own communicator, so on the same pods there is nothing new to verify.
+
+    On other pods that are each checked, it gets one attempt. If that makes no step, they are
+    verified together.
+    """
+    assert state.desired
+    role = state.roles[name]
+    if not (desired_role(state, name).command and role.verified_on):
+        return True
+    first_try = role.checked and role.formed_on != role.membership
+    trusted = first_try and not state.desired.min_bus_bandwidth
+    return role.verified_on != role.membership and not trusted
 
 
 def _apply_to_link(state: State, event: LinkFormed | LinkBroken, now: float) -> State:

@@ -12,7 +12,12 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from kubecollective_worker.contracts.progress import CollectiveSeconds, RankProgress
-from kubecollective_worker.contracts.protocol import FailureReport, ProgressReport, StallReport
+from kubecollective_worker.contracts.protocol import (
+    FailureReport,
+    ProgressReport,
+    StallReport,
+    StragglerReport,
+)
 from kubecollective_worker.coordinator import stragglers
 from kubecollective_worker.coordinator.attempts import Attempts
 from kubecollective_worker.coordinator.epoch import Epoch
@@ -40,6 +45,10 @@ class RoleTraining:
         #: Whether a report has told of this epoch's first steps.
         self._settled = False
         self._undisturbed_from = 0.0
+
+    @property
+    def straggler(self) -> StragglerReport | None:
+        return self._watch.straggler if self._watch else None
 
     @contextlib.contextmanager
     def profiling(self) -> Iterator[None]:
@@ -88,7 +97,7 @@ class RoleTraining:
         """Each rank as a client's `RankProgress`, in JSON."""
         ranks = {rank.rank: rank for rank in epoch.progress()}
         waiting = stragglers.waiting_seconds(_measured(list(ranks.values())))
-        straggler = self._watch.straggler.rank if self._watch and self._watch.straggler else None
+        straggler = self.straggler.rank if self.straggler else None
         rows = []
         for rank in range(len(epoch.rank_infos)):
             pod, _ = epoch.member_of(rank)
@@ -128,8 +137,7 @@ class RoleTraining:
     def _publish(self, epoch: Epoch, ranks: Sequence[RankProgress]) -> None:
         if epoch.role.command:
             self.attempts.record_steps(epoch.number, ranks)
-        straggler = self._watch.straggler if self._watch else None
-        self.report = replace(summarize(ranks), straggler=straggler, stall=self.stall)
+        self.report = replace(summarize(ranks), straggler=self.straggler, stall=self.stall)
         self._reported = asyncio.get_running_loop().time()
         self._changed()
 

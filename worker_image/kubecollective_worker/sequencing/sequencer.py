@@ -10,7 +10,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -69,8 +69,13 @@ class _SubmittedCall:
 class Sequencer:
     """A role's call queue. Use it from one event loop. It runs a task only while it has calls."""
 
-    def __init__(self, ranks: Ranks, timeouts: CallTimeouts | None = None) -> None:
-        self.ranks = ranks
+    def __init__(
+        self,
+        ranks: Ranks,
+        timeouts: CallTimeouts | None = None,
+        on_idle: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.ranks, self._on_idle = ranks, on_idle
         self._timeouts = timeouts or CallTimeouts()
         #: An ordered set.
         self._queue: dict[_SubmittedCall, None] = {}
@@ -136,6 +141,7 @@ class Sequencer:
             if self._queue:
                 await self._run_call(next(iter(self._queue)), formation)
         self._idle_since = asyncio.get_running_loop().time()
+        self._on_idle()
 
     async def _run_call(self, entry: _SubmittedCall, formation: Formation) -> None:
         self._dequeue(entry)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import shutil
+
 from kubecollective_worker.host import rundir
 
 #: Tells a process to do one of the two below. `sitecustomize` has the same three values.
@@ -24,3 +26,9 @@ class Folder:
         self.release = self.path / "release"
         #: The output of a waiting process, which becomes its attempt's log.
         self.log = self.path / "log"
+        #: It exists while the waiting process does not know which rank it will be.
+        self.in_spare = self.path / "in-spare"
+
+    def empty(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+        self.path.mkdir()

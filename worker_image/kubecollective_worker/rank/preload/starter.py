@@ -43,6 +43,14 @@ class Command:
             return Process(self.argv, {**self.environment, **variables}, self.cwd, output)
 
 
+@dataclass(frozen=True)
+class ImportRecord:
+    """The files of these names in a `Folder`, to be taken to another pod."""
+
+    arguments: bytes
+    imports: bytes
+
+
 class Starter:
     def __init__(self, local_rank: int) -> None:
         self._folder, self._is_first = Folder(local_rank), local_rank == 0
@@ -67,6 +75,7 @@ class Starter:
             changes = {name: command.environment.get(name) for name, _ in changed}
             self._folder.changes.write_text(json.dumps(changes))
             self._folder.arguments.unlink(missing_ok=True)  # No other waits until this one runs.
+            self._folder.in_spare.unlink(missing_ok=True)
             if command.log:
                 self._folder.log.replace(command.log)
             os.write(self._release, b"\n")
@@ -74,8 +83,7 @@ class Starter:
         if unfit := _why_unfit(command):
             self._latest, self._why_cold = None, ""
             return command.start(self._notice(unfit))
-        shutil.rmtree(self._folder.path, ignore_errors=True)
-        self._folder.path.mkdir()
+        self._folder.empty()
         return command.start(self._notice(why), **{VARIABLE: RECORD})
 
     def prepare(self) -> None:
@@ -93,6 +101,24 @@ class Starter:
             self._waiting = held.start(**{VARIABLE: WAIT})
         except OSError as error:
             self._why_cold = f"no process could be started to wait: {error}"
+
+    def import_record(self) -> ImportRecord | None:
+        """What the running script has imported, if that was fit for a process to wait with."""
+        with contextlib.suppress(OSError):
+            if self._waiting:
+                whole_lines = self._folder.imports.read_bytes().rpartition(b"\n")[:2]
+                return ImportRecord(self._folder.arguments.read_bytes(), b"".join(whole_lines))
+        return None
+
+    def prepare_from(self, record: ImportRecord, command: Command) -> None:
+        """Have a process wait for a command that has run only in another pod, as another rank."""
+        self.stop()
+        self._folder.empty()
+        self._folder.arguments.write_bytes(record.arguments)
+        self._folder.imports.write_bytes(record.imports)
+        self._folder.in_spare.touch()
+        self._latest = (command, _identity(command))
+        self.prepare()
 
     def stop(self, why: str = "") -> None:
         """End the waiting process. None follows it before the next `start`."""

@@ -32,6 +32,11 @@ _OF_EACH_START = frozenset(
     {"MASTER_PORT", "KUBECOLLECTIVE_EPOCH", SAVED_STEP_VARIABLE}
     | {"TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_RUN_ID"}
 )
+#: In a spare, neither are these.
+_OF_A_PLACE = frozenset(
+    {"RANK", "GROUP_RANK", "ROLE_RANK", "WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"}
+    | {"MASTER_ADDR", "TORCHELASTIC_ERROR_FILE"}
+)
 _LOOK_SECONDS = 0.5
 _MODULES_PER_MEMORY_CHECK = 16
 #: How long the running script may take to catch up with an import of this process.
@@ -46,6 +51,7 @@ class Waiting:
         self._folder, self._given = folder, given
         self._began, self._variables = time.time() - _TICK_SECONDS, dict(record.variables())
         self._release = os.open(folder.release, os.O_RDONLY | os.O_NONBLOCK)
+        self._in_spare = folder.in_spare.exists()
         self._limit, self._why_limit, self._limit_lasts = "", "", True
         with contextlib.suppress(FileNotFoundError):
             self._limit, self._why_limit, self._limit_lasts = json.loads(folder.limit.read_text())
@@ -101,6 +107,8 @@ class Waiting:
         """It acts at once, or an import could join the running job's rendezvous."""
         if variable in _OF_EACH_START:
             self._stop(f"it reads {variable}, which each start sets anew")
+        if self._in_spare and variable in _OF_A_PLACE:
+            self._stop(f"it reads {variable}, which a spare does not know", lasting=False)
 
     def _check_memory(self) -> None:
         ranks = int(self._given["LOCAL_WORLD_SIZE"])

@@ -1,6 +1,7 @@
 """Rank assignment: gives each pod an index in its role.
 
 The pod with index `i` holds the ranks from `i * ranksPerPod` on, so a pod's ranks are contiguous.
+The operator uses this, and so does a coordinator that chooses a role's members.
 """
 
 from __future__ import annotations
