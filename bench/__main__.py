@@ -11,6 +11,7 @@ NAMES = [
     "plugin",
     "recovery",
     "preload",
+    "spares",
     "gpu",
     "ray_backend",
     "aggregate",

@@ -1,14 +1,26 @@
 """The baselines: KubeRay and Ray Train, with a head and two workers."""
 
 import json
+import os
+import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from bench.output import PROGRAMS, printed_times
+from bench.step_log import MOUNT, SCRIPT, StepLog
 from hack.cluster import Cluster
+from hack.groups import on_each_node
 from kubecollective_operator.manifests.pods import GCS_PORT, RAYLET_PORT
+
+#: With these, Ray gives a silent node up after about as long as a coordinator does.
+_QUICK = {
+    "RAY_health_check_period_ms": "1000",
+    "RAY_health_check_timeout_ms": "1000",
+    "RAY_health_check_failure_threshold": "5",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+}
 
 
 def _cluster_spec(cluster: Cluster) -> dict[str, Any]:
@@ -102,3 +114,36 @@ def ray_train_output(cluster: Cluster, kills: int) -> str:
         return cluster.kubectl(
             "exec", in_namespace, head, "--", "python", "-c", program, str(kills)
         )
+
+
+@contextmanager
+def elastic_ray_train(cluster: Cluster, log: StepLog, quick_checks: bool) -> Iterator[None]:
+    """Run the logged steps under Ray Train, on one or two workers that each have their own node."""
+    spec = _cluster_spec(cluster)
+    (workers,) = spec["workerGroupSpecs"]
+    pod, (mounted,) = workers["template"]["spec"], log.pod_spec["containers"]
+    container = pod["containers"][0] | {"volumeMounts": mounted["volumeMounts"]}
+    if quick_checks:
+        container["env"] = [
+            *container["env"],
+            *({"name": n, "value": v} for n, v in _QUICK.items()),
+        ]
+    pod = pod | {"containers": [container], "volumes": log.pod_spec["volumes"]}
+    spec["headGroupSpec"]["template"] = {
+        "spec": pod | {"nodeSelector": cluster.system_node_selector}
+    }
+    workers |= {"rayStartParams": {"num-cpus": "1"}} | on_each_node({"template": {"spec": pod}})
+    with _created(cluster, "RayCluster", spec) as (in_namespace, _):
+        _wait(cluster, in_namespace, "raycluster", "state", "ready")
+        head = cluster.kubectl("get", "pods", in_namespace, "-l=ray.io/node-type=head", "-o=name")
+        command = ["python", f"{MOUNT}/{SCRIPT.name}", MOUNT]
+        with subprocess.Popen(
+            ["kubectl", "exec", in_namespace, head.strip(), "--", *command],
+            env=os.environ | cluster.environment,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        ) as driver:
+            try:
+                yield
+            finally:
+                driver.kill()

@@ -506,7 +506,7 @@ spec:
               message: 'a member lists a rank that its role lacks: ranks go from 0 to replicas * ranksPerPod - 1'
               fieldPath: .links
             - rule: '!has(self.links) || self.links.all(l, l.members.all(m, self.workers.all(w, w.role != m.role || !has(w.minReplicas) || !has(m.ranks) || size(m.ranks) == 0 || m.ranks.max() < w.minReplicas * (has(w.ranksPerPod) ? w.ranksPerPod : has(w.gpu) ? w.gpu.count : 1))))'
-              message: 'a member lists a rank that its role lacks at minReplicas: list lower ones, or none for all'
+              message: 'a member lists a rank that its role lacks at minReplicas: list lower ones, or none'
               fieldPath: .links
             - rule: '!has(self.links) || self.links.all(l, l.members.all(m, self.workers.all(w, w.role != m.role || !has(l.backend) || l.backend != ''nccl'' || has(w.gpu) && (has(w.ranksPerPod) ? w.ranksPerPod : has(w.gpu) ? w.gpu.count : 1) <= w.gpu.count)))'
               message: 'an nccl link needs a GPU for each rank: set gpu.count in its roles, or use backend gloo'

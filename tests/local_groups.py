@@ -20,7 +20,10 @@ RECOVERY = {"maxRestarts": 100, "hangTimeoutSeconds": 4, "healthyAfterSeconds": 
 
 
 def start_on_nccl(spec, rehearsal=True, host_per_rank=False, **options):
-    gpus = sum(role.get("replicas", 1) * role["gpu"]["count"] for role in spec["workers"])
+    gpus = sum(
+        (role.get("replicas", 1) + role.get("spares", 0)) * role["gpu"]["count"]
+        for role in spec["workers"]
+    )
     with pytest.MonkeyPatch.context() as patch:
         for name, value in nccl.variables(gpus, rehearsal, host_per_rank).items():
             patch.setenv(name, value)
@@ -68,6 +71,16 @@ def preloaded(folder, script, count, running=()):
         return len(found := set.intersection(*(idle() for _ in range(10)))) == count and found
 
     return wait_for(settled, "the preloading", 120)
+
+
+def ready_spares(group, count):
+    """Wait until the first role has so many, and return their names."""
+
+    def names():
+        found = [spare.name for spare in group.status().workers[0].spares if spare.ready]
+        return len(found) == count and found
+
+    return wait_for(names, "the spares", 240)
 
 
 def send_signal(name, *pids):

@@ -31,6 +31,9 @@ EVERY_FIELD = {
         {
             "role": "trainer",
             "replicas": 4,
+            "minReplicas": 2,
+            "replicaStep": 2,
+            "spares": 1,
             "ranksPerPod": 4,
             "gpu": {"count": 8, "product": "NVIDIA-H100-80GB-HBM3", "resourceName": "a.example/g"},
             "nodeSelector": {"pool.example/name": "big", "spot": ""},
@@ -80,6 +83,9 @@ EVERY_FIELD = {
         "hangTimeoutSeconds": 1,
         "standby": False,
         "healthyAfterSeconds": 1,
+        "shrinkAfterSeconds": 0,
+        "avoidNodeAfterFailures": 2,
+        "onStraggler": "Replace",
     },
     "timeouts": {
         "provisioningSeconds": 1,
@@ -93,6 +99,11 @@ EVERY_FIELD = {
 }
 
 ACCEPTED = {
+    "elastic at its minimum": role(replicas=3, minReplicas=3, replicaStep=5),
+    "as kubectl scale leaves it": role(replicas=2, minReplicas=2, replicaStep=2) | {"replicas": 6},
+    "a link to an elastic role": linked(
+        {"role": "b", "ranks": [1]}, second={"replicas": 4, "minReplicas": 2}
+    ),
     "an empty role": role(),
     "every field": EVERY_FIELD,
     "every field of warm roles": {
@@ -123,6 +134,30 @@ ACCEPTED = {
 
 # Name: (spec, the field in the error, part of the message). Both validators give that message.
 BROKEN_RULES = {
+    "below minReplicas": (role(replicas=2, minReplicas=3), "workers[0].replicas", "minReplicas"),
+    "between two sizes": (
+        role(replicas=5, minReplicas=2, replicaStep=2),
+        "workers[0].replicas",
+        "multiple of replicaStep",
+    ),
+    "a step alone": (role(replicaStep=2), "workers[0].replicaStep", "set minReplicas"),
+    "scaling two roles": (linked({"role": "b"}) | {"replicas": 2}, "replicas", "one role"),
+    "scaled below minReplicas": (
+        role(replicas=2, minReplicas=2) | {"replicas": 1},
+        "replicas",
+        "minReplicas",
+    ),
+    "scaled too far": (role(ranksPerPod=8) | {"replicas": 513}, "replicas", "at most 4096"),
+    "no spare for a straggler": (
+        group(recovery={"onStraggler": "Replace"}),
+        "recovery.onStraggler",
+        "set spares",
+    ),
+    "a link to a rank that shrinking removes": (
+        linked({"role": "b", "ranks": [2]}, second={"replicas": 4, "minReplicas": 2}),
+        "links",
+        "at minReplicas",
+    ),
     "a link to no role": (linked({"role": "c"}), "links", "use a role from workers"),
     "a link to a job": (linked({"role": "b"}, second={"command": ["x"]}), "links", "warm roles"),
     "a link to no rank": (linked({"role": "b", "ranks": [1]}), "links", "ranks go from 0"),
@@ -278,6 +313,10 @@ MALFORMED = {
     "no workers": ({}, "workers"),
     "empty workers": ({"workers": []}, "workers"),
     "17 roles": ({"workers": [{"role": f"r{n}"} for n in range(17)]}, "workers"),
+    "negative spares": (role(spares=-1), "workers[0].spares"),
+    "a step of 0": (role(minReplicas=1, replicaStep=0), "workers[0].replicaStep"),
+    "scaled to 0": (group(replicas=0), "replicas"),
+    "unknown onStraggler": (group(recovery={"onStraggler": "replace"}), "recovery.onStraggler"),
     "zero replicas": (role(replicas=0), "workers[0].replicas"),
     "zero ranks": (role(ranksPerPod=0, gpu={}), "workers[0].ranksPerPod"),
     "zero GPUs": (role(gpu={"count": 0}), "workers[0].gpu.count"),

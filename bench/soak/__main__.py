@@ -67,6 +67,12 @@ def parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[Fault]]:
         help="the local cluster, or kc.local on Gloo or on NCCL (with no GPU, its rehearsal)",
     )
     parser.add_argument(
+        "--members",
+        choices=target.MEMBERS,
+        default="fixed",
+        help="with a spare, or elastic, the role is preloaded too",
+    )
+    parser.add_argument(
         "--patience", type=int, default=1, help="multiplies every deadline, for a busy machine"
     )
     options = parser.parse_args(arguments)
@@ -78,6 +84,10 @@ def parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[Fault]]:
         if impossible and options.kinds:
             parser.error(f"{impossible[0].name!r} needs --on cluster")
         kinds = [kind for kind in kinds if kind not in impossible]
+    if options.members == "spare":  # On two nodes, nothing would keep a member on the second.
+        kinds = [k for k in kinds if k.outside not in (faults.REBOOT_NODE, faults.LOSE_NODE)]
+    if options.members == "elastic" and WARM in options.groups:
+        parser.error("--members elastic needs --groups job: growing back fails a warm group's call")
     try:
         dealt = faults.deal(options.faults, options.seed, _WORLD_SIZE, kinds, options.groups)
     except ValueError as error:
@@ -90,20 +100,20 @@ def parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[Fault]]:
 
 
 @contextmanager
-def _platform(name: str, limits: Limits) -> Iterator[Start]:
+def _platform(name: str, limits: Limits, members: dict[str, Any]) -> Iterator[Start]:
     if name != "cluster":
         role: dict[str, Any] = {"gpu": {"count": RANKS_PER_POD}} if name == "nccl" else {}
         if role and nccl.gpu_count() == 1:  # Pods can share a GPU, and the ranks of one cannot.
             role = {"replicas": _WORLD_SIZE, "ranksPerPod": 1, "gpu": {"count": 1}}
         yield lambda group, shared: on_host.started(
-            target.spec(group, limits, **role), shared, limits
+            target.spec(group, limits, **role | members), shared, limits
         )
         return
     with running_cluster(redeploy=True) as cluster:
         if not isinstance(cluster, LocalCluster) or len(cluster.nodes) < PODS:
             sys.exit(f"This needs the local cluster, with {PODS} nodes or more. Or use --on host.")
         os.environ.update(cluster.environment)
-        yield lambda group, shared: on_cluster.started(cluster, group, shared, limits)
+        yield lambda group, shared: on_cluster.started(cluster, group, shared, limits, **members)
 
 
 def main() -> None:
@@ -113,12 +123,14 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # It cleans up then, too.
     limits, tally = Limits().times(options.patience), Tally(len(dealt))
     folder: Path = paths.LOCAL / "soak" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    members = target.MEMBERS[options.members]
     try:
-        with _platform(options.on, limits) as start:
+        with _platform(options.on, limits, members) as start:
             for group in dict.fromkeys(fault.group for fault in dealt):
                 shared = SharedFolder(folder / group)
                 with start(group, shared) as running:
-                    driver = (WarmDriver if group == WARM else Driver)(running, shared, _WORLD_SIZE)
+                    kind = WarmDriver if group == WARM else Driver
+                    driver = kind(running, shared, _WORLD_SIZE, members.get("spares", 0))
                     Soak(driver, tally, folder, limits).run([f for f in dealt if f.group == group])
     finally:
         met = tally.print_verdict()

@@ -18,6 +18,7 @@ UNNOTICED, ERROR = "unnoticed faults", "other errors"
 FINDINGS = (WRONG, HANG, BLAME, NO_CAUSE, OVERLAP, HARM, UNNOTICED, ERROR)
 
 _NAMES_A_RANK = re.compile(r"\bRank \d")
+_PLANNED = ("Reset", "Resized")
 _COLOUR_CODE = "\x1b["
 
 
@@ -177,13 +178,13 @@ def _name(ranks: set[int | None]) -> str:
 
 
 def _missing_causes(seen: Observed) -> Iterator[str]:
-    """Each new epoch needs a cause of its own: a failure, a Warning, or the Event of a reset.
+    """Each new epoch needs a cause of its own: a failure, a Warning, or the Event of a planned one.
 
     An Event that repeats a failure is not another cause.
     """
     if seen.events is None:
         return
-    explaining = [e for e in seen.events if e["type"] == "Warning" or e["reason"] == "Reset"]
+    explaining = [e for e in seen.events if e["type"] == "Warning" or e["reason"] in _PLANNED]
     causes = max(len({failure.time for failure in seen.failures}), len(explaining))
     if causes < len(seen.new_epochs):
         yield f"the ranks started epochs {seen.new_epochs}, and {causes} causes were reported"

@@ -16,7 +16,7 @@ from bench.soak.shared_folder import SharedFolder
 from bench.soak.target import Target
 from bench.soak.workload import Order, Record
 from hack.waiting import wait_for
-from kubecollective.api import PodStatus
+from kubecollective.api import GroupStatus, PodStatus
 from kubecollective_worker.coordinator.state_machine import STEADY_JOB_SECONDS, STEADY_SECONDS
 
 _POLL_SECONDS = 0.02
@@ -60,6 +60,12 @@ class Driver:
     target: Target
     shared: SharedFolder
     world_size: int
+    spares: int = 0
+
+    def is_whole(self, status: GroupStatus) -> bool:
+        """Whether the group has grown back, and has its spares again."""
+        ready = sum(spare.ready for role in status.workers for spare in role.spares or ())
+        return (status.phase, status.world_size, ready) == ("Ready", self.world_size, self.spares)
 
     def start(self, timeout: float) -> Record:
         """Return the record of the first whole round."""

@@ -22,7 +22,7 @@ _IN_OPERATORS_NAMESPACE = f"--namespace={chart.NAMESPACE}"
 
 @contextmanager
 def started(
-    cluster: LocalCluster, group: str, shared: SharedFolder, limits: Limits
+    cluster: LocalCluster, group: str, shared: SharedFolder, limits: Limits, **role: object
 ) -> Iterator["ClusterGroup"]:
     """Apply a group with a pod on each node, and with its head beside the operator."""
     pod = {
@@ -30,8 +30,9 @@ def started(
         "containers": [{"name": "worker", "volumeMounts": [{"name": "soak", "mountPath": _MOUNT}]}],
     }
     env = [{"name": name, "value": _MOUNT} for name in (workload.FOLDER_VARIABLE, "PYTHONPATH")]
-    spec = target.spec(group, limits, env=env, template={"spec": pod})
-    spec["workers"] = [on_each_node(role) for role in spec["workers"]]
+    spec = target.spec(group, limits, env=env, template={"spec": pod}, **role)
+    if "spares" not in role:  # A spare would have no node.
+        spec["workers"] = [on_each_node(each) for each in spec["workers"]]
     spec["head"] = {"nodeSelector": cluster.system_node_selector}
     with (
         cluster.namespace("soak") as namespace,

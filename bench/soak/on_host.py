@@ -31,7 +31,7 @@ def started(spec: Json, shared: SharedFolder, limits: Limits) -> Iterator["HostG
     """Start a group. If it has GPUs and this host has none, that is a rehearsal of NCCL."""
     (role,) = spec["workers"]
     variables = {"PYTHONPATH": os.environ.get("PYTHONPATH", "")}
-    if gpus := role["replicas"] * role.get("gpu", {}).get("count", 0):
+    if gpus := (role["replicas"] + role.get("spares", 0)) * role.get("gpu", {}).get("count", 0):
         variables = nccl.variables(gpus, not nccl.gpu_count(), host_per_rank=True)
     variables["PYTHONPATH"] = os.pathsep.join(
         filter(None, [variables["PYTHONPATH"], str(shared.path)])

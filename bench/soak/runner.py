@@ -98,7 +98,7 @@ class Soak:
 
         def ready() -> GroupStatus | None:
             status = self.driver.target.statuses()[-1]
-            return status if status.phase == "Ready" and status.epoch >= worked.epoch else None
+            return status if self.driver.is_whole(status) and status.epoch >= worked.epoch else None
 
         what = f"the status to be Ready in epoch {worked.epoch}"
         status = self._step("the status", lambda: wait_for(ready, what, timeout, 0.01), timeout)

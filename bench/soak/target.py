@@ -13,6 +13,12 @@ from kubecollective.api import GroupStatus, PodStatus
 Json = dict[str, Any]
 
 PODS, RANKS_PER_POD = 2, 2
+#: What a role has for the loss of a pod, by the value of `--members`.
+MEMBERS: dict[str, Json] = {
+    "fixed": {},
+    "spare": {"spares": 1, "preload": True},
+    "elastic": {"minReplicas": 1, "preload": True},
+}
 
 
 class Target(Protocol):
@@ -73,6 +79,7 @@ def spec(group: str, limits: Limits, **role: Any) -> Json:
         "recovery": {
             "maxRestarts": 1_000_000,
             "hangTimeoutSeconds": limits.hang,
+            "shrinkAfterSeconds": 0,
         },
         "timeouts": {"rendezvousSeconds": limits.rendezvous, "teardownSeconds": limits.teardown},
     }

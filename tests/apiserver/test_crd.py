@@ -6,6 +6,7 @@ import pytest
 from kubernetes import client, config
 
 from hack import pod_schema
+from hack.groups import applied
 from hack.paths import ROOT
 from kubecollective.api import (
     API_VERSION,
@@ -178,6 +179,8 @@ def test_the_server_fills_in_the_defaults(create):
                 "gpu": {"count": 1, "resourceName": "nvidia.com/gpu"},
                 "defaultProcessGroup": True,
                 "preload": False,
+                "replicaStep": 1,
+                "spares": 0,
             }
         ],
         "head": {"dashboard": False},
@@ -186,6 +189,8 @@ def test_the_server_fills_in_the_defaults(create):
             "hangTimeoutSeconds": 600,
             "standby": True,
             "healthyAfterSeconds": 600,
+            "shrinkAfterSeconds": 30,
+            "onStraggler": "Report",
         },
         "timeouts": {"provisioningSeconds": 900, "rendezvousSeconds": 120, "teardownSeconds": 30},
         "releaseAfterFinishedSeconds": 0,
@@ -327,3 +332,24 @@ def test_the_plain_crd_can_be_applied_client_side(cluster):
 def test_the_stored_pod_schema_is_the_api_servers_own(local_cluster):
     openapi = json.loads(local_cluster.kubectl("get", "--raw", "/openapi/v3/api/v1"))
     assert pod_schema.extract(openapi) == pod_schema.load()
+
+
+@pytest.mark.parametrize(
+    ("spec", "refusal"),
+    [
+        (role(replicas=2, minReplicas=2), ""),
+        (role(replicas=2, minReplicas=2, replicaStep=2), "multiple of replicaStep"),
+        ({"workers": [{"role": "a"}, {"role": "b"}]}, "only a group of one role"),
+    ],
+)
+def test_kubectl_scale_sets_the_only_roles_replicas_or_says_why_not(
+    cluster, namespace, spec, refusal
+):
+    with applied(cluster, namespace, "scaled", spec | {"suspend": True}) as group:
+        said = group.kubectl("scale", "cg", group.name, "--replicas=3", check=False)
+        assert (refusal or "scaled scaled") in said
+        if not refusal:
+            moved = group.wait_for_version(
+                lambda seen: seen.group.spec.workers[0].replicas == 3, "the operator", 30
+            )
+            assert moved.group.spec.replicas is None

@@ -101,3 +101,31 @@ def test_two_groups_share_a_quota_that_fits_one(apply):
     second.wait(is_queued, "the second to queue again")
     first.delete()
     assert second.wait_ready().last_failure is None
+
+
+def test_an_elastic_role_is_admitted_whole_heals_in_its_quota_and_queues_for_a_new_size(apply):
+    half = {"resources": {"requests": {SLOT: "512Ki"}}, "replicas": 2, "minReplicas": 1}
+    recovery = SPEC["recovery"] | {"shrinkAfterSeconds": 0}
+    group = apply("elastic", {"workers": [half], "recovery": recovery}, labels=QUEUE)
+
+    def ready_with(ranks):
+        return group.wait(lambda s: (s.phase, s.world_size) == ("Ready", ranks), f"{ranks} ranks")
+
+    def workload():
+        return group.kubectl("get", "workloads", "-o=jsonpath={..metadata.uid}")
+
+    pod, admitted = ready_with(2).workers[0].pods[0].name, workload()
+    # An avoided node changes the pods' affinity, which Kueue must not take for a new workload.
+    group.patch({"recovery": {"avoidNodeAfterFailures": 1}})
+    avoided = json.dumps({"status": {"avoidedNodes": ["elsewhere"]}})
+    group.kubectl("patch", "cg", group.name, "--subresource=status", "--type=merge", "-p", avoided)
+    wait_for(lambda: "elsewhere" in group.kubectl("get", "raycluster", "-o=json"), "the affinity")
+    group.kubectl("delete", "pod", pod, "--wait=false")
+    ready_with(1)
+    assert (ready_with(2).restarts, workload()) == (0, admitted)
+
+    # The quota is for two pods, so three wait, though one would be enough to run.
+    group.kubectl("scale", "cg", group.name, "--replicas=3")
+    group.wait(is_queued, "the larger group to queue")
+    group.kubectl("scale", "cg", group.name, "--replicas=1")
+    assert ready_with(1).last_failure.reason == "PodDeleted" and workload() != admitted

@@ -145,3 +145,28 @@ def test_a_new_agent_ends_an_earlier_one_and_its_ranks_and_no_other_process(rank
 def test_a_process_that_does_not_die_is_named(ranks):
     with pytest.raises(FormationError, match=rf"process {ranks[0].pid} \(sleep\) of an earlier"):
         asyncio.run(until_gone(lambda: [ranks[0].pid], seconds=0.05))
+
+
+@pytest.mark.parametrize("covers_actors", [True, False])
+def test_a_warm_roles_ranks_die_with_a_lease_that_covers_them(ranks, covers_actors):
+    async def scenario():
+        agent = Agent(GracePeriods(1, 1))
+        await agent.watch(1, {0: ranks[0].pid})
+        heartbeat = await agent.heartbeat(-1)
+        await agent.heartbeat(-1, Lease(0, 1, covers_actors).from_time(heartbeat.clock))
+        return (await agent.heartbeat(heartbeat.serial)).exits
+
+    stopped = [exit.stopped_by_agent for exit in asyncio.run(scenario())]
+    assert (stopped, ranks[1].poll()) == ([True] * covers_actors, None)
+
+
+def test_a_pod_that_leaves_the_world_ends_only_the_ranks_of_that_epoch_or_earlier(ranks):
+    async def scenario():
+        agent = Agent(GracePeriods(1, 1))
+        await agent.watch(2, {0: ranks[0].pid})
+        await agent.stop_ranks(1, save=False)
+        assert ranks[0].poll() is None
+        await agent.stop_ranks(2, save=False)
+        assert ranks[0].poll() == -9
+
+    asyncio.run(scenario())

@@ -490,3 +490,20 @@ def test_a_rank_connects_to_the_store_only_once_rank_0_listens(monkeypatch):
     store.connect_without_back_off("127.0.0.1")
     with network.bound_socket("127.0.0.1") as port:
         assert rendezvous.TCPStore(*port.getsockname(), is_master=False) == 3
+
+
+@pytest.mark.parametrize(("reads", "early"), [("", "first last"), ("RANK", "first")])
+def test_a_spare_preloads_another_pods_imports_up_to_one_that_needs_its_rank(rank, reads, early):
+    rank.library("last", f"SEEN = os.environ.get({reads or 'HOME'!r})")
+    rank.script("import first, last, os; print('rank', os.environ['RANK'], last.SEEN == '3')")
+    rank.run()
+    assert rank.starter.import_record() is None
+    rank.prepare()
+    record = rank.starter.import_record()
+    rank.starter.stop()
+    rank.starter = Starter(0)
+    rank.starter.prepare_from(record, Command(rank.argv, rank.environment, rank.code, rank.log))
+    rank.prepare()
+    assert f"rank 3 {bool(reads)}\nearly: {early}\n" in rank.run(rank=3)
+    rank.prepare()
+    assert "early: first last\n" in rank.run(rank=3)

@@ -26,11 +26,12 @@ from kubecollective_worker.contracts.protocol import (
     LinkReport,
     Report,
     RoleReport,
+    SpareReport,
     Step,
     VerificationReport,
     placement_digest,
 )
-from kubecollective_worker.coordinator import state_machine
+from kubecollective_worker.coordinator import membership, state_machine
 from tests import status_invariants
 from tests.unit import builders
 
@@ -57,6 +58,9 @@ class FakeCoordinator:
         self.logs = {}
         #: Each role's pods when it last had all of them.
         self._members = {}
+        #: What it has chosen, for each role in which it does.
+        self.chosen = {}
+        self.avoided_nodes, self.retired = (), set()
 
     def send(self, event):
         before = self.state.epoch
@@ -75,12 +79,54 @@ class FakeCoordinator:
         alive = {pod.uid for pod in self.world.pods if not pod.terminating}
         alive -= self.silent | self.draining
         for desired_role in self.state.desired.roles if self.state.desired else ():
-            joined = sum(pod.uid in alive for pod in desired_role.pods) == desired_role.replicas
-            if joined:
-                self._members[desired_role.name] = desired_role.pods
-            membership = placement_digest(desired_role.pods) if joined else ""
-            self.send(state_machine.MembershipChanged(desired_role.name, membership))
+            name, pods = desired_role.name, self._choose(desired_role, alive)
+            planned = all(pod.uid in alive for pod in self._members.get(name, ()))
+            if pods:
+                self._members[name] = pods
+            digest = placement_digest(pods) if pods else ""
+            planned = planned and desired_role.chooses_members
+            self.send(state_machine.MembershipChanged(name, digest, planned))
         return alive
+
+    def _choose(self, role, alive):
+        """The role's members, if it has all that it needs."""
+        if not role.chooses_members:
+            places = {pod.first_rank // role.ranks_per_pod: pod.uid for pod in role.pods}
+            uids = tuple(places.get(index, "") for index in range(role.replicas))
+            self.chosen[role.name] = membership.Membership(uids)
+            return role.pods if alive.issuperset(uids) else ()
+        desired = self.state.desired
+        pods = [
+            membership.Pod(
+                p.uid,
+                p.location,
+                p.uid in alive and p.node not in desired.avoided_nodes,
+                ready_since=0,
+            )
+            for p in role.pods
+        ]
+        least = role.min_replicas or role.replicas
+        sizes = membership.Sizes(least, role.replicas, role.replica_step, desired.shrink_after)
+        last = self.chosen.get(role.name, membership.Membership())
+        chosen = self.chosen[role.name] = membership.choose(last, pods, sizes, self.world.now)
+        by_uid = {pod.uid: pod for pod in role.pods}
+        return tuple(
+            replace(by_uid[uid], first_rank=index * role.ranks_per_pod)
+            for index, uid in enumerate(chosen.pods if chosen.complete else ())
+        )
+
+    def _members_and_spares(self, role):
+        if not role.chooses_members:
+            return {}
+        members = self.chosen[role.name].pods
+        others = (pod.uid for pod in role.pods if pod.uid not in members)
+        spares = (
+            SpareReport(
+                uid, uid not in self.silent, uid not in self.silent, "", uid in self.retired
+            )
+            for uid in others
+        )
+        return {"members": members, "spares": tuple(spares)}
 
     def advance(self):
         """Move each role and link one step further."""
@@ -129,6 +175,7 @@ class FakeCoordinator:
                 abandoned=self.abandoned,
                 answering=self._answering(state_machine.desired_role(state, name)),
                 wrong_world=self.wrong_world,
+                **self._members_and_spares(state_machine.desired_role(state, name)),
             )
             for name, role in state.roles.items()
         )
@@ -150,11 +197,12 @@ class FakeCoordinator:
             idle=self.idle,
             recoveries=self.recoveries,
             failures=self.failures,
+            avoided_nodes=self.avoided_nodes,
         )
 
     def _answering(self, role):
-        heard = {pod.first_rank for pod in role.pods if pod.uid not in self.silent}
-        return "".join(str(int(i * role.ranks_per_pod in heard)) for i in range(role.replicas))
+        heard = {pod.uid for pod in role.pods} - self.silent
+        return "".join(str(int(uid in heard)) for uid in self.chosen[role.name].pods)
 
     def _lost_pod(self, desired_role, alive):
         members = self._members.get(desired_role.name, ())
@@ -176,6 +224,8 @@ class World:
         self.stuck_at, self.link_error = None, ""
         #: If set, each new RayCluster waits in this queue until `admit`.
         self.queue = ""
+        #: New pods go to these in turn.
+        self.nodes = ["node0", "node1"]
         #: The history: every epoch that was started, and every status, Event and action.
         self.epochs, self.statuses, self.events, self.actions = [], [], [], []
         self._serial = itertools.count(1)
@@ -324,6 +374,13 @@ class World:
                 self.cluster = replace(cluster, replicas=sizes)
                 for pod in (pod for pod in self.workers if pod.name in remove):
                     self.change_pod(pod, terminating=True)
+            case actions.ApplyScale():
+                self._change_metadata(generation=self.group.metadata.generation + 1)
+                self.group = self.group.model_copy(update={"spec": self.group.spec.scaled()})
+            case actions.AvoidNodes(_, nodes):
+                self.cluster = replace(self.cluster, avoided_nodes=nodes)
+            case actions.DeletePod(pod):
+                self.change_pod(pod, terminating=True)
             case actions.DeleteCluster():
                 self.cluster, self.has_disruption_budget = None, False
             case actions.RemovePod(pod):
@@ -338,7 +395,12 @@ class World:
     def add_pod(self, role, **fields):
         """Add a running pod to a role, or the head pod if `role` is None."""
         number = next(self._serial)
-        fields = {"node": f"node{number % 2}", "ip": "10.0.0.1", "created": self.now} | fields
+        nodes = [node for node in self.nodes if node not in self.cluster.avoided_nodes]
+        fields = {
+            "node": nodes[number % len(nodes)],
+            "ip": "10.0.0.1",
+            "created": self.now,
+        } | fields
         name = f"{self.cluster.name}-{role or 'head'}-{number:05}"
         self.pods.append(ObservedPod(name, f"uid-{number}", role, self.cluster.uid, **fields))
         if role is None:

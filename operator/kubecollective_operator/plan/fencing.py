@@ -83,8 +83,8 @@ def out_of_reach(observed: Observation, status: GroupStatus) -> Cause | None:
     return Cause(
         "NodeLost",
         "The job may still be running: its head and enough of its pods are on nodes that are not "
-        "ready. It starts again once they are back, or once you delete the Nodes that are really off: "
-        f"{', '.join(nodes)}.",
+        "ready. It starts again once they are back, or once you delete the Nodes that are really "
+        f"off: {', '.join(nodes)}.",
     )
 
 

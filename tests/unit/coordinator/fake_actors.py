@@ -126,6 +126,8 @@ class FakeRank(FakeProcess):
 
     async def open_store(self, info):
         assert info.rank == 0
+        for step in ("join", "verify"):  # A pod's checks all have the same epoch.
+            self.runtime.collectives.pop((step, CHECK_EPOCH, info.host), None)
         await self._form("open_store", info, after=[None], collective=False)
         return Address(info.host, 20000 + info.epoch)
 

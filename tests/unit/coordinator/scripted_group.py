@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import replace
 
 from kubecollective_worker.contracts.calls import Call
-from kubecollective_worker.contracts.protocol import DesiredPod, DesiredRole, Step
+from kubecollective_worker.contracts.protocol import NO_RANK, DesiredPod, DesiredRole, Step
 from kubecollective_worker.coordinator.coordinator import Coordinator
 from kubecollective_worker.sequencing.sequencer import Sequencer
 from tests.unit import builders
@@ -20,6 +20,17 @@ def role(name="worker", backend="gloo", replicas=2, ranks_per_pod=2, **fields):
 
 def job(name="worker", **fields):
     return role(name, command=("python", "train.py"), **fields)
+
+
+def pooled(make=role, name="worker", replicas=2, pods=None, **fields):
+    """A role whose coordinator chooses the members. Each pod has a node of its own."""
+    count = replicas + fields.get("spares", 0) if pods is None else pods
+    given = tuple(_pooled_pod(f"{name}-{index}") for index in range(count))
+    return replace(make(name, replicas=replicas, chooses_members=True, **fields), pods=given)
+
+
+def _pooled_pod(name):
+    return DesiredPod(name, f"uid-{name}", f"node-{name}", NO_RANK, (f"node-{name}",))
 
 
 async def formed(*roles, **fields):
@@ -78,6 +89,16 @@ class ScriptedGroup:
         pods = list(spec.pods)
         pods[index] = _pod(f"{name}-{next(self.runtime.numbers)}", index, spec.ranks_per_pod)
         self.change_role(replace(spec, pods=tuple(pods)))
+
+    def add_pod(self, name="worker"):
+        """Give one more pod to a role whose coordinator chooses, and return its uid."""
+        pod = _pooled_pod(f"{name}-{next(self.runtime.numbers)}")
+        self.change_role(replace(self.spec(name), pods=(*self.spec(name).pods, pod)))
+        return pod.uid
+
+    def remove_pod(self, uid, name="worker"):
+        pods = tuple(pod for pod in self.spec(name).pods if pod.uid != uid)
+        self.change_role(replace(self.spec(name), pods=pods))
 
     def resize(self, replicas, name="worker"):
         spec = self.spec(name)
@@ -140,7 +161,11 @@ class ScriptedGroup:
         return list(dict.fromkeys((each.epoch, each.step) for each in roles))
 
     def container(self, index, name="worker"):
-        uid = self.spec(name).pods[index].uid
+        spec = self.spec(name)
+        uids = self.role(name).members if spec.chooses_members else [p.uid for p in spec.pods]
+        return self.container_of(uids[index])
+
+    def container_of(self, uid):
         return [each for each in self.runtime.containers if each.node.pod_uid == uid][-1]
 
     def ranks(self, name="worker"):

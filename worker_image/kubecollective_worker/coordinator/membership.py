@@ -82,8 +82,10 @@ def choose(
     if not (size := sizes.fit(len(usable))):
         return replace(waiting, was_below_least=True, waiting_since=None)
     since = now if current.waiting_since is None else current.waiting_since
-    expects_more = not current.was_below_least or _size_with_all(pods, sizes) > size
-    if expects_more and now < since + sizes.shrink_after:
+    patience = sizes.shrink_after
+    if current.was_below_least:  # Only pods that are on their way are worth a wait.
+        patience = max(patience, GROW_AFTER_SECONDS) if _size_with_all(pods, sizes) > size else 0
+    if now < since + patience:
         return replace(waiting, waiting_since=since)
     flapped = now - current.grown_at < STABLE_SECONDS
     grow_after = min(2 * current.grow_after, STABLE_SECONDS) if flapped else GROW_AFTER_SECONDS
