@@ -174,6 +174,7 @@ def test_viewers_read_groups_and_editors_change_them_but_neither_writes_status(c
     viewer = wait_for(lambda: rights(cluster, "view-user", namespace), "the viewer's rights")
     editor = wait_for(lambda: rights(cluster, "edit-user", namespace), "the editor's rights")
     read = {"get", "list", "watch"}
+    assert "patch" in editor["collectivegroups/scale"]
     assert viewer["collectivegroups"] == editor["collectivegroups/status"] == read
     assert "secrets" not in viewer
     assert editor["collectivegroups"] >= read | {"create", "update", "patch", "delete"}

@@ -170,3 +170,16 @@ def test_a_pod_that_leaves_the_world_ends_only_the_ranks_of_that_epoch_or_earlie
         assert ranks[0].poll() == -9
 
     asyncio.run(scenario())
+
+
+@pytest.mark.usefixtures("ranks")
+def test_an_order_to_start_that_comes_after_the_lease_starts_nothing(tmp_path):
+    async def scenario():
+        agent = Agent(GracePeriods(1, 1))
+        await agent.heartbeat(-1, Lease(0, 0))
+        info = RankInfo("worker", "gloo", 1, 0, 1, 0, 1, 0, 1, "127.0.0.1")
+        await agent.launch([info], Launch(("true",), Address(info.host, 1), "id", 0, 0))
+
+    with pytest.raises(FormationError, match="after its lease"):
+        asyncio.run(scenario())
+    assert not list(tmp_path.glob("job-*"))

@@ -91,6 +91,11 @@ def test_a_pod_that_comes_and_goes_is_taken_back_ever_more_slowly():
     assert waits == [10, 20, 40, 80, 160, 320, 600, 600, 10]
 
 
+def test_once_growing_has_lasted_a_larger_size_needs_no_long_wait():
+    current = replace(running("a"), resized_at=0, grown_at=0, grow_after=600)
+    assert chosen(current, pods("a") + pods("b", ready_since=700), Sizes(1, 2), 710) == "ab"
+
+
 def test_moving_ranks_swaps_with_the_nearest_member_on_another_node():
     given = [Pod(name, (node,)) for name, node in zip("abcd", "xxyz", strict=True)]
     assert membership.moved(running("abcd"), "a", given).pods == tuple("cbad")

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from kubecollective_operator.manifests.raycluster import avoidance_patch, ray_cluster
-from kubecollective_operator.model.observation import Cause
+from kubecollective_operator.model.observation import Cause, ConnectionState
 from kubecollective_operator.plan import actions, plan
 from tests.unit import builders
 from tests.unit.builders import JOB, LEASE, WARM
@@ -122,13 +122,39 @@ def test_the_disruption_budget_follows_the_number_of_pods():
         assert [each.present for each in planned] == expected
 
 
-def test_a_job_that_could_run_on_beside_its_head_is_not_started_a_second_time():
-    world = World.ready(ELASTIC)
-    for pod in (world.head, *world.workers[:2]):
-        world.change_pod(pod, node="cut-off")
-    world.lose_nodes("cut-off")
+@pytest.mark.parametrize("role", [ELASTIC, JOB])
+@pytest.mark.parametrize("later", [0, 12])
+def test_a_job_that_could_run_on_beside_its_head_is_not_started_a_second_time(role, later):
+    world = World.ready(role, timeouts={"teardownSeconds": 5})
+    world.pods_stop = False
+    for pod, node in zip((world.head, *world.workers[:2]), "abb", strict=True):
+        world.change_pod(pod, node=node)
     world.lose_contact()
-    assert world.wait(600).reason() == "NodeLost" and not world.actions_of(actions.DeleteCluster)
+    if later:
+        world.lose_nodes("a")
+        world.settle().wait(later)
+    world.lose_nodes("a", "b")
+    assert world.wait(600).reason() == "NodeLost" and world.epochs == [1]
+
+
+def test_a_spare_that_its_node_keeps_refusing_does_not_hold_up_the_start():
+    world = World(SPARED)
+    world.overrides["connection"] = ConnectionState()
+    for _ in range(3):
+        world.settle().remove_pod(world.workers[-1])
+        world.reconcile()
+    world.overrides = {}
+    assert (world.settle().status.phase, world.status.lease_expiry_time) == ("Ready", None)
+
+
+def test_a_role_is_scaled_down_without_a_coordinator_but_not_before_all_its_pods_show():
+    world = World(ELASTIC | {"replicas": 5})
+    world.overrides["connection"] = ConnectionState()
+    world.settle().remove_pod(world.workers[-1])
+    world.edit(ELASTIC)
+    world.reconcile()
+    assert not world.actions_of(actions.ResizeRole)
+    assert len(world.settle().workers) == 3
 
 
 def test_a_retired_pod_is_deleted_with_its_grace_period():

@@ -24,6 +24,9 @@ rules:
   - apiGroups: [kubecollective.io]
     resources: [collectivegroups]
     verbs: [get, list, watch, create, update, patch, delete, deletecollection]
+  - apiGroups: [kubecollective.io]
+    resources: [collectivegroups/scale]
+    verbs: [get, update, patch]
   # A client reads the group's token and connects to its head pod. Kubernetes' own edit role
   # has all of these already, so aggregation widens nothing.
   - apiGroups: [""]

@@ -18,6 +18,8 @@ from kubecollective_worker.contracts.protocol import LEASE_SECONDS, Step
 
 #: For the kubelet to kill a coordinator whose pod was deleted by force, and for ranks to die.
 _KILL_SECONDS = 5
+#: Nodes that are cut off together turn not ready within this time of each other.
+_NODE_SECONDS = 20
 
 
 def set_workers(
@@ -67,6 +69,12 @@ def cut_off_pods(observed: Observation, status: GroupStatus) -> list[ObservedPod
     heads = [pod for pod in cut_off if pod.role is None]
     workers = [pod for pod in cut_off if pod.name in running]
     return heads + workers if heads and workers else []
+
+
+def awaits_nodes(observed: Observation, status: GroupStatus, waited: float) -> bool:
+    """Whether the node of a job's head is not ready, and others may be about to follow."""
+    head_is_cut_off = any(pod.role is None and observed.on_dead_node(pod) for pod in observed.pods)
+    return head_is_cut_off and waited < _NODE_SECONDS and bool(_running_jobs(status))
 
 
 def out_of_reach(observed: Observation, status: GroupStatus) -> Cause | None:

@@ -66,7 +66,11 @@ def surplus(observed: Observation, role: Role, placed: Placement) -> tuple[str, 
     others = [pod for pod in observed.pods if pod.role == role.role and pod.name not in kept]
     if not observed.group.spec.chooses_members(role):
         return tuple(sorted(pod.name for pod in others)) if len(kept) == role.replicas else ()
-    if len(kept) > role.replicas or not observed.connection.report:
+    cluster = observed.cluster
+    assert cluster
+    # KubeRay would choose by itself among the pods that it has yet to show.
+    unseen = len(kept) + len(others) < cluster.replicas[role.role] and not cluster.creation_error
+    if len(kept) > role.replicas or (unseen and role.pod_count < cluster.replicas[role.role]):
         return None
     ready = {pod.name for pod, spare in placed.spares if spare.ready}
     others.sort(

@@ -207,7 +207,9 @@ def _with_roles_and_links(
                 PodStatus(name=pod.name, node=pod.node, first_rank=pod.first_rank)
                 for pod in placements[role.role].members
             ],
-            spares=_spares(placements[role.role]) if spec.chooses_members(role) else None,
+            spares=_spares(observed, status, placements[role.role])
+            if spec.chooses_members(role)
+            else None,
             min_replicas=role.least_replicas if role.spares or role.min_replicas else None,
             hang_detection=report.verification.hang_detection if report.verification else None,
             stop_seconds=spec.stop_seconds_of(role),
@@ -241,7 +243,10 @@ def _with_roles_and_links(
     return conditions.update(status, verification=verification)
 
 
-def _spares(placed: Placement) -> list[SpareStatus]:
+def _spares(observed: Observation, status: GroupStatus, placed: Placement) -> list[SpareStatus]:
+    """Only those that a coordinator is or was sent: one that leaves prolongs the lease."""
+    sent = observed.connection.report and not fencing.holds_back(observed, status)
+    listed = {name for role in status.workers for name in role.pod_names}
     return [
         SpareStatus(
             name=pod.name,
@@ -250,6 +255,7 @@ def _spares(placed: Placement) -> list[SpareStatus]:
             message=plain(spare.trouble)[:MAX_MESSAGE] or None,
         )
         for pod, spare in placed.spares
+        if sent or pod.name in listed
     ]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from kubecollective.api import GroupStatus
+from kubecollective.api import GroupStatus, RoleStatus
 from kubecollective_operator.model.observation import Cause, Observation
 from kubecollective_operator.plan import placement, pod_problems
 from kubecollective_worker.contracts.protocol import RoleReport
@@ -20,9 +20,8 @@ def waiting(
         if not (role.min_replicas and told) or current.joined or told.joined:
             continue
         there = told.answering.count("1") + sum(s.answers and not s.trouble for s in told.spares)
-        problem = pod_problems.of_pods(observed, [role.role])
-        why = f" {problem.message}" if problem else ""
-        if there < role.min_replicas and (problem or recorded.epoch):
+        why = _why_short(observed, recorded)
+        if there < role.min_replicas and (why or recorded.epoch):
             what = f"has {there} of the {role.min_replicas} pods that it needs at the least"
             return Cause("BelowMinReplicas", f"Role {role.role} {what}, and waits for more.{why}")
         if role.min_replicas <= there < len(told.members):
@@ -37,9 +36,8 @@ def shortfall(observed: Observation, status: GroupStatus) -> str:
     text = ""
     for role, recorded in zip(observed.group.spec.workers, status.workers, strict=True):
         if len(recorded.pods) < role.replicas:
-            problem = pod_problems.of_pods(observed, [role.role])
             text += f" Role {role.role} runs on {len(recorded.pods)} of its {role.replicas} pods."
-            text += f" {problem.message}" if problem else ""
+            text += _why_short(observed, recorded)
     return text
 
 
@@ -50,3 +48,10 @@ def is_short_of_pods(observed: Observation, status: GroupStatus) -> bool:
         for role, recorded in zip(observed.group.spec.workers, status.workers, strict=True)
         if recorded.spares is not None
     )
+
+
+def _why_short(observed: Observation, role: RoleStatus) -> str:
+    if problem := pod_problems.of_pods(observed, [role.role]):
+        return f" {problem.message}"
+    failed = next((spare for spare in role.spares or () if spare.message), None)
+    return f" Pod {failed.name} has failed its check: {failed.message}" if failed else ""

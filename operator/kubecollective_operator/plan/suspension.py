@@ -34,7 +34,7 @@ def suspend(observed: Observation, status: GroupStatus, why: Cause) -> Plan:
     if lifecycle.has_children(observed):
         status = conditions.not_ready(status, Cause("Suspending", why.message), observed.now)
         return teardown.tear_down(observed, conditions.update(status, phase="Terminating"))
-    status = fencing.set_workers(observed, status, [])
+    status = _without_pods(observed, status)
     plan = teardown.tear_down(observed, conditions.update(status, phase="Suspended"))
     # kstatus reads `Ready=False` as work in progress, and would wait for ever.
     progress_conditions = (conditions.READY, conditions.RECONCILING, conditions.STALLED)
@@ -58,7 +58,7 @@ def wait_in_queue(observed: Observation, status: GroupStatus) -> Plan:
         status, phase="Pending", ray_cluster=observed.cluster.name, start_time=None
     )
     if not observed.pods:
-        status = fencing.set_workers(observed, status, [])
+        status = _without_pods(observed, status)
     stuck = (RemovePod(pod) for pod in observed.pods if pod_removal.is_stuck(observed, pod))
     actions = (*teardown.remove_disruption_budget(observed), *stuck)
     return Plan(status, actions, _QUEUE_POLL_SECONDS if observed.queue_message else 2.0)
@@ -69,3 +69,8 @@ def mark_admitted(observed: Observation, status: GroupStatus) -> GroupStatus:
         return status
     why = Cause("Admitted", "The queue has admitted the group.")
     return conditions.put(status, conditions.ADMITTED, True, why, observed.now)
+
+
+def _without_pods(observed: Observation, status: GroupStatus) -> GroupStatus:
+    status = fencing.set_workers(observed, status, [])
+    return conditions.update(status, world_size=observed.group.spec.world_size)

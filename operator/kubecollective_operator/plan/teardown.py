@@ -110,7 +110,7 @@ def tear_down(observed: Observation, status: GroupStatus) -> Plan:
         status = conditions.reset_steps(status, _REMOVING, observed.now)
         if cluster and step is _REMOVING:
             actions.append(DeleteCluster(cluster))
-        actions += map(RemovePod, _pods_to_force(observed, status, overdue=elapsed >= allowed))
+        actions += map(RemovePod, _pods_to_force(observed, status, elapsed, elapsed >= allowed))
     status = conditions.put(status, conditions.TORN_DOWN, False, step, observed.now)
     requeue_after = min(_POLL_SECONDS, allowed - elapsed) if elapsed < allowed else _POLL_SECONDS
     return Plan(status, tuple(actions), requeue_after)
@@ -137,13 +137,17 @@ def _runs_on(observed: Observation) -> bool:
     return bool(steps) and Step.FAILED not in steps
 
 
-def _pods_to_force(observed: Observation, status: GroupStatus, overdue: bool) -> list[ObservedPod]:
+def _pods_to_force(
+    observed: Observation, status: GroupStatus, elapsed: float, overdue: bool
+) -> list[ObservedPod]:
     """Return the pods to force-delete, so that they do not hold up the teardown.
 
     A job's pods that are cut off with their head stay until the deadline: the head needs that time
     to stop them, once it has lost the job's other pods. If there are no others, they stay for good.
     """
     may_restart = not observed.group.metadata.deletion_timestamp
+    if may_restart and fencing.awaits_nodes(observed, status, elapsed):
+        return []
     may_run = not overdue or fencing.out_of_reach(observed, status)
     kept = set(fencing.cut_off_pods(observed, status) if may_restart and may_run else ())
     return [p for p in observed.pods if p not in kept and (overdue or _will_not_stop(observed, p))]

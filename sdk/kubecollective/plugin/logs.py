@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kubecollective.api import GROUP_LABEL, ROLE_LABEL, CollectiveGroup
+from kubecollective.api import GROUP_LABEL, MAX_RANKS, ROLE_LABEL, CollectiveGroup
 from kubecollective.client import readiness
 from kubecollective.client.cluster_resource import ClusterResource
 from kubecollective.client.kube_client import ApiError
@@ -71,7 +71,9 @@ _Entry = LogLine | _AttemptStart
 def show(
     resource: ClusterResource, group: CollectiveGroup, options: LogOptions, as_json: bool
 ) -> None:
-    size = max(role.world_size for role in group.spec.workers if options.role in ("", role.role))
+    roles = (role for role in group.spec.workers if options.role in ("", role.role))
+    # An elastic role may have been larger.
+    size = max(MAX_RANKS if role.min_replicas else role.world_size for role in roles)
     if max(options.ranks, default=0) >= size:
         raise Error(f"there is no rank {max(options.ranks)}: the ranks are 0 to {size - 1}")
     show_role = len(group.spec.workers) > 1 and not options.role
@@ -151,7 +153,8 @@ def _container_logs(
         name, role = pod["metadata"]["name"], pod["metadata"]["labels"][ROLE_LABEL]
         if role not in ranks_per_pod:
             continue
-        if options.ranks and name in first_ranks:
+        keeps_ranks = not group.spec.chooses_members(group.spec.role(role))
+        if options.ranks and name in first_ranks and keeps_ranks:
             pod_ranks = range(first_ranks[name], first_ranks[name] + ranks_per_pod[role])
             if options.ranks.isdisjoint(pod_ranks):
                 continue

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from kubecollective_worker.contracts.errors import FormationError
 from kubecollective_worker.contracts.protocol import Step
 from kubecollective_worker.coordinator.culling import STRAGGLER_SECONDS
 from kubecollective_worker.coordinator.node_faults import (
@@ -12,7 +13,8 @@ from kubecollective_worker.coordinator.node_faults import (
     Verdict,
     judge,
 )
-from tests.unit.coordinator.scripted_group import formed, job, pooled, role
+from kubecollective_worker.fabric.findings import SlowNode
+from tests.unit.coordinator.scripted_group import ScriptedGroup, formed, job, pooled, role
 from tests.unit.coordinator.test_spares import reasons
 from tests.unit.coordinator.test_training import train
 from tests.unit.coordinator.virtual_time import on_virtual_time
@@ -109,3 +111,41 @@ def test_only_recent_failures_of_the_same_kind_count():
     assert judge(latest, [again, NodeFailure(9, "b", 0, "NonZeroExit", 1)], 2) is Verdict.NONE
     assert judge(latest, [NodeFailure(10, "a", 8, "OOMKilled")], 2) is Verdict.MOVE_RANKS
     assert judge(NodeFailure(0, "a", 0, "SlowFabric"), [], 5) is Verdict.AVOID
+
+
+@on_virtual_time
+async def test_a_slow_node_is_avoided_at_once_and_the_role_forms_with_its_spare():
+    group = ScriptedGroup(pooled(spares=1), avoid_node_after=3, min_bus_bandwidth=10**8)
+    group.runtime.bus_bandwidth, group.runtime.slow_node = 10**7, SlowNode("n", 2, 1, 9)
+    await group.until(lambda: group.report.avoided_nodes)
+    group.runtime.bus_bandwidth = 10**9
+    await group.until_all_ready()
+    slow = group.report.last_failure.pod
+    assert group.report.avoided_nodes == (f"node-{slow}",)
+    assert f"uid-{slow}" not in group.role().members
+
+
+@on_virtual_time
+async def test_a_role_on_one_node_moves_to_a_spare_and_avoids_nothing():
+    group = await formed(pooled(job, replicas=1, spares=1), avoid_node_after=2, charge_limit=99)
+    nodes = []
+    for _ in range(4):
+        nodes += group.role().members
+        group.ranks()[0].die(code=1)
+        await group.until_formed_again()
+        await asyncio.sleep(15)
+    assert (nodes, group.report.avoided_nodes) == (["uid-worker-0", *["uid-worker-1"] * 3], ())
+
+
+@pytest.mark.parametrize("fields", [{"spares": 1}, {"min_replicas": 1}], ids=str)
+@on_virtual_time
+async def test_a_member_that_cannot_form_makes_way(fields):
+    async def no_gpu(process):
+        if process.container.node.pod_uid == "uid-worker-0":
+            raise FormationError("NoCUDA", "no device")
+
+    group = ScriptedGroup(pooled(job, **fields))
+    group.inject("open_store", 0, no_gpu, times=1000)
+    await group.until_all_ready()
+    await group.until(lambda: group.role().spares[0].trouble)
+    assert "uid-worker-0" not in group.role().members and group.report.charged == 0

@@ -211,6 +211,8 @@ class Agent:
         await self._leftovers.clear()
         if rank_infos[0].epoch <= self._ended_epoch or self._heartbeat.draining:
             return self._heartbeat
+        if time.monotonic() > self._lease.stop_at:  # Its ranks may be another pod's by now.
+            raise FormationError("RendezvousFailed", "the order to start came after its lease")
         await self.watch(rank_infos[0].epoch, {})
         for info in rank_infos:
             name = _job_log(info)

@@ -308,8 +308,8 @@ class Epoch:
         found = diagnosis.likeliest_cause(evidence)
         return found and replace(found, failure=replace(found.failure, time=time.time()))
 
-    async def nodes_that_exit_with(self, code: int) -> set[str]:
-        """Give a job's other ranks a moment to fail too, and name the nodes where any has so."""
+    async def nodes_that_exit_with(self, code: int | None) -> set[str]:
+        """Give the other ranks a moment to fail too, and name the nodes where any has so."""
         evidence = await self._poll(
             lambda found, waited: (
                 len(found.exits) == len(self.rank_infos) or waited >= CAUSE_TIMEOUT_SECONDS

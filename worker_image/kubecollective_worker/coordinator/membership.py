@@ -69,6 +69,8 @@ def choose(
     current: Membership, pods: Sequence[Pod], sizes: Sizes, now: float, may_grow: bool = True
 ) -> Membership:
     """The next membership. Without `may_grow`, one that still works is not made larger."""
+    if current.resized_at == current.grown_at <= now - STABLE_SECONDS:
+        current = replace(current, grow_after=GROW_AFTER_SECONDS)
     usable = {pod.uid for pod in pods if pod.usable}
     size = (sizes.fit(len(current.pods)) or sizes.least) if current.pods else sizes.most
     if len(usable) >= size:
@@ -93,14 +95,17 @@ def choose(
 
 
 def moved(current: Membership, uid: str, pods: Sequence[Pod]) -> Membership:
-    """A member changes places with the nearest one on another node, if there is any."""
+    """A member changes places with the nearest one on another node, or else with such a spare."""
     nodes = {pod.uid: pod.location[-1] for pod in pods}
     if uid not in current.pods or uid not in nodes:
         return current
     places, own = list(current.pods), current.pods.index(uid)
     others = (i for i, other in enumerate(places) if nodes.get(other, nodes[uid]) != nodes[uid])
-    nearest = min(others, key=lambda index: abs(index - own), default=own)
-    places[own], places[nearest] = places[nearest], places[own]
+    if (nearest := min(others, key=lambda index: abs(index - own), default=None)) is not None:
+        places[own], places[nearest] = places[nearest], places[own]
+    else:
+        ready = (pod.uid for pod in pods if pod.usable and pod.ready_since < math.inf)
+        places[own] = next((spare for spare in ready if nodes[spare] != nodes[uid]), uid)
     return replace(current, pods=tuple(places))
 
 

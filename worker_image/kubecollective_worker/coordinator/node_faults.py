@@ -24,6 +24,8 @@ class NodeFailure:
     first_rank: int
     reason: str
     exit_code: int | None = None
+    #: The role ran on no other node, so none had the chance to fail.
+    alone: bool = False
 
 
 class Verdict(Enum):
@@ -45,6 +47,6 @@ def judge(latest: NodeFailure, earlier: Sequence[NodeFailure], limit: int) -> Ve
         return Verdict.NONE
     if latest.reason in NOT_RETRIED:  # Our own verification found it, and will not run again.
         return Verdict.AVOID
-    if len({failure.first_rank for failure in alike}) > 1:
+    if len({failure.first_rank for failure in alike if not failure.alone}) > 1:
         return Verdict.AVOID if len(alike) >= limit else Verdict.NONE
     return Verdict.MOVE_RANKS if len(alike) >= limit - 1 else Verdict.NONE

@@ -45,6 +45,8 @@ class Pool:
         #: The uids of pods that were too slow, and the nodes that this role has found at fault.
         self.retired: set[str] = set()
         self.avoided_nodes: set[str] = set()
+        #: The uids of pods that hold no rank until they have passed a check.
+        self.suspects: set[str] = set()
         self._role, self._runtime = role, runtime
         self._on_heartbeat, self._on_spare = on_heartbeat, on_spare
         self._desired: Desired | None = None
@@ -73,6 +75,7 @@ class Pool:
                     pod, role, grace, self._runtime, self._on_heartbeat, fence, after
                 )
         self.retired &= wanted.keys()
+        self.suspects &= wanted.keys() if role.outlives_pods else set()
         if not desired.avoid_node_after:
             self.avoided_nodes.clear()
         return gone
@@ -81,10 +84,7 @@ class Pool:
         """Bring `membership` up to date."""
         role = self._role
         if role.chooses_members:
-            least = role.min_replicas or role.replicas
-            assert self._desired
-            sizes = Sizes(least, role.replicas, role.replica_step, self._desired.shrink_after)
-            now = asyncio.get_running_loop().time()
+            sizes, now = self._sizes(), asyncio.get_running_loop().time()
             self.membership = membership.choose(self.membership, self._pods(), sizes, now, may_grow)
             return
         by_rank = {monitor.pod.first_rank: uid for uid, monitor in self.monitors.items()}
@@ -137,10 +137,10 @@ class Pool:
 
     def tend_spares(self, wanted: bool) -> None:
         """Have a `Spare` for each pod that could take ranks and has none, or for no pod."""
-        members = set(self.membership.pods)
+        members = set(self.membership.pods) - self.suspects
         outside = {
             uid: monitor
-            for uid, monitor in (self.monitors.items() if wanted and members else ())
+            for uid, monitor in (self.monitors.items() if wanted and self.membership.pods else ())
             if uid not in members and monitor.healthy and not self._is_unwanted(monitor)
         }
         for uid, spare in list(self.spares.items()):
@@ -150,11 +150,15 @@ class Pool:
         for uid in outside.keys() - self.spares.keys():
             assert self._desired
             self.spares[uid] = Spare(
-                outside[uid], self._role, self._desired, lambda: self._epoch, self._on_spare
+                outside[uid], self._role, self._desired, lambda: self._epoch, self._after_check
             )
 
-    def has_ready_spare(self) -> bool:
-        return any(spare.ready_since < math.inf for spare in self.spares.values())
+    def ready_spares(self) -> int:
+        return sum(spare.ready_since < math.inf for spare in self.spares.values())
+
+    def could_grow(self) -> bool:
+        size = len(self.membership.pods)
+        return self._sizes().fit(size + self.ready_spares()) > size
 
     def spare_reports(self) -> tuple[SpareReport, ...]:
         members = set(self.membership.pods)
@@ -170,6 +174,19 @@ class Pool:
             if uid not in members
         )
 
+    def _after_check(self, spare: Spare) -> None:
+        if spare.trouble:
+            self.suspects.add(spare.monitor.pod.uid)
+        else:
+            self.suspects.discard(spare.monitor.pod.uid)
+        self._on_spare(spare)
+
+    def _sizes(self) -> Sizes:
+        assert self._desired
+        role = self._role
+        least = role.min_replicas or role.replicas
+        return Sizes(least, role.replicas, role.replica_step, self._desired.shrink_after)
+
     def _pods(self) -> list[membership.Pod]:
         found = []
         for uid, monitor in self.monitors.items():
@@ -178,7 +195,7 @@ class Pool:
                 membership.Pod(
                     uid,
                     monitor.pod.location or (monitor.pod.node,),
-                    usable=wanted and monitor.healthy and not (spare and spare.trouble),
+                    usable=wanted and monitor.healthy and uid not in self.suspects,
                     starting=wanted and not monitor.health_changes,
                     ready_since=spare.ready_since if spare else math.inf,
                 )

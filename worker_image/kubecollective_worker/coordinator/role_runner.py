@@ -287,7 +287,7 @@ class RoleRunner:
                 return  # The job is ending.
             if clause := self._culling.replace_straggler(epoch, self.training.straggler):
                 self._choose_members(why=("StragglerReplaced", clause))
-            elif len(epoch.members) < self.spec.replicas and self.pool.has_ready_spare():
+            elif self.pool.could_grow():
                 self._choose_members(may_grow=True)
 
     def _record_unhealthy(self, monitor: PodMonitor) -> None:

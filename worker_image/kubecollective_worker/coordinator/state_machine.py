@@ -282,7 +282,7 @@ def _apply_diagnosis(state: State, diagnosed: Diagnosed, now: float) -> State:
         role, failure=failure, failures_in_a_row=earlier + 1, not_before=now + _backoff(earlier)
     )
     if failure.reason in NOT_RETRIED:
-        role = replace(role, rejected=role.membership, verified_on="")
+        role = replace(role, rejected=role.formed_on, verified_on="")
     fatal = diagnosed.counts_as_restart and (
         state.counted_restarts >= state.desired.charge_limit
         or failure.exit_code in state.desired.fail_on_exit_codes
