@@ -10,6 +10,7 @@ from bench import baselines, report
 from bench.step_log import Line, StepLog, step_log
 from hack.cluster import LocalCluster, running_cluster
 from hack.groups import AppliedGroup, Json, applied, on_each_node
+from hack.waiting import wait_for
 from kubecollective.api import GroupStatus
 
 DELETIONS, POWER_CUTS, RESIZES = 5, 3, 7
@@ -125,14 +126,15 @@ def power_cut_under_ray_train(cluster: LocalCluster, quick_checks: bool) -> floa
 
 
 def growths_and_kills(cluster: LocalCluster) -> tuple[list[float], list[float]]:
-    """Both end in the same world. A pod is deleted, and the role grows back with the next one."""
+    """Both end in the same world. It is scaled, since after each loss it would wait longer."""
     grown, killed = [], []
     with job(cluster, minReplicas=1) as running:
         for _ in range(RESIZES):
             killed.append(running.pause_at((running.log.folder / "kill").touch))
-            status = running.group.wait_ready(running.running[0].attempt - 1)
-            running.group.kubectl("delete", "pod", status.workers[0].pods[1].name, "--wait=false")
+            running.resize(replicas=1)
             running.next_pause(1)
+            wait_for(lambda: len(running.group.pods("worker")) == 1, "the pod to go", 60, 1)
+            running.resize(replicas=2)
             grown.append(running.next_pause(2))
     return grown, killed
 

@@ -192,3 +192,17 @@ class TestJob:
         as_agent_loss = fault(KILL_AGENT, group=JOB)
         monkeypatch.setattr(driver, "recover", lambda t: recover(replace(t, fault=as_agent_loss)))
         assert set(findings(fault("kill operator", group=JOB), plant=lambda: None)) == {HARM}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("members", "group"), [("spare", WARM), ("spare", JOB), ("elastic", JOB)])
+def test_a_role_whose_members_change_passes(members, group, tmp_path):
+    fields, shared = target.MEMBERS[members], SharedFolder(tmp_path / group)
+    spec = target.spec(group, PATIENT, ranksPerPod=1, **fields)
+    with on_host.started(spec, shared, PATIENT) as running:
+        driver = (WarmDriver if group == WARM else Driver)(running, shared, 2, fields.get("spares", 0))
+        tally = Tally(2)
+        faults = [fault(KILL_AGENT, group=group), replace(fault("kill", group=group), number=2)]
+        Soak(driver, tally, tmp_path, PATIENT).run(faults)
+        assert (dict(tally.findings), len(tally.results)) == ({}, 2)
+        assert len({str(status.workers[0].pods) for status in running.statuses()}) > 1
