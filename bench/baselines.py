@@ -14,12 +14,14 @@ from hack.cluster import Cluster
 from hack.groups import on_each_node
 from kubecollective_operator.manifests.pods import GCS_PORT, RAYLET_PORT
 
-#: With these, Ray gives a silent node up after about as long as a coordinator does.
-_QUICK = {
+#: With these Ray gives a silent node up within seconds. Ray Train first tries to start again at its
+#: old size, and the last one ends that wait.
+_TUNED = {
     "RAY_health_check_period_ms": "1000",
     "RAY_health_check_timeout_ms": "1000",
     "RAY_health_check_failure_threshold": "5",
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "10",
 }
 
 
@@ -117,16 +119,16 @@ def ray_train_output(cluster: Cluster, kills: int) -> str:
 
 
 @contextmanager
-def elastic_ray_train(cluster: Cluster, log: StepLog, quick_checks: bool) -> Iterator[None]:
+def elastic_ray_train(cluster: Cluster, log: StepLog, tuned: bool) -> Iterator[None]:
     """Run the logged steps under Ray Train, on one or two workers that each have their own node."""
     spec = _cluster_spec(cluster)
     (workers,) = spec["workerGroupSpecs"]
     pod, (mounted,) = workers["template"]["spec"], log.pod_spec["containers"]
     container = pod["containers"][0] | {"volumeMounts": mounted["volumeMounts"]}
-    if quick_checks:
+    if tuned:
         container["env"] = [
             *container["env"],
-            *({"name": n, "value": v} for n, v in _QUICK.items()),
+            *({"name": n, "value": v} for n, v in _TUNED.items()),
         ]
     pod = pod | {"containers": [container], "volumes": log.pod_spec["volumes"]}
     spec["headGroupSpec"]["template"] = {

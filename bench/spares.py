@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from bench import baselines, report
 from bench.step_log import Line, StepLog, step_log
@@ -46,13 +47,15 @@ class Job:
 
 
 @contextmanager
-def job(cluster: LocalCluster, spread: bool = False, **fields: object) -> Iterator[Job]:
+def job(
+    cluster: LocalCluster, spread: bool = False, lease: int = 10, **fields: object
+) -> Iterator[Job]:
     with step_log() as log, cluster.namespace("bench") as namespace:
         role = log.role(**{"replicas": 2, "preload": True, **fields})
         spec: Json = {
             "head": {"nodeSelector": cluster.system_node_selector},
             "workers": [on_each_node(role) if spread else role],
-            "recovery": {"maxRestarts": 100, "shrinkAfterSeconds": 0},
+            "recovery": {"maxRestarts": 100, "shrinkAfterSeconds": 0, "leaseSeconds": lease},
         }
         with applied(cluster, namespace, "job", spec) as group:
             yield Job(group, log, log.attempt(world_size=2))
@@ -81,10 +84,10 @@ def deletions(cluster: LocalCluster, spares: int) -> list[float]:
     return pauses
 
 
-def power_cut_with_spare(cluster: LocalCluster) -> float:
+def power_cut_with_spare(cluster: LocalCluster, lease: int) -> float:
     """One member is on the node that fails. The other and the spare are beside the head."""
     near, far, *_ = cluster.nodes
-    with job(cluster, replicas=2, spares=0) as running:
+    with job(cluster, lease=lease) as running:
         nodes = sorted(pod.node for pod in running.group.wait_ready().workers[0].pods)
         for _ in range(nodes.count(near) - 1):
             _move_pod(cluster, running, away_from=near)
@@ -106,16 +109,16 @@ def _move_pod(cluster: LocalCluster, running: Job, away_from: str) -> None:
         running.next_pause(2)
 
 
-def power_cut_of_elastic_job(cluster: LocalCluster) -> float:
-    with job(cluster, spread=True, minReplicas=1) as running:
+def power_cut_of_elastic_job(cluster: LocalCluster, lease: int) -> float:
+    with job(cluster, spread=True, lease=lease, minReplicas=1) as running:
         try:
             return running.pause_at(lambda: cluster.power_off(cluster.nodes[1]), world_size=1)
         finally:
             cluster.power_on(cluster.nodes[1])
 
 
-def power_cut_under_ray_train(cluster: LocalCluster, quick_checks: bool) -> float:
-    with step_log() as log, baselines.elastic_ray_train(cluster, log, quick_checks):
+def power_cut_under_ray_train(cluster: LocalCluster, tuned: bool) -> float:
+    with step_log() as log, baselines.elastic_ray_train(cluster, log, tuned):
         running = log.attempt(world_size=2, timeout=300)
         time.sleep(_PAUSE_SECONDS)
         cluster.power_off(cluster.nodes[1])
@@ -144,19 +147,17 @@ def compare_deletions(cluster: LocalCluster) -> None:
     report.compare("A pod deleted, with a spare", with_spare, "without", without, 1 / 10)
 
 
-def compare_power_cuts(cluster: LocalCluster) -> None:
-    def repeated(cut: Callable[[], float]) -> list[float]:
-        return [cut() for _ in range(POWER_CUTS)]
-
-    default = repeated(lambda: power_cut_under_ray_train(cluster, quick_checks=False))
-    tuned = repeated(lambda: power_cut_under_ray_train(cluster, quick_checks=True))
-    for measure, ours in (
-        ("A node powered off, with a spare", repeated(lambda: power_cut_with_spare(cluster))),
-        ("A node powered off, elastic", repeated(lambda: power_cut_of_elastic_job(cluster))),
+def compare_power_cuts(cluster: LocalCluster, tuned: bool) -> None:
+    """Both sides have their default timeouts, or both are tuned to give a node up soon."""
+    lease, how = (5, ", tuned") if tuned else (10, "")
+    theirs = [power_cut_under_ray_train(cluster, tuned) for _ in range(POWER_CUTS)]
+    for kind, cut in (
+        ("with a spare", power_cut_with_spare),
+        ("elastic", power_cut_of_elastic_job),
     ):
-        report.bound(measure, ours, 20)
-        report.compare(measure, ours, "elastic Ray Train", default, 1 / 3)
-        report.compare(measure, ours, "the same with quick health checks", tuned, 1 / 3)
+        ours = [cut(cluster, lease) for _ in range(POWER_CUTS)]
+        report.bound(f"A node powered off, {kind}{how}", ours, 20)
+        report.compare(f"A node powered off, {kind}{how}", ours, "elastic Ray Train", theirs, 1 / 3)
 
 
 def compare_growth(cluster: LocalCluster) -> None:
@@ -164,7 +165,12 @@ def compare_growth(cluster: LocalCluster) -> None:
     report.compare("Growing back", grown, "a killed rank", killed, 1)
 
 
-PARTS = {"pod": compare_deletions, "growth": compare_growth, "node": compare_power_cuts}
+PARTS: dict[str, Callable[[LocalCluster], None]] = {
+    "pod": compare_deletions,
+    "growth": compare_growth,
+    "node": partial(compare_power_cuts, tuned=False),
+    "tuned": partial(compare_power_cuts, tuned=True),
+}
 
 
 def main(parts: list[str]) -> None:

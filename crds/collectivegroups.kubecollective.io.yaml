@@ -435,6 +435,12 @@ spec:
                     minimum: 0
                     type: integer
                     default: 30
+                  leaseSeconds:
+                    description: In a role with `spares` or `minReplicas`, how long a pod's ranks may run without contact with the head. The role goes on without the pod 2 s after that. A shorter time recovers sooner from a lost node, and a longer one outlasts longer faults of the network.
+                    maximum: 30
+                    minimum: 5
+                    type: integer
+                    default: 10
                   avoidNodeAfterFailures:
                     maximum: 100
                     minimum: 1

@@ -11,7 +11,6 @@ from bench.step_log import Line, step_log
 from hack import paths
 from hack.groups import on_each_node
 from hack.waiting import wait_for
-from kubecollective_worker.contracts import lease
 from tests.e2e import operator_control
 from tests.e2e.inspection import evict, logs, reason
 
@@ -74,7 +73,7 @@ def test_a_node_that_is_cut_off_stops_writing_before_the_others_go_on(local_clus
     assert "runs on 1 of its 2 pods" in status.condition("Ready").message
     own = [line for line in log.lines() if (line.attempt, line.rank) == (first[0].attempt, cut_off)]
     last_step = max(line.time for line in own if line.kind == "step")
-    assert own[-1].time - last_step > lease.SHORT.stop_at / 2, "it did not write while cut off"
+    assert own[-1].time - last_step > 5, "it did not write while cut off"
     assert not log.overlaps()
 
 

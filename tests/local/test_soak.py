@@ -200,7 +200,9 @@ def test_a_role_whose_members_change_passes(members, group, tmp_path):
     fields, shared = target.MEMBERS[members], SharedFolder(tmp_path / group)
     spec = target.spec(group, PATIENT, ranksPerPod=1, **fields)
     with on_host.started(spec, shared, PATIENT) as running:
-        driver = (WarmDriver if group == WARM else Driver)(running, shared, 2, fields.get("spares", 0))
+        driver = (WarmDriver if group == WARM else Driver)(
+            running, shared, 2, fields.get("spares", 0)
+        )
         tally = Tally(2)
         faults = [fault(KILL_AGENT, group=group), replace(fault("kill", group=group), number=2)]
         Soak(driver, tally, tmp_path, PATIENT).run(faults)

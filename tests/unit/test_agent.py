@@ -3,6 +3,7 @@
 import asyncio
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -11,7 +12,7 @@ from kubecollective_worker.agent.actor import Agent, GracePeriods
 from kubecollective_worker.agent.job_starter import Launch
 from kubecollective_worker.agent.leftovers import until_gone
 from kubecollective_worker.contracts.errors import FormationError
-from kubecollective_worker.contracts.lease import Lease
+from kubecollective_worker.contracts.lease import LONG, Lease
 from kubecollective_worker.contracts.ranks import Address, RankInfo
 from kubecollective_worker.host import cgroup, rundir
 
@@ -114,6 +115,7 @@ def test_a_job_that_loses_its_coordinator_stops_and_its_clean_exit_is_no_success
         agent = Agent(GracePeriods(30, 30))
         info = RankInfo("worker", "gloo", 1, 0, 1, 0, 1, 0, 1, "127.0.0.1")
         script = "trap 'exit 0' TERM; echo trapped; sleep 60 & wait"
+        await agent.heartbeat(-1, LONG.from_time(time.monotonic()))
         await agent.launch([info], Launch(("sh", "-c", script), Address(info.host, 1), "id", 0, 0))
         heartbeat = await agent.heartbeat(-1)
         while "trapped" not in heartbeat.log_tail:

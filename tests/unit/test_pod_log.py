@@ -45,6 +45,7 @@ def flood_and_then_read(reader):
         heartbeat = await agent.heartbeat(-1)
         info = RankInfo("worker", "gloo", 1, 0, 1, 0, 1, 0, 1, "127.0.0.1")
         command = (sys.executable, "-c", FLOOD)
+        await agent.heartbeat(-1, LONG.from_time(heartbeat.clock))
         await agent.launch([info], Launch(command, Address(info.host, 1), "id", 0, 0))
         tracemalloc.start()
         try:

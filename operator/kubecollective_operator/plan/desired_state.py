@@ -64,6 +64,7 @@ def for_running(observed: Observation, status: GroupStatus, placements: Placemen
             spares=role.spares,
             min_replicas=role.min_replicas or 0,
             replica_step=role.replica_step,
+            lease_seconds=spec.recovery.lease_seconds,
         )
         for role in spec.workers
     )

@@ -290,6 +290,11 @@ class Recovery(Model):
     shrink_after_seconds: int = Field(default=30, ge=0, le=_INT32)
     """How long an elastic role waits for a missing pod before it goes on without it."""
 
+    lease_seconds: int = Field(default=10, ge=5, le=30)
+    """In a role with `spares` or `minReplicas`, how long a pod's ranks may run without contact with
+    the head. The role goes on without the pod 2 s after that. A shorter time recovers sooner from a
+    lost node, and a longer one outlasts longer faults of the network."""
+
     avoid_node_after_failures: Annotated[int, Field(ge=1, le=100)] | None = None
     """Keep the group off a node that has caused this many failures of one kind, which no other node
     has. By default no node is avoided. Removing this field clears `status.avoidedNodes`."""

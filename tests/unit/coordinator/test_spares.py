@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import pytest
 
+from kubecollective.api.spec import Recovery
 from kubecollective_worker.contracts import lease
 from kubecollective_worker.contracts.calls import ResultKind
 from kubecollective_worker.contracts.errors import FormationError
@@ -17,6 +18,7 @@ from kubecollective_worker.coordinator import fence
 from kubecollective_worker.coordinator.coordinator import Coordinator
 from kubecollective_worker.coordinator.fence import Fence
 from kubecollective_worker.coordinator.membership import GROW_AFTER_SECONDS, STABLE_SECONDS
+from kubecollective_worker.coordinator.pod_monitor import PodMonitor
 from kubecollective_worker.coordinator.spare import RECHECK_SECONDS
 from tests.unit.coordinator.fake_actors import IMPORT_SECONDS, FakeAgent, FakeJob
 from tests.unit.coordinator.scripted_group import ScriptedGroup, formed, job, pooled, role
@@ -26,7 +28,7 @@ from tests.unit.coordinator.virtual_time import now, on_virtual_time
 KINDS = pytest.mark.parametrize(
     ("kind", "backend"), [(job, "gloo"), (job, "nccl"), (role, "gloo"), (role, "nccl")]
 )
-FENCED_SECONDS = lease.SHORT.kill_at + fence.MARGIN_SECONDS
+FENCED_SECONDS = 10 + fence.MARGIN_SECONDS
 
 
 def reasons(group):
@@ -146,10 +148,27 @@ async def test_a_pod_that_is_cut_off_is_waited_out_and_no_longer(kind, backend, 
     await group.until(lambda: [spare.ready for spare in group.role().spares] == [True])
 
 
+@pytest.mark.parametrize("lease_seconds", [5, 30])
+@on_virtual_time
+async def test_the_lease_sets_both_the_wait_and_the_outage_that_does_no_harm(lease_seconds):
+    group, _, seconds = await cut_off_a_member(job, spares=1, lease_seconds=lease_seconds)
+    assert seconds == pytest.approx(lease_seconds + fence.MARGIN_SECONDS, abs=1.1)
+    group.container(0).set_reachable(False)
+    await asyncio.sleep(lease_seconds - 3)
+    group.container(0).set_reachable(True)
+    await asyncio.sleep(60)
+    assert (group.role().epoch, group.role().step) == (2, Step.READY)
+
+
+def test_the_spec_allows_no_lease_that_an_agent_or_the_operator_would_not_expect():
+    schema = Recovery.model_json_schema()["properties"]["leaseSeconds"]
+    assert (schema["minimum"], schema["maximum"]) == (lease.SHORTEST.kill_at, lease.LONG.kill_at)
+
+
 @pytest.mark.parametrize("kind", [job, role])
 def test_a_fence_that_does_not_wait_would_be_caught(kind, monkeypatch):
     monkeypatch.setattr(Fence, "wait", lambda *_: asyncio.sleep(0))
-    monkeypatch.setattr(lease, "SHORT", lease.Lease(20, 21, covers_actors=True))
+    monkeypatch.setattr(PodMonitor, "_may_miss", lambda _: 4)
     with pytest.raises(AssertionError, match="two attempts"):
         on_virtual_time(cut_off_a_member)(kind, spares=1)
 
@@ -246,6 +265,7 @@ async def run_with_faults(seed):
     kind, backend = chance.choice([job, role]), chance.choice(["gloo", "nccl"])
     least = chance.choice([0, 1, 2])
     spec = pooled(kind, backend=backend, replicas=3, min_replicas=least, spares=int(least < 2))
+    spec = replace(spec, lease_seconds=chance.choice([5, 10]))
     group = ScriptedGroup(spec, charge_limit=1000, shrink_after=chance.choice([0, 5]))
     later = asyncio.get_running_loop().call_later
     for _ in range(20):

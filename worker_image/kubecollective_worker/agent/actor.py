@@ -26,7 +26,7 @@ from kubecollective_worker.agent.rank_monitor import RankMonitor
 from kubecollective_worker.contracts.calls import OutputChunk
 from kubecollective_worker.contracts.errors import FormationError
 from kubecollective_worker.contracts.heartbeat import Heartbeat, RankStack
-from kubecollective_worker.contracts.lease import SHORT, Lease
+from kubecollective_worker.contracts.lease import SHORTEST, Lease
 from kubecollective_worker.contracts.limits import describe_size
 from kubecollective_worker.contracts.progress import (
     JobEnd,
@@ -42,7 +42,7 @@ from kubecollective_worker.rank.preload.starter import ImportRecord
 
 HEARTBEAT_SECONDS = 1.0
 #: A rank that has waited so long in one collective is taken to be blocked in it.
-BLOCKED_SECONDS = 3.0
+BLOCKED_SECONDS = 2.0
 _TICK_SECONDS = 0.1
 _LOG_TAIL_CHARACTERS = 1000
 _SAMPLE_MARGIN = 5.0
@@ -69,7 +69,7 @@ class Agent:
         self._ended_epoch = 0
         self._changed = asyncio.Event()
         #: No grant in answer to a heartbeat ends sooner than this.
-        self._lease = SHORT.from_time(time.monotonic())
+        self._lease = SHORTEST.from_time(time.monotonic())
         self._port: socket.socket | None = None
         self._shutdown_delay = rundir.delay_shutdown()
         self._pod_log = PodLog()

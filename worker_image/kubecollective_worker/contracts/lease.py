@@ -33,9 +33,16 @@ class Lease:
 
 #: A new pod takes longer than this anyway, so the job may outlast a stall of its coordinator.
 LONG = Lease(stop_at=20.0, kill_at=LEASE_SECONDS)
-#: It ends soon after the pod counts as unreachable, which would break the epoch in any case.
-SHORT = Lease(stop_at=9.0, kill_at=10.0, covers_actors=True)
+
+
+def short(seconds: float) -> Lease:
+    """The lease in a role that goes on without a pod, which then counts as unreachable too."""
+    return Lease(stop_at=seconds - 1, kill_at=seconds, covers_actors=True)
+
+
+#: For the least `recovery.leaseSeconds`.
+SHORTEST = short(5)
 
 
 def terms(role: DesiredRole) -> Lease:
-    return SHORT if role.outlives_pods else LONG
+    return short(role.lease_seconds) if role.outlives_pods else LONG

@@ -95,6 +95,8 @@ class DesiredRole:
     #: 0 unless the role is elastic.
     min_replicas: int = 0
     replica_step: int = 1
+    #: The length of its pods' lease, if it outlives them. At most `LEASE_SECONDS`.
+    lease_seconds: float = 10
 
     @property
     def outlives_pods(self) -> bool:

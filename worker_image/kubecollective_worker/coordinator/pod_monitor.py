@@ -72,7 +72,7 @@ class PodMonitor:
     @property
     def is_silent(self) -> bool:
         """Whether it has missed several heartbeats, though perhaps too few to be unreachable."""
-        return self._missed >= _SILENT_HEARTBEATS
+        return self._missed >= min(_SILENT_HEARTBEATS, self._may_miss() - 1)
 
     @property
     def abandoned(self) -> bool:
@@ -161,7 +161,7 @@ class PodMonitor:
                     heartbeat = await asyncio.wait_for(asyncio.shield(pending), _MISSED_SECONDS)
                 except asyncio.TimeoutError:
                     self._missed += 1
-                    if self._missed >= MISSED_HEARTBEATS and container.health:
+                    if self._missed >= self._may_miss() and container.health:
                         self._set_health(container, PodHealth.UNREACHABLE)
                 except ActorCallError as error:
                     # A network that fails is silent. If the connection closes with no silence
@@ -192,6 +192,11 @@ class PodMonitor:
         finally:
             if pending:
                 pending.cancel()  # Or asyncio logs its error, when the agent ends, as unhandled.
+
+    def _may_miss(self) -> int:
+        if self._role.outlives_pods:
+            return int(lease.terms(self._role).stop_at / _MISSED_SECONDS)
+        return MISSED_HEARTBEATS
 
     def _set_health(self, container: ContainerActors, health: PodHealth) -> None:
         loop = asyncio.get_running_loop()
