@@ -1,7 +1,8 @@
 """Makes DDP steps for ever, and has each rank append a line for each to a file that all share.
 
-Its argument is the folder of that file. Rank 1 kills itself when `kill` appears there. With `deaf`
-there at its start, it ignores SIGTERM, and a thread goes on writing while the rank is blocked.
+Its argument is the folder of that file. Rank 1 kills itself when `kill` appears there, and
+`slow-PID` slows a process. With `deaf` there at its start, a rank ignores SIGTERM, and a thread
+goes on writing while it is blocked.
 """
 
 import json
@@ -43,7 +44,7 @@ def train(folder: Path, attempt: int, device: torch.device) -> None:
         if rank == 1 and (folder / "kill").exists():
             (folder / "kill").unlink()
             os.kill(os.getpid(), signal.SIGKILL)
-        time.sleep(0.02)
+        time.sleep(0.1 if (folder / f"slow-{os.getpid()}").exists() else 0.02)
 
 
 def as_job(folder: Path) -> None:

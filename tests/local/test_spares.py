@@ -3,6 +3,7 @@
 import pytest
 
 import kubecollective as kc
+from bench.step_log import SCRIPT, StepLog
 from hack.waiting import wait_for
 from tests.local_groups import RECOVERY, first_process, ready_spares, send_signal
 
@@ -79,3 +80,19 @@ def test_a_warm_role_and_its_link_shrink_and_grow_back():
         assert [total for _, total, _ in after_the_loss(worker)] == [3, 3]
         assert link_sums(group) == [3] * 3
         assert group.role("other").run(place) == other
+
+
+@pytest.mark.slow
+def test_a_spare_replaces_a_real_straggler_whose_pod_is_then_replaced(tmp_path):
+    log = StepLog(tmp_path)
+    role = {"replicas": 2, "spares": 1, "command": ["python", str(SCRIPT), str(tmp_path)]}
+    spec = {"workers": [role], "recovery": {"maxRestarts": 0, "onStraggler": "Replace"}}
+    with kc.local(spec, timeout=240, output=None) as group:
+        first, (spare,) = log.attempt(), ready_spares(group, 1)
+        kept, slow = (pod.name for pod in group.status().workers[0].pods)
+        (tmp_path / f"slow-{first[1].pid}").touch()
+        log.attempt(first[0].attempt, timeout=240)
+        wait_for(lambda: slow not in group.status().workers[0].pod_names, "the slow pod to go", 120)
+        status = group.wait()
+        assert [pod.name for pod in status.workers[0].pods] == [kept, spare]
+        assert status.last_failure is None and ready_spares(group, 1)
