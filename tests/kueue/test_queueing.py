@@ -43,8 +43,8 @@ def queues(namespace):
     )
 
 
-@pytest.fixture
-def apply(local_cluster):
+@pytest.fixture(scope="module")
+def namespace(local_cluster):
     kubectl = local_cluster.kubectl
     with local_cluster.namespace("kueue") as namespace, kueue.installed(local_cluster, namespace):
         objects = queues(namespace)
@@ -55,11 +55,17 @@ def apply(local_cluster):
         )
         kubectl("wait", "--for=condition=Active", "clusterqueue/shared")
         try:
-            with applier(local_cluster, namespace) as function:
-                yield function
+            yield namespace
         finally:  # while Kueue is still there to release its finalizers
             kubectl("delete", "collectivegroups,workloads", "--all", "-n", namespace)
             kubectl("delete", "-f-", "--timeout=60s", input=objects)
+
+
+@pytest.fixture
+def apply(local_cluster, namespace):
+    with applier(local_cluster, namespace) as function:
+        yield function
+    local_cluster.kubectl("delete", "collectivegroups,workloads", "--all", "-n", namespace)
 
 
 def is_queued(status):
