@@ -106,7 +106,9 @@ def test_the_head_has_no_role_and_an_address_in_either_family(ip, host):
 
 def test_a_cluster_that_somebody_made_by_hand_has_no_owner():
     made = {"metadata": {"name": "c", "uid": "u"}, "status": {"conditions": None}}
-    assert ObservedCluster.parse(made) == ObservedCluster("c", "u", owner_uid="")
+    assert ObservedCluster.parse(made) == ObservedCluster(
+        "c", "u", owner_uid="", can_choose_members=False
+    )
 
 
 @pytest.mark.parametrize(("status", "ready"), [("True", True), ("Unknown", False)])

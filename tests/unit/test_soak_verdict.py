@@ -32,6 +32,7 @@ def soak(tmp_path):
         target=target,
         shared=SharedFolder(tmp_path / "warm"),
         start=lambda _: worked,
+        is_whole=lambda status: status.phase == "Ready",
         steady_seconds=lambda _: 0,
         inject=lambda _: None,
         recover=lambda _: worked,

@@ -79,5 +79,29 @@ assert gc.isenabled()
 """
 
 
-def test_looking_at_the_threads_does_not_deadlock_with_the_garbage_collector():
-    assert subprocess.run([sys.executable, "-c", LOOKS_AMID_GARBAGE], timeout=60).returncode == 0
+#: Each collection lets the other thread leave the frames that are being walked.
+WALKS_AMID_GARBAGE = """
+import gc, threading, time
+from kubecollective_worker.host import threads
+
+def descend(depth):
+    return descend(depth - 1) if depth else time.sleep(1e-5)
+
+def work():
+    while True:
+        descend(400)
+        time.sleep(1e-5)
+
+threading.Thread(target=work, daemon=True).start()
+gc.callbacks.append(lambda *_: time.sleep(1e-4))
+gc.set_threshold(20)
+for _ in range(100):
+    time.sleep(1e-5)
+    [frame.f_lineno for frame in threads.all_frames()]
+assert gc.isenabled()
+"""
+
+
+@pytest.mark.parametrize("program", [LOOKS_AMID_GARBAGE, WALKS_AMID_GARBAGE], ids=["look", "walk"])
+def test_a_garbage_collection_during_a_look_at_the_threads_does_no_harm(program):
+    assert subprocess.run([sys.executable, "-c", program], timeout=60).returncode == 0

@@ -31,7 +31,7 @@ def current() -> Iterator[tuple[Any, int]]:
         in_torch = str(frame.f_globals.get("__name__")).startswith("torch.distributed")
         if not (in_torch and _OPERATIONS.fullmatch(frame.f_code.co_name)):
             continue
-        variables = frame.f_locals
+        variables = threads.local_variables(frame)
         for value in map(variables.get, _ARGUMENTS):
             group = named_groups().get(value) if isinstance(value, str) else value
             if isinstance(group, dist.ProcessGroup):
