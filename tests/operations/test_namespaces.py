@@ -40,6 +40,9 @@ def test_the_network_policy_opens_rays_ports_only_while_a_pod_is_on_its_nodes_ne
     def ingress():
         return json.loads(kubectl("get", "networkpolicy", "-o=jsonpath={.items[0].spec.ingress}"))
 
+    def opens_gcs(rules):
+        return any(port["port"] == 6379 for rule in rules for port in rule.get("ports", ()))
+
     def set_host_network(on):
         spec = {"workers": [{"template": {"spec": {"hostNetwork": on}}}]}
         kubectl("patch", "cg", "rdma", "--type=merge", "-p", json.dumps({"spec": spec}))
@@ -47,8 +50,8 @@ def test_the_network_policy_opens_rays_ports_only_while_a_pod_is_on_its_nodes_ne
     start()
     form(simulation, namespace, "rdma")
     closed = ingress()
-    assert "6379" not in str(closed)
+    assert not opens_gcs(closed)
     set_host_network(True)
-    wait_for(lambda: "6379" in str(ingress()), "the policy to open")
+    wait_for(lambda: opens_gcs(ingress()), "the policy to open")
     set_host_network(False)
     wait_for(lambda: ingress() == closed, "the policy to close")
