@@ -132,6 +132,8 @@ class Rank:
         import torch.distributed as dist
 
         left, right = self._neighbours()
+        if left == self.rank:  # An elastic role has shrunk to one rank.
+            return
         sent, received = self._tensor(salt + self.rank), self._tensor(0)
         steps = [lambda: dist.send(sent, right), lambda: dist.recv(received, left)]
         for step in reversed(steps) if self.rank % 2 else steps:

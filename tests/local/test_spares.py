@@ -22,7 +22,7 @@ def over_link(ctx):
     import torch
 
     total = torch.ones(1)
-    torch.distributed.all_reduce(total, group=ctx.link("both").group)
+    torch.distributed.all_reduce(total, group=ctx.link("both"))
     return total.item()
 
 
