@@ -86,9 +86,10 @@ class Rank:
 
     @property
     def output(self):
-        """As the pod's log has it: standard error never lands within a line of the output."""
+        """All of standard error, and then the output. In the log they mix in any order."""
         lines = Lines(1 << 20)
-        return b"".join(t for _, t in lines.add(self.log.read_bytes()) + lines.finish()).decode()
+        blocks = lines.add(self.log.read_bytes()) + lines.finish()
+        return b"".join(text for _, text in sorted(blocks, key=lambda each: not each[0])).decode()
 
 
 @pytest.fixture
