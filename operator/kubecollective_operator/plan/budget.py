@@ -13,7 +13,7 @@ from kubecollective_operator.model.observation import (
     StorageEviction,
 )
 from kubecollective_operator.model.timestamps import seconds, timestamp
-from kubecollective_operator.plan import conditions, contact
+from kubecollective_operator.plan import conditions, contact, placement
 from kubecollective_worker.contracts.protocol import MAX_MESSAGE, WRONG_LAUNCHER, Step
 
 #: KubeRay may replace an evicted pod so long before the operator has counted the eviction.
@@ -74,7 +74,7 @@ def reset_time(observed: Observation, status: GroupStatus) -> float | None:
 
 
 def _is_uncounted(observed: Observation, status: GroupStatus, eviction: StorageEviction) -> bool:
-    pod, cluster, report = eviction.pod, observed.cluster, observed.connection.report
+    pod, cluster = eviction.pod, observed.cluster
     if pod.role is None or cluster is None or pod.cluster_uid != cluster.uid:
         return False
     if known := _failure_of(status, eviction):
@@ -82,8 +82,8 @@ def _is_uncounted(observed: Observation, status: GroupStatus, eviction: StorageE
     # A pod that is evicted before its role starts breaks no epoch, so no coordinator reports it.
     if contact.is_pending(observed, status) or contact.is_lost(observed, status):
         return False
-    steps = (role.step for role in (report.roles if report else ()) if role.name == pod.role)
-    return next(steps, Step.WAITING) is Step.WAITING and _is_newer(observed, status, pod)
+    report = placement.report_of(observed, pod.role)
+    return (report is None or report.step is Step.WAITING) and _is_newer(observed, status, pod)
 
 
 def _is_newer(observed: Observation, status: GroupStatus, pod: ObservedPod) -> bool:

@@ -65,7 +65,7 @@ def initial_status(observed: Observation, status: GroupStatus) -> GroupStatus:
         coordinator=without_coordinator(status).coordinator,
         lease_expiry_time=fencing.set_workers(observed, status, []).lease_expiry_time,
         secret_uid=status.secret_uid,
-        avoided_nodes=status.avoided_nodes if spec.recovery.avoid_node_after_failures else None,
+        avoided_nodes=status.avoided_nodes,
         history=History(start_time=timestamp(observed.now, "milliseconds")),
     )
 

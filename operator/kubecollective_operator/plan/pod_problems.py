@@ -35,9 +35,8 @@ _GENERATED_SUFFIX = re.compile(r'(pods "[-a-z0-9]+-)[a-z0-9]{5}"')
 
 def diagnose(observed: Observation) -> Cause | None:
     """Return the first problem that holds the group up. The head's come first."""
-    spec = observed.group.spec
-    content = {role.role for role in spec.workers if _can_do_without(observed, role)}
-    return of_pods(observed, [role.role for role in spec.workers if role.role not in content])
+    roles = observed.group.spec.workers
+    return of_pods(observed, [role.role for role in roles if not _can_do_without(observed, role)])
 
 
 def of_pods(observed: Observation, roles: Sequence[str]) -> Cause | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from kubecollective.api import GroupStatus
 from kubecollective_operator.model.observation import Observation, ObservedPod
+from kubecollective_operator.plan import placement
 
 #: A kubelet needs a second or two to remove a pod whose containers have stopped.
 STUCK_SECONDS = 10
@@ -48,11 +49,9 @@ def lost_with_node(observed: Observation, status: GroupStatus) -> set[str]:
 
 
 def _answering(observed: Observation, status: GroupStatus) -> set[str]:
-    report = observed.connection.report
-    reported = {role.name: role for role in (report.roles if report else ())}
     found = set()
     for role in status.workers:
-        told = reported.get(role.role)
+        told = placement.report_of(observed, role.role)
         if told and (told.members or told.spares):
             uids = {u for u, flag in zip(told.members, told.answering, strict=False) if flag == "1"}
             uids |= {spare.uid for spare in told.spares if spare.answers}

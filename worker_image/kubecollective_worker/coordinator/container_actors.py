@@ -124,16 +124,18 @@ class ContainerActors:
         """With `leave_epoch`, the ranks first get to destroy that epoch's process group."""
         if leave_epoch is not None:
             await asyncio.gather(*(self._leave(p, leave_epoch, 2.0) for p in self.ranks.values()))
-        while self._standbys:
-            self._runtime.kill(self._standbys.pop().actor)
+        self._drop_standbys()
         await self.kill_ranks()
 
     def kill_all(self) -> None:
         """Kill every actor, the agent too, and wait for none."""
-        for process in (*self.ranks.values(), *self._standbys):
-            self._runtime.kill(process.actor)
-        self.ranks, self._standbys = {}, []
+        self.drop_ranks()
+        self._drop_standbys()
         self._runtime.kill(self.agent)
+
+    def _drop_standbys(self) -> None:
+        while self._standbys:
+            self._runtime.kill(self._standbys.pop().actor)
 
     def _new_process(self) -> RankProcess:
         actor = self._runtime.start_rank(self.node, replace(self._role, pods=()))

@@ -86,8 +86,8 @@ class Epoch:
         members: Sequence[tuple[DesiredPod, ContainerActors]],
         on_wrong_values: Callable[[], None],
     ) -> None:
-        self.number, self.desired, self.role = number, desired, role
-        self.members = sorted(members, key=lambda member: member[0].first_rank)
+        """`members` are in the order of their ranks."""
+        self.number, self.desired, self.role, self.members = number, desired, role, members
         self.containers = [container for _, container in self.members]
         self.rank_infos = rank_infos(number, role, self.containers)
         self.ending: asyncio.Future[EpochEnd] = asyncio.get_running_loop().create_future()

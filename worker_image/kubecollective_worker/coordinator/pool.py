@@ -105,6 +105,11 @@ class Pool:
         pods = [(uid, self.monitors[uid].health_changes) for uid in self.membership.pods]
         return hashlib.sha256(repr(pods).encode()).hexdigest()
 
+    def is_checked(self) -> bool:
+        """Whether the membership is complete, and each member has passed a verification."""
+        containers = (self.monitors[uid].container for uid in self.membership.pods)
+        return self.membership.complete and all(each and each.checked for each in containers)
+
     def members(self) -> list[tuple[DesiredPod, ContainerActors]]:
         """Of a complete membership: each pod with its ranks, and its container."""
         return [
@@ -154,7 +159,7 @@ class Pool:
             )
 
     def ready_spares(self) -> int:
-        return sum(spare.ready_since < math.inf for spare in self.spares.values())
+        return sum(spare.is_ready for spare in self.spares.values())
 
     def could_grow(self) -> bool:
         size = len(self.membership.pods)
@@ -166,7 +171,7 @@ class Pool:
             SpareReport(
                 uid,
                 answers=monitor.answers,
-                ready=uid in self.spares and self.spares[uid].ready_since < math.inf,
+                ready=uid in self.spares and self.spares[uid].is_ready,
                 trouble=self.spares[uid].trouble if uid in self.spares else "",
                 retired=uid in self.retired and monitor.fence.has_stopped,
             )

@@ -252,24 +252,24 @@ class RoleRunner:
 
     def _choose_members(self, may_grow: bool = False, why: tuple[str, str] | None = None) -> None:
         """Tell the state machine the members. `why` has a planned change's reason and clause."""
-        pool, before = self.pool, self.pool.membership
+        pool, chooses = self.pool, self.spec.chooses_members
+        old_size = len(pool.membership.pods)
         pool.choose(may_grow)
-        pool.tend_spares(wanted=self.spec.chooses_members and not self.finished)
-        digest = pool.digest()
-        planned = self.spec.chooses_members and digest != self._state.membership
-        planned = planned and self._state.step in state_machine.LIVE
-        if planned := planned and bool(self.epoch and self._is_intact(self.epoch)):
-            resize = describe_resize(len(before.pods), len(pool.membership.pods))
-            resized = len(before.pods) != len(pool.membership.pods)
-            default = ("Resized", resize) if resized else ("PodsChanged", "its pods have changed")
+        pool.tend_spares(wanted=chooses and not self.finished)
+        digest, size = pool.digest(), len(pool.membership.pods)
+        planned = chooses and digest != self._state.membership and self._is_intact()
+        if planned:
+            resized = ("Resized", describe_resize(old_size, size))
+            default = resized if size != old_size else ("PodsChanged", "its pods have changed")
             self._note_request(*(why or default))
-        checked = bool(digest) and self.spec.chooses_members
-        checked = checked and all(container.checked for _, container in pool.members())
-        self._send(MembershipChanged(self.name, digest, planned, checked))
+        self._send(MembershipChanged(self.name, digest, planned, chooses and pool.is_checked()))
 
-    def _is_intact(self, epoch: Epoch) -> bool:
-        uids = tuple(pod.uid for pod, _ in epoch.members)
-        return self.pool.are_healthy(uids) and epoch.unhealthy.keys().isdisjoint(uids)
+    def _is_intact(self) -> bool:
+        """Whether an epoch is live, and none of its pods has failed."""
+        if not self.epoch or self._state.step not in state_machine.LIVE:
+            return False
+        uids = tuple(pod.uid for pod, _ in self.epoch.members)
+        return self.pool.are_healthy(uids) and self.epoch.unhealthy.keys().isdisjoint(uids)
 
     async def _choose_in_time(self) -> None:
         while not self.finished:

@@ -40,6 +40,10 @@ class Spare:
         self._latest_epoch, self._changed = latest_epoch, changed
         self._task = critical_task(self._prepare())
 
+    @property
+    def is_ready(self) -> bool:
+        return self.ready_since < math.inf
+
     def close(self) -> None:
         self._task.cancel()
 

@@ -37,11 +37,8 @@ def current() -> Join | None:
 
 
 def _describe(frame: FrameType) -> Join | None:
-    call, variables, now = (
-        _CALLS[frame.f_code.co_name],
-        threads.local_variables(frame),
-        time.monotonic(),
-    )
+    call, now = _CALLS[frame.f_code.co_name], time.monotonic()
+    variables = threads.local_variables(frame)
     # Kept in the frame, the time lasts exactly as long as this one call.
     seconds = now - variables.setdefault("kubecollective_first_seen", now)
     if call == "init_process_group":
