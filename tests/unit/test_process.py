@@ -75,6 +75,13 @@ def test_all_of_standard_error_arrives_though_the_command_ends_at_once(start):
     ]
 
 
+def test_none_of_it_is_lost_if_the_command_ends_while_the_reader_lags(start):
+    """It is more than one pipe holds and less than two, so SIGCHLD comes during a write."""
+    _, output = start("sh", "-c", "seq 15000 >&2; sleep 0.2")
+    time.sleep(1)
+    assert unmarked(output.buffer.read()).split() == [b"%d" % n for n in range(1, 15_001)]
+
+
 def test_a_daemon_that_left_its_session_ends_with_the_command(start, tmp_path):
     os.mkfifo(tmp_path / "end")
     process, output = start("sh", "-c", DAEMON + "cat end", cwd=tmp_path)

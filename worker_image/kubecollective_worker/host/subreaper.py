@@ -146,8 +146,10 @@ class _Supervisor:
 
 def _write_marked(data: bytes) -> None:
     data = data.translate(bytes.maketrans(b"\xfe\xff", b"\xfd\xfd"))
+    marked = b"\xfe" + data.replace(b"\n", b"\n\xfe") + b"\xff"
     with contextlib.suppress(OSError):  # A full disk must not end the command.
-        os.write(2, b"\xfe" + data.replace(b"\n", b"\n\xfe") + b"\xff")
+        while marked:  # A signal, such as SIGCHLD, can cut a write to a pipe short.
+            marked = marked[os.write(2, marked) :]
 
 
 def _start(argv: list[str], stderr: int) -> int:
