@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from kubecollective.local_group.starting import local as local
     from kubecollective_worker.aggregate import aggregate as aggregate
     from kubecollective_worker.rank.context import Context as Context
+    from kubecollective_worker.rank.state.checkpoints import Checkpoints as Checkpoints
+    from kubecollective_worker.rank.state.state import State as State
     from kubecollective_worker.rank.training import step as step
     from kubecollective_worker.values import all_gather as all_gather
     from kubecollective_worker.values import all_reduce as all_reduce
@@ -49,6 +51,7 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "ActorGroup": "kubecollective.actor_groups.handle",
     "CallRefused": "kubecollective.errors",
+    "Checkpoints": "kubecollective_worker.rank.state.checkpoints",
     "Context": "kubecollective_worker.rank.context",
     "Error": "kubecollective.errors",
     "Group": "kubecollective.client.group",
@@ -58,6 +61,7 @@ _EXPORTS = {
     "Profile": "kubecollective.client.profiles",
     "RankError": "kubecollective.errors",
     "RankProgress": "kubecollective.client.progress",
+    "State": "kubecollective_worker.rank.state.state",
     "aggregate": "kubecollective_worker.aggregate",
     "all_gather": "kubecollective_worker.values",
     "all_reduce": "kubecollective_worker.values",

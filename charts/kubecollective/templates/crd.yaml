@@ -457,6 +457,25 @@ spec:
                     - Replace
                     type: string
                     default: Report
+                  snapshots:
+                    required:
+                    - memory
+                    type: object
+                    description: Keep recent snapshots of a script's `kc.State` in the pods' memory, so that a failure loses seconds of training.
+                    properties:
+                      memory:
+                        x-kubernetes-int-or-string: true
+                        maxLength: 32
+                        description: The most that each worker pod holds, such as `64Gi`. It is added to the pod's memory request and limit, so changing it replaces the pods. A pod needs twice `copies` times its share of the state.
+                        x-kubernetes-validations:
+                        - rule: 'type(self) == int ? self > 0 : self.matches(''^([0-9]+([.][0-9]+)?)([kMGT]|[KMGT]i)?$'') && self.matches(''[1-9]'')'
+                          message: must be more than 0 bytes, as a number with an optional suffix, such as 64Gi
+                      copies:
+                        description: How many pods hold each part of a snapshot, with the one that made it. They are on different nodes if the role has that many.
+                        maximum: 8
+                        minimum: 1
+                        type: integer
+                        default: 2
               timeouts:
                 type: object
                 description: Time limits for starting, running and stopping the group.
@@ -808,6 +827,9 @@ spec:
                   step:
                     type: integer
                     description: The number of steps that are done.
+                  snapshotStep:
+                    type: integer
+                    description: The step of the latest snapshot that all ranks know to be whole.
                   stepSeconds:
                     type: number
                     description: The median time of the latest steps.

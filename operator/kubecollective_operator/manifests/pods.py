@@ -121,6 +121,8 @@ class PodTemplates:
         }
         required = {"metadata": {"labels": {ROLE_LABEL: role.role}}, "spec": gpus.pod_spec(role)}
         template = self._template(own, role.template, required)
+        if snapshots := spec.recovery.snapshots:
+            template = sizing.with_more_memory(template, snapshots.memory_bytes, self.rules)
         return _with_time_to_stop(template, spec.timeouts.stop_seconds if role.command else None)
 
     def _template(self, own: Json, users: Json, required: Json) -> Json:

@@ -57,6 +57,29 @@ def size_head(template: Json, spec: GroupSpec, rules: NamespaceRules) -> Json:
     return template | {"spec": pod | {"containers": [*sized, *others]}}
 
 
+def with_more_memory(template: Json, extra_bytes: int, rules: NamespaceRules) -> Json:
+    """Add to what a pod's first container would otherwise request, and to any limit on it."""
+    pod, extra = template["spec"], math.ceil(extra_bytes / _UNITS["memory"][1])
+    first, *others = pod["containers"]
+
+    def memory(holder: Json, kind: str) -> int | None:
+        value = holder.get("resources", {}).get(kind, {}).get("memory")
+        return None if value is None else math.ceil(_amount("memory", value))
+
+    def raised(holder: Json, **amounts: int | None) -> Json:
+        given = {kind: amount for kind, amount in amounts.items() if amount is not None}
+        sums = {kind: {"memory": _text("memory", n + extra)} for kind, n in given.items()}
+        return merge(holder, {"resources": sums}) if sums else holder
+
+    request, limit = memory(first, "requests"), memory(first, "limits")
+    if request is None:  # As the API server would fill it in.
+        request = limit or next(iter(_bounds("defaultRequest", "memory", rules)), 0)
+    limit = limit or next(iter(_bounds("default", "memory", rules)), None)
+    pod = raised(pod, requests=memory(pod, "requests"), limits=memory(pod, "limits"))
+    first = raised(first, requests=request, limits=limit)
+    return template | {"spec": pod | {"containers": [first, *others]}}
+
+
 def _resources(name: str, request: int, heads_limit: object, rules: NamespaceRules) -> Json:
     if defaults := _bounds("default", name, rules):
         limit = max(request, *defaults)

@@ -50,6 +50,8 @@ def spec_hash(spec: GroupSpec) -> str:
     Defaults are left out, so a field that a later release adds changes no group's hash.
     """
     hashed = spec.model_dump(mode="json", exclude_defaults=True, exclude=set(_IN_PLACE_FIELDS))
+    if snapshots := spec.recovery.snapshots:  # It is in the pods' requests.
+        hashed["snapshot_memory"] = snapshots.memory_bytes
     for role in hashed["workers"]:
         role.pop("spares", None)
         if "min_replicas" in role:

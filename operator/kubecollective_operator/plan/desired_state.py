@@ -46,6 +46,7 @@ def for_running(observed: Observation, status: GroupStatus, placements: Placemen
     """Return the desired state for the spec and these rank assignments."""
     spec, recorded = observed.group.spec, status.coordinator
     assert recorded
+    snapshots = spec.recovery.snapshots
     roles = tuple(
         DesiredRole(
             name=role.role,
@@ -65,6 +66,8 @@ def for_running(observed: Observation, status: GroupStatus, placements: Placemen
             min_replicas=role.min_replicas or 0,
             replica_step=role.replica_step,
             lease_seconds=spec.recovery.lease_seconds,
+            snapshot_memory=snapshots.memory_bytes if snapshots else 0,
+            snapshot_copies=snapshots.copies if snapshots else 1,
         )
         for role in spec.workers
     )

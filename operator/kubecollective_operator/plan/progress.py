@@ -28,6 +28,7 @@ def apply_report(observed: Observation, status: GroupStatus, report: Report) -> 
         progress = Progress(
             role=name,
             step=main.step,
+            snapshot_step=main.snapshot_step,
             step_seconds=float(f"{main.step_seconds:.3g}") or None,
             waiting_percent=None if main.waiting is None else round(100 * main.waiting),
             memory=main.memory or None,

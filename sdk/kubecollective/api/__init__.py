@@ -23,6 +23,7 @@ from kubecollective.api.spec import (
     Recovery,
     Requirements,
     Role,
+    Snapshots,
     Timeouts,
 )
 from kubecollective.api.status import (
@@ -82,6 +83,7 @@ __all__ = [
     "Role",
     "RoleStatus",
     "SavedLog",
+    "Snapshots",
     "SpareStatus",
     "Stall",
     "Straggler",

@@ -256,6 +256,12 @@ RULES: list[Rule] = [
     *_LINK_RULES,
     *_SIZE_RULES,
     Rule(
+        "recovery.snapshots.memory",
+        "must be more than 0 bytes, as a number with an optional suffix, such as 64Gi",
+        f"type(self) == int ? self > 0 : self.matches('^{QUANTITY}$') && self.matches('[1-9]')",
+        lambda value: re.fullmatch(QUANTITY, str(value)) and re.search("[1-9]", str(value)),
+    ),
+    Rule(
         "verification.minBusBandwidth",
         "must be bytes per second, as a number with an optional suffix, such as 100G or 512Mi",
         f"type(self) == int ? self >= 0 : self.matches('^{QUANTITY}$')",

@@ -39,6 +39,17 @@ def _shaped_like(kind: str) -> Any:
     return Field(json_schema_extra={"x-shaped-like": kind})
 
 
+def _amount(quantity: object) -> int:
+    """A quantity such as `64Gi` as a number, or 0 if it is none."""
+    found = re.fullmatch(QUANTITY, str(quantity))
+    if found is None:
+        return 0
+    number, _, prefix = found.groups(default="")
+    base = 1024 if prefix.endswith("i") else 1000
+    power = "KMGT".index(prefix[0].upper()) + 1 if prefix else 0
+    return round(float(number) * math.pow(base, power))
+
+
 Backend = Literal["nccl", "gloo", "ray"]
 Count = Annotated[int, Field(ge=1, le=MAX_RANKS)]
 Seconds = Annotated[int, Field(ge=1, le=_INT32)]
@@ -231,13 +242,7 @@ class Requirements(Model):
     @property
     def min_bytes_per_second(self) -> int:
         """`minBusBandwidth` as a number, or 0 without it."""
-        found = re.fullmatch(QUANTITY, str(self.min_bus_bandwidth))
-        if found is None:
-            return 0
-        number, _, prefix = found.groups(default="")
-        base = 1024 if prefix.endswith("i") else 1000
-        power = "KMGT".index(prefix[0].upper()) + 1 if prefix else 0
-        return round(float(number) * math.pow(base, power))
+        return _amount(self.min_bus_bandwidth)
 
 
 class Head(Model):
@@ -254,6 +259,21 @@ class Head(Model):
 
     dashboard: bool = False
     """Start Ray's dashboard and job API."""
+
+
+class Snapshots(Model):
+    memory: int | Annotated[str, Field(max_length=32)]
+    """The most that each worker pod holds, such as `64Gi`. It is added to the pod's memory request
+    and limit, so changing it replaces the pods. A pod needs twice `copies` times its share of the
+    state."""
+
+    copies: int = Field(default=2, ge=1, le=8)
+    """How many pods hold each part of a snapshot, with the one that made it. They are on different
+    nodes if the role has that many."""
+
+    @property
+    def memory_bytes(self) -> int:
+        return max(_amount(self.memory), 1)
 
 
 class Recovery(Model):
@@ -301,6 +321,10 @@ class Recovery(Model):
 
     on_straggler: Literal["Report", "Replace"] = "Report"
     """With `Replace`, a spare takes over from a pod whose rank keeps the others waiting."""
+
+    snapshots: Snapshots | None = None
+    """Keep recent snapshots of a script's `kc.State` in the pods' memory, so that a failure loses
+    seconds of training."""
 
 
 class Timeouts(Model):

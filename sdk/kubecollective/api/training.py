@@ -57,6 +57,9 @@ class Progress(Model):
     step: int | None = None
     """The number of steps that are done."""
 
+    snapshot_step: int | None = None
+    """The step of the latest snapshot that all ranks know to be whole."""
+
     step_seconds: float | None = None
     """The median time of the latest steps."""
 

@@ -65,7 +65,8 @@ def _show_progress(progress: Progress, console: Console) -> None:
     if progress.step is not None:
         pace = f", {figures.duration(progress.step_seconds)} each" * bool(progress.step_seconds)
         goodput = f", goodput {progress.goodput_percent}%" * (progress.goodput_percent is not None)
-        console.print(f"Step {progress.step:,}{pace}{goodput}")
+        kept = f". Snapshot of step {progress.snapshot_step:,}" if progress.snapshot_step else ""
+        console.print(f"Step {progress.step:,}{pace}{goodput}{kept}")
     if progress.straggler:
         console.print(Text.assemble(("Straggler: ", "bold red"), progress.straggler.describe()))
     if stall := progress.stall:

@@ -135,3 +135,32 @@ def reserved_memory():
 
 def read_later(tensor):
     raise AssertionError("the rehearsal has no tensor on a GPU")
+
+
+def holds(tensor):
+    return bool(_contexts) and tensor.dim() > 0 and tensor.is_floating_point()
+
+
+def pin(memory, index):
+    return True
+
+
+def unpin(memory, index):
+    pass
+
+
+class SideCopy:
+    """It copies as late as a stream may: when later kernels wait for it, or after a while."""
+
+    def __init__(self, pairs):
+        self._pairs, self._lock, self._done = pairs, threading.Lock(), threading.Event()
+
+    def precede_later_kernels(self):
+        with self._lock:
+            for destination, source in () if self._done.is_set() else self._pairs:
+                destination.copy_(source)
+            self._done.set()
+
+    def wait(self):
+        self._done.wait(0.5)
+        self.precede_later_kernels()

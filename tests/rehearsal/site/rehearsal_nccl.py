@@ -308,5 +308,5 @@ def install():
     dist.ProcessGroupNCCL = ProcessGroupNCCL
     dist.Backend.register_backend("nccl", create, devices=["cpu"])
     for name, function in list(vars(cuda).items()):
-        if isinstance(function, types.FunctionType):
+        if isinstance(function, types.FunctionType) or function is cuda.SideCopy:
             setattr(cuda, name, getattr(gpu, name))

@@ -23,6 +23,7 @@ from kubecollective_worker.agent.job_starter import JobStarter, Launch
 from kubecollective_worker.agent.leftovers import DYING_SECONDS, Leftovers, until_gone
 from kubecollective_worker.agent.pod_log import PodLog
 from kubecollective_worker.agent.rank_monitor import RankMonitor
+from kubecollective_worker.agent.snapshots import PodSnapshots
 from kubecollective_worker.contracts.calls import OutputChunk
 from kubecollective_worker.contracts.errors import FormationError
 from kubecollective_worker.contracts.heartbeat import Heartbeat, RankStack
@@ -35,6 +36,7 @@ from kubecollective_worker.contracts.progress import (
 )
 from kubecollective_worker.contracts.ranks import Address, RankInfo
 from kubecollective_worker.contracts.saved_logs import attempt_heading
+from kubecollective_worker.contracts.snapshots import StoreSettings
 from kubecollective_worker.host import network, rundir, world_notes
 from kubecollective_worker.host.critical_task import critical_task
 from kubecollective_worker.host.logs import Log
@@ -73,6 +75,9 @@ class Agent:
         self._port: socket.socket | None = None
         self._shutdown_delay = rundir.delay_shutdown()
         self._pod_log = PodLog()
+        self._snapshots: PodSnapshots | None = None
+        #: The ranks whose SIGTERM waits for their last snapshot, and since when.
+        self._saving: tuple[list[RankMonitor], float] | None = None
         self._tasks: list[asyncio.Task[None]] = []
 
     async def heartbeat(self, after: int, lease: Lease | None = None) -> Heartbeat:
@@ -152,6 +157,8 @@ class Agent:
         if self._heartbeat.epoch <= epoch:
             self._kill_actors()
             await self._leftovers.clear()
+        if self._snapshots:
+            await self._snapshots.until_handed_over()
 
     async def set_grace(self, grace: GracePeriods) -> None:
         self._grace = grace
@@ -238,6 +245,15 @@ class Agent:
         """Free the memory of the processes that wait, since no attempt will follow."""
         self._starter.stop_preloading()
 
+    async def open_snapshot_store(self, host: str) -> None:
+        self._snapshots = PodSnapshots(host)
+        self._publish(snapshot_store=self._snapshots.store.address)
+
+    async def configure_snapshots(self, settings: StoreSettings) -> None:
+        assert self._snapshots
+        running = [m.rank for m in self._monitors.values() if m.job and not m.exit]
+        await self._snapshots.configure(settings, running)
+
     async def stacks(self) -> list[RankStack]:
         return await asyncio.gather(*(w.stacks() for w in list(self._monitors.values())))
 
@@ -287,22 +303,45 @@ class Agent:
         jobs = [monitor.job for monitor in self._monitors.values() if monitor.job]
         self._check_ranks()
         if save:
-            self._terminate_job(self._grace.to_save)
+            self._stop_on_purpose()
         else:
             self._terminate_job(self._grace.after_failure, self._grace.when_blocked)
-        await until_gone(
-            lambda: [job.pid for job in jobs if job.wait(0) is None],
-            max(self._grace.to_save, self._grace.after_failure) + DYING_SECONDS,
-        )
+
+        def running() -> list[int]:
+            self._terminate_once_saved()
+            return [job.pid for job in jobs if job.wait(0) is None]
+
+        longest = max(self._grace.to_save, self._grace.after_failure)
+        await until_gone(running, longest + DYING_SECONDS)
         self._check_ranks()
 
+    def _mark_as_stopped(self) -> list[RankMonitor]:
+        """Returns the job's ranks that were running undisturbed until now."""
+        running = (m for m in self._monitors.values() if m.job and (not m.exit or m.exit.frozen))
+        for monitor in (marked := [m for m in running if not m.stopped_by_agent]):
+            monitor.stopped_by_agent = True
+        return marked
+
     def _terminate_job(self, grace: float, when_blocked: float = inf) -> None:
-        for monitor in self._monitors.values():
-            running = not monitor.exit or monitor.exit.frozen
-            if monitor.job and running and not monitor.stopped_by_agent:
-                monitor.stopped_by_agent = True
-                blocked = monitor.waiting_seconds >= BLOCKED_SECONDS
-                monitor.job.terminate(min(grace, when_blocked) if blocked else grace)
+        for monitor in self._mark_as_stopped():
+            blocked = monitor.waiting_seconds >= BLOCKED_SECONDS
+            monitor.terminate(min(grace, when_blocked) if blocked else grace)
+
+    def _stop_on_purpose(self) -> None:
+        if ranks := self._mark_as_stopped():
+            self._saving = (ranks, time.monotonic())
+        self._terminate_once_saved()
+
+    def _terminate_once_saved(self) -> None:
+        if not self._saving:
+            return
+        (ranks, since), seconds = self._saving, self._grace.to_save
+        waited, numbers = time.monotonic() - since, [monitor.rank for monitor in ranks]
+        may_save = self._snapshots if not self._heartbeat.exits else None
+        if not (may_save and may_save.delays_sigterm(numbers, waited, seconds)):
+            self._saving = None
+            for monitor in ranks:
+                monitor.terminate(max(seconds - waited, 0))
 
     def _kill_actors(self) -> None:
         for monitor in self._monitors.values():
@@ -322,7 +361,7 @@ class Agent:
             if monitor.exit:
                 self._pod_log.end(monitor.log)
         if draining := rundir.draining().exists():
-            self._terminate_job(self._grace.to_save)
+            self._stop_on_purpose()
         self._pod_log.limit_backlog()
         exits = tuple(monitor.exit for monitor in self._monitors.values() if monitor.exit)
         if (exits, draining) != (self._heartbeat.exits, self._heartbeat.draining):
@@ -350,6 +389,8 @@ class Agent:
             self._check_ranks()
         with contextlib.suppress(FormationError):
             await self._stop_job(save=True)
+        if self._snapshots:
+            await self._snapshots.before_shutdown()
         await self._pod_log.flush()
         await asyncio.sleep(2 * _TICK_SECONDS)  # Lets the last heartbeat leave the pod.
         self._shutdown_delay.close()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from kubecollective_worker.contracts.progress import SAVED_STEP_VARIABLE
 from kubecollective_worker.contracts.ranks import Address, RankInfo
+from kubecollective_worker.contracts.snapshots import SNAPSHOTS_VARIABLE
 from kubecollective_worker.host import rundir
 from kubecollective_worker.host.process import Process
 from kubecollective_worker.rank import torchrun
@@ -31,6 +32,7 @@ class Launch:
     own_world: bool = False
     #: The last step at which an earlier attempt saved.
     saved_step: int = 0
+    snapshots: bool = False
 
 
 class JobStarter:
@@ -77,4 +79,6 @@ def _command(info: RankInfo, launch: Launch, log: Path) -> Command:
     if not launch.own_world:
         environment |= torchrun.world_guards(info, launch.command)
     environment[SAVED_STEP_VARIABLE] = str(launch.saved_step)
+    if launch.snapshots:
+        environment[SNAPSHOTS_VARIABLE] = "1"
     return Command(launch.command, environment, log=log)

@@ -72,6 +72,11 @@ class RankMonitor:
             self._activity = (seen, time.monotonic())
         return time.monotonic() - self._activity[1]
 
+    def terminate(self, grace: float) -> None:
+        """Send SIGTERM to a job's rank, and have it killed after `grace` seconds."""
+        assert self.job
+        self.job.terminate(grace)
+
     def check(self) -> None:
         """Set `exit` if the process has ended, or has been frozen for too long."""
         if self.exit:

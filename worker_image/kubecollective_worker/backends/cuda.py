@@ -5,7 +5,7 @@ A process holds no GPU memory until `bind`, so a standby may import all of this.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 
@@ -92,3 +92,51 @@ def read_later(tensor: Any) -> Callable[[], Any]:
     copy, copied = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
     copied.record(torch.cuda.current_stream(tensor.device))
     return lambda: copy.item() if copied.query() else None
+
+
+def holds(tensor: Any) -> bool:
+    """Whether a tensor is on this thread's current GPU."""
+    return bool(tensor.is_cuda and tensor.device.index == current())
+
+
+def pin(memory: Any, index: int) -> bool:
+    """Let GPUs copy into a CPU tensor in the background. Returns whether that has worked.
+
+    Call it on a thread that runs no kernels, since a failure would be raised again by the next one.
+    """
+    import torch
+
+    portable = 1
+    with torch.cuda.device(index):
+        return not int(
+            torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), len(memory), portable)
+        )
+
+
+def unpin(memory: Any, index: int) -> None:
+    import torch
+
+    with torch.cuda.device(index):
+        torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())
+
+
+class SideCopy:
+    """Copies from the current GPU on a stream of its own, after all that is queued so far."""
+
+    def __init__(self, pairs: Sequence[tuple[Any, Any]]) -> None:
+        """Each pair is a destination and a source. The sources must be kept until the end."""
+        import torch
+
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for destination, source in pairs:
+                destination.copy_(source, non_blocking=True)
+        self._done = stream.record_event(torch.cuda.Event(blocking=True))
+
+    def precede_later_kernels(self) -> None:
+        """Have the current stream wait for the copy. The CPU does not."""
+        self._done.wait()
+
+    def wait(self) -> None:
+        self._done.synchronize()

@@ -8,6 +8,7 @@ from enum import Enum
 from signal import Signals
 
 from kubecollective_worker.contracts.progress import RankProgress
+from kubecollective_worker.contracts.ranks import Address
 
 _SIGNALS_BY_EXIT_CODE = {128 + signal: signal for signal in Signals}
 
@@ -83,6 +84,8 @@ class Heartbeat:
     idle_seconds: float = 0.0
     #: The agent's `time.monotonic` as it answered. The next lease counts from it.
     clock: float = 0.0
+    #: Where the pod's store listens, if its role keeps snapshots.
+    snapshot_store: Address | None = None
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,8 @@ class Steps(NamedTuple):
     gpu_memory: int = 0
     #: When `saved_step` ended.
     saved_time: float = 0.0
+    #: The step of the latest snapshot that is known to be whole. 0 for none.
+    snapshot_step: int = 0
 
 
 class RankProgress(NamedTuple):

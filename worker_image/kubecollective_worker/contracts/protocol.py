@@ -97,6 +97,9 @@ class DesiredRole:
     replica_step: int = 1
     #: The length of its pods' lease, if it outlives them. At most `LEASE_SECONDS`.
     lease_seconds: float = 10
+    #: The bytes that each pod has for snapshots. 0 for none.
+    snapshot_memory: int = 0
+    snapshot_copies: int = 1
 
     @property
     def outlives_pods(self) -> bool:
@@ -301,6 +304,8 @@ class ProgressReport:
     gpu_memory: int = 0
     straggler: StragglerReport | None = None
     stall: StallReport | None = None
+    #: The step of the latest snapshot that is known to be whole.
+    snapshot_step: int | None = None
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from kubecollective_worker.contracts.lease import Lease
 from kubecollective_worker.contracts.progress import JobEnd, SampledLine
 from kubecollective_worker.contracts.protocol import DesiredRole, VerificationReport
 from kubecollective_worker.contracts.ranks import Address, RankInfo
+from kubecollective_worker.contracts.snapshots import StoreSettings
 from kubecollective_worker.fabric.findings import SlowNode
 from kubecollective_worker.rank.preload.starter import ImportRecord
 
@@ -99,6 +100,10 @@ class AgentHandle(Protocol):
     ) -> Awaitable[None]: ...
 
     def stop_preloading(self) -> Awaitable[None]: ...
+
+    def open_snapshot_store(self, host: str) -> Awaitable[None]: ...
+
+    def configure_snapshots(self, settings: StoreSettings) -> Awaitable[None]: ...
 
     def stacks(self) -> Awaitable[list[RankStack]]: ...
 

@@ -59,6 +59,8 @@ class ContainerActors:
         self._role = role
         self._runtime = runtime
         self.agent = runtime.start_agent(node, role.gpus_per_pod, grace)
+        if role.snapshot_memory:
+            self.agent.open_snapshot_store(node.host)
 
     def record(self, heartbeat: Heartbeat) -> None:
         """Keep a heartbeat unless a later one is known. Answers can overtake each other."""

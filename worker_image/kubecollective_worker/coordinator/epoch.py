@@ -245,6 +245,7 @@ class Epoch:
             self.desired.max_restarts,
             own_world=not self.role.default_process_group,
             saved_step=saved_step,
+            snapshots=bool(self.role.snapshot_memory),
         )
 
         async def start(container: ContainerActors, infos: list[RankInfo]) -> None:

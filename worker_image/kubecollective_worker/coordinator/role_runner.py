@@ -31,6 +31,7 @@ from kubecollective_worker.coordinator.pod_monitor import PodMonitor
 from kubecollective_worker.coordinator.pool import Pool
 from kubecollective_worker.coordinator.rank_calls import RankCalls
 from kubecollective_worker.coordinator.recoveries import Recoveries, RoleCauses, describe_resize
+from kubecollective_worker.coordinator.snapshots import RoleSnapshots
 from kubecollective_worker.coordinator.spare import Spare
 from kubecollective_worker.coordinator.state_machine import (
     Diagnosed,
@@ -73,6 +74,7 @@ class RoleRunner:
         self.stop_reason = ""
         self._runtime, self._send, self._recoveries = runtime, send, recoveries
         self._culling = Culling(self.pool, recoveries)
+        self._snapshots = RoleSnapshots(self.pool)
         #: Whether each epoch needs new processes for all ranks.
         self._replaces_all = not backends.named(role.backend).survives_abort
         self._causes = RoleCauses(role.name, recoveries, self._replaces_all)
@@ -207,6 +209,8 @@ class RoleRunner:
     def reset(self) -> None:
         """Form again, with new processes."""
         self._note_request("Reset", "a user asked for a reset")
+        if not self.spec.command:
+            self._snapshots.forget()
         self._send(Reset(self.name))
 
     def restart_after_stall(self) -> None:
@@ -240,6 +244,8 @@ class RoleRunner:
             cause = self._causes.cause
         requested = self._state.replace_processes or self._causes.is_requested
         on_purpose = failure.reason == "PodDeleted" if failure else requested
+        if on_purpose or step is Step.STOPPING:
+            self._snapshots.stop(for_good=step is Step.STOPPING)
         if self.spec.command and on_purpose:
             # This arrives before any other `end`, and so sets the job's grace period.
             for container in epoch.containers:
@@ -263,6 +269,7 @@ class RoleRunner:
             default = resized if size != old_size else ("PodsChanged", "its pods have changed")
             self._note_request(*(why or default))
         self._send(MembershipChanged(self.name, digest, planned, chooses and pool.is_checked()))
+        self._snapshots.update()
 
     def _is_intact(self) -> bool:
         """Whether an epoch is live, and none of its pods has failed."""
@@ -376,9 +383,11 @@ class RoleRunner:
                 await self.pool.until_others_stop()
                 await self.training.attempts.settle()
                 saved_step = self.training.attempts.saved_step or self.spec.saved_step
+                await self._snapshots.begin(epoch)
                 master = await epoch.launch(state_machine.restarts(state), saved_step)
             case Step.LAUNCHING:
                 await self.pool.until_others_stop()
+                await self._snapshots.begin(epoch)
                 await epoch.enter(lambda: self._unformed_links)
             case Step.READY:
                 await first_of(self._while_ready(epoch), self.training.follow(epoch))

@@ -157,6 +157,7 @@ def summarize(ranks: Sequence[RankProgress]) -> ProgressReport:
         waiting=min(statistics.median_high(waits), 1.0) if waits else None,
         memory=max((rank.memory for rank in ranks), default=0),
         gpu_memory=max((steps.gpu_memory for steps in counted), default=0),
+        snapshot_step=max((steps.snapshot_step for steps in counted), default=0) or None,
     )
 
 

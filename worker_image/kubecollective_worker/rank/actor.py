@@ -21,6 +21,7 @@ from kubecollective_worker.contracts.calls import RankOutcome, Request
 from kubecollective_worker.contracts.errors import FormationError, Interrupted
 from kubecollective_worker.contracts.protocol import DesiredRole, VerificationReport
 from kubecollective_worker.contracts.ranks import Address, RankInfo
+from kubecollective_worker.contracts.snapshots import SNAPSHOTS_VARIABLE
 from kubecollective_worker.fabric import qualification
 from kubecollective_worker.fabric.findings import SlowNode
 from kubecollective_worker.host import orphans, rundir
@@ -144,6 +145,8 @@ class Rank:
             defaults |= backend.rank_variables
         for name, value in defaults.items():
             os.environ.setdefault(name, value)
+        if self._role.snapshot_memory:
+            os.environ[SNAPSHOTS_VARIABLE] = "1"
         self._backend.trace_connections(rundir.process_file(os.getpid(), "trace"))
 
     def _pending(self) -> dict[str, int]:

@@ -109,6 +109,12 @@ class Tracker:
             self._figures |= {"saved_step": steps.step, "saved_time": steps.time}
             self._write(self._counter)
 
+    @_guarded
+    def snapshot_whole(self, step: int) -> None:
+        if self._counter:
+            self._figures["snapshot_step"] = step
+            self._write(self._counter)
+
     def poll(self) -> None:
         """Call it every second or so, from another thread."""
         self._polled_until = time.time() + _POLLED_SECONDS
