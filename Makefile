@@ -108,13 +108,18 @@ down: setup ## Stop the cluster
 bench: ## Run the benchmarks, each beside its baseline
 ifeq ($(ARGS),gpu)
 	$(ON_THIS_HOST) bench.gpu
-else ifeq ($(words $(ARGS)) $(filter coordinator training,$(ARGS)),1 $(ARGS))
+else ifeq ($(words $(ARGS)) $(filter coordinator snapshots training,$(ARGS)),1 $(ARGS))
 	@$(MAKE) --no-print-directory setup
 	$(ISOLATED) bench.$(ARGS)
 else
 	@$(MAKE) --no-print-directory setup
 	$(ON_CLUSTER) bench $(ARGS)
 endif
+
+.PHONY: torchft
+torchft: setup ## Install torchft apart from the virtualenv, for the snapshots benchmark
+	$(BIN)/uv pip install --python=$(BIN)/python --target=.local/torchft --no-deps torchft==0.2.0
+	$(BIN)/uv pip install --python=$(BIN)/python --target=.local/torchft opentelemetry-exporter-otlp-proto-http
 
 soak: setup ## Deal random faults to a warm group and a job, and check the values and the blame
 	$(BIN)/python -m bench.soak $(ARGS)

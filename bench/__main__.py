@@ -12,6 +12,7 @@ NAMES = [
     "recovery",
     "preload",
     "spares",
+    "snapshots",
     "gpu",
     "ray_backend",
     "aggregate",

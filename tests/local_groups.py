@@ -95,6 +95,19 @@ def first_process(group, rank):
     return int(log.split("/")[2])
 
 
+def first_process_above(group, pid):
+    """The first process of the container in which `pid` runs."""
+    titles, found = processes(group.folder), None
+    while pid in titles:
+        found = (
+            pid
+            if titles[pid].endswith("entry.py worker") and "subreaper" not in titles[pid]
+            else found
+        )
+        pid = procfs.parent(pid)
+    return found
+
+
 def plugin(group, *arguments):
     """The output of a plugin command on this group."""
     environment = os.environ | {"KUBECOLLECTIVE_LOCAL": str(group.folder)}

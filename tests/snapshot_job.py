@@ -4,6 +4,7 @@ Its arguments are the log, the kind of training, the seconds that each step slee
 folder for checkpoints. STEPS ends it.
 """
 
+import atexit
 import json
 import os
 import random
@@ -20,6 +21,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 import kubecollective as kc
+from kubecollective_worker import backends
+
+torch.set_num_threads(1)  # Other numbers of threads round differently.
+atexit.register(backends.named("gloo").before_exit)  # for the runs under torchrun
 
 
 def dataset():

@@ -85,6 +85,7 @@ EVERY_FIELD = {
         "healthyAfterSeconds": 1,
         "shrinkAfterSeconds": 0,
         "leaseSeconds": 5,
+        "snapshots": {"memory": "64Gi", "copies": 3},
         "avoidNodeAfterFailures": 2,
         "onStraggler": "Replace",
     },
@@ -190,6 +191,14 @@ BROKEN_RULES = {
         "idleSuspendSeconds",
         "remove",
     ),
+    **{
+        f"snapshot memory {value!r}": (
+            group(recovery={"snapshots": {"memory": value}}),
+            "recovery.snapshots.memory",
+            "such as 64Gi",
+        )
+        for value in ("64GB", "64 Gi", "0.0Gi", "500m", "", 0, -1)
+    },
     **{
         f"bandwidth {value!r}": (
             group(verification={"minBusBandwidth": value}),
@@ -315,6 +324,11 @@ MALFORMED = {
     "empty workers": ({"workers": []}, "workers"),
     "17 roles": ({"workers": [{"role": f"r{n}"} for n in range(17)]}, "workers"),
     "too long a lease": (group(recovery={"leaseSeconds": 31}), "recovery.leaseSeconds"),
+    "snapshots with no memory": (group(recovery={"snapshots": {}}), "recovery.snapshots.memory"),
+    "no copy of a snapshot": (
+        group(recovery={"snapshots": {"memory": 1, "copies": 0}}),
+        "recovery.snapshots.copies",
+    ),
     "negative spares": (role(spares=-1), "workers[0].spares"),
     "a step of 0": (role(minReplicas=1, replicaStep=0), "workers[0].replicaStep"),
     "scaled to 0": (group(replicas=0), "replicas"),

@@ -85,6 +85,7 @@ EVERY_STATUS_FIELD = {
     "progress": {
         "role": "worker",
         "step": 2**40,
+        "snapshotStep": 7,
         "stepSeconds": 0.25,
         "gpuMemory": 80 << 30,
         "goodputPercent": 97,

@@ -1,28 +1,14 @@
 """A job on NCCL gives a lost pod's ranks to a preloaded spare, goes on smaller, and grows back."""
 
 from bench.step_log import SCRIPT, StepLog
-from kubecollective_worker.host import procfs
 from tests.local_groups import (
+    first_process_above,
     gpu_users,
     preloaded,
-    processes,
     ready_spares,
     send_signal,
     start_on_nccl,
 )
-
-
-def first_process_above(group, pid):
-    """The first process of the container in which `pid` runs."""
-    titles, found = processes(group.folder), None
-    while pid in titles:
-        found = (
-            pid
-            if titles[pid].endswith("entry.py worker") and "subreaper" not in titles[pid]
-            else found
-        )
-        pid = procfs.parent(pid)
-    return found
 
 
 def start(rehearsal, log, **fields):

@@ -8,6 +8,7 @@ from typing import Any
 from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch import Callback
+from lightning.pytorch.strategies import DeepSpeedStrategy
 from lightning.pytorch.trainer import call
 
 from kubecollective_worker.rank.state.trainers import TrainerSnapshots
@@ -29,7 +30,7 @@ class SnapshotCallback(Callback):
         return self._snapshots.snapshot_step if self._snapshots else None
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
-        if trainer.strategy.strategy_name.startswith("deepspeed"):
+        if isinstance(trainer.strategy, DeepSpeedStrategy):
             raise ValueError("SnapshotCallback cannot save DeepSpeed's state. Use DDP or FSDP2")
         connector = trainer._checkpoint_connector
 

@@ -285,6 +285,8 @@ class FakeAgent(FakeProcess):
         self._lease_timer = None
         #: The arguments of the last call of `preload`.
         self.preloaded = None
+        #: All that its snapshot store has been told, in order.
+        self.store_settings = []
 
     def die(self, **how):
         for job in self._of_type(FakeJob):
@@ -341,6 +343,12 @@ class FakeAgent(FakeProcess):
 
     async def preload(self, rank_infos, launch, records):
         self.preloaded = (rank_infos, launch, records)
+
+    async def open_snapshot_store(self, host):
+        self._heartbeat = replace(self._heartbeat, snapshot_store=Address(host, self.pid))
+
+    async def configure_snapshots(self, settings):
+        self.store_settings.append(settings)
 
     async def set_grace(self, grace):
         self.grace = grace
@@ -417,7 +425,8 @@ class FakeAgent(FakeProcess):
         self._watched = processes
         for process in processes.values():
             process.stalled_since = process.joining_since = None
-        self._heartbeat = Heartbeat(self._heartbeat.serial + 1, epoch)
+        store = self._heartbeat.snapshot_store
+        self._heartbeat = Heartbeat(self._heartbeat.serial + 1, epoch, snapshot_store=store)
         self.runtime.notify()
 
     def _of_type(self, kind):

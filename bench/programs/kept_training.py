@@ -1,0 +1,147 @@
+"""Trains on two ranks, keeps its state in one of several ways, and logs each step.
+
+Arguments: a folder, the way, ddp or fsdp, and the layers. Each layer is 12 MiB of state. With
+`async_save`, a fifth is the seconds between checkpoints.
+"""
+
+import itertools
+import json
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import kubecollective as kc
+
+folder, way, kind, layers = Path(sys.argv[1]), sys.argv[2], sys.argv[3], int(sys.argv[4])
+rank, started = int(os.environ["RANK"]), time.time()
+torch.set_num_threads(1)
+torch.manual_seed(0)
+model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(layers)))
+
+
+def write(name: str, *values: object) -> None:
+    with (folder / name).open("a") as file:
+        file.write(json.dumps([rank, os.getpid(), *values]) + "\n")
+
+
+def train_one(step: int, is_saving: bool = False) -> None:
+    began = time.time()
+    optimizer.zero_grad()
+    model(torch.ones(32, 1024)).square().mean().backward()
+    optimizer.step()
+    write("steps", step, began, time.time(), is_saving, started)
+
+
+def is_taking_snapshot() -> bool:
+    return any(thread.name == "kubecollective-snapshot" for thread in threading.enumerate())
+
+
+def with_snapshots() -> None:
+    for step in kc.State(model=model, optimizer=optimizer).steps():
+        train_one(step, is_taking_snapshot())
+
+
+def whole_state() -> dict[str, Any]:
+    return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+
+
+def with_async_save(seconds: float) -> None:
+    def saved() -> list[Path]:
+        return sorted(file.parent for file in folder.glob("step-*/.metadata"))
+
+    first, group, saving = 0, dist.new_group(backend="gloo"), None
+    if found := saved():
+        dcp.load(state := whole_state(), checkpoint_id=found[-1])
+        set_state_dict(
+            model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+        )
+        first = int(found[-1].name.removeprefix("step-"))
+    every = max(round(seconds / float(os.environ["STEP_SECONDS"])), 1)
+    for step in itertools.count(first):
+        train_one(step, bool(saving and not saving.done()))
+        if (step + 1) % every == 0:
+            if saving:
+                saving.result()
+            for old in saved()[:-1] if rank == 0 else ():
+                shutil.rmtree(old)
+            writer = dcp.FileSystemWriter(folder / f"step-{step + 1:08}", sync_files=False)
+            saving = dcp.async_save(whole_state(), storage_writer=writer, process_group=group)
+
+
+def timing_restores(lose_pod: bool) -> None:
+    """Each attempt restores, loads a checkpoint, takes snapshots, and fails."""
+
+    def timed(name: str, work: Iterator[object]) -> None:
+        dist.barrier()
+        began = time.perf_counter()
+        next(work, None)
+        dist.barrier()
+        write("times", name, time.perf_counter() - began)
+
+    train_one(0)  # So both read into tensors that exist.
+    state, checkpoint = kc.State(model=model, optimizer=optimizer), whole_state()
+    is_first = not (folder / "saved").exists()
+    timed("start" if is_first else "restore", state.steps(0))
+    if is_first:
+        dcp.save(checkpoint, checkpoint_id=folder / "saved")
+    timed("load", (dcp.load(checkpoint, checkpoint_id=folder / "saved") for _ in range(1)))
+    for name in ("first snapshot", "second snapshot", "snapshot"):
+        next(steps := state.steps(state.step + 1))
+        timed(name, steps)
+    pod = int(os.environ["KUBECOLLECTIVE_POD_LOG"].split("/")[2])
+    if rank == 1:
+        os.kill(pod if lose_pod else os.getpid(), signal.SIGKILL)
+    time.sleep(60)
+
+
+if way == "torchft":  # Each rank is a replica of its own, with its own torchrun.
+    import torchft  # type: ignore[import-not-found]
+
+    rank, own = int(os.environ["REPLICA"]), torch.optim.AdamW(model.parameters())
+    parts = {"model": model, "optimizer": own}
+    manager = torchft.Manager(
+        pg=torchft.ProcessGroupGloo(timedelta(seconds=5)),
+        load_state_dict=lambda state: [parts[n].load_state_dict(state[n]) for n in parts],
+        state_dict=lambda: {name: part.state_dict() for name, part in parts.items()},
+        min_replica_size=2,
+        replica_id=f"replica{rank}",
+        hostname="127.0.0.1",
+    )
+    model, optimizer = (
+        torchft.DistributedDataParallel(manager, model),
+        torchft.Optimizer(manager, own),
+    )
+    while True:
+        train_one(manager.current_step())
+
+store, _, size = next(dist.rendezvous("env://"))
+# Without a new prefix, most of torchrun's restarts hang on the keys of the run before.
+store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+if kind == "fsdp":
+    mesh = init_device_mesh("cpu", (size,))
+    for module in (*model, model):
+        fully_shard(module, mesh=mesh)
+else:
+    model = torch.nn.parallel.DistributedDataParallel(model)
+optimizer = torch.optim.AdamW(model.parameters())
+if way == "snapshots":
+    with_snapshots()
+elif way == "async_save":
+    with_async_save(float(sys.argv[5]))
+else:
+    timing_restores(lose_pod=way == "lose-pod")

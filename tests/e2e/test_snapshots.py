@@ -1,0 +1,71 @@
+"""Snapshots with real kubelets: a node that loses power, a resize, and a suspension."""
+
+import random
+import time
+
+import pytest
+
+from bench.step_log import MOUNT, step_log
+from hack.groups import on_each_node
+from hack.waiting import wait_for
+from tests.e2e.inspection import logs
+from tests.snapshot_runs import Run
+
+
+@pytest.fixture
+def shared(local_cluster):
+    with step_log() as found:
+        yield found
+
+
+def spec_of(cluster, role, **snapshots):
+    recovery = {"snapshots": {"memory": "64Mi", **snapshots}, "shrinkAfterSeconds": 0}
+    head = {"nodeSelector": cluster.system_node_selector}
+    return {"head": head, "workers": [role], "recovery": recovery}
+
+
+def test_a_job_loses_no_step_to_a_deleted_pod_or_a_suspension(local_cluster, apply, shared):
+    run = Run(shared.folder, "fsdp random")
+    role = shared.role(replicas=2, command=run.command(f"{MOUNT}/saved", mount=MOUNT, pause=0.05))
+    role["resources"] = {"requests": {"memory": "100Mi"}, "limits": {"memory": "2Gi"}}
+    group = apply("kept", spec_of(local_cluster, on_each_node(role)))
+    ranks, pod = run.with_snapshot(), group.wait_ready().workers[0].pods[1].name
+    memory = "-o=jsonpath={.spec.containers[0].resources..memory}"
+    assert set(group.kubectl("get", "pod", pod, memory).split()) == {"164Mi", "2112Mi"}
+    group.kubectl("delete", "pod", pod, "--wait=false")
+    ranks = run.with_snapshot(ranks[0].attempt)
+    assert group.wait(lambda s: s.progress and s.progress.snapshot_step, "the snapshot's step")
+    group.patch({"suspend": True})
+    wait_for(lambda: not group.pods("worker"), "the pods to go", 120, 1)
+    group.patch({"suspend": False})
+    ranks = run.with_snapshot(ranks[0].attempt)
+    first = group.wait_ready(ranks[0].attempt - 1).workers[0].pods[0].name
+    assert "there is no snapshot. Loading the checkpoint" in logs(group, first)
+    assert run.redone() == [0, 0]
+    run.compare(world_size=2)
+
+
+@pytest.mark.slow
+def test_a_job_is_the_same_bit_for_bit_after_a_node_loses_power(local_cluster, apply, shared):
+    run, far = Run(shared.folder, "fsdp random"), local_cluster.nodes[1]
+    role = shared.role(replicas=2, command=run.command(mount=MOUNT, pause=0.05))
+    apply("powered", spec_of(local_cluster, on_each_node(role)))
+    ranks = run.with_snapshot()
+    time.sleep(random.Random(0).random())
+    local_cluster.power_off(far)
+    local_cluster.power_on(far)
+    run.with_snapshot(ranks[0].attempt, timeout=360)
+    assert len(run.redone()) == 1
+    run.compare(world_size=2)
+
+
+@pytest.mark.slow
+def test_scaling_down_past_both_copies_loses_no_step(local_cluster, apply, shared):
+    run = Run(shared.folder, "fsdp")
+    role = shared.role(replicas=3, minReplicas=1, command=run.command(mount=MOUNT, pause=0.1))
+    group = apply("scaled", spec_of(local_cluster, role))
+    ranks = run.with_snapshot(world_size=3)
+    group.kubectl("scale", "cg", group.name, "--replicas=1")
+    run.with_snapshot(ranks[0].attempt, world_size=1)
+    assert set(run.redone()) == {0}
+    run.compare(world_size=1, exact=False)
