@@ -164,7 +164,7 @@ def timed(way: str, kind: str, layers: int) -> tuple[dict[str, list[float]], int
         found: dict[str, list[float]] = defaultdict(list)
         for rank, _, name, seconds in map(json.loads, (folder / "times").read_text().splitlines()):
             found[name] += [seconds] * (rank == 0)
-        return found if len(found["snapshot"]) > RESTORES else None
+        return found if len(found["snapshot"]) > 2 * RESTORES else None
 
     with scratch() as folder:
         (folder / "times").touch()

@@ -15,8 +15,8 @@ torch.manual_seed(0)
 layers = nn.Sequential(nn.Linear(8, 7), nn.Dropout(0.1), nn.Tanh(), nn.Linear(7, 2))
 
 
-def after_step(step, callback):
-    log_step(log, step, callback.snapshot_step, layers)
+def after_step(step, callback, model=layers):
+    log_step(log, step, callback.snapshot_step, model)
     time.sleep(float(pause))
 
 
@@ -60,6 +60,7 @@ def with_transformers():
 
 def with_lightning():
     import lightning
+    from lightning.pytorch.callbacks import WeightAveraging
 
     from kubecollective.callbacks.lightning import SnapshotCallback
 
@@ -78,7 +79,8 @@ def with_lightning():
     class Log(lightning.Callback):
         def on_train_batch_end(self, trainer, *_):
             if not trainer.fit_loop._should_accumulate():
-                after_step(trainer.global_step, snapshots)
+                both = nn.ModuleList([layers, averaging._average_model])
+                after_step(trainer.global_step, snapshots, both)
 
     path = Path(f"{log}.ckpt")
     trainer = lightning.Trainer(
@@ -91,7 +93,7 @@ def with_lightning():
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
-        callbacks=[Log(), snapshots := SnapshotCallback(path)],
+        callbacks=[snapshots := SnapshotCallback(path), averaging := WeightAveraging(), Log()],
     )
     loader = torch.utils.data.DataLoader(dataset(), batch_size=2, shuffle=True)
     trainer.fit(Module(), loader, ckpt_path=path if path.exists() else None)

@@ -4,6 +4,7 @@ Arguments: a folder, the way, ddp or fsdp, and the layers. Each layer is 12 MiB 
 `async_save`, a fifth is the seconds between checkpoints.
 """
 
+import functools
 import itertools
 import json
 import os
@@ -12,7 +13,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -59,16 +60,20 @@ def whole_state() -> dict[str, Any]:
     return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
 
 
+def load(checkpoint: Path) -> None:
+    dcp.load(state := whole_state(), checkpoint_id=checkpoint)
+    set_state_dict(
+        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+    )
+
+
 def with_async_save(seconds: float) -> None:
     def saved() -> list[Path]:
         return sorted(file.parent for file in folder.glob("step-*/.metadata"))
 
     first, group, saving = 0, dist.new_group(backend="gloo"), None
     if found := saved():
-        dcp.load(state := whole_state(), checkpoint_id=found[-1])
-        set_state_dict(
-            model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
-        )
+        load(found[-1])
         first = int(found[-1].name.removeprefix("step-"))
     every = max(round(seconds / float(os.environ["STEP_SECONDS"])), 1)
     for step in itertools.count(first):
@@ -83,25 +88,30 @@ def with_async_save(seconds: float) -> None:
 
 
 def timing_restores(lose_pod: bool) -> None:
-    """Each attempt restores, loads a checkpoint, takes snapshots, and fails."""
+    """Each attempt restores or loads a checkpoint, in turn. Then it takes snapshots, and fails.
 
-    def timed(name: str, work: Iterator[object]) -> None:
+    Only what a process does first is timed, since the second would find code and memory warm.
+    """
+
+    def timed(name: str, work: Callable[[], object]) -> None:
         dist.barrier()
         began = time.perf_counter()
-        next(work, None)
+        work()
         dist.barrier()
         write("times", name, time.perf_counter() - began)
 
     train_one(0)  # So both read into tensors that exist.
-    state, checkpoint = kc.State(model=model, optimizer=optimizer), whole_state()
-    is_first = not (folder / "saved").exists()
-    timed("start" if is_first else "restore", state.steps(0))
-    if is_first:
-        dcp.save(checkpoint, checkpoint_id=folder / "saved")
-    timed("load", (dcp.load(checkpoint, checkpoint_id=folder / "saved") for _ in range(1)))
+    state, saved = kc.State(model=model, optimizer=optimizer), folder / "saved"
+    if not (attempt := int(os.environ["TORCHELASTIC_RESTART_COUNT"])):
+        dcp.save(whole_state(), checkpoint_id=saved)
+    elif attempt % 2:
+        timed("restore", lambda: state.steps(0))
+    else:
+        timed("load", lambda: load(saved))
+    state.steps(0)  # Restores, if it has not.
     for name in ("first snapshot", "second snapshot", "snapshot"):
         next(steps := state.steps(state.step + 1))
-        timed(name, steps)
+        timed(name, functools.partial(next, steps, None))
     pod = int(os.environ["KUBECOLLECTIVE_POD_LOG"].split("/")[2])
     if rank == 1:
         os.kill(pod if lose_pod else os.getpid(), signal.SIGKILL)

@@ -71,10 +71,15 @@ def with_more_memory(template: Json, extra_bytes: int, rules: NamespaceRules) ->
         sums = {kind: {"memory": _text("memory", n + extra)} for kind, n in given.items()}
         return merge(holder, {"resources": sums}) if sums else holder
 
+    def default(kind: str) -> int | None:
+        """A LimitRange with only a `max` has that as its default, and would refuse any more."""
+        room = [max(most - extra, 1) for most in _bounds("max", "memory", rules)]
+        return next((min([amount, *room]) for amount in _bounds(kind, "memory", rules)), None)
+
     request, limit = memory(first, "requests"), memory(first, "limits")
     if request is None:  # As the API server would fill it in.
-        request = limit or next(iter(_bounds("defaultRequest", "memory", rules)), 0)
-    limit = limit or next(iter(_bounds("default", "memory", rules)), None)
+        request = limit or default("defaultRequest") or 0
+    limit = limit or default("default")
     pod = raised(pod, requests=memory(pod, "requests"), limits=memory(pod, "limits"))
     first = raised(first, requests=request, limits=limit)
     return template | {"spec": pod | {"containers": [first, *others]}}

@@ -8,10 +8,10 @@ from typing import Any
 from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
 
-from kubecollective_worker.rank.state.trainers import TrainerSnapshots
+from kubecollective_worker.rank.state.trainers import TrainerSnapshots, is_elastic
 
-#: The fields of the Trainer's state that are true of one process, and not of the training.
-_OF_PROCESS = ("is_local_process_zero", "is_world_process_zero")
+#: The fields of the Trainer's state that depend on the rank or the world size.
+_OF_PROCESS = ("is_local_process_zero", "is_world_process_zero", "num_train_epochs")
 
 
 class SnapshotCallback(TrainerCallback):
@@ -33,6 +33,11 @@ class SnapshotCallback(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         trainer = self._trainer
         self._close()
+        if args.max_steps <= 0 and is_elastic():
+            raise ValueError(
+                "in a role with minReplicas, set max_steps: the steps of num_train_epochs, and so "
+                "the learning rate's schedule, would change with the world size"
+            )
         objects = {
             "model": trainer.model,
             "optimizer": trainer.optimizer,

@@ -286,7 +286,7 @@ class FakeAgent(FakeProcess):
         #: The arguments of the last call of `preload`.
         self.preloaded = None
         #: All that its snapshot store has been told, in order.
-        self.store_settings = []
+        self.store_settings, self.handed_over_to = [], ()
 
     def die(self, **how):
         for job in self._of_type(FakeJob):
@@ -349,6 +349,9 @@ class FakeAgent(FakeProcess):
 
     async def configure_snapshots(self, settings):
         self.store_settings.append(settings)
+
+    async def hand_over_snapshots(self):
+        self.handed_over_to = self.store_settings[-1].successors if self.store_settings else ()
 
     async def set_grace(self, grace):
         self.grace = grace

@@ -58,15 +58,11 @@ def test_every_pod_holds_equally_many_copies_where_that_is_possible(nodes):
     assert Counter(pod for pods in placed.values() for pod in pods) == Counter(range(len(nodes)))
 
 
-def test_each_part_of_a_last_snapshot_is_in_a_pod_that_stays():
-    nodes = dict(zip("pqrs", "abcb", strict=True))
-    usual = {"p": ["q"], "q": ["r"], "r": ["s"], "s": ["p"]}
-    assert copies.for_stop(usual, nodes, ["p", "s"]) == {
-        "p": [],
-        "q": ["p"],
-        "r": ["s"],
-        "s": ["p"],
-    }
+@pytest.mark.parametrize(("nodes", "count"), [("aaab", 2), ("aab", 3), ("ab", 3), ("aaaabbc", 3)])
+def test_even_targets_are_other_pods_and_each_holds_as_many(nodes, count):
+    placed, each = copies.evenly(dict(enumerate(nodes)), count), min(count, len(nodes)) - 1
+    assert all(len(set(pods) - {uid}) == each for uid, pods in placed.items())
+    assert set(Counter(pod for pods in placed.values() for pod in pods).values()) == {each}
 
 
 @on_virtual_time
@@ -86,7 +82,11 @@ async def test_a_drained_pods_last_snapshot_goes_to_a_pod_that_stays():
     group.container(0).drain()
     await group.until_formed_again()
     last = [next(s for s in agent.store_settings if s.stop) for agent in (leaving, staying)]
-    assert [(s.stop, targets(s)) for s in last] == [(Stop.LEAVES, hosts(spare)), (Stop.STAYS, [])]
+    assert [(s.stop, bool(s.successors)) for s in last] == [
+        (Stop.SNAPSHOT, True),
+        (Stop.SNAPSHOT, False),
+    ]
+    assert {address.host for address in leaving.handed_over_to} == set(hosts(staying, spare))
     assert (told(spare).secret, told(spare).stop, told(spare).restarted) == (
         first.secret,
         None,
@@ -110,9 +110,52 @@ async def test_no_snapshot_outlives_a_stop_of_the_group():
     members = agents(group)
     group.configure(stop=True)
     await group.until_step(Step.STOPPED)
-    assert [(told(each).stop, told(each).outlives_stop) for each in members] == [
-        (Stop.LEAVES, False)
-    ] * 2
+    for each in members:
+        order = next(settings for settings in each.store_settings if settings.stop)
+        assert (order.stop, order.successors) == (Stop.CHECKPOINT, ())
+        assert told(each).stop is Stop.TOO_LATE  # since a rank has exited
+
+
+@on_virtual_time
+async def test_a_suspension_overrules_the_order_of_a_drain():
+    group = await formed(pooled(job, **KEPT))
+    _, other = agents(group)
+    group.container(0).drain()
+    await group.until(lambda: told(other).stop is Stop.SNAPSHOT)
+    group.configure(stop=True)
+    await group.until(lambda: told(other).stop is not Stop.SNAPSHOT)
+
+
+@on_virtual_time
+async def test_a_spare_that_holds_a_copy_may_leave_during_a_stop():
+    group = await formed(pooled(job, replicas=1, spares=1, **KEPT))
+    (member,), pod = agents(group), group.role().members[0]
+    group.container_of(pod).drain()
+    await group.until(lambda: told(member).stop is Stop.SNAPSHOT)
+    spec = group.spec()
+    group.change_role(replace(spec, pods=tuple(each for each in spec.pods if each.uid == pod)))
+    await group.until(lambda: told(member).stop is not Stop.SNAPSHOT)
+    assert not told(member).targets
+
+
+@on_virtual_time
+async def test_a_pod_that_is_drained_while_the_role_waits_hands_over_too():
+    group = await formed(job(replicas=3, **KEPT))
+    _, second, third = agents(group, [pod.uid for pod in group.spec().pods])
+    group.container(0).crash()
+    await group.until_step(Step.WAITING)
+    group.container(1).drain()
+    await group.until(lambda: told(second).successors)
+    assert [address.host for address in told(second).successors] == hosts(third)
+
+
+@on_virtual_time
+async def test_stalled_ranks_are_not_asked_for_a_last_snapshot():
+    group = await formed(pooled(job, **KEPT))
+    agent, _ = agents(group)
+    group.coordinator.roles["worker"].restart_after_stall()
+    await group.until(lambda: told(agent).epoch > 1)
+    assert {each.stop for each in agent.store_settings} == {None, Stop.TOO_LATE}
 
 
 @on_virtual_time
@@ -120,20 +163,23 @@ async def test_nobody_waits_for_a_last_snapshot_once_a_member_is_gone():
     group = await formed(pooled(job, **KEPT))
     _, other = agents(group)
     group.container(0).drain()
-    await group.until(lambda: told(other).stop is Stop.STAYS)
+    await group.until(lambda: told(other).stop is Stop.SNAPSHOT)
     group.container_of(group.spec().pods[0].uid).crash()
     await group.until(lambda: told(other).stop is Stop.TOO_LATE)
 
 
+@pytest.mark.parametrize("least", [0, 1])
 @on_virtual_time
-async def test_a_warm_role_that_is_scaled_down_hands_its_parts_over():
-    group = await formed(pooled(role, replicas=3, min_replicas=1, **KEPT))
-    first, *others = agents(group)
-    group.change_role(replace(group.spec(), replicas=1))
+async def test_a_warm_role_that_is_scaled_down_hands_its_parts_over(least):
+    group = await formed(
+        pooled(role, replicas=3, min_replicas=1, **KEPT) if least else role(replicas=3, **KEPT)
+    )
+    spec = group.spec()
+    first, *others = agents(group, [pod.uid for pod in spec.pods])
+    group.change_role(replace(spec, replicas=1, pods=spec.pods if least else spec.pods[:1]))
     await asyncio.sleep(5)
     for each in others:
-        last = next(settings for settings in each.store_settings if settings.stop)
-        assert (last.stop, targets(last)) == (Stop.LEAVES, hosts(first))
+        assert [address.host for address in each.handed_over_to] == hosts(first)
 
 
 @pytest.mark.parametrize(("kind", "same_run"), [(job, True), (role, False)])

@@ -83,20 +83,29 @@ class Pods:
     def lose(self, *pods):
         self.on(pods, lambda store: store.memory.clear())
 
-    def attempt(self, members, script, copies=2, **changes):
+    def attempt(self, members, script, copies=2, nodes="abc", **changes):
         """Run `script(rank, store)` on these pods, in a new epoch, as after a restart."""
         self.epoch += 1
         size, file = len(members), f"file://{self._folder}/epoch-{self.epoch}"
         common = StoreSettings(
-            self._secret, self.epoch, self.epoch, 1 << 30, copies, size, size, self._restarted
+            self._secret,
+            self.epoch,
+            self.epoch,
+            1 << 30,
+            copies,
+            size,
+            size,
+            restarted=self._restarted,
         )
         self._restarted = True
-        targets = placement.place({pod: pod for pod in members}, {}, copies)
+        placed = {pod: nodes[pod] for pod in members}
+        targets, even = placement.place(placed, {}, copies), placement.evenly(placed, copies)
         outsiders = tuple(a for pod, a in enumerate(self.addresses) if pod not in members)
         for pod in range(len(self.addresses)):
             settings = replace(
                 common,
                 targets=tuple(self.addresses[each] for each in targets.get(pod, ())),
+                even_targets=tuple(self.addresses[each] for each in even.get(pod, ())),
                 outsiders=outsiders if pod == members[0] else (),
                 **changes,
             )

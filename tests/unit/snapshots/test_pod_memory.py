@@ -23,6 +23,7 @@ def memory(request=None, limit=None):
         (memory(limit=2**30), [], memory("2048Mi", "2048Mi")),
         (memory(), [LIMIT_RANGE], memory("1124Mi", "3072Mi")),
         (memory(limit="1Gi"), [LIMIT_RANGE], memory("2048Mi", "2048Mi")),
+        (memory(), [LIMIT_RANGE | {"max": {"memory": "2Gi"}}], memory("1124Mi", "2048Mi")),
     ],
 )
 def test_it_is_added_to_what_the_ranks_would_have_had(given, ranges, expected):

@@ -1,13 +1,19 @@
 """`kc.State` on several ranks, with real stores."""
 
+import os
+import random
 import time
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
 import kubecollective as kc
 from kubecollective_worker.contracts.ranks import Address
+from kubecollective_worker.contracts.snapshots import Stop
+from kubecollective_worker.host import loop_notes, rundir
+from kubecollective_worker.rank.state.restore import Stored
 from tests import snapshot_job
 from tests.unit.snapshots.pods import Failed
 
@@ -109,9 +115,10 @@ def test_parts_of_two_steps_are_never_mixed(pods):
         own = torch.nn.Module()
         own.register_buffer("total", torch.zeros(4096))
         state = kc.State(own=own)
-        for total in (1, 2):
-            for _ in state.steps(total):
-                own.total += rank + 1
+        with mock.patch.object(Stored, "keep_only"):  # As if the ranks had died just before that.
+            for total in (1, 2):
+                for _ in state.steps(total):
+                    own.total += rank + 1
 
     def tear_the_newest(store):
         for part in store.memory.parts():
@@ -159,6 +166,73 @@ def test_a_warm_role_restores_only_what_it_has_lost(pods):
     first = pods.epoch
     assert pods.attempt([0, 1], counting(2), state_epoch=first)[0] == (0, [2])
     assert pods.attempt([0, 1], counting(4))[0] == (2, [4])
+
+
+@pytest.mark.parametrize("keeps_state", [False, True])
+def test_a_warm_loop_that_was_cut_short_goes_back_to_its_snapshot(pods, keeps_state):
+    def script(rank, store):
+        if not (keeps_state and hasattr(store, "kept")):
+            own = torch.nn.Module()
+            own.register_buffer("total", torch.zeros(()))
+            store.kept = own, kc.State(own=own)
+        own, state = store.kept
+        steps = state.steps()
+        began = (state.step, own.total.item())
+        for _ in steps:
+            own.total += 1
+            if state.snapshot_step:
+                break
+        return began, state.snapshot_step
+
+    pods.on([0, 1], lambda store: vars(store).pop("kept", None) and None)
+    (_, step), _ = pods.attempt([0, 1], script)
+    (began, total), _ = pods.attempt([0, 1], script, state_epoch=pods.epoch)[0]
+    assert began == total >= step
+
+
+def test_a_further_rank_gets_only_the_generators_that_all_had_in_common(pods):
+    def script(rank, store):
+        random.seed(rank)
+        torch.manual_seed(0)
+        for _ in kc.State().steps(1):
+            torch.rand(5)
+        return torch.rand(1).item(), random.random()
+
+    pods.attempt([0, 1], script)
+    shared, own = zip(*pods.attempt([0, 1, 2], script), strict=True)
+    assert (len(set(shared)), len(set(own))) == (1, 3)
+
+
+def test_a_suspension_during_the_last_step_gets_its_checkpoint(pods, tmp_path):
+    def script(rank, store):
+        with mock.patch.dict(os.environ, KUBECOLLECTIVE_RANK=str(rank)):
+            for _ in kc.State(checkpoints=tmp_path).steps(1):
+                loop_notes.ask_to_stop(rank)
+        rundir.forget_rank(rank)
+
+    pods.attempt([0, 1], script, stop=Stop.CHECKPOINT)
+    assert (tmp_path / "step-00000001/.metadata").exists()
+
+
+def test_copies_stay_on_a_node_rather_than_overfill_the_one_pod_on_another(pods):
+    def attempt(mebibytes):
+        pods.new_run()
+        pods.attempt([0, 1, 2], counting(2, 1 << 20), nodes="aab", memory=mebibytes << 20)
+        return pods.said, pods.on(range(3), lambda store: len(store.memory.parts()))
+
+    assert attempt(25) == ("", [2, 1, 3])
+    said, held = attempt(24)
+    assert "too small to have every copy on another node" in said and held == [2, 2, 2]
+
+
+@pytest.mark.parametrize(("mebibytes", "warns"), [(12, True), (13, False)])
+def test_a_job_is_told_when_one_state_will_displace_another(pods, mebibytes, warns):
+    def two_phases(rank, store):
+        with mock.patch.dict(os.environ, KUBECOLLECTIVE_RANK=str(rank)):
+            return [counting(3, 1 << 20)(rank, store) for _ in range(2)]
+
+    pods.attempt([0], two_phases, memory=mebibytes << 20)
+    assert ("Add 1Mi to recovery.snapshots.memory" in pods.said) == warns
 
 
 @pytest.mark.parametrize("kind", ["ddp random", "fsdp random"])

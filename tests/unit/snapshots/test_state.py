@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import kubecollective as kc
 from kubecollective_worker.rank.state import fingerprints
@@ -31,6 +32,16 @@ def test_outside_a_group_it_is_a_plain_loop_that_a_later_one_goes_on_from():
     assert (list(state.steps(3)), list(state.steps(5)), state.step) == ([0, 1, 2], [3, 4], 5)
     left = state.steps()
     assert next(left) == 5 and list(state.steps(7)) == [5, 6]
+
+
+def test_it_restores_before_a_zip_makes_the_iterator_of_a_loader(tmp_path):
+    class Loader(Box):
+        def __iter__(self):
+            return iter(range(self.value, 10))
+
+    kc.State(data=Loader(7), checkpoints=tmp_path).save()
+    state = kc.State(data=(data := Loader(0)), checkpoints=tmp_path)
+    assert list(zip(state.steps(2), data, strict=False)) == [(0, 7), (1, 8)]
 
 
 def test_any_state_dict_comes_back_as_it_was(tmp_path):
@@ -128,6 +139,8 @@ def two_batches_in_a_step(state):
         (lambda state: state.batches([1], 1, batch_size=1), "takes no batch_size"),
         (lambda state: [list(state.batches([1], 1)) for _ in "ab"], "all epochs to one call"),
         (two_batches_in_a_step, "one batch for each step"),
+        (lambda s: list(zip(s.batches([1], 1), s.steps(1), strict=False)), "state.steps first"),
+        (lambda _: kc.State(optimizer=object.__new__(ZeroRedundancyOptimizer)), "Use FSDP2"),
     ],
 )
 def test_a_mistake_is_named(mistake, message):

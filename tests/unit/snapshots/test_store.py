@@ -3,7 +3,9 @@
 import asyncio
 import os
 import random
+import threading
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -68,7 +70,7 @@ def test_a_part_is_copied_and_checked_before_it_is_said_to_be_sealed(peer):
     with open(StoreClient().reserve(part(1), SIZE, NO_SNAPSHOT), "wb", 0) as file:
         os.pwrite(file.fileno(), DATA, 0)
     assert whole(own) == []
-    assert StoreClient().seal(part(1), MANIFEST._replace(checksums=[]), NO_SNAPSHOT) == (1, [])
+    assert StoreClient().seal(part(1), MANIFEST._replace(checksums=[]), NO_SNAPSHOT, False) == ""
     assert client(peer).check(part(1)).checksums == MANIFEST.checksums
 
 
@@ -139,25 +141,48 @@ def test_the_kernel_never_counts_more_than_the_bound_whatever_is_asked():
         os.close(descriptor)
 
 
-def test_a_pod_that_leaves_hands_over_what_its_target_lacks(peer):
+def test_a_pod_that_leaves_hands_what_no_successor_has_to_those_with_room(peer):
+    full, leaving, other = (Store("127.0.0.1") for _ in range(3))
+    full.configure(replace(SETTINGS, memory=0))
+    leaving.configure(replace(SETTINGS, successors=(peer.address,)))
+    other.configure(SETTINGS)
+
     async def leave():
-        pod = PodSnapshots("127.0.0.1")
-        await pod.configure(SETTINGS, running=())
-        for store, rank in ((pod.store, 0), (pod.store, 1), (peer, 1)):
-            put(store, part(1, rank=rank))
-        await pod.configure(replace(SETTINGS, stop=Stop.LEAVES, targets=(peer.address,)), ())
+        pod, settings = PodSnapshots("127.0.0.1"), replace(SETTINGS, memory=3 * SIZE)
+        await pod.configure(settings)
+        for store, ranks in ((pod.store, (0, 1, 2)), (other, (1,)), (leaving, (0,))):
+            for rank in ranks:
+                put(store, part(1, rank=rank))
+        shutdown = asyncio.create_task(pod.before_shutdown())
+        await asyncio.sleep(0.1)
+        successors = tuple(store.address for store in (full, leaving, peer, other))
+        pod.configure(replace(settings, successors=successors))
+        await shutdown
 
     asyncio.run(leave())
-    assert sorted(whole(peer)) == [part(1), part(1, rank=1)]
+    assert sorted(whole(peer) + whole(other)) == [part(1, rank=rank) for rank in range(3)]
+
+
+def test_a_copy_to_a_silent_store_ends_when_that_is_no_target_any_more(peer, monkeypatch):
+    own, arrived, released = Store("127.0.0.1"), threading.Event(), threading.Event()
+    own.configure(replace(SETTINGS, targets=(peer.address,)))
+    monkeypatch.setitem(peer._for_pods, "put", lambda *_: (arrived.set(), released.wait()))
+    os.close(StoreClient().reserve(part(1), SIZE, NO_SNAPSHOT))
+    with ThreadPoolExecutor() as pool:
+        sealing = pool.submit(StoreClient().seal, part(1), MANIFEST, NO_SNAPSHOT, False)
+        assert arrived.wait(30)
+        own.configure(SETTINGS)
+        assert "has not taken its copy" in sealing.result(30)
+    released.set()
 
 
 @pytest.mark.parametrize(
     ("stop", "can_save", "waited", "delayed", "asked"),
     [
-        (Stop.STAYS, False, 0, True, True),
-        (Stop.STAYS, False, 14, False, False),
-        (Stop.LEAVES, False, 0, False, False),
-        (Stop.LEAVES, True, 0, True, True),
+        (Stop.SNAPSHOT, False, 0, True, True),
+        (Stop.SNAPSHOT, False, 14, False, False),
+        (Stop.CHECKPOINT, False, 0, False, False),
+        (Stop.CHECKPOINT, True, 0, True, True),
         (Stop.TOO_LATE, True, 0, False, False),
         (None, True, 0, True, False),
         (None, True, 3, True, True),
@@ -165,9 +190,13 @@ def test_a_pod_that_leaves_hands_over_what_its_target_lacks(peer):
     ],
 )
 def test_sigterm_waits_only_for_a_loop_that_can_save(stop, can_save, waited, delayed, asked):
-    pod = PodSnapshots("127.0.0.1")
-    pod.store.configure(replace(SETTINGS, stop=stop))
-    loop_notes.begin(3, can_save)
-    assert (pod.delays_sigterm([3], waited, 15), loop_notes.is_asked_to_stop(3)) == (delayed, asked)
-    loop_notes.end(3)
-    assert not pod.delays_sigterm([3], waited, 15)
+    async def stopping():
+        pod = PodSnapshots("127.0.0.1")
+        await pod.configure(replace(SETTINGS, stop=stop))
+        loop_notes.begin(3, can_save)
+        assert pod.delays_sigterm([3], waited, 15) == delayed
+        assert loop_notes.is_asked_to_stop(3) == asked
+        loop_notes.end(3)
+        assert not pod.delays_sigterm([3], waited, 15)
+
+    asyncio.run(stopping())

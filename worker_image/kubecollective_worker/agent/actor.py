@@ -157,8 +157,6 @@ class Agent:
         if self._heartbeat.epoch <= epoch:
             self._kill_actors()
             await self._leftovers.clear()
-        if self._snapshots:
-            await self._snapshots.until_handed_over()
 
     async def set_grace(self, grace: GracePeriods) -> None:
         self._grace = grace
@@ -251,8 +249,11 @@ class Agent:
 
     async def configure_snapshots(self, settings: StoreSettings) -> None:
         assert self._snapshots
-        running = [m.rank for m in self._monitors.values() if m.job and not m.exit]
-        await self._snapshots.configure(settings, running)
+        await self._snapshots.configure(settings)
+
+    async def hand_over_snapshots(self) -> None:
+        if self._snapshots:
+            await self._snapshots.hand_over()
 
     async def stacks(self) -> list[RankStack]:
         return await asyncio.gather(*(w.stacks() for w in list(self._monitors.values())))
@@ -337,8 +338,9 @@ class Agent:
             return
         (ranks, since), seconds = self._saving, self._grace.to_save
         waited, numbers = time.monotonic() - since, [monitor.rank for monitor in ranks]
-        may_save = self._snapshots if not self._heartbeat.exits else None
-        if not (may_save and may_save.delays_sigterm(numbers, waited, seconds)):
+        too_late = self._heartbeat.exits or time.monotonic() > self._lease.stop_at
+        snapshots = None if too_late else self._snapshots
+        if not (snapshots and snapshots.delays_sigterm(numbers, waited, seconds)):
             self._saving = None
             for monitor in ranks:
                 monitor.terminate(max(seconds - waited, 0))

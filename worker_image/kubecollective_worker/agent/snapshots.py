@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
+import logging
+import time
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from kubecollective_worker.contracts.snapshots import STOP_ORDER_SECONDS, Stop, StoreSettings
@@ -13,51 +15,52 @@ from kubecollective_worker.snapshot_store.server import Store
 
 #: The share of a job's stop time after which it gets SIGTERM, even if it is still saving.
 _SAVING_SHARE = 0.9
+_POLL_SECONDS = 0.05
+
+_log = logging.getLogger(__name__)
 
 
 class PodSnapshots:
     def __init__(self, host: str) -> None:
         self.store = Store(host)
-        self._has_stop_order = asyncio.Event()
-        self._handing_over: list[asyncio.Future[None]] = []
+        self._settings: StoreSettings | None = None
+        #: The store may be busy with gigabytes, which the heartbeats must not wait for.
+        self._in_order = ThreadPoolExecutor(1)
 
-    async def configure(self, settings: StoreSettings, running: Collection[int]) -> None:
-        """Returns once a pod that leaves has handed its parts over. `running` are a job's ranks."""
-        self.store.configure(settings)
-        if not settings.stop:
-            self._has_stop_order.clear()
-            return
-        self._has_stop_order.set()
-        takes_last = settings.stop is not Stop.TOO_LATE and any(map(loop_notes.is_running, running))
-        if settings.stop is not Stop.STAYS and settings.targets and not takes_last:
-            self._handing_over.append(asyncio.create_task(asyncio.to_thread(self.store.hand_over)))
-            await self.until_handed_over()
+    def configure(self, settings: StoreSettings) -> asyncio.Future[None]:
+        self._settings = settings
+        return asyncio.wrap_future(self._in_order.submit(self.store.configure, settings))
 
     def delays_sigterm(self, running: Collection[int], waited: float, stop_seconds: float) -> bool:
         """In a planned stop: ask the ranks' loops to save, and say whether any is still at it."""
         looping = list(filter(loop_notes.is_running, running))
-        if not (settings := self.store.settings) or waited >= _SAVING_SHARE * stop_seconds:
+        if not (settings := self._settings) or waited >= _SAVING_SHARE * stop_seconds:
             return False
-        if not settings.stop:
+        if not (stop := settings.stop):
             if waited < STOP_ORDER_SECONDS:
                 return bool(looping)
             # The head is going too, as when a queue preempts the group.
-            self.store.configure(settings := replace(settings, stop=Stop.LEAVES, targets=()))
-        if settings.stop is Stop.TOO_LATE:
+            self.configure(replace(settings, stop=(stop := Stop.CHECKPOINT)))
+        if stop is Stop.TOO_LATE:
             return False
-        asked = looping if settings.outlives_stop else list(filter(loop_notes.saves, looping))
+        asked = looping if stop is Stop.SNAPSHOT else list(filter(loop_notes.saves, looping))
         for rank in asked:
             loop_notes.ask_to_stop(rank)
         return bool(asked)
 
-    async def before_shutdown(self) -> None:
-        settings = self.store.settings
-        if settings and not settings.stop and self.store.memory.parts():
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._has_stop_order.wait(), STOP_ORDER_SECONDS)
-        await self.until_handed_over()
+    async def hand_over(self) -> None:
+        """Call it when the pod's ranks have stopped."""
+        if self._settings and self._settings.successors:
+            await self.configure(self._settings)
+            for error in await asyncio.to_thread(self.store.hand_over):
+                _log.warning("A part of a snapshot leaves with this pod: %s", error)
 
-    async def until_handed_over(self) -> None:
-        if self._handing_over:
-            await asyncio.wait(self._handing_over)
-        self._handing_over = [task for task in self._handing_over if not task.done()]
+    async def before_shutdown(self) -> None:
+        """The coordinator may be just learning that the pod leaves."""
+        deadline = time.monotonic() + STOP_ORDER_SECONDS
+        has_parts = await asyncio.to_thread(self.store.memory.parts)
+        while has_parts and (settings := self._settings) and time.monotonic() < deadline:
+            if settings.successors or settings.stop is Stop.CHECKPOINT:
+                break
+            await asyncio.sleep(_POLL_SECONDS)
+        await self.hand_over()

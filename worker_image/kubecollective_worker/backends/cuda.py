@@ -6,7 +6,7 @@ A process holds no GPU memory until `bind`, so a standby may import all of this.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 
 def why_unavailable() -> str:
@@ -123,11 +123,17 @@ def unpin(memory: Any, index: int) -> None:
 class SideCopy:
     """Copies from the current GPU on a stream of its own, after all that is queued so far."""
 
+    #: By GPU. torch hands out a few streams in turn, so a new one might be the script's or NCCL's.
+    _streams: ClassVar[dict[int, Any]] = {}
+
     def __init__(self, pairs: Sequence[tuple[Any, Any]]) -> None:
         """Each pair is a destination and a source. The sources must be kept until the end."""
         import torch
 
-        stream = torch.cuda.Stream()
+        self._index = current()
+        if self._index not in self._streams:
+            self._streams[self._index] = torch.cuda.Stream()
+        stream = self._streams[self._index]
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             for destination, source in pairs:
@@ -139,4 +145,8 @@ class SideCopy:
         self._done.wait()
 
     def wait(self) -> None:
-        self._done.synchronize()
+        """Any thread may call it."""
+        import torch
+
+        with torch.cuda.device(self._index):
+            self._done.synchronize()

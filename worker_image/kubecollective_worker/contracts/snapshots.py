@@ -15,11 +15,12 @@ STOP_ORDER_SECONDS = 2.0
 
 
 class Stop(str, Enum):
-    """What becomes of a pod when its epoch is ended on purpose."""
+    """What a job's loops do when their epoch is ended on purpose. A later one overrules."""
 
-    STAYS = "stays"
-    LEAVES = "leaves"
-    #: A member is gone already, so the ranks cannot take a last snapshot.
+    SNAPSHOT = "snapshot"
+    #: No pod stays that could hold a snapshot.
+    CHECKPOINT = "checkpoint"
+    #: A rank is gone or stalled, so the others cannot end their step.
     TOO_LATE = "too late"
 
 
@@ -38,24 +39,25 @@ class StoreSettings:
     world_size: int
     #: The fewest pods that the role may go on with.
     least_pods: int
+    is_elastic: bool = False
     #: Whether ranks have run before this epoch.
     restarted: bool = False
     #: Whether all pods that hold a copy of this pod's parts are on different nodes.
     on_other_nodes: bool = True
     #: The stores that get a copy of this pod's parts.
     targets: tuple[Address, ...] = ()
+    #: Those that get one if some pod has too little memory for that. All pods then hold as many.
+    even_targets: tuple[Address, ...] = ()
+    #: In a pod that will have no rank in the next epoch: the stores of those that will.
+    successors: tuple[Address, ...] = ()
     #: The stores of the role's pods that hold no rank. They may have parts from an earlier epoch.
     outsiders: tuple[Address, ...] = ()
     stop: Stop | None = None
 
-    @property
-    def outlives_stop(self) -> bool:
-        """Whether a snapshot of this pod's ranks would still exist after the planned stop."""
-        return self.stop is Stop.STAYS or (self.stop is Stop.LEAVES and bool(self.targets))
-
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> StoreSettings:
-        typed = {name: tuple(Address(**a) for a in data[name]) for name in ("targets", "outsiders")}
+        lists = ("targets", "even_targets", "successors", "outsiders")
+        typed = {name: tuple(Address(**each) for each in data[name]) for name in lists}
         return cls(**{**data, **typed, "stop": data["stop"] and Stop(data["stop"])})
 
 
@@ -93,6 +95,8 @@ class Manifest(NamedTuple):
     items: list[Any]
     #: For each item, its CRC-32. The store that seals the part computes them.
     checksums: list[int]
+    #: Whether its loop had ended.
+    is_final: bool = False
 
 
 class StoreError(Exception):

@@ -6,7 +6,7 @@ Pods are given as a mapping from each uid to its node.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 Targets = dict[str, list[str]]
 
@@ -18,12 +18,8 @@ def place(members: Mapping[str, str], spares: Mapping[str, str], copies: int) ->
     spare holds one only if it adds a node, or if there are too few members.
     """
     by_node = sorted(members, key=members.__getitem__)
-    stride = max(Counter(members.values()).values(), default=0)
-    if copies * stride <= len(by_node):  # Then every pod holds equally many.
-        return {
-            uid: [by_node[(index + copy * stride) % len(by_node)] for copy in range(1, copies)]
-            for index, uid in enumerate(by_node)
-        }
+    if copies * max(Counter(members.values()).values(), default=0) <= len(members):
+        return evenly(members, copies)
     nodes = {**members, **spares}
     load: Counter[str] = Counter()
     targets: Targets = {}
@@ -40,17 +36,11 @@ def place(members: Mapping[str, str], spares: Mapping[str, str], copies: int) ->
     return targets
 
 
-def for_stop(
-    usual: Mapping[str, Sequence[str]], nodes: Mapping[str, str], staying: Sequence[str]
-) -> Targets:
-    """The same for the last snapshot, of which each part must be in a pod that stays."""
-    stays = set(staying)
-    targets = {uid: [pod for pod in pods if pod in stays] for uid, pods in usual.items()}
-    load = Counter([*usual, *(pod for pods in targets.values() for pod in pods)])
-    for uid, pods in targets.items():
-        if staying and not pods and uid not in stays:
-            # If its node is being drained, the other pods there will soon leave too.
-            costs = {pod: (nodes[pod] == nodes[uid], load[pod]) for pod in staying}
-            pods.append(min(staying, key=costs.__getitem__))
-            load[pods[0]] += 1
-    return targets
+def evenly(members: Mapping[str, str], copies: int) -> Targets:
+    """Every member holds equally many, even if some are then on the same node."""
+    ring, stride = sorted(members, key=members.__getitem__), max(len(members) // copies, 1)
+    distances = [copy * stride for copy in range(1, min(copies, len(ring)))]
+    return {
+        uid: [ring[(index + distance) % len(ring)] for distance in distances]
+        for index, uid in enumerate(ring)
+    }

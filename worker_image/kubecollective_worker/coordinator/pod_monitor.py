@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from kubecollective_worker.agent.actor import HEARTBEAT_SECONDS, GracePeriods
 from kubecollective_worker.contracts import lease
@@ -106,6 +106,7 @@ class PodMonitor:
         """Stop the ranks that the pod has had so far, and wait until that is known to be done.
 
         A warm role's have no lease, and are not waited for, unless the role outlives its pods.
+        A pod that answers has then also handed its snapshots over.
         """
 
         async def ask_agent(epoch: int) -> bool:
@@ -122,6 +123,22 @@ class PodMonitor:
 
         if self._role.command or self._role.outlives_pods:
             await self.fence.wait(ask_agent)
+        if self._role.snapshot_memory and self.container and self.answers:
+            await self.while_it_answers(self.container.agent.hand_over_snapshots())
+
+    async def while_it_answers(self, call: Awaitable[None]) -> None:
+        """Wait for a call to its agent, unless that fails or the pod falls silent."""
+
+        async def wait() -> None:
+            with contextlib.suppress(ActorCallError):  # The heartbeats show that.
+                await call
+
+        waiting = asyncio.ensure_future(wait())
+        try:
+            while self.answers and not (self.is_silent or waiting.done()):
+                await asyncio.wait([waiting], timeout=POLL_SECONDS)
+        finally:
+            waiting.cancel()
 
     async def _release(self, stopped: asyncio.Future[None]) -> None:
         await stopped

@@ -17,6 +17,7 @@ from kubecollective_worker.contracts.protocol import (
     DesiredRole,
     Step,
 )
+from kubecollective_worker.contracts.snapshots import Stop
 from kubecollective_worker.coordinator import heap, state_machine
 from kubecollective_worker.coordinator.actor_runtime import (
     ActorCallError,
@@ -124,6 +125,8 @@ class RoleRunner:
             return
         if self._work:
             self._work.cancel()
+        if role.step is Step.STOPPING:
+            self._snapshots.end()
         if self.epoch and (role.epoch != before.epoch or role.step in _EPOCH_IS_OVER):
             self._end(self.epoch, EpochEnd(None, state_lost=role.replace_processes))
             if self._rank_calls:
@@ -216,6 +219,7 @@ class RoleRunner:
     def restart_after_stall(self) -> None:
         """Start the job again, beside another role's that has failed for their common stall."""
         self._note_request(NO_PROGRESS, "no role of the job makes progress")
+        self._snapshots.stop(Stop.TOO_LATE)
         self._send(Reset(self.name))
 
     def fail(self, epoch: Epoch, error: StepError) -> None:
@@ -244,8 +248,8 @@ class RoleRunner:
             cause = self._causes.cause
         requested = self._state.replace_processes or self._causes.is_requested
         on_purpose = failure.reason == "PodDeleted" if failure else requested
-        if on_purpose or step is Step.STOPPING:
-            self._snapshots.stop(for_good=step is Step.STOPPING)
+        if on_purpose:
+            self._snapshots.stop(Stop.SNAPSHOT)
         if self.spec.command and on_purpose:
             # This arrives before any other `end`, and so sets the job's grace period.
             for container in epoch.containers:
@@ -309,6 +313,8 @@ class RoleRunner:
             self._health_changes[monitor.pod.uid] = monitor.health_changes
             self._record_unhealthy(monitor)
             self._choose_members()
+        if monitor.container:
+            self._snapshots.on_heartbeat(monitor.container)
         is_spare = monitor.pod.uid in self.pool.spares
         if monitor.container and self._state.step in state_machine.LIVE and not is_spare:
             self._check_ranks(monitor.container)

@@ -27,6 +27,7 @@ class Held(NamedTuple):
     part: PartId
     step: int
     world_size: int
+    is_final: bool
 
 
 class Listing(NamedTuple):
@@ -38,12 +39,8 @@ class Listing(NamedTuple):
     last_serial: int
     #: How many restores in a row have begun and not ended.
     failed_restores: int
-
-
-class Sealed(NamedTuple):
-    #: How many other pods have the part, and why any has not.
-    copies: int
-    errors: list[str]
+    #: The bytes of other `State`s' whole parts.
+    other_bytes: int
 
 
 @dataclass(frozen=True)
@@ -64,6 +61,10 @@ class StoreClient:
         held = [Held(PartId.from_json(part), *rest) for part, *rest in whole]
         return Listing(Address(**address), held, *counts)
 
+    def offer_to_take_over(self) -> set[PartId]:
+        """The whole parts that it has already. A store that is leaving too refuses."""
+        return set(map(PartId.from_json, self._call("offer_to_take_over")))
+
     def check(self, part: PartId) -> Manifest:
         """Compare a part with its checksums. The store drops one that is damaged."""
         return Manifest(*self._call("check", part))
@@ -80,12 +81,15 @@ class StoreClient:
             answer(connection)
             return connection.receive_descriptor()
 
-    def seal(self, part: PartId, manifest: Manifest, keep: SnapshotId) -> Sealed:
-        """In this pod: the part is written. Returns when its copies are made, and checked."""
-        return Sealed(*self._call("seal", part, manifest, keep))
+    def seal(self, part: PartId, manifest: Manifest, keep: SnapshotId, evenly: bool) -> str:
+        """In this pod: the part is written. Returns when its copies are made and checked.
+
+        The result says why one of them is not, if so. With `evenly`, they go to the even targets.
+        """
+        return str(self._call("seal", part, manifest, keep, evenly))
 
     def prune(self, key: str, keep: SnapshotId, epoch: int) -> None:
-        """End a restore, and drop all snapshots of this `State` but one."""
+        """End any restore, and drop all snapshots of this `State` but one."""
         self._call("prune", key, keep, epoch)
 
     def count_restore(self, key: str) -> None:

@@ -13,6 +13,9 @@ from dataclasses import dataclass, field
 from kubecollective_worker.contracts.limits import describe_size
 from kubecollective_worker.contracts.snapshots import Manifest, PartId, SnapshotId, StoreError
 
+#: Freeing holds the GIL, so it is done in pieces of this size.
+_FREED_AT_ONCE = 64 << 20
+
 
 class Buffer:
     """All its pages are allocated at once. The kernel frees them if the agent dies."""
@@ -31,7 +34,8 @@ class Buffer:
 
     def free(self) -> None:
         """Give the pages back, even if a rank or its child still maps them."""
-        self._mapping.madvise(mmap.MADV_REMOVE)
+        for start in range(0, self.size, _FREED_AT_ONCE):
+            self._mapping.madvise(mmap.MADV_REMOVE, start, min(_FREED_AT_ONCE, self.size - start))
         os.close(self.descriptor)
 
 

@@ -10,8 +10,9 @@ import contextlib
 import socket
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from typing import Any
 
@@ -25,7 +26,7 @@ from kubecollective_worker.contracts.snapshots import (
 )
 from kubecollective_worker.host import network
 from kubecollective_worker.snapshot_store.channel import Channel, local_path
-from kubecollective_worker.snapshot_store.client import FAILURES, Sealed, StoreClient, answer
+from kubecollective_worker.snapshot_store.client import FAILURES, StoreClient, answer
 from kubecollective_worker.snapshot_store.memory import Memory, Part
 
 #: So many connections may be unauthenticated at a time. Further ones wait in the kernel.
@@ -37,8 +38,11 @@ class Store:
         self.memory = Memory()
         self.settings: StoreSettings | None = None
         self._failed_restores: Counter[str] = Counter()
-        #: The connections on which a copy is being sent or received.
-        self._copying: set[Channel] = set()
+        #: The connections on which a copy is being received, or sent to an address.
+        self._copying: dict[Channel, Address | None] = {}
+        #: Two pods that leave may hand over the same part at once. The second waits for the first.
+        self._receiving: defaultdict[PartId, threading.Lock] = defaultdict(threading.Lock)
+        self._handing_over = threading.Lock()
         self._handshakes = threading.Semaphore(_MAX_HANDSHAKES)
         #: Held from the check of a request's epoch until it has changed the parts.
         self._lock = threading.Lock()
@@ -47,6 +51,7 @@ class Store:
             "check": self._check,
             "read": self._read,
             "put": self._put,
+            "offer_to_take_over": self._offer_to_take_over,
             "prune": self._prune,
         }
         self._for_ranks: dict[str, Callable[..., None]] = self._for_pods | {
@@ -66,17 +71,27 @@ class Store:
 
     def configure(self, settings: StoreSettings) -> None:
         before, self.settings, self.memory.limit = self.settings, settings, settings.memory
+        wanted = {None, *settings.targets, *settings.even_targets, *settings.successors}
         if before and before.epoch != settings.epoch:
-            for connection in list(self._copying):
+            wanted.clear()
+            self._receiving.clear()
+        for connection, address in list(self._copying.items()):
+            if address not in wanted:
                 connection.abort()
         if before and before.secret != settings.secret:
             self.memory.clear()
             self._failed_restores.clear()
 
-    def hand_over(self) -> None:
-        """Copy all whole parts to the targets, newest first, as far as they have room."""
-        for part in sorted(self.memory.parts(), key=lambda p: p.id.snapshot, reverse=True):
-            self._copy(part.id, keep=None)
+    def hand_over(self) -> list[str]:
+        """Copy the parts that no successor has, newest first. Returns why any found no room."""
+        with self._handing_over, ThreadPoolExecutor() as pool:
+            parts = sorted(self._whole(), key=lambda part: part.snapshot, reverse=True)
+            successors = self._current().successors if parts else ()
+            offers = dict(zip(successors, pool.map(self._ask_for_offer, successors), strict=True))
+            takers = [address for address, offer in offers.items() if offer is not None]
+            kept = set[PartId]().union(*filter(None, offers.values()))
+            lacking = [part for part in parts if takers and part not in kept]
+            return list(filter(None, (self._copy_to_any(part, takers) for part in lacking)))
 
     def _accept(self, listener: socket.socket) -> None:
         while True:
@@ -112,9 +127,15 @@ class Store:
         parts = self.memory.parts(key)
         for part in parts:
             part.checked = False
-        whole = [(p.id, p.manifest.step, p.manifest.world_size) for p in parts if p.manifest]
+        whole = [(p.id, m.step, m.world_size, m.is_final) for p in parts if (m := p.manifest)]
+        others = sum(p.buffer.size for p in self.memory.parts() if p.manifest and p.id.key != key)
         last = max((part.id.snapshot.serial for part in parts), default=0)
-        _reply(connection, [asdict(self.address), whole, last, self._failed_restores[key]])
+        _reply(connection, [asdict(self.address), whole, last, self._failed_restores[key], others])
+
+    def _offer_to_take_over(self, connection: Channel) -> None:
+        if self._current().successors:
+            raise StoreError("it is leaving too")
+        _reply(connection, self._whole())
 
     def _check(self, connection: Channel, part: list[Any]) -> None:
         with self._checked(connection, part) as (_, manifest):
@@ -136,18 +157,29 @@ class Store:
             _reply(connection)
             connection.send_descriptor(new.buffer.descriptor)
 
-    def _seal(self, connection: Channel, part: list[Any], fields: list[Any], keep: Any) -> None:
+    def _seal(
+        self, connection: Channel, part: list[Any], fields: list[Any], keep: Any, evenly: bool
+    ) -> None:
         with self.memory.using(PartId.from_json(part), connection.abort) as found:
             manifest = Manifest(*fields)
             found.manifest = manifest._replace(checksums=found.checksums(manifest))
-        _reply(connection, self._copy(found.id, keep))
+        settings = self._current()
+        targets = settings.even_targets if evenly else settings.targets
+        errors = [self._copy(found.id, target, keep) for target in targets]
+        _reply(connection, next(filter(None, errors), ""))
 
     def _put(
         self, connection: Channel, part: list[Any], size: int, fields: list[Any], keep: Any
     ) -> None:
         """It answers whether it wants the bytes, and again when it has checked them."""
-        wanted, manifest = PartId.from_json(part), Manifest(*fields)
-        if any(each.id == wanted and each.manifest for each in self.memory.parts(wanted.key)):
+        wanted = PartId.from_json(part)
+        with self._receiving[wanted] if keep is None else contextlib.nullcontext():
+            self._receive(connection, wanted, size, Manifest(*fields), keep)
+
+    def _receive(
+        self, connection: Channel, wanted: PartId, size: int, manifest: Manifest, keep: Any
+    ) -> None:
+        if wanted in self._whole():
             _reply(connection, False)
             return
         with self._while_copying(connection), self._new_part(connection, wanted, size, keep) as new:
@@ -168,19 +200,31 @@ class Store:
         self._failed_restores[key] += 1
         _reply(connection)
 
-    def _copy(self, part: PartId, keep: list[int] | None) -> Sealed:
-        settings, errors = self._current(), []
-        for target in settings.targets:
-            try:
-                self._send(part, StoreClient(target, settings.secret), keep)
-            except FAILURES as error:
-                errors.append(f"the store at {target} has not taken its copy: {error}")
-        return Sealed(len(settings.targets) - len(errors), errors)
+    def _ask_for_offer(self, address: Address) -> set[PartId] | None:
+        with contextlib.suppress(*FAILURES):
+            return StoreClient(address, self._current().secret).offer_to_take_over()
+        return None
+
+    def _copy_to_any(self, part: PartId, stores: list[Address]) -> str:
+        """Each rank's part is offered to another store first."""
+        first, error = part.rank % len(stores), ""
+        for address in (*stores[first:], *stores[:first]):
+            if not (error := self._copy(part, address, keep=None)):
+                break
+        return error
+
+    def _copy(self, part: PartId, target: Address, keep: list[int] | None) -> str:
+        """Returns why it has failed, if so."""
+        try:
+            self._send(part, StoreClient(target, self._current().secret), keep)
+        except FAILURES as error:
+            return f"the store at {target} has not taken its copy: {error}"
+        return ""
 
     def _send(self, part: PartId, target: StoreClient, keep: list[int] | None) -> None:
         with (
             contextlib.closing(target.connect()) as connection,
-            self._while_copying(connection),
+            self._while_copying(connection, target.address),
             self.memory.using(part, connection.abort) as found,
         ):
             if not (manifest := found.manifest):
@@ -214,12 +258,15 @@ class Store:
             yield found, manifest
 
     @contextlib.contextmanager
-    def _while_copying(self, connection: Channel) -> Iterator[None]:
-        self._copying.add(connection)
+    def _while_copying(self, connection: Channel, to: Address | None = None) -> Iterator[None]:
+        self._copying[connection] = to
         try:
             yield
         finally:
-            self._copying.remove(connection)
+            del self._copying[connection]
+
+    def _whole(self) -> list[PartId]:
+        return [part.id for part in self.memory.parts() if part.manifest]
 
     def _refuse_if_over(self, epoch: int) -> None:
         """A pod that was cut off must not displace what later epochs need."""

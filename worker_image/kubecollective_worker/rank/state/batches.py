@@ -49,6 +49,11 @@ class Order:
             )
         return list(self._permutation[1][start : start + self._global_batch].tolist())
 
+    def shares(self, first: int, rank: int, world_size: int) -> Iterator[tuple[list[int], int]]:
+        """From a step on: a rank's indexes, and a seed for loading them."""
+        for step in itertools.count(first):
+            yield self.indexes(step)[rank::world_size], self.seed_for(step, rank)
+
     def seed_for(self, *purpose: object) -> int:
         return int.from_bytes(
             hashlib.sha256(repr((self._seed, purpose)).encode()).digest()[:4], "big"
@@ -73,7 +78,7 @@ class Batches:
     def get(self, step: int, rank: int, world_size: int) -> tuple[Any, float]:
         """The batch, and the factor that makes its mean count as its share of the global batch."""
         if self._next != (step, rank, world_size):
-            shares = (self._share(each, rank, world_size) for each in itertools.count(step))
+            shares = self.order.shares(step, rank, world_size)
             # With no generator of its own, a loader would draw from the global one.
             loader = DataLoader(
                 self._fetch,
@@ -83,12 +88,10 @@ class Batches:
                 generator=torch.Generator(),
                 **self._options,
             )
-            self._loader = iter(loader)
+            with torch.device("cpu"):  # It draws a seed, also if the default device is a GPU.
+                self._loader = iter(loader)
         self._next, size = (step + 1, rank, world_size), self.order.size(step)
         return next(self._loader), len(range(rank, size, world_size)) * world_size / size
-
-    def _share(self, step: int, rank: int, world_size: int) -> tuple[list[int], int]:
-        return self.order.indexes(step)[rank::world_size], self.order.seed_for(step, rank)
 
 
 def length_of(dataset: Any) -> int:

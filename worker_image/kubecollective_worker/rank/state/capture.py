@@ -15,11 +15,30 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch.distributed.tensor import DTensor
 
+from kubecollective_worker.rank.state.generators import Accessors
+
 
 class Stateful(Protocol):
     def state_dict(self) -> Any: ...
 
     def load_state_dict(self, state: Any, /) -> object: ...
+
+
+def stateful(name: str, value: Any) -> Stateful:
+    """Raises `TypeError` for what cannot be saved."""
+    if isinstance(value, torch.Generator):
+        return Accessors(value.get_state, value.set_state)
+    if hasattr(value, "consolidate_state_dict"):
+        raise TypeError(
+            f"{name} is a {type(value).__name__}, which gathers its state on one rank. Use FSDP2"
+        )
+    if all(callable(getattr(value, each, None)) for each in ("state_dict", "load_state_dict")):
+        return value  # type: ignore[no-any-return]
+    is_loader = isinstance(value, torch.utils.data.DataLoader)
+    hint = ". Use state.batches, or a StatefulDataLoader" if is_loader else ""
+    raise TypeError(
+        f"{name} is a {type(value).__name__}, with no state_dict and load_state_dict{hint}"
+    )
 
 
 class Reference(NamedTuple):

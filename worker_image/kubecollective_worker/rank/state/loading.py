@@ -20,10 +20,8 @@ from kubecollective_worker.rank.state.capture import (
     outline_path,
     owned_by,
 )
+from kubecollective_worker.rank.state.generators import GLOBAL_GENERATORS
 from kubecollective_worker.rank.state.world import World
-
-#: The name of the global random generators among the objects. No keyword can be the same.
-GENERATORS = "random-generators"
 
 
 class Source(Protocol):
@@ -72,13 +70,13 @@ class _Loader:
             stored = self._stored_name(name, outline_path(name), self._earlier_rank)
             # A further rank keeps its own generators, and does not repeat another's numbers.
             is_anothers = stored != outline_path(name) and self._earlier_rank != self._world.rank
-            if not (name == GENERATORS and is_anothers):
+            if not (name in GLOBAL_GENERATORS and is_anothers):
                 outlines[name] = bytearray(self._stored[stored].size[0])
                 wanted[stored] = torch.frombuffer(outlines[name], dtype=torch.uint8)
         self._read(wanted)
         states = {name: self._unpickle(name, data) for name, data in outlines.items()}
         self._read({name: t for name, t in self._destinations.items() if t.numel()})
-        self.per_rank.discard(GENERATORS)
+        self.per_rank -= GLOBAL_GENERATORS.keys()
         return states
 
     def _read(self, tensors: dict[str, torch.Tensor]) -> None:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 import time
 from collections import Counter
 from collections.abc import Mapping
 
+from kubecollective_worker.contracts.limits import MIB
 from kubecollective_worker.contracts.snapshots import (
     SNAPSHOTS_VARIABLE,
     STOP_ORDER_SECONDS,
     PartId,
     SnapshotId,
-    StoreSettings,
+    Stop,
 )
 from kubecollective_worker.host import loop_notes, rundir
 from kubecollective_worker.process_groups import origins
@@ -21,6 +23,7 @@ from kubecollective_worker.rank.state import start
 from kubecollective_worker.rank.state.capture import Stateful
 from kubecollective_worker.rank.state.checkpoints import Checkpoints
 from kubecollective_worker.rank.state.pace import Pace
+from kubecollective_worker.rank.state.plan import Plan
 from kubecollective_worker.rank.state.restore import Stored
 from kubecollective_worker.rank.state.world import World
 from kubecollective_worker.rank.state.writer import Outcome, Writer
@@ -59,6 +62,8 @@ class Loop:
         self.pace = Pace()
         self._checkpoints, self._position, self._world = checkpoints, position, World()
         self._writer: Writer | None = None
+        self._stored: Stored | None = None
+        self._epoch: int | None = None
         #: The rank under which the agent knows a job's script. None in a warm role.
         self._job_rank: int | None = None
         #: The step of the snapshot that is being taken, and how many have been.
@@ -74,7 +79,7 @@ class Loop:
             self._world.say(
                 "kc.State takes no snapshots here. They need recovery.snapshots, in a job or a call"
             )
-        position.is_known = True
+        position.is_known, position.left_in_epoch = True, None
 
     def between_steps(self) -> None:
         """Call it when the objects are at `position.step`, and no step has been begun on them."""
@@ -84,10 +89,13 @@ class Loop:
 
     def finish(self) -> None:
         """The steps are done. A failure after this has no step to make again."""
-        if self._writer and self._position.step != (self._position.snapshot_step or 0):
+        if self._writer and self._world.any(self._is_asked_to_stop()):
+            self._stop(self._writer)
+        elif self._writer and self._position.step != (self._position.snapshot_step or 0):
             self._take_last(self._writer)
 
-    def close(self) -> None:
+    def close(self, within_step: bool = False) -> None:
+        self._position.left_in_epoch = self._epoch if within_step else None
         writer, self._writer = self._writer, None
         if writer:
             writer.close()
@@ -103,9 +111,9 @@ class Loop:
             )
         key = start.key_of(objects, number, world)
         stored = Stored(key, world, address, settings)
-        start.Start(objects, self._checkpoints, self._position, world).with_snapshots(
-            stored, settings
-        )
+        self._stored, self._epoch = stored, settings.epoch
+        starting = start.Start(objects, self._checkpoints, self._position, world, settings.epoch)
+        starting.with_snapshots(stored, settings)
         if not settings.on_other_nodes and not self._position.step:
             world.say(
                 f"the role has too few nodes for {settings.copies} copies of each snapshot, so "
@@ -121,7 +129,7 @@ class Loop:
         now, steps, earlier = time.monotonic(), self._unpolled_steps, self._polled_at
         busy, outcome = writer.is_busy, writer.outcome() or Outcome()
         stop, any_busy, failed, *times = self._world.maximum(
-            self._job_rank is not None and loop_notes.is_asked_to_stop(self._job_rank),
+            self._is_asked_to_stop(),
             busy,
             bool(outcome.error),
             *(
@@ -135,7 +143,7 @@ class Loop:
         if stop:
             self._stop(writer)
         elif earlier is None:
-            writer.prepare()  # Only now has an optimizer all its state.
+            self._warn_of_tight_memory(writer.prepare())  # Only now has an optimizer its state.
             self._report()
             self._polled_at = time.monotonic()
         else:
@@ -151,9 +159,26 @@ class Loop:
                 self.pace.snapshot_began()
                 self._take(writer)
 
-    def _take(self, writer: Writer) -> None:
+    def _is_asked_to_stop(self) -> bool:
+        return self._job_rank is not None and loop_notes.is_asked_to_stop(self._job_rank)
+
+    def _warn_of_tight_memory(self, plan: Plan) -> None:
+        assert self._stored
+        if plan.evenly:
+            self._world.say(
+                "recovery.snapshots.memory is too small to have every copy on another node, so "
+                "losing a node may lose a snapshot"
+            )
+        lacking = self._stored.other_bytes - plan.spare_bytes
+        if lacking > 0 and self._job_rank is not None:
+            self._world.say(
+                "the snapshot of another kc.State will be dropped to make room, so a failure will "
+                f"repeat its steps. Add {math.ceil(lacking / MIB)}Mi to recovery.snapshots.memory"
+            )
+
+    def _take(self, writer: Writer, is_final: bool = False) -> None:
         self._taking = self._position.step
-        writer.take(self._taking)
+        writer.take(self._taking, is_final)
 
     def _conclude(
         self, writer: Writer, own: Outcome, is_whole: bool, is_last: bool = False
@@ -182,26 +207,34 @@ class Loop:
 
         if self._taking is not None:
             wait(is_last=False)
-        self._take(writer)
-        return wait(is_last=True)
+        self._take(writer, is_final=True)
+        if is_whole := wait(is_last=True):
+            assert self._stored
+            self._stored.keep_only(writer.whole)  # Makes room for what other pods hand over.
+        return is_whole
 
     def _stop(self, writer: Writer) -> None:
         step, checkpoints = self._position.step, self._checkpoints
-        if not self._world.any(not _stop_order().outlives_stop) and self._take_last(writer):
+
+        def some_pod_stays() -> bool:
+            return not self._world.any(_stop_order() is Stop.CHECKPOINT)
+
+        # A suspension may begin while the snapshot is taken.
+        if some_pod_stays() and self._take_last(writer) and some_pod_stays():
             self._world.say(f"stopping, with a snapshot of step {step}")
         elif checkpoints and checkpoints.save:
             checkpoints.save(step)
             self._world.any(False)  # No rank gets its SIGTERM while another still needs it.
             self._world.say(f"stopping, with a checkpoint of step {step}")
         else:
-            self._world.say(f"stopping at step {step}, with no place to keep it")
+            self._world.say(f"stopping at step {step}, with no place for a checkpoint")
         self.close()
         time.sleep(_SIGTERM_SECONDS)
 
 
-def _stop_order() -> StoreSettings:
+def _stop_order() -> Stop | None:
     """Another rank's pod may have had its order a moment before this one."""
     deadline = time.monotonic() + STOP_ORDER_SECONDS
-    while not (settings := StoreClient().settings()[1]).stop and time.monotonic() < deadline:
+    while not (stop := StoreClient().settings()[1].stop) and time.monotonic() < deadline:
         time.sleep(0.01)
-    return settings
+    return stop

@@ -27,6 +27,10 @@ class Plan:
     #: The bytes of outlines that it has room for.
     outline_room: int
     size: int
+    #: Whether the copies go to the even targets.
+    evenly: bool
+    #: The memory that is left in the fullest pod.
+    spare_bytes: int
 
 
 class _Offer(NamedTuple):
@@ -35,6 +39,7 @@ class _Offer(NamedTuple):
     plan: SavePlan
     outline_room: int
     holders: tuple[Address, ...]
+    even_holders: tuple[Address, ...]
 
 
 def planner_of(tensors: Mapping[str, torch.Tensor]) -> DefaultSavePlanner:
@@ -62,44 +67,46 @@ def make(
 
     def on_first(offers: list[_Offer]) -> Sequence[Plan | str]:
         saved, _ = planner.create_global_plan([offer.plan for offer in offers])
-        plans = [
-            Plan(each.items, offer.outline_room, _bytes(each.items) + offer.outline_room)
-            for each, offer in zip(saved, offers, strict=True)
+        pairs = list(zip(saved, offers, strict=True))
+        sizes = [_bytes(each.items) + offer.outline_room for each, offer in pairs]
+        needed, when = _needed(sizes, [offer.holders for offer in offers], settings)
+        if evenly := needed > settings.memory:
+            needed, when = _needed(sizes, [offer.even_holders for offer in offers], settings)
+        if needed > settings.memory:
+            return [
+                f"the state has {describe_size(sum(sizes))}, so{when} a pod needs "
+                f"{describe_size(needed)} for its snapshots, and recovery.snapshots.memory is "
+                f"{describe_size(settings.memory)}. Set it to at least {math.ceil(needed / MIB)}Mi"
+            ] * len(offers)
+        return [
+            Plan(each.items, offer.outline_room, size, evenly, settings.memory - needed)
+            for (each, offer), size in zip(pairs, sizes, strict=True)
         ]
-        parts = [(plan.size, offer.holders) for plan, offer in zip(plans, offers, strict=True)]
-        problem = shortage(parts, settings)
-        return [problem] * len(plans) if problem else plans
 
     local = planner.create_local_plan()
     local = replace(local, items=[item for item in local.items if _bytes([item])])
     # A power of two stays the same across restarts, so the store can reuse its buffers.
     room = 1 << max(outline_bytes(outlines) * 5 // 4, 1 << 16).bit_length()
-    answer = world.decide(_Offer(local, room, (store, *settings.targets)), on_first)
+    offer = _Offer(local, room, (store, *settings.targets), (store, *settings.even_targets))
+    answer = world.decide(offer, on_first)
     if isinstance(answer, str):
         raise MemoryError(answer)
     return answer
 
 
-def shortage(parts: Sequence[tuple[int, Sequence[Address]]], settings: StoreSettings) -> str:
-    """Say what is missing for parts of these sizes in these stores, or nothing if they fit."""
+def _needed(
+    sizes: Sequence[int], holders: Sequence[Sequence[Address]], settings: StoreSettings
+) -> tuple[int, str]:
+    """The most bytes that a pod needs for parts of these sizes in these stores, and when."""
     held: Counter[Address] = Counter()
-    for size, holders in parts:
-        held.update(dict.fromkeys(holders, size))
-    total, pods = sum(size for size, _ in parts), len({holders[0] for _, holders in parts})
+    for size, stores in zip(sizes, holders, strict=True):
+        held.update(dict.fromkeys(stores, size))
+    pods, least = len({stores[0] for stores in holders}), settings.least_pods
     # The latest whole snapshot stays while the next is written. A single copy is handed over.
     snapshots = 3 if settings.copies == 1 and pods > 1 else 2
-    needed, when = snapshots * max(held.values()), ""
-    if (least := settings.least_pods) < pods:
-        at_least = snapshots * total * min(settings.copies, least) / least
-        if at_least > needed:
-            needed, when = math.ceil(at_least), " at minReplicas"
-    if needed <= settings.memory:
-        return ""
-    return (
-        f"the state has {describe_size(total)}, so{when} a pod needs {describe_size(needed)} "
-        f"for its snapshots, and recovery.snapshots.memory is {describe_size(settings.memory)}. "
-        f"Set it to at least {math.ceil(needed / MIB)}Mi"
-    )
+    now = snapshots * max(held.values())
+    at_least = math.ceil(snapshots * sum(sizes) * min(settings.copies, least) / least)
+    return (at_least, " at minReplicas") if least < pods and at_least > now else (now, "")
 
 
 def _bytes(items: Iterable[WriteItem]) -> int:

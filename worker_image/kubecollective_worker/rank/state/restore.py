@@ -24,6 +24,7 @@ class Snapshot:
     id: SnapshotId
     step: int
     world_size: int
+    is_final: bool
     #: By rank, the stores that have its part.
     holders: dict[int, list[Address]] = field(default_factory=lambda: defaultdict(list))
 
@@ -38,11 +39,13 @@ class Stored:
         self._outsiders = [each.address for each in seen[1:]]
         self.last_serial = max(each.last_serial for each in listings.values())
         self.failed_restores = max(each.failed_restores for each in listings.values())
+        #: The most that any pod has of other `State`s.
+        self.other_bytes = max(each.other_bytes for each in listings.values())
         snapshots: dict[SnapshotId, Snapshot] = {}
         for address, listing in listings.items():
-            for part, step, size in listing.whole:
-                snapshot = snapshots.setdefault(part.snapshot, Snapshot(part.snapshot, step, size))
-                snapshot.holders[part.rank].append(address)
+            for part, step, size, is_final in listing.whole:
+                snapshot = Snapshot(part.snapshot, step, size, is_final)
+                snapshots.setdefault(part.snapshot, snapshot).holders[part.rank].append(address)
         #: Newest first. Some may lack parts.
         self.snapshots = [snapshots[each] for each in sorted(snapshots, reverse=True)]
 

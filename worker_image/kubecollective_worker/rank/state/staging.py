@@ -77,7 +77,8 @@ class Staging:
 def _hold_optimizers_back() -> None:
     def before_step(*_: object) -> None:
         if not (torch.compiler.is_compiling() or cuda.capturing()):
-            while _unawaited:
-                _unawaited.pop().precede_later_kernels()
+            for copy in list(_unawaited):
+                copy.precede_later_kernels()
+            _unawaited.clear()
 
     register_optimizer_step_pre_hook(before_step)

@@ -28,6 +28,8 @@ class Position:
     #: The latest snapshot that is whole, and its step.
     snapshot: SnapshotId = NO_SNAPSHOT
     snapshot_step: int | None = None
+    #: The epoch in which the latest loop was left within a step, if it was.
+    left_in_epoch: int | None = None
 
 
 def key_of(objects: Mapping[str, Stateful], number: int, world: World) -> str:
@@ -52,13 +54,16 @@ class Start:
         checkpoints: Checkpoints | None,
         position: Position,
         world: World,
+        epoch: int | None = None,
     ) -> None:
         """Every rank makes one, and calls one of its methods."""
         self._objects, self._checkpoints = objects, checkpoints
         self._position, self._world = position, world
         steps = set(world.all_gather(position.step if position.is_known else None))
         self._is_new = steps == {None}
-        self._goes_on = len(steps) == 1 and not self._is_new
+        # If the role has formed again since, a failure has cut that step short, and not a `break`.
+        is_torn = world.any(position.left_in_epoch not in (None, epoch))
+        self._goes_on = len(steps) == 1 and not (self._is_new or is_torn)
         latest = (
             checkpoints.latest() if checkpoints and not world.rank and not self._goes_on else None
         )
@@ -76,9 +81,13 @@ class Start:
 
     def _restore(self, stored: Stored, settings: StoreSettings) -> str | None:
         """None if a snapshot was restored. Otherwise what to tell the user, if anything."""
-        # A warm role that has lost nothing since a snapshot means a new State to be new training.
+        # In a warm role, a new State is new training, unless processes were lost since a snapshot,
+        # or its loop had not ended when the role formed again.
         lost = [
-            s for s in stored.snapshots if s.id.epoch < settings.state_epoch or not self._is_new
+            each
+            for each in stored.snapshots
+            if each.id.epoch < (settings.state_epoch if each.is_final else settings.epoch)
+            or not self._is_new
         ]
         if not lost:
             return "there is no snapshot" * (settings.restarted and not stored.snapshots)
@@ -104,8 +113,8 @@ class Start:
             self._checkpoints.load(self._durable_step)
         elif not self._is_new:
             raise RuntimeError(
-                f"the ranks are at different steps, and {why or 'there is no snapshot'}. Build the "
-                "objects and their kc.State again on every rank"
+                f"the ranks have not all ended the same step, and {why or 'there is no snapshot'}. "
+                "Build the objects and their kc.State again on every rank"
             )
         elif why:
             self._world.say(f"{why}, and there is no checkpoint. Starting at step 0")

@@ -9,16 +9,13 @@ import weakref
 from collections.abc import Generator, Iterator
 from typing import Any
 
-import torch
-
 from kubecollective_worker.rank import training
 from kubecollective_worker.rank.state import checkpoints as durable
 from kubecollective_worker.rank.state import loop
 from kubecollective_worker.rank.state.batches import Batches, Order, length_of
-from kubecollective_worker.rank.state.capture import Stateful
+from kubecollective_worker.rank.state.capture import stateful
 from kubecollective_worker.rank.state.checkpoints import Checkpoints
-from kubecollective_worker.rank.state.generators import GlobalGenerators, OneGenerator
-from kubecollective_worker.rank.state.loading import GENERATORS
+from kubecollective_worker.rank.state.generators import GLOBAL_GENERATORS
 from kubecollective_worker.rank.state.start import Position
 from kubecollective_worker.rank.state.world import World
 
@@ -36,8 +33,8 @@ class State:
     def __init__(
         self, *, checkpoints: str | os.PathLike[str] | Checkpoints | None = None, **objects: Any
     ) -> None:
-        self._objects = {name: _stateful(name, value) for name, value in objects.items()}
-        self._objects[GENERATORS] = GlobalGenerators()
+        self._objects = {name: stateful(name, value) for name, value in objects.items()}
+        self._objects |= GLOBAL_GENERATORS
         if isinstance(checkpoints, str | os.PathLike):
             checkpoints = durable.in_folder(checkpoints, self._objects)
         elif not isinstance(checkpoints, Checkpoints | None):
@@ -48,7 +45,7 @@ class State:
         self._number = loop.next_number(self._objects)
         #: The iterator of the latest loop.
         self._driver: weakref.ref[Generator[int]] | None = None
-        self._in_step = False
+        self._in_step = self._before_first_step = False
         #: Multiply a batch's mean loss by this, so that uneven shares of `batches` count evenly.
         self.loss_scale = 1.0
 
@@ -73,6 +70,7 @@ class State:
             earlier.close()  # A traceback, as in a notebook, can keep a loop that was left.
         driver = self._steps(math.inf if total is None else total)
         self._driver = weakref.ref(driver)
+        next(driver)  # Restores now, before a `zip` or the script makes an iterator of a loader.
         return driver
 
     def batches(
@@ -113,6 +111,9 @@ class State:
     def _steps(self, total: float) -> Generator[int]:
         running = loop.Loop(self._objects, self._number, self._checkpoints, self._position)
         try:
+            self._before_first_step = True
+            yield self.step
+            self._before_first_step = False
             while self.step < total:
                 self._in_step = True
                 yield self.step
@@ -123,10 +124,12 @@ class State:
                     running.between_steps()
             running.finish()
         finally:
-            self._in_step = False
-            running.close()
+            running.close(within_step=self._in_step)
+            self._in_step = self._before_first_step = False
 
     def _batches(self, batches: Batches, total: int | None) -> Iterator[Any]:
+        if self._before_first_step:
+            raise RuntimeError("a step must begin before its batch: put state.steps first in zip")
         for step in self._steps_of_other_loop(total) if self._in_step else self.steps(total):
             world = World()
             batch, self.loss_scale = batches.get(step, world.rank, world.size)
@@ -140,16 +143,3 @@ class State:
                     "state.batches has one batch for each step: split it to accumulate"
                 )
             yield (given := self.step)
-
-
-def _stateful(name: str, value: Any) -> Stateful:
-    if isinstance(value, torch.Generator):
-        return OneGenerator(value)
-    if all(callable(getattr(value, each, None)) for each in ("state_dict", "load_state_dict")):
-        return value  # type: ignore[no-any-return]
-    hint = ". Use state.batches, or a StatefulDataLoader" * isinstance(
-        value, torch.utils.data.DataLoader
-    )
-    raise TypeError(
-        f"{name} is a {type(value).__name__}, with no state_dict and load_state_dict{hint}"
-    )

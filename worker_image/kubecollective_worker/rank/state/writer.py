@@ -13,7 +13,7 @@ import torch
 from torch.distributed.checkpoint import DefaultSavePlanner
 
 from kubecollective_worker.backends import cuda
-from kubecollective_worker.contracts.snapshots import Manifest, PartId, SnapshotId, Stop
+from kubecollective_worker.contracts.snapshots import Manifest, PartId, SnapshotId
 from kubecollective_worker.rank.state import plan
 from kubecollective_worker.rank.state.capture import Capture, Stateful
 from kubecollective_worker.rank.state.reader import Item
@@ -25,7 +25,7 @@ from kubecollective_worker.snapshot_store.client import FAILURES, StoreClient
 T = TypeVar("T")
 
 _CHANGED = "a tensor changed while it was copied from the GPU, so the next step will wait for it"
-#: How long a loop that is left early waits for a copy from the GPU.
+#: How long a loop that is left early waits for a copy from the GPU, or for its memory.
 _STAGING_SECONDS = 10.0
 
 
@@ -48,6 +48,8 @@ class Writer:
         self._objects, self._world, self._part = objects, world, first
         self._store, self._sharing = StoreClient(), Sharing(world)
         self._plan: plan.Plan | None = None
+        #: The targets that the plan was made for.
+        self._targets: object = None
         self._gpu: int | None = None
         #: The two buffers that it writes in turn, by inode. Mapping and pinning them is slow.
         self._buffers: dict[int, Mapped] = {}
@@ -61,11 +63,13 @@ class Writer:
     def is_busy(self) -> bool:
         return any(task and not task.done() for task in (self._reserved, self._taking))
 
-    def prepare(self) -> None:
+    def prepare(self) -> plan.Plan:
         """Every rank calls it. Check that the state fits, and get memory in the background."""
         self._capture()
+        assert self._plan
+        return self._plan
 
-    def take(self, step: int) -> None:
+    def take(self, step: int, is_final: bool = False) -> None:
         """Every rank calls it, and then `outcome` and `conclude`."""
         if self._gpu is not None:
             cuda.synchronize(self._gpu)  # What was queued is no cost of the snapshot.
@@ -80,7 +84,7 @@ class Writer:
             return
         sources = [(Item.planned(each), planner.resolve_data(each)) for each in self._plan.items]
         sources += [(Item.whole(name, data), data) for name, data in outlines.items()]
-        manifest, pairs, start = Manifest(step, self._world.size, [], [], []), {}, 0
+        manifest, pairs, start = Manifest(step, self._world.size, [], [], [], is_final), {}, 0
         for item, source in sources:
             destination = buffer.tensor(start, source.shape, source.dtype)
             pairs[f"{item.name} {item.offsets}"] = (destination, source.detach())
@@ -112,15 +116,18 @@ class Writer:
     def close(self) -> None:
         """The script may exit now, and no thread may be in torch when it does."""
         self._staged.wait(_STAGING_SECONDS)
+        wait(filter(None, [self._reserved]), _STAGING_SECONDS)
 
     def _capture(self) -> tuple[DefaultSavePlanner, dict[str, torch.Tensor]]:
         capture = Capture(self._objects)
         outlines = capture.outlines()
         outgrown = not self._plan or plan.outline_bytes(outlines) > self._plan.outline_room
-        changed = self._sharing.update(capture, outlines, outgrown)
+        address, settings = self._store.settings()
+        moved, self._targets = settings.targets != self._targets, settings.targets
+        changed = self._sharing.update(capture, outlines, outgrown or moved)
         planner = plan.planner_of(self._sharing.tensors(capture))
         if changed:
-            self._plan = plan.make(planner, outlines, self._world, *self._store.settings())
+            self._plan = plan.make(planner, outlines, self._world, address, settings)
             self._gpu = cuda.current() if any(map(cuda.holds, capture.tensors.values())) else None
         if changed or not self._reserved:
             self._reserve()
@@ -158,15 +165,11 @@ class Writer:
                 return _CHANGED
         finally:
             self._staged.set()
+        assert self._plan
         try:
-            sealed = self._store.seal(self._part, manifest, self.whole)
-            stop = self._store.settings()[1].stop
+            return self._store.seal(self._part, manifest, self.whole, self._plan.evenly)
         except FAILURES as error:
             return f"its pod's store has not taken it: {error}"
-        # A last snapshot needs just one copy in a pod that stays.
-        if stop is Stop.STAYS or (stop and sealed.copies):
-            return ""
-        return next(iter(sealed.errors), "no pod stays that could hold it" if stop else "")
 
 
 def _in_background(work: Callable[[], T]) -> Future[T]:
