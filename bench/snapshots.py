@@ -1,6 +1,7 @@
 """Benchmarks snapshots on `kc.local`: their overhead, goodput under failures, and restoring."""
 
 import contextlib
+import functools
 import json
 import math
 import os
@@ -27,7 +28,9 @@ PROGRAM = str(PROGRAMS / "kept_training.py")
 #: For 108 MiB of state in each of two ranks.
 LAYERS = {"ddp": 9, "fsdp": 18}
 MINUTES = int(os.environ.get("BENCH_MINUTES", 10))
-RESTORES = 3
+RESTORES = 5
+#: With this sleep in each step, as for a GPU, the ranks leave the cores idle for most of the time.
+WAIT_SECONDS = 0.3
 _TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--max-restarts=100"]
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "PET_LOCAL_ADDR": "127.0.0.1"}
 
@@ -44,9 +47,12 @@ def memory_for(layers: int) -> int:
     return (2 * 12 * layers + 8) * MIB * 65 // 64
 
 
-def job(folder: Path, way: str, kind: str, layers: int, preload: bool = True) -> kc.LocalGroup:
+def job(
+    folder: Path, way: str, kind: str, layers: int, preload: bool = True, wait: float = 0
+) -> kc.LocalGroup:
     command = ["python", PROGRAM, str(folder), way, kind, str(layers)]
     role = {"replicas": 2, "preload": preload, "command": command}
+    role["env"] = [{"name": "WAIT_SECONDS", "value": str(wait)}]
     recovery = {"maxRestarts": 100, "snapshots": {"memory": memory_for(layers)}}
     return kc.local({"workers": [role], "recovery": recovery}, timeout=240, output=None)
 
@@ -86,14 +92,14 @@ def overhead() -> None:
         report.verdict(f"Overhead on {kind}", found, "at most 3%", share <= 0.03)
 
 
-def with_async_save(interval: float, step: float, seconds: float, kills: int = 0) -> Window:
+def with_async_save(every: int, wait: float, seconds: float, kills: int = 0) -> Window:
     with scratch() as folder:
-        program = [PROGRAM, str(folder), "async_save", "ddp", str(LAYERS["ddp"]), str(interval)]
-        with running(folder, [*_TORCHRUN, "--nproc-per-node=2", *program], STEP_SECONDS=str(step)):
+        program = [PROGRAM, str(folder), "async_save", "ddp", str(LAYERS["ddp"]), str(every)]
+        with running(folder, [*_TORCHRUN, "--nproc-per-node=2", *program], WAIT_SECONDS=str(wait)):
             return observe(folder, seconds, kills)
 
 
-def with_torchft(seconds: float, kills: int) -> Window:
+def with_torchft(wait: float, seconds: float, kills: int) -> Window:
     packages, port = paths.LOCAL / "torchft", 29510
     lighthouse = [str(packages / "bin/torchft_lighthouse"), f"--bind=127.0.0.1:{port}"]
     lighthouse += ["--min_replicas=2", "--quorum_tick_ms=10", "--heartbeat_timeout_ms=1000"]
@@ -102,7 +108,9 @@ def with_torchft(seconds: float, kills: int) -> Window:
         stack.enter_context(running(folder, lighthouse, **variables))
         program = [*_TORCHRUN, PROGRAM, str(folder), "torchft", "ddp", str(LAYERS["ddp"])]
         for replica in "01":
-            stack.enter_context(running(folder, program, REPLICA=replica, **variables))
+            stack.enter_context(
+                running(folder, program, REPLICA=replica, WAIT_SECONDS=str(wait), **variables)
+            )
         return observe(folder, seconds, kills)
 
 
@@ -113,22 +121,23 @@ def describe(window: Window, step: float) -> str:
     )
 
 
-def goodput() -> None:
+def goodput(wait: float) -> None:
     seconds = 60 * MINUTES
-    with scratch() as folder, job(folder, "snapshots", "ddp", LAYERS["ddp"]):
+    with scratch() as folder, job(folder, "snapshots", "ddp", LAYERS["ddp"], wait=wait):
         ours = observe(folder, seconds, MINUTES)
     lost, redone = ours.lost_seconds(step := ours.plain_step), ours.redone()
     if len(redone) != MINUTES:
         raise RuntimeError(f"Expected {MINUTES} restarts, and there were {len(redone)}.")
+    print(f"With {wait} s of sleep in each step:")
     found = ", ".join(f"{steps} of {interval}" for steps, interval in redone)
     within = all(steps <= interval + 1 for steps, interval in redone)
     report.verdict("Steps redone, of the interval", found, "the interval and one step", within)
     report.verdict(f"{MINUTES} kills", describe(ours, step), "90%", lost <= 0.1 * ours.seconds)
 
-    trial = with_async_save(5, step, 40)
+    trial = with_async_save(round(4 / step), wait, 60)
     cost = trial.lost_seconds(trial.plain_step) / len(trial.saves)
     best = math.sqrt(2 * cost * 60)  # Young's interval, for a failure each minute.
-    theirs = with_async_save(best, trial.plain_step, seconds, MINUTES)
+    theirs = with_async_save(max(round(best / trial.plain_step), 1), wait, seconds, MINUTES)
     ratio = lost / theirs.lost_seconds(theirs.plain_step)
     found = f"{describe(theirs, theirs.plain_step)}, {cost:.2f} s for a save every {best:.1f} s"
     report.verdict(
@@ -136,7 +145,7 @@ def goodput() -> None:
     )
     if (paths.LOCAL / "torchft").exists():
         # Its own steps include a quorum and a commit, so they are counted as plain ones.
-        theirs = with_torchft(seconds, MINUTES)
+        theirs = with_torchft(wait, seconds, MINUTES)
         own = f"its own take {theirs.plain_step * 1e3:.0f} ms"
         print(f"       torchft: {describe(theirs, trial.plain_step)}; {own} (no target)")
     else:
@@ -194,7 +203,8 @@ def restore() -> None:
 PARTS: dict[str, Callable[[], None]] = {
     "overhead": overhead,
     "restore": restore,
-    "goodput": goodput,
+    "goodput": functools.partial(goodput, WAIT_SECONDS),
+    "busy-goodput": functools.partial(goodput, 0),
 }
 
 

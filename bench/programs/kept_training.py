@@ -1,7 +1,7 @@
 """Trains on two ranks, keeps its state in one of several ways, and logs each step.
 
 Arguments: a folder, the way, ddp or fsdp, and the layers. Each layer is 12 MiB of state. With
-`async_save`, a fifth is the seconds between checkpoints.
+`async_save`, a fifth is the steps between checkpoints. Each step sleeps for WAIT_SECONDS.
 """
 
 import functools
@@ -42,6 +42,7 @@ def write(name: str, *values: object) -> None:
 def train_one(step: int, is_saving: bool = False) -> None:
     began = time.time()
     optimizer.zero_grad()
+    time.sleep(float(os.environ.get("WAIT_SECONDS", 0)))
     model(torch.ones(32, 1024)).square().mean().backward()
     optimizer.step()
     write("steps", step, began, time.time(), is_saving, started)
@@ -67,7 +68,7 @@ def load(checkpoint: Path) -> None:
     )
 
 
-def with_async_save(seconds: float) -> None:
+def with_async_save(every: int) -> None:
     def saved() -> list[Path]:
         return sorted(file.parent for file in folder.glob("step-*/.metadata"))
 
@@ -75,7 +76,6 @@ def with_async_save(seconds: float) -> None:
     if found := saved():
         load(found[-1])
         first = int(found[-1].name.removeprefix("step-"))
-    every = max(round(seconds / float(os.environ["STEP_SECONDS"])), 1)
     for step in itertools.count(first):
         train_one(step, bool(saving and not saving.done()))
         if (step + 1) % every == 0:
@@ -152,6 +152,6 @@ optimizer = torch.optim.AdamW(model.parameters())
 if way == "snapshots":
     with_snapshots()
 elif way == "async_save":
-    with_async_save(float(sys.argv[5]))
+    with_async_save(int(sys.argv[5]))
 else:
     timing_restores(lose_pod=way == "lose-pod")

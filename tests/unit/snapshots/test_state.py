@@ -172,10 +172,11 @@ def simulate(step, blocking, hidden, lasting, pause_at=None):
     pace, chance, lost, steps, taken, ends_in = Pace(), random.Random(0), 0.0, 0, 0, None
     extra = 0.0
     for poll in range(3000):
-        seconds = pace.steps_between_polls * step * chance.uniform(0.98, 1.02) + extra
+        count = pace.steps_between_polls
+        seconds = count * step * chance.uniform(0.98, 1.02) + extra
         seconds += 600 * (poll == pause_at)
-        steps, lost, extra = steps + pace.steps_between_polls, lost + extra + 0.0003, 0.0
-        pace.polled(pace.steps_between_polls, seconds, 0.0003)
+        steps, lost, extra = steps + count, lost + extra + 0.0003, 0.0
+        pace.polled(count, seconds, 0.0003)
         if ends_in is not None and (ends_in := ends_in - seconds) <= 0:
             pace.snapshot_ended(blocking, lasting)
             ends_in = None

@@ -12,72 +12,78 @@ from collections import deque
 from dataclasses import dataclass
 
 #: The share of the time that snapshots may take, and that polls may.
-SNAPSHOT_SHARE = 0.018
+SNAPSHOT_SHARE = 0.02
 POLL_SHARE = 0.002
-#: Polls are at least so far apart, unless that is more than so many steps.
-_POLL_SECONDS = 0.2
+#: The bounds on the time between polls. A planned stop waits for the next one.
+_LEAST_POLL_SECONDS, _MOST_POLL_SECONDS = 0.2, 3.0
 _MAX_STEPS_BETWEEN_POLLS = 100
 #: After so many snapshots with no step between them, one goes without, to show what is usual.
 _MAX_IN_A_ROW = 16
 
 
 @dataclass
-class _Taken:
-    #: The steps beside a snapshot, and their time with the snapshot's own.
-    steps: int = 0
-    seconds: float = 0.0
-    #: It has cost at least the time for which it blocked, and at most the time that it lasted.
-    least: float = 0.0
-    most: float = 0.0
-
-    def cost(self, usual_step: float) -> float:
-        return max(self.least, min(self.seconds - self.steps * usual_step, self.most))
+class _Taking:
+    #: The time of a step just before it. On a busy machine that drifts.
+    usual_step: float
+    #: By how much the steps beside it have taken longer, with its own time.
+    excess: float = 0.0
 
 
 class Pace:
     def __init__(self) -> None:
-        self.steps_between_polls = 1
-        self._step_seconds: deque[float] = deque(maxlen=31)
+        self._step_seconds: deque[float] = deque(maxlen=5)
         self._poll_seconds: deque[float] = deque(maxlen=9)
-        self._taken: deque[_Taken] = deque(maxlen=9)
-        self._taking: _Taken | None = None
+        self._costs: deque[float] = deque(maxlen=15)
+        self._taking: _Taking | None = None
+        #: For how long the latest snapshot has lasted.
+        self._lasting = 0.0
+        #: It doubles at each poll, because the first steps say little about the later ones.
+        self._most_steps = 1
         self._since_snapshot = math.inf
         self._in_a_row = 0
 
     @property
     def interval(self) -> float:
-        """The least seconds from one snapshot to the next. 0 until one has been measured."""
-        if not (self._taken and self._step_seconds):
-            return 0.0
-        usual = statistics.median(self._step_seconds)
-        return statistics.median(taken.cost(usual) for taken in self._taken) / SNAPSHOT_SHARE
+        """The least seconds from one snapshot to the next. 0 until two have been measured."""
+        costs = self._costs
+        return statistics.median_low(costs) / SNAPSHOT_SHARE if len(costs) > 1 else 0.0
 
     @property
     def is_due(self) -> bool:
         ready = bool(self._step_seconds) and not self._taking and self._in_a_row < _MAX_IN_A_ROW
         return ready and self._since_snapshot >= self.interval
 
+    @property
+    def steps_between_polls(self) -> int:
+        if not self._step_seconds:
+            return 1
+        # The latest steps count, so that polls keep up when steps suddenly get slow.
+        step = max(self._step_seconds[-1], statistics.median(self._step_seconds), 1e-6)
+        affordable = statistics.median_low(self._poll_seconds) / POLL_SHARE
+        apart = min(max(affordable, _LEAST_POLL_SECONDS), _MOST_POLL_SECONDS)
+        if self._taking:  # Steps after its end would only add noise to its cost.
+            apart = min(apart, max(self._lasting, self._since_snapshot) / 2)
+        elif self._since_snapshot < self.interval:
+            apart = min(apart, self.interval - self._since_snapshot + step / 2)
+        return max(1, min(round(apart / step), self._most_steps))
+
     def polled(self, steps: int, seconds: float, poll_seconds: float) -> None:
         """So many steps took so long since the last poll, which itself took `poll_seconds`."""
         self._since_snapshot += seconds
+        self._poll_seconds.append(poll_seconds)
+        self._most_steps = min(2 * self._most_steps, _MAX_STEPS_BETWEEN_POLLS)
         if self._taking:
-            self._taking.steps += steps
-            self._taking.seconds += seconds
+            self._taking.excess += seconds - steps * self._taking.usual_step
         else:
             self._step_seconds.append(seconds / steps)
             self._in_a_row = 0
-        self._poll_seconds.append(poll_seconds)
-        apart = max(statistics.median_low(self._poll_seconds) / POLL_SHARE, _POLL_SECONDS)
-        # The latest steps count, so that polls keep up when steps suddenly get slow.
-        wanted = round(apart / max(seconds / steps, 1e-6))
-        self.steps_between_polls = max(1, min(wanted, 2 * steps, _MAX_STEPS_BETWEEN_POLLS))
 
     def snapshot_began(self) -> None:
-        self._taking, self._since_snapshot = _Taken(), 0.0
+        self._taking, self._since_snapshot = _Taking(statistics.median(self._step_seconds)), 0.0
         self._in_a_row += 1
 
     def snapshot_ended(self, blocking_seconds: float, seconds: float) -> None:
+        """It has cost at least the time for which it blocked, and at most all that it lasted."""
         assert self._taking
-        self._taking.least, self._taking.most = blocking_seconds, seconds
-        self._taken.append(self._taking)
-        self._taking = None
+        self._costs.append(max(blocking_seconds, min(self._taking.excess, seconds)))
+        self._taking, self._lasting = None, seconds

@@ -98,7 +98,7 @@ class Writer:
         def finish() -> Outcome:
             return Outcome(self._seal(staging, manifest), blocking, time.monotonic() - began)
 
-        self._taking = _in_background(finish)
+        self._taking = _in_background(finish, "snapshot")
 
     def outcome(self, block: bool = False) -> Outcome | None:
         """None unless a part has been taken, and the store is done with it."""
@@ -142,7 +142,7 @@ class Writer:
             with open(self._store.reserve(*arguments), "rb") as file:
                 return self._mapped(file.fileno())
 
-        self._reserved = _in_background(reserve)
+        self._reserved = _in_background(reserve, "memory")
 
     def _mapped(self, descriptor: int) -> Mapped:
         inode = os.fstat(descriptor).st_ino
@@ -172,7 +172,7 @@ class Writer:
             return f"its pod's store has not taken it: {error}"
 
 
-def _in_background(work: Callable[[], T]) -> Future[T]:
+def _in_background(work: Callable[[], T], name: str) -> Future[T]:
     """Unlike a pool's thread, this one does not keep a script that has failed from exiting."""
     future: Future[Any] = Future()
 
@@ -182,5 +182,5 @@ def _in_background(work: Callable[[], T]) -> Future[T]:
         except Exception as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="kubecollective-snapshot", daemon=True).start()
+    threading.Thread(target=run, name=f"kubecollective-{name}", daemon=True).start()
     return future
