@@ -167,31 +167,39 @@ def timed(way: str, kind: str, layers: int) -> tuple[dict[str, list[float]], int
     """The times of each kind of work, and the most memory that a pod has held."""
     peak = 0
 
-    def times() -> dict[str, list[float]] | None:
+    def times(attempts: int) -> dict[str, list[float]] | None:
         nonlocal peak
         peak = max(peak, stored_bytes(group))
         found: dict[str, list[float]] = defaultdict(list)
-        for rank, _, name, seconds in map(json.loads, (folder / "times").read_text().splitlines()):
+        lines = (folder / "times").read_text().splitlines()
+        for rank, _, name, seconds in map(json.loads, lines):
             found[name] += [seconds] * (rank == 0)
-        return found if len(found["snapshot"]) > 2 * RESTORES else None
+        return found if sum('"snapshot"' in line for line in lines) >= 2 * attempts else None
 
     with scratch() as folder:
         (folder / "times").touch()
         with job(folder, way, kind, layers, preload=False) as group:
-            return wait_for(times, "the restores", 900, 1), peak
+            for attempt in range(1 + RESTORES * (1 if way == "lose-pod" else 3)):
+                if attempt and way != "lose-pod":
+                    group.reset()
+                found = wait_for(functools.partial(times, attempt + 1), "the snapshots", 300, 1)
+            return found, peak
 
 
 def restore() -> None:
-    def compare(measure: str, times: dict[str, list[float]], at_most: float | None) -> None:
-        report.compare(measure, times["restore"], "checkpoint.load", times["load"], at_most)
+    def compare(measure: str, times: dict[str, list[float]], at_most: float | None = 1) -> None:
+        report.compare(measure, times["restore"], "checkpoint.load", times["disk"], at_most)
+        report.compare(
+            measure, times["restore"], "the same from the page cache", times["cache"], None
+        )
 
-    compare("Restoring DDP from the pod's memory", timed("lose-rank", "ddp", LAYERS["ddp"])[0], 1)
+    compare("Restoring DDP from the pod's memory", timed("restart", "ddp", LAYERS["ddp"])[0])
     layers = LAYERS["fsdp"]
-    compare("Restoring FSDP2 from a peer", timed("lose-pod", "fsdp", layers)[0], None)
-    small, _ = timed("lose-rank", "fsdp", layers)
-    compare("Restoring FSDP2 from the pod's memory", small, 1)
-    large, peak = timed("lose-rank", "fsdp", 10 * layers)
-    compare("Restoring ten times as much", large, 1)
+    small, _ = timed("restart", "fsdp", layers)
+    compare("Restoring FSDP2 from the pod's memory", small)
+    compare("Restoring FSDP2 from a peer", small | timed("lose-pod", "fsdp", layers)[0], None)
+    large, peak = timed("restart", "fsdp", 10 * layers)
+    compare("Restoring ten times as much", large)
     for name in ("snapshot", "restore"):
         report.compare(f"A {name} of ten times the state", large[name], "once", small[name], 11)
     bound = memory_for(10 * layers)

@@ -5,6 +5,7 @@ Arguments: a folder, the way, ddp or fsdp, and the layers. Each layer is 12 MiB 
 """
 
 import functools
+import gc
 import itertools
 import json
 import os
@@ -88,12 +89,13 @@ def with_async_save(every: int) -> None:
 
 
 def timing_restores(lose_pod: bool) -> None:
-    """Each attempt restores or loads a checkpoint, in turn. Then it takes snapshots, and fails.
+    """Each attempt does one of three kinds of restore, in turn, and then takes snapshots.
 
     Only what a process does first is timed, since the second would find code and memory warm.
     """
 
     def timed(name: str, work: Callable[[], object]) -> None:
+        gc.collect()  # A full collection takes longer than either, and may fall into any.
         dist.barrier()
         began = time.perf_counter()
         work()
@@ -102,19 +104,26 @@ def timing_restores(lose_pod: bool) -> None:
 
     train_one(0)  # So both read into tensors that exist.
     state, saved = kc.State(model=model, optimizer=optimizer), folder / "saved"
-    if not (attempt := int(os.environ["TORCHELASTIC_RESTART_COUNT"])):
+    attempt = (folder / "times").read_text().count('"snapshot"') // size
+    if not attempt:
         dcp.save(whole_state(), checkpoint_id=saved)
-    elif attempt % 2:
+    elif lose_pod or attempt % 3 == 1:
         timed("restore", lambda: state.steps(0))
+    elif attempt % 3 == 2:
+        for file in saved.iterdir():
+            with file.open() as opened:
+                os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        timed("disk", lambda: load(saved))
     else:
-        timed("load", lambda: load(saved))
+        for file in saved.iterdir():
+            file.read_bytes()
+        timed("cache", lambda: load(saved))
     state.steps(0)  # Restores, if it has not.
     for name in ("first snapshot", "second snapshot", "snapshot"):
         next(steps := state.steps(state.step + 1))
         timed(name, functools.partial(next, steps, None))
-    pod = int(os.environ["KUBECOLLECTIVE_POD_LOG"].split("/")[2])
-    if rank == 1:
-        os.kill(pod if lose_pod else os.getpid(), signal.SIGKILL)
+    if lose_pod and rank == 1:
+        os.kill(int(os.environ["KUBECOLLECTIVE_POD_LOG"].split("/")[2]), signal.SIGKILL)
     time.sleep(60)
 
 

@@ -103,7 +103,7 @@ def rank(tmp_path, monkeypatch):
 
 
 SELF_PORTRAIT = """
-    import first, json, os, signal, sys, threading
+    import first, gc, json, os, signal, sys, threading
     main = {name: str(value) for name, value in globals().items() if name.startswith("__")}
     print(json.dumps({
         "environment": dict(os.environ),
@@ -114,6 +114,7 @@ SELF_PORTRAIT = """
             "signals": [str(signal.getsignal(n)) for n in signal.valid_signals()],
             "blocked": str(signal.pthread_sigmask(signal.SIG_BLOCK, ())),
             "process": [len(os.listdir("/proc/self/fd")), threading.active_count()],
+            "collector": [gc.isenabled(), gc.get_threshold()],
             "input": sys.stdin.read(),
         },
     }))

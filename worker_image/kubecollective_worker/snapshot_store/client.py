@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -69,9 +69,9 @@ class StoreClient:
         """Compare a part with its checksums. The store drops one that is damaged."""
         return Manifest(*self._call("check", part))
 
-    def open(self, part: PartId) -> int:
-        """In this pod: check a part, and return a descriptor of its memory."""
-        with self.request("open", part) as connection:
+    def open(self, part: PartId, items: Sequence[int]) -> int:
+        """In this pod: check some items of a part, and return a descriptor of its memory."""
+        with self.request("open", part, items) as connection:
             answer(connection)
             return connection.receive_descriptor()
 

@@ -7,7 +7,7 @@ import mmap
 import os
 import threading
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from kubecollective_worker.contracts.limits import describe_size
@@ -45,13 +45,25 @@ class Part:
     buffer: Buffer
     #: None until all of its bytes are there.
     manifest: Manifest | None = None
-    #: Whether its checksums have been found right since the latest restore began.
-    checked: bool = False
+    #: The items whose checksums have been found right since the latest restore began.
+    checked: set[int] = field(default_factory=set)
     #: For each request that uses the buffer now, what ends that request.
     users: list[Callable[[], None]] = field(default_factory=list)
 
-    def checksums(self, manifest: Manifest) -> list[int]:
-        return [zlib.crc32(self.buffer.view(*extent)) for extent in manifest.extents]
+    def seal(self, manifest: Manifest) -> None:
+        checksums = [zlib.crc32(self.buffer.view(*extent)) for extent in manifest.extents]
+        self.manifest = manifest._replace(checksums=checksums)
+
+    def check(self, items: Iterable[int] | None = None) -> Manifest:
+        """Compare some items, or all, with their checksums. If one differs, it is not whole."""
+        if manifest := self.manifest:
+            due = set(range(len(manifest.extents)) if items is None else items) - self.checked
+            found = ((item, zlib.crc32(self.buffer.view(*manifest.extents[item]))) for item in due)
+            if all(checksum == manifest.checksums[item] for item, checksum in found):
+                self.checked |= due
+                return manifest
+            self.manifest = None
+        raise StoreError(f"its part of rank {self.id.rank} is damaged")
 
 
 class Memory:

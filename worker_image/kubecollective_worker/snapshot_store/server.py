@@ -13,6 +13,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from typing import Any
 
@@ -126,7 +127,7 @@ class Store:
     def _list(self, connection: Channel, key: str) -> None:
         parts = self.memory.parts(key)
         for part in parts:
-            part.checked = False
+            part.checked.clear()
         whole = [(p.id, m.step, m.world_size, m.is_final) for p in parts if (m := p.manifest)]
         others = sum(p.buffer.size for p in self.memory.parts() if p.manifest and p.id.key != key)
         last = max((part.id.snapshot.serial for part in parts), default=0)
@@ -138,19 +139,22 @@ class Store:
         _reply(connection, self._whole())
 
     def _check(self, connection: Channel, part: list[Any]) -> None:
-        with self._checked(connection, part) as (_, manifest):
-            _reply(connection, manifest)
+        with self._using(connection, part) as found:
+            _reply(connection, found.check())
 
-    def _open(self, connection: Channel, part: list[Any]) -> None:
-        with self._checked(connection, part) as (found, _):
+    def _open(self, connection: Channel, part: list[Any], items: list[int]) -> None:
+        with self._using(connection, part) as found:
+            found.check(items)
             _reply(connection)
             connection.send_descriptor(found.buffer.descriptor)
 
     def _read(self, connection: Channel, part: list[Any], items: list[int]) -> None:
-        with self._checked(connection, part) as (found, manifest):
+        """The reader checks what arrives."""
+        with self._using(connection, part) as found:
+            extents = found.check(()).extents
             _reply(connection)
             for item in items:
-                connection.send_bytes(found.buffer.descriptor, *manifest.extents[item])
+                connection.send_bytes(found.buffer.descriptor, *extents[item])
 
     def _reserve(self, connection: Channel, part: list[Any], size: int, keep: list[int]) -> None:
         with self._new_part(connection, PartId.from_json(part), size, keep) as new:
@@ -160,9 +164,8 @@ class Store:
     def _seal(
         self, connection: Channel, part: list[Any], fields: list[Any], keep: Any, evenly: bool
     ) -> None:
-        with self.memory.using(PartId.from_json(part), connection.abort) as found:
-            manifest = Manifest(*fields)
-            found.manifest = manifest._replace(checksums=found.checksums(manifest))
+        with self._using(connection, part) as found:
+            found.seal(Manifest(*fields))
         settings = self._current()
         targets = settings.even_targets if evenly else settings.targets
         errors = [self._copy(found.id, target, keep) for target in targets]
@@ -246,16 +249,8 @@ class Store:
         with self.memory.using(part, connection.abort) as new:
             yield new
 
-    @contextlib.contextmanager
-    def _checked(self, connection: Channel, part: list[Any]) -> Iterator[tuple[Part, Manifest]]:
-        with self.memory.using(PartId.from_json(part), connection.abort) as found:
-            manifest = found.manifest
-            if manifest and not found.checked and found.checksums(manifest) != manifest.checksums:
-                manifest = found.manifest = None
-            if not manifest:
-                raise StoreError(f"its part of rank {found.id.rank} is damaged")
-            found.checked = True
-            yield found, manifest
+    def _using(self, connection: Channel, part: list[Any]) -> AbstractContextManager[Part]:
+        return self.memory.using(PartId.from_json(part), connection.abort)
 
     @contextlib.contextmanager
     def _while_copying(self, connection: Channel, to: Address | None = None) -> Iterator[None]:

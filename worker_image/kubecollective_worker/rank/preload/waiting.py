@@ -8,6 +8,7 @@ if its imports are stale, it replaces itself with a cold start.
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import json
 import os
@@ -15,7 +16,7 @@ import select
 import sys
 import time
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NoReturn
 
 from kubecollective_worker.contracts.progress import SAVED_STEP_VARIABLE
@@ -74,6 +75,11 @@ class Waiting:
         """Return when the script shall run, with what goes on with the record."""
         try:
             sys.meta_path.insert(0, self)
+            with _collecting_garbage_afterwards():
+                while not self._is_released(0) and self._preload_next():
+                    self._check_memory()
+            if not self._is_released(0):
+                gc.collect()  # Or the script would begin with a full collection.
             while not self._is_released(0 if self._preload_next() else _LOOK_SECONDS):
                 self._check_memory()
             sys.meta_path.remove(self)
@@ -239,6 +245,15 @@ class Waiting:
         return (
             f"{modules} modules were preloaded, but none from {self._limit} on: {self._why_limit}"
         )
+
+
+@contextlib.contextmanager
+def _collecting_garbage_afterwards() -> Iterator[None]:
+    """That spares a fifth of torch's import, on cores that the running script may need."""
+    threshold = gc.get_threshold()[0]
+    gc.set_threshold(0)
+    yield
+    gc.set_threshold(gc.get_threshold()[0] or threshold)  # A library may have set its own.
 
 
 def _say(notice: str) -> None:

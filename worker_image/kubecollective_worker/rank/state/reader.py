@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
+import ctypes
+import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -21,6 +22,8 @@ from torch.distributed.checkpoint.metadata import TensorProperties
 from kubecollective_worker.contracts.snapshots import Manifest, PartId, StoreError
 from kubecollective_worker.rank.state.staging import Mapped
 from kubecollective_worker.snapshot_store.client import FAILURES, StoreClient, answer
+
+_GIB = 1 << 30
 
 
 class Item(NamedTuple):
@@ -95,39 +98,65 @@ def _read_part(
     located: Located, wanted: Mapping[int, list[ReadItem]], planner: DefaultLoadPlanner
 ) -> None:
     """A shard is checked before any of it is written to the script's tensors."""
-    missing, errors = sorted(wanted), []
+    missing = {
+        number: [_Piece(planner.resolve_tensor(each), each) for each in wanted[number]]
+        for number in sorted(wanted)
+    }
+    errors = []
     for store in located.stores:
-        fetch = _from_peer if store.address else _from_own_pod
         try:
-            with contextlib.closing(fetch(store, located, list(missing))) as shards:  # type: ignore[type-var]
-                for shard in shards:
-                    for each in wanted[missing.pop(0)]:
-                        corner = zip(each.storage_offsets, each.lengths, strict=True)
-                        piece = shard[tuple(slice(at, at + length) for at, length in corner)]
-                        planner.resolve_tensor(each).copy_(piece)
-            return
+            return (_from_peer if store.address else _from_own_pod)(store, located, missing)
         except FAILURES as error:
             errors.append(f"{store.address or 'this pod'}: {error}")
     raise StoreError(f"the part of rank {located.part.rank} cannot be read: {'; '.join(errors)}")
 
 
-def _from_own_pod(
-    store: StoreClient, located: Located, numbers: list[int]
-) -> Iterator[torch.Tensor]:
-    with open(store.open(located.part), "rb") as file:
+class _Piece(NamedTuple):
+    destination: torch.Tensor
+    wanted: ReadItem
+
+    def copy_from(self, shard: torch.Tensor) -> None:
+        corner = zip(self.wanted.storage_offsets, self.wanted.lengths, strict=True)
+        self.destination.copy_(shard[tuple(slice(at, at + length) for at, length in corner)])
+
+    def has_the_bytes_of(self, shard: torch.Tensor) -> bool:
+        """Whether it is all of the shard, laid out alike."""
+        own = self.destination
+        plain = own.is_cpu and own.is_contiguous() and not (own.is_conj() or own.is_neg())
+        return bool(plain and (own.shape, own.dtype) == (shard.shape, shard.dtype))
+
+
+def _from_own_pod(store: StoreClient, located: Located, missing: dict[int, list[_Piece]]) -> None:
+    with open(store.open(located.part, list(missing)), "rb") as file:
         buffer = Mapped(file.fileno(), writable=False)
-    for number in numbers:
-        item, (start, _) = Item(*located.manifest.items[number]), located.manifest.extents[number]
-        yield buffer.tensor(start, torch.Size(item.sizes), item.dtype)
+        for number, pieces in missing.items():
+            item = Item(*located.manifest.items[number])
+            start, length = located.manifest.extents[number]
+            shard = buffer.tensor(start, torch.Size(item.sizes), item.dtype)
+            for piece in pieces:
+                if piece.has_the_bytes_of(shard):  # Reading takes half as long as mapping.
+                    memory = (ctypes.c_char * length).from_address(piece.destination.data_ptr())
+                    _read_at(file.fileno(), start, memoryview(memory))
+                else:
+                    piece.copy_from(shard)
 
 
-def _from_peer(store: StoreClient, located: Located, numbers: list[int]) -> Iterator[torch.Tensor]:
-    """It needs memory for the largest shard."""
-    manifest = located.manifest
+def _read_at(descriptor: int, start: int, into: memoryview) -> None:
+    """Linux reads less than 2 GiB at a time."""
+    for offset in range(0, len(into), _GIB):
+        piece = into[offset : offset + _GIB]
+        if os.preadv(descriptor, [piece], start + offset) != len(piece):
+            raise StoreError("its memory has ended early")
+
+
+def _from_peer(store: StoreClient, located: Located, missing: dict[int, list[_Piece]]) -> None:
+    """It needs memory for the largest shard. What it has read is no longer `missing`."""
+    manifest, numbers = located.manifest, list(missing)
     space = memoryview(bytearray(max(manifest.extents[number][1] for number in numbers)))
     with store.request("read", located.part, numbers) as connection:
         answer(connection)
         for number in numbers:
             item, data = Item(*manifest.items[number]), space[: manifest.extents[number][1]]
             connection.receive_bytes(data, manifest.checksums[number])
-            yield torch.frombuffer(data, dtype=item.dtype).view(item.sizes)
+            for piece in missing.pop(number):
+                piece.copy_from(torch.frombuffer(data, dtype=item.dtype).view(item.sizes))
