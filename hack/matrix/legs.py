@@ -45,6 +45,7 @@ _CORE = (
     "tests/matrix/installed",
     "tests/unit/client",
     "tests/unit/coordinator",
+    "tests/unit/snapshots",
     "tests/unit/training",
     *_unit("agent", "api", "backends", "call_routes", "capture", "diagnosis", "exit_fault", "heap"),
     *_unit("interrupts", "job_exit", "local_spec", "logs", "multi_role", "own_code", "pairing"),

@@ -1,11 +1,15 @@
 """Snapshots with real kubelets: a node that loses power, a resize, and a suspension."""
 
 import random
+import re
+import shutil
 import time
 
 import pytest
+import yaml
 
 from bench.step_log import MOUNT, step_log
+from hack import paths
 from hack.groups import on_each_node
 from hack.waiting import wait_for
 from tests.e2e.inspection import logs
@@ -57,6 +61,21 @@ def test_a_job_is_the_same_bit_for_bit_after_a_node_loses_power(local_cluster, a
     run.with_snapshot(ranks[0].attempt, timeout=360)
     assert len(run.redone()) == 1
     run.compare(world_size=2)
+
+
+@pytest.mark.slow
+def test_the_example_goes_on_after_a_pod_is_deleted(local_cluster, apply, shared):
+    example = paths.ROOT / "examples/snapshots"
+    shutil.copy(example / "train.py", shared.folder)
+    spec = yaml.safe_load((example / "group.yaml").read_text())["spec"]
+    code = {"name": "code", "hostPath": shared.pod_spec["volumes"][0]["hostPath"]}
+    spec["workers"][0]["template"]["spec"]["volumes"] = [code]
+    group = apply("snapshots", spec)
+    status = group.wait(lambda s: s.progress and s.progress.snapshot_step, "a snapshot", 150)
+    first, second = (pod.name for pod in status.workers[0].pods)
+    group.kubectl("delete", "pod", second, "--wait=false")
+    said = r"stopping, with a snapshot of step (\d+).*restored the snapshot of step \1 "
+    wait_for(lambda: re.search(said, logs(group, first), re.DOTALL), "the restore", 150, 1)
 
 
 @pytest.mark.slow

@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+from importlib.util import find_spec
 from unittest import mock
 
 import pytest
 import torch
 
-pytest.importorskip("lightning")
+# Importing it here would set variables that other tests' processes inherit.
+pytestmark = pytest.mark.skipif(not find_spec("lightning"), reason="it needs Lightning")
 
 SAMPLES = 24
 
