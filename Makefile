@@ -119,7 +119,7 @@ endif
 .PHONY: torchft
 torchft: setup ## Install torchft apart from the virtualenv, for the snapshots benchmark
 	$(BIN)/uv pip install --python=$(BIN)/python --target=.local/torchft --no-deps torchft==0.2.0
-	$(BIN)/uv pip install --python=$(BIN)/python --target=.local/torchft opentelemetry-exporter-otlp-proto-http
+	$(BIN)/uv pip install --python=$(BIN)/python --target=.local/torchft opentelemetry-exporter-otlp-proto-http==1.39.1
 
 soak: setup ## Deal random faults to a warm group and a job, and check the values and the blame
 	$(BIN)/python -m bench.soak $(ARGS)

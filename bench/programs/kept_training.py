@@ -130,6 +130,13 @@ def timing_restores(lose_pod: bool) -> None:
 if way == "torchft":  # Each rank is a replica of its own, with its own torchrun.
     import torchft  # type: ignore[import-not-found]
 
+    def reduce(manager: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        """torchft's own hook fails an assertion if the peer dies, and the state is lost with it."""
+        manager.allreduce(bucket.buffer()).wait()
+        (done := torch.futures.Future[torch.Tensor]()).set_result(bucket.buffer())
+        return done
+
+    torchft.DistributedDataParallel._comm_hook = staticmethod(reduce)
     rank, own = int(os.environ["REPLICA"]), torch.optim.AdamW(model.parameters())
     parts = {"model": model, "optimizer": own}
     manager = torchft.Manager(
