@@ -3,6 +3,7 @@
 import itertools
 import json
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,12 +49,19 @@ class Window:
 
     @property
     def plain_step(self) -> float:
-        """The mean time of the loop's body, in the steps that nothing else ran beside."""
+        """The mean time of the loop's body, in the steps that nothing else ran beside.
+
+        It is from the last rank's beginning to the last rank's end. One rank's own time would
+        depend on whether it waits for the others within a step or between two.
+        """
         busy = {step.number + near for step in self.steps if step.is_saving for near in (0, 1)}
+        plain: dict[int, list[Step]] = defaultdict(list)
+        for step in self.steps:
+            if step.number not in busy and step.began > step.script_started + SETTLING_SECONDS:
+                plain[step.number].append(step)
         return statistics.mean(
-            step.ended - step.began
-            for step in self.first_ranks
-            if step.number not in busy and step.began > step.script_started + SETTLING_SECONDS
+            max(step.ended for step in ranks) - max(step.began for step in ranks)
+            for ranks in plain.values()
         )
 
     def lost_seconds(self, plain_step: float) -> float:

@@ -35,9 +35,11 @@ torch.manual_seed(0)
 model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(layers)))
 
 
+logs = {name: (folder / name).open("a", buffering=1) for name in ("steps", "times")}
+
+
 def write(name: str, *values: object) -> None:
-    with (folder / name).open("a") as file:
-        file.write(json.dumps([rank, os.getpid(), *values]) + "\n")
+    logs[name].write(json.dumps([rank, os.getpid(), *values]) + "\n")
 
 
 def train_one(step: int, is_saving: bool = False) -> None:

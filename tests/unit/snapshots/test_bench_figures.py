@@ -27,3 +27,10 @@ def test_a_restart_loses_its_pause_and_the_steps_that_are_made_again(resumed):
     window = Window(attempt(1, range(25), 0, saving=(10, 20)) + attempt(2, range(resumed, 40), 33))
     assert window.redone() == [(25 - resumed, 10)]
     assert window.lost_seconds(1) == pytest.approx(8 + 25 - resumed)
+
+
+def test_waiting_for_a_slower_rank_between_steps_is_no_loss():
+    slow = attempt(1, range(40), 0)
+    quick = [step._replace(ended=step.ended - 0.2) for step in slow]
+    window = Window(quick + [step._replace(rank=1) for step in slow])
+    assert window.lost_seconds(window.plain_step) == pytest.approx(0)

@@ -11,8 +11,9 @@ import statistics
 from collections import deque
 from dataclasses import dataclass
 
-#: The share of the time that snapshots may take, and that polls may.
-SNAPSHOT_SHARE = 0.02
+#: The share of the time that snapshots may take, and that polls may. It leaves room below the 3%
+#: that is promised, since some snapshots cost much more than the median one.
+SNAPSHOT_SHARE = 0.015
 POLL_SHARE = 0.002
 #: The bounds on the time between polls. A planned stop waits for the next one.
 _LEAST_POLL_SECONDS, _MOST_POLL_SECONDS = 0.2, 3.0
