@@ -16,8 +16,9 @@ from tests.e2e.inspection import logs
 from tests.snapshot_runs import Run
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def shared(local_cluster):
+    """Automatic, so it is made before `apply`, and removed after the groups that write to it."""
     with step_log() as found:
         yield found
 

@@ -18,8 +18,9 @@ EXAMPLE = paths.ROOT / "examples/elastic"
 NODE_NAME = {"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def log(local_cluster):
+    """Automatic, so it is made before `apply`, and removed after the groups that write to it."""
     with step_log() as found:
         yield found
 

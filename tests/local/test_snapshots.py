@@ -38,6 +38,7 @@ def test_a_job_is_the_same_bit_for_bit_after_ranks_and_pods_are_killed(tmp_path,
     run.compare(world_size=2)
 
 
+@pytest.mark.slow
 def test_a_drain_and_growing_back_lose_no_step_even_with_one_copy(tmp_path):
     run = Run(tmp_path, "fsdp")
     with start(run, copies=1, minReplicas=1) as group:
