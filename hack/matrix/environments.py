@@ -9,7 +9,14 @@ from hack.matrix.legs import Leg
 from hack.once import digest, locked
 
 #: What the tests themselves need. The cluster's tools import the last two.
-_FOR_TESTS = ("packaging", "pytest", "pytest-timeout", "cryptography", "pytest-kind")
+_FOR_TESTS = (
+    "hypothesis",
+    "packaging",
+    "pytest",
+    "pytest-timeout",
+    "cryptography",
+    "pytest-kind",
+)
 _UV = paths.VENV / "bin" / "uv"
 
 
