@@ -56,18 +56,25 @@ _CORE = (
     "tests/local/test_jobs.py",
     "tests/local/test_launchers.py",
     "tests/local/test_recovery.py",
+    "tests/local/test_snapshots.py::test_a_job_is_the_same_bit_for_bit_after_ranks_and_pods_are_killed",
     "tests/runtime/test_pairing.py",
     "-m=not slow",
     "--deselect=tests/local/shared_group/test_calls.py::test_eight_callers",  # 10,000 calls
     # This reads the messages of nccl2 from torch's library, which has them from 2.15.
     "--deselect=tests/unit/test_backends.py::test_the_timeouts_of_nccl2",
 )
-#: docs/compatibility.md states this limit of the oldest torch.
-_NO_CONTEXT_IN_BACKWARD = "--deselect=tests/unit/test_pairing.py::test_a_backward_pass_keeps"
+_RESTORING = "--deselect=tests/unit/snapshots/test_restoring.py"
+#: docs/compatibility.md states these limits of the oldest torch.
+_NOT_ON_OLDEST_TORCH = (
+    "--deselect=tests/unit/test_pairing.py::test_a_backward_pass_keeps",
+    # Its FSDP2 on Gloo adds gradients up, so they depend on the world size.
+    f"{_RESTORING}::test_training_goes_on_within_rounding_at_any_size[fsdp]",
+    f"{_RESTORING}::test_a_checkpoint_in_a_folder_is_loaded_at_another_size",
+)
 
 
 ALL = (
-    Leg("oldest", (*_CORE, _NO_CONTEXT_IN_BACKWARD), OLDEST_PYTHON, worker=True, lowest=True),
+    Leg("oldest", (*_CORE, *_NOT_ON_OLDEST_TORCH), OLDEST_PYTHON, worker=True, lowest=True),
     Leg("between", _CORE, "3.12.15", worker=True, beside=("ray==2.56.0", "torch==2.12.0")),
     Leg("lowest", _CLIENT, lowest=True),
     *(Leg(name, _CLIENT, beside=(pin,)) for name, (pin, _) in NEIGHBOURS.items()),

@@ -20,6 +20,16 @@ from kubecollective_worker.host import rundir
 store = None
 
 
+def _forget_meshes():
+    """DTensor's cache has the meshes in which this process had other ranks."""
+    from torch.distributed.tensor import DTensor, debug
+
+    if hasattr(debug, "_clear_sharding_prop_cache"):
+        debug._clear_sharding_prop_cache()
+    else:  # torch 2.8
+        DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
+
+
 def _serve(connection, folder):
     from kubecollective_worker.snapshot_store.server import Store
 
@@ -114,11 +124,10 @@ class Pods:
 
         def as_rank(store):
             import torch.distributed as dist
-            from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
             from kubecollective_worker.process_groups import origins
 
-            _clear_sharding_prop_cache()  # It has the meshes in which this process had other ranks.
+            _forget_meshes()
             dist.init_process_group("gloo", file, rank=ranks[store.address], world_size=size)
             try:
                 with origins.in_call(file):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import mmap
 import os
 import threading
@@ -15,13 +16,23 @@ from kubecollective_worker.contracts.snapshots import Manifest, PartId, Snapshot
 
 #: Freeing holds the GIL, so it is done in pieces of this size.
 _FREED_AT_ONCE = 64 << 20
+_MFD_CLOEXEC = 1
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _anonymous_file() -> int:
+    """Return its descriptor. conda's Python has no `os.memfd_create`."""
+    descriptor: int = _libc.memfd_create(b"kubecollective-snapshot", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 class Buffer:
     """All its pages are allocated at once. The kernel frees them if the agent dies."""
 
     def __init__(self, size: int) -> None:
-        self.size, self.descriptor = size, os.memfd_create("kubecollective-snapshot")
+        self.size, self.descriptor = size, _anonymous_file()
         try:
             os.posix_fallocate(self.descriptor, 0, size)
             self._mapping = mmap.mmap(self.descriptor, size)
