@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import pytest
 
+from bench.step_log import step_log
 from hack.groups import applied
 from tests import status_invariants
 
@@ -27,8 +28,17 @@ def applier(cluster, namespace):
 
 
 @pytest.fixture
-def apply(cluster, namespace):
-    """`apply(name, spec)` gives a `hack.groups.AppliedGroup`, deleted after the test."""
+def log():
+    with step_log() as found:
+        yield found
+
+
+@pytest.fixture
+def apply(cluster, namespace, log):
+    """`apply(name, spec)` gives a `hack.groups.AppliedGroup`, deleted after the test.
+
+    It depends on `log`, so that the log's folder outlasts the groups that write to it.
+    """
     with applier(cluster, namespace) as function:
         yield function
 

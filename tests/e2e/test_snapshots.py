@@ -8,19 +8,12 @@ import time
 import pytest
 import yaml
 
-from bench.step_log import MOUNT, step_log
+from bench.step_log import MOUNT
 from hack import paths
 from hack.groups import on_each_node
 from hack.waiting import wait_for
 from tests.e2e.inspection import logs
 from tests.snapshot_runs import Run
-
-
-@pytest.fixture(autouse=True)
-def shared(local_cluster):
-    """Automatic, so it is made before `apply`, and removed after the groups that write to it."""
-    with step_log() as found:
-        yield found
 
 
 def spec_of(cluster, role, **snapshots):
@@ -29,9 +22,9 @@ def spec_of(cluster, role, **snapshots):
     return {"head": head, "workers": [role], "recovery": recovery}
 
 
-def test_a_job_loses_no_step_to_a_deleted_pod_or_a_suspension(local_cluster, apply, shared):
-    run = Run(shared.folder, "fsdp random")
-    role = shared.role(replicas=2, command=run.command(f"{MOUNT}/saved", mount=MOUNT, pause=0.05))
+def test_a_job_loses_no_step_to_a_deleted_pod_or_a_suspension(local_cluster, apply, log):
+    run = Run(log.folder, "fsdp random")
+    role = log.role(replicas=2, command=run.command(f"{MOUNT}/saved", mount=MOUNT, pause=0.05))
     role["resources"] = {"requests": {"memory": "100Mi"}, "limits": {"memory": "2Gi"}}
     group = apply("kept", spec_of(local_cluster, on_each_node(role)))
     ranks, pod = run.with_snapshot(), group.wait_ready().workers[0].pods[1].name
@@ -51,9 +44,9 @@ def test_a_job_loses_no_step_to_a_deleted_pod_or_a_suspension(local_cluster, app
 
 
 @pytest.mark.slow
-def test_a_job_is_the_same_bit_for_bit_after_a_node_loses_power(local_cluster, apply, shared):
-    run, far = Run(shared.folder, "fsdp random"), local_cluster.nodes[1]
-    role = shared.role(replicas=2, command=run.command(mount=MOUNT, pause=0.05))
+def test_a_job_is_the_same_bit_for_bit_after_a_node_loses_power(local_cluster, apply, log):
+    run, far = Run(log.folder, "fsdp random"), local_cluster.nodes[1]
+    role = log.role(replicas=2, command=run.command(mount=MOUNT, pause=0.05))
     apply("powered", spec_of(local_cluster, on_each_node(role)))
     ranks = run.with_snapshot()
     time.sleep(random.Random(0).random())
@@ -65,11 +58,11 @@ def test_a_job_is_the_same_bit_for_bit_after_a_node_loses_power(local_cluster, a
 
 
 @pytest.mark.slow
-def test_the_example_goes_on_after_a_pod_is_deleted(local_cluster, apply, shared):
+def test_the_example_goes_on_after_a_pod_is_deleted(local_cluster, apply, log):
     example = paths.ROOT / "examples/snapshots"
-    shutil.copy(example / "train.py", shared.folder)
+    shutil.copy(example / "train.py", log.folder)
     spec = yaml.safe_load((example / "group.yaml").read_text())["spec"]
-    code = {"name": "code", "hostPath": shared.pod_spec["volumes"][0]["hostPath"]}
+    code = {"name": "code", "hostPath": log.pod_spec["volumes"][0]["hostPath"]}
     spec["workers"][0]["template"]["spec"]["volumes"] = [code]
     group = apply("snapshots", spec)
     status = group.wait(lambda s: s.progress and s.progress.snapshot_step, "a snapshot", 150)
@@ -80,9 +73,9 @@ def test_the_example_goes_on_after_a_pod_is_deleted(local_cluster, apply, shared
 
 
 @pytest.mark.slow
-def test_scaling_down_past_both_copies_loses_no_step(local_cluster, apply, shared):
-    run = Run(shared.folder, "fsdp")
-    role = shared.role(replicas=3, minReplicas=1, command=run.command(mount=MOUNT, pause=0.1))
+def test_scaling_down_past_both_copies_loses_no_step(local_cluster, apply, log):
+    run = Run(log.folder, "fsdp")
+    role = log.role(replicas=3, minReplicas=1, command=run.command(mount=MOUNT, pause=0.1))
     group = apply("scaled", spec_of(local_cluster, role))
     ranks = run.with_snapshot(world_size=3)
     group.kubectl("scale", "cg", group.name, "--replicas=1")

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from bench.spares import cordoned
-from bench.step_log import Line, step_log
+from bench.step_log import Line
 from hack import paths
 from hack.groups import on_each_node
 from hack.waiting import wait_for
@@ -16,13 +16,6 @@ from tests.e2e.inspection import evict, logs, reason
 
 EXAMPLE = paths.ROOT / "examples/elastic"
 NODE_NAME = {"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}
-
-
-@pytest.fixture(autouse=True)
-def log(local_cluster):
-    """Automatic, so it is made before `apply`, and removed after the groups that write to it."""
-    with step_log() as found:
-        yield found
 
 
 def spec_of(cluster, role, **recovery):
