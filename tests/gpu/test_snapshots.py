@@ -32,17 +32,17 @@ def group(rehearsal):
 
 def stage_beside_a_step(ctx, changes_early):
     """Returns whether each of two copies counts, and its values. Each step adds 1."""
-    import os
     from concurrent.futures import ThreadPoolExecutor
 
     import torch
 
     from kubecollective_worker.backends import cuda
     from kubecollective_worker.rank.state.staging import Mapped, Staging
+    from kubecollective_worker.snapshot_store.memory import Buffer
 
     weight = torch.nn.Parameter(torch.zeros(32 << 20, device=ctx.device))
     optimizer, weight.grad = torch.optim.SGD([weight], lr=1), -torch.ones_like(weight)
-    os.ftruncate(descriptor := os.memfd_create("staged"), weight.nbytes)
+    descriptor = Buffer(weight.nbytes).descriptor
     buffer, changing, results = Mapped(descriptor, writable=True), set(), []
     with ThreadPoolExecutor(1) as other_thread:
         assert other_thread.submit(buffer.pin, cuda.current()).result()
