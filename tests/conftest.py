@@ -41,7 +41,14 @@ def local_cluster(cluster):
 
 
 @pytest.fixture(scope="session")
-def new_namespace(cluster):
+def after_pods():
+    """An `ExitStack` that closes once every test's pods are gone, for folders that they mount."""
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture(scope="session")
+def new_namespace(cluster, after_pods):
     """`with new_namespace() as name`. Leaving starts to delete its groups, and does not wait.
 
     Their pods stop while the next test runs. Only the end of the session waits for them.

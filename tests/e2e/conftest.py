@@ -28,17 +28,14 @@ def applier(cluster, namespace):
 
 
 @pytest.fixture
-def log():
-    with step_log() as found:
-        yield found
+def log(after_pods):
+    """A step log. It outlasts the test, because ranks still write to it while their pods stop."""
+    return after_pods.enter_context(step_log())
 
 
 @pytest.fixture
-def apply(cluster, namespace, log):
-    """`apply(name, spec)` gives a `hack.groups.AppliedGroup`, deleted after the test.
-
-    It depends on `log`, so that the log's folder outlasts the groups that write to it.
-    """
+def apply(cluster, namespace):
+    """`apply(name, spec)` gives a `hack.groups.AppliedGroup`, deleted after the test."""
     with applier(cluster, namespace) as function:
         yield function
 
