@@ -14,8 +14,8 @@ from hack.generated import write_or_check
 from hack.paths import ROOT
 from hack.pod_schema import Schema
 from kubecollective.api import GROUP, KIND, PLURAL, VERSION, CollectiveGroup
+from kubecollective.api.fields import MAX_LABELS
 from kubecollective.api.rules import RULES
-from kubecollective.api.spec import MAX_LABELS
 
 COMMAND = "python -m hack.crd"
 NAME_MESSAGE = "metadata.name becomes a label value on the pods: shorten it to 63 characters"

@@ -1,5 +1,6 @@
 """The CollectiveGroup resource as pydantic models, shared by the operator and the client."""
 
+from kubecollective.api.fields import MAX_RANKS, Backend
 from kubecollective.api.group import (
     API_VERSION,
     GROUP,
@@ -12,20 +13,9 @@ from kubecollective.api.group import (
     CollectiveGroup,
     Metadata,
 )
-from kubecollective.api.spec import (
-    MAX_RANKS,
-    Backend,
-    Gpu,
-    GroupSpec,
-    Head,
-    Link,
-    LinkMember,
-    Recovery,
-    Requirements,
-    Role,
-    Snapshots,
-    Timeouts,
-)
+from kubecollective.api.recovery import Recovery, Snapshots, Timeouts
+from kubecollective.api.roles import Gpu, Role
+from kubecollective.api.spec import GroupSpec, Head, Link, LinkMember, Requirements
 from kubecollective.api.status import (
     Condition,
     CoordinatorStatus,

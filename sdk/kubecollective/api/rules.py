@@ -10,8 +10,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from kubecollective.api.fields import MAX_RANKS, QUANTITY
 from kubecollective.api.group import GROUP_LABEL, ROLE_LABEL
-from kubecollective.api.spec import MAX_RANKS, QUANTITY, GroupSpec, LinkMember, Role
+from kubecollective.api.roles import Role
+from kubecollective.api.spec import GroupSpec, LinkMember
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ stay fast. Document the command in `docs/plugin.md`.
 - To ask the coordinator, use `CoordinatorClient.request`, and add a route in the runtime's
   `coordinator/server.py`, with its path in `contracts/websocket.py`.
 - To read from ranks that are busy or run a job, let that route ask the agents, as `stacks` does:
-  see `Agent.stacks` in `agent/actor.py`, and `AgentHandle` in `coordinator/actor_runtime.py`.
+  see `stacks` in `agent/rank_requests.py`, and `AgentHandle` in `coordinator/actor_runtime.py`.
 - To run code on idle ranks, add a built-in call, as `check` and `run` do: its name in the runtime's
   `contracts/builtin_calls.py`, and its function in `rank/builtin_calls/`.
 """
@@ -16,13 +16,12 @@ import math
 import re
 import sys
 from enum import Enum
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from kubecollective.errors import Error
-from kubecollective.plugin import training_commands
+from kubecollective.plugin import run_commands, training_commands
 from kubecollective.plugin.options import (
     GlobalOptions,
     Kubeconfig,
@@ -139,68 +138,7 @@ def _wait(
         print(f"{name} is {condition.value}: {group.status.world_size} ranks")
 
 
-@app.command("logs")
-def _logs(
-    cli: typer.Context,
-    name: Name,
-    rank: Annotated[
-        list[int] | None, typer.Option("--rank", "-r", min=0, help="Only this rank. Repeatable.")
-    ] = None,
-    role: RoleName = None,
-    follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Keep printing until the group ends.")
-    ] = False,
-    tail: Annotated[
-        int | None, typer.Option(min=0, help="Read only this many last lines of each pod's log.")
-    ] = None,
-    saved: Annotated[
-        bool, typer.Option("--saved", help="Print the ended attempts' saved output instead.")
-    ] = False,
-    namespace: Namespace = None,
-    context: KubeContext = None,
-    kubeconfig: Kubeconfig = None,
-    output: OutputFormat = None,
-) -> None:
-    """Print the ranks' output.
-
-    Once the pods are gone, it prints the end of each attempt's.
-    """
-    from kubecollective.client.cluster_resource import ClusterResource
-    from kubecollective.plugin import logs
-
-    resource, as_json = GlobalOptions(namespace, context, kubeconfig, output).open(cli, name)
-    if not isinstance(resource, ClusterResource):
-        raise Error(f"group {name} is local: the process that started it gets its output")
-    group = resource.read()
-    options = logs.LogOptions(checked_role(group, role), frozenset(rank or ()), follow, tail, saved)
-    logs.show(resource, group, options, as_json)
-
-
-@app.command("run")
-def _run(
-    cli: typer.Context,
-    name: Name,
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
-    role: SingleRole = None,
-    folder: Annotated[
-        Path, typer.Option(exists=True, file_okay=False, help="The folder to upload.")
-    ] = Path(),
-    timeout: Annotated[float | None, duration_option("Stop the command after this long.")] = None,
-    namespace: Namespace = None,
-    context: KubeContext = None,
-    kubeconfig: Kubeconfig = None,
-    output: OutputFormat = None,
-) -> None:
-    """Run a command on every rank, in a copy of this folder. It starts as under torchrun."""
-    from kubecollective.client import readiness
-    from kubecollective.plugin import run
-
-    resource, as_json = GlobalOptions(namespace, context, kubeconfig, output).open(cli, name)
-    group = resource.read()
-    chosen = required_role(group, role)
-    if not readiness.is_true(group, "Ready") and not readiness.blocked_reason(group):
-        print(f"Waiting for {name}: {readiness.describe_progress(group)}", file=sys.stderr)
-    raise typer.Exit(run.run(resource, chosen, command, folder, timeout or None, as_json))
+run_commands.add_to(app)
 
 
 @app.command("stacks")

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 
-from kubecollective.api.spec import Recovery
+from kubecollective.api import Recovery
 from kubecollective_worker.contracts import lease
 from kubecollective_worker.contracts.calls import ResultKind
 from kubecollective_worker.contracts.errors import FormationError

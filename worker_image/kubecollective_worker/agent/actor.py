@@ -16,23 +16,18 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import inf
-from pathlib import Path
-from typing import Any
 
 from kubecollective_worker.agent.job_starter import JobStarter, Launch
 from kubecollective_worker.agent.leftovers import DYING_SECONDS, Leftovers, until_gone
 from kubecollective_worker.agent.pod_log import PodLog
 from kubecollective_worker.agent.rank_monitor import RankMonitor
+from kubecollective_worker.agent.rank_requests import RankRequests
 from kubecollective_worker.agent.snapshots import PodSnapshots
-from kubecollective_worker.contracts.calls import OutputChunk
 from kubecollective_worker.contracts.errors import FormationError
-from kubecollective_worker.contracts.heartbeat import Heartbeat, RankStack
+from kubecollective_worker.contracts.heartbeat import Heartbeat
 from kubecollective_worker.contracts.lease import SHORTEST, Lease
-from kubecollective_worker.contracts.limits import describe_size
 from kubecollective_worker.contracts.progress import (
     JobEnd,
-    SampledLine,
-    profile_time_limit,
 )
 from kubecollective_worker.contracts.ranks import Address, RankInfo
 from kubecollective_worker.contracts.saved_logs import attempt_heading
@@ -47,7 +42,6 @@ HEARTBEAT_SECONDS = 1.0
 BLOCKED_SECONDS = 2.0
 _TICK_SECONDS = 0.1
 _LOG_TAIL_CHARACTERS = 1000
-_SAMPLE_MARGIN = 5.0
 
 
 @dataclass(frozen=True)
@@ -61,12 +55,12 @@ class GracePeriods:
     when_blocked: float = inf
 
 
-class Agent:
+class Agent(RankRequests):
     def __init__(self, grace: GracePeriods) -> None:
+        super().__init__()
         self._grace = grace
         self._leftovers = Leftovers()
         self._starter = JobStarter()
-        self._monitors: dict[int, RankMonitor] = {}
         self._heartbeat = Heartbeat()
         self._ended_epoch = 0
         self._changed = asyncio.Event()
@@ -165,27 +159,6 @@ class Agent:
         """Give the pod's log a few seconds to get the rest of the ranks' output."""
         await self._pod_log.flush()
 
-    async def interrupt(self, call: int) -> None:
-        """Raise `Interrupted` in the ranks that are still in the call with this number."""
-        await asyncio.gather(*(w.ask("interrupt", call) for w in list(self._monitors.values())))
-
-    async def ask(self, rank: int, request: Sequence[Any], seconds: float) -> Any:
-        """Have a rank's probe do a step of a link's formation, or count its collectives."""
-        monitor = self._monitors.get(rank)
-        answer = await monitor.ask(*request, seconds=seconds) if monitor else None
-        return _result(answer)
-
-    async def sample(self, rank: int, seconds: float) -> list[SampledLine]:
-        """Find where a rank's main thread spends the next seconds."""
-        lines = await self._ask_script(rank, "sample", seconds, seconds=seconds + _SAMPLE_MARGIN)
-        return [SampledLine(*line) for line in lines]
-
-    async def profile(self, rank: int, seconds: float, patience: float, most_bytes: int) -> bytes:
-        """Record a rank's steps for some seconds, and return the compressed trace."""
-        limit = profile_time_limit(seconds, patience)
-        file = await self._ask_script(rank, "profile", seconds, patience, seconds=limit)
-        return await asyncio.to_thread(_take_trace, Path(file), most_bytes)
-
     async def after_job(self, epoch: int, log_bytes: Mapping[int, int]) -> JobEnd:
         """Wait until an epoch's job has stopped. `log_bytes` says how much of whose log to read."""
 
@@ -254,23 +227,6 @@ class Agent:
     async def hand_over_snapshots(self) -> None:
         if self._snapshots:
             await self._snapshots.hand_over()
-
-    async def stacks(self) -> list[RankStack]:
-        return await asyncio.gather(*(w.stacks() for w in list(self._monitors.values())))
-
-    async def printed(self, wanted: Mapping[int, tuple[int, int]]) -> dict[int, OutputChunk]:
-        """For each rank, the output of a call from an offset on."""
-        found = {}
-        for rank, (call, offset) in wanted.items():
-            monitor = self._monitors.get(rank)
-            origin = await monitor.call_origin(call) if monitor else None
-            if monitor and origin is not None and self._monitors.get(rank) is monitor:
-                found[rank] = monitor.log.read(origin, offset)
-        return found
-
-    async def _ask_script(self, rank: int, *request: object, seconds: float) -> Any:
-        monitor = self._monitors.get(rank)
-        return _result(await monitor.ask_script(*request, seconds=seconds) if monitor else None)
 
     def _add_monitor(self, monitor: RankMonitor, heading: str = "") -> None:
         self._monitors[monitor.rank] = monitor
@@ -416,23 +372,6 @@ class Agent:
             if (wrong_world := self._wrong_world()) != self._heartbeat.wrong_world:
                 self._publish(wrong_world=wrong_world)
             rundir.sweep()
-
-
-def _take_trace(file: Path, most_bytes: int) -> bytes:
-    try:
-        if (size := file.stat().st_size) <= most_bytes:
-            return file.read_bytes()
-    finally:
-        file.unlink()
-    sizes = f"has {describe_size(size)}, and may have {describe_size(most_bytes)}"
-    raise FormationError("TooLarge", f"its compressed trace {sizes}. Record fewer seconds or ranks")
-
-
-def _result(answer: Any) -> Any:
-    if answer is None or "error" in answer:
-        failure = answer or {"error": "it did not answer"}
-        raise FormationError(failure.get("reason", "LinkFailed"), failure["error"])
-    return answer["result"]
 
 
 def _job_log(info: RankInfo) -> str:

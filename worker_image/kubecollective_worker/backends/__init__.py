@@ -4,7 +4,7 @@ To add a backend:
 
 - Subclass `base.Backend` in a module here, and list it in `ALL`.
 - Add the texts of its peer errors and timeouts to `error_text`.
-- Add its name to `Backend` in the SDK's `api/spec.py`, and run `make generate`.
+- Add its name to `Backend` in the SDK's `api/fields.py`, and run `make generate`.
 - If it needs GPUs, give it rules like NCCL's in `api/rules.py`. A GPU here is a CUDA device: any
   other kind also needs a counterpart of `cuda`, and of `host/devices.py`.
 
