@@ -16,7 +16,9 @@ import select
 import socket
 from typing import Any, Protocol
 
-_FINAL_BINARY = 0x82
+from kubecollective_worker.contracts.tunnels import tune
+
+_FINAL, _BINARY = 0x80, 0x2
 _MASKED = 0x80
 #: WebSocket masking keeps a web page from forging requests to a proxy. There is neither here, so
 #: the mask may be zero.
@@ -51,7 +53,7 @@ class _Reader(io.RawIOBase):
 
 
 class Stream:
-    """One connection to a coordinator, for either one HTTP request or a WebSocket.
+    """One connection to a coordinator, for one HTTP request, a WebSocket or a tunnel.
 
     Its methods raise OSError when the connection fails. It cannot be used after that.
     """
@@ -78,28 +80,36 @@ class Stream:
         )
         self._http_exchange("GET", path, headers, 101, timeout)
 
+    def switch_protocol(self, path: str, headers: str, timeout: float) -> None:
+        """Turn the connection into one for `read` and `write`, which then have no timeout."""
+        self._http_exchange("GET", path, headers, 101, timeout)
+        self._socket.settimeout(None)
+
+    def read(self, size: int) -> bytes:
+        """Receive exactly so many bytes."""
+        data = self._reader.read(size)
+        if len(data) < size:
+            raise ConnectionError("the connection to the coordinator was closed")
+        return data
+
+    def write(self, data: bytes) -> None:
+        self._socket.sendall(data)
+
     def send(self, message: bytes, timeout: float) -> None:
         """Send one WebSocket message. The timeout applies to each chunk of a large one."""
-        size = len(message)
-        if size < 126:
-            length = bytes([_MASKED | size])
-        elif size < 1 << 16:
-            length = bytes([_MASKED | 126]) + size.to_bytes(2, "big")
-        else:
-            length = bytes([_MASKED | 127]) + size.to_bytes(8, "big")
-        frame = memoryview(b"".join([bytes([_FINAL_BINARY]), length, _NO_MASK, message]))
+        frame = memoryview(frame_header(len(message)) + message)
         self._socket.settimeout(timeout)
         for start in range(0, len(frame), _CHUNK_BYTES):
             self._socket.sendall(frame[start : start + _CHUNK_BYTES])
 
     def receive(self, timeout: float) -> bytes:
         self._socket.settimeout(timeout)
-        kind, size = self._read(2)
-        if kind != _FINAL_BINARY:  # The only other frame that a coordinator sends is Close.
+        kind, size = self.read(2)
+        if kind != _FINAL | _BINARY:  # The only other frame that a coordinator sends is Close.
             raise ConnectionError("the coordinator closed the connection")
         if size >= 126:
-            size = int.from_bytes(self._read(2 if size == 126 else 8), "big")
-        return self._read(size)
+            size = int.from_bytes(self.read(2 if size == 126 else 8), "big")
+        return self.read(size)
 
     def is_idle(self) -> bool:
         """Whether there is nothing to read, not even the end of the stream."""
@@ -116,12 +126,6 @@ class Stream:
     def close(self) -> None:
         self._socket.close()
 
-    def _read(self, size: int) -> bytes:
-        data = self._reader.read(size)
-        if len(data) < size:
-            raise ConnectionError("the connection to the coordinator was closed")
-        return data
-
     def _http_exchange(
         self, method: str, path: str, headers: str, expected: int, timeout: float | None
     ) -> Any:
@@ -135,9 +139,11 @@ class Stream:
             size = int(http.client.parse_headers(self._reader).get("Content-Length", 0))
         except (IndexError, ValueError, http.client.HTTPException):
             raise ConnectionError("the coordinator did not answer") from None
-        body = self._read(size)
+        body = self.read(size)
         if status == expected:
             return json.loads(body) if body else None
+        if status == 503:  # Like a coordinator that does not listen yet, this is worth a retry.
+            raise ConnectionError(body.decode(errors="replace"))
         if status == 404:
             raise RequestRejected("the group runs an earlier release, until its pods are replaced")
         try:
@@ -147,9 +153,20 @@ class Stream:
         raise RequestRejected(reason)
 
 
+def frame_header(size: int, opcode: int = _BINARY) -> bytes:
+    """What a WebSocket client sends before a message of so many bytes."""
+    if size < 126:
+        length = bytes([_MASKED | size])
+    elif size < 1 << 16:
+        length = bytes([_MASKED | 126]) + size.to_bytes(2, "big")
+    else:
+        length = bytes([_MASKED | 127]) + size.to_bytes(8, "big")
+    return bytes([_FINAL | opcode]) + length + _NO_MASK
+
+
 def dial(address: str, timeout: float) -> Socket:
     """Open a TCP connection to `host:port`."""
     host, _, port = address.rpartition(":")
     sock = socket.create_connection((host.strip("[]"), int(port)), timeout)
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    tune(sock)
     return sock

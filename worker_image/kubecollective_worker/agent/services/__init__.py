@@ -1,0 +1,14 @@
+"""What a client can reach in a rank's pod through a tunnel.
+
+To add a service, write a module here with a function like `base.Service`, and enter it in the
+table. The client reaches it by that name, with `client.tunnels.open_tunnel`.
+"""
+
+from __future__ import annotations
+
+from kubecollective_worker.agent.services import echo
+from kubecollective_worker.agent.services.base import Service
+
+SERVICES: dict[str, Service] = {
+    "echo": echo.serve,
+}
