@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from kubecollective_worker.agent import tunnels
 from kubecollective_worker.agent.rank_monitor import RankMonitor
 from kubecollective_worker.contracts.calls import OutputChunk
 from kubecollective_worker.contracts.errors import FormationError
@@ -16,6 +17,7 @@ from kubecollective_worker.contracts.progress import (
     SampledLine,
     profile_time_limit,
 )
+from kubecollective_worker.contracts.ranks import RankInfo
 
 _SAMPLE_MARGIN = 5.0
 
@@ -46,6 +48,9 @@ class RankRequests:
         limit = profile_time_limit(seconds, patience)
         file = await self._ask_script(rank, "profile", seconds, patience, seconds=limit)
         return await asyncio.to_thread(_take_trace, Path(file), most_bytes)
+
+    async def open_tunnel(self, ticket: str, info: RankInfo, master: str) -> None:
+        await tunnels.open_tunnel(ticket, info, master, self._monitors.get(info.rank))
 
     async def stacks(self) -> list[RankStack]:
         return await asyncio.gather(*(w.stacks() for w in list(self._monitors.values())))

@@ -18,7 +18,7 @@ from kubecollective_worker.contracts.protocol import (
     Desired,
 )
 from kubecollective_worker.contracts.websocket import RESET_PATH, STACKS_PATH
-from kubecollective_worker.coordinator import call_routes, training_routes
+from kubecollective_worker.coordinator import call_routes, training_routes, tunnel_routes
 from kubecollective_worker.coordinator.coordinator import Coordinator
 from kubecollective_worker.coordinator.role_runner import RoleRunner
 from kubecollective_worker.host.critical_task import critical_task
@@ -91,12 +91,13 @@ def application(coordinator: Coordinator, token: str) -> web.Application:
         ]
     )
     training_routes.add_routes(app, coordinator, chosen)
+    last_tunnel = tunnel_routes.add_routes(app, coordinator)
     last_call = call_routes.add_routes(
         app, coordinator.callable_role, MultiRoleCalls(coordinator), RoleRunner.calls_ended
     )
 
     async def watch_for_idleness(_: web.Application) -> AsyncIterator[None]:
-        task = critical_task(coordinator.stop_when_idle(last_call))
+        task = critical_task(coordinator.stop_when_idle(lambda: max(last_call(), last_tunnel())))
         yield
         task.cancel()
 
