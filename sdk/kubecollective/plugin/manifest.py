@@ -1,4 +1,4 @@
-"""Reads a CollectiveGroup from a YAML file, for `kubectl collective local`."""
+"""Reads a CollectiveGroup from a YAML file, for the commands `local` and `submit`."""
 
 from __future__ import annotations
 
@@ -32,7 +32,15 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 
 
 def read(file: BinaryIO) -> tuple[str, GroupSpec]:
-    """Return the name and the spec of the file's only group. Objects of other kinds are ignored."""
+    """Return the name and the spec of the file's only group."""
+    group = read_document(file)
+    metadata = group.get("metadata")
+    name = metadata.get("name", "") if isinstance(metadata, dict) else ""
+    return name, validate_spec(group.get("spec") or {})
+
+
+def read_document(file: BinaryIO) -> dict[str, Any]:
+    """Return the file's only group, as it is written. Objects of other kinds are ignored."""
     source, data = getattr(file, "name", "the manifest"), file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise Error(f"{source} is larger than {MAX_BYTES >> 20} MiB, which no manifest is")
@@ -50,6 +58,4 @@ def read(file: BinaryIO) -> tuple[str, GroupSpec]:
         raise Error(f"{source}: apiVersion must be {API_VERSION}, not {group.get('apiVersion')!r}")
     if unknown := sorted(map(str, group.keys() - _FIELDS)):
         raise Error(f"{source}: unknown field {unknown[0]!r}: check its spelling and its place")
-    metadata = group.get("metadata")
-    name = metadata.get("name", "") if isinstance(metadata, dict) else ""
-    return name, validate_spec(group.get("spec") or {})
+    return group

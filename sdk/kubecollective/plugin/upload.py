@@ -1,20 +1,28 @@
-"""Which files of a folder `run` sends: those that git would not ignore. git need not be there."""
+"""The files of a folder that `run` and `submit` send: those that git would not ignore.
+
+git need not be installed.
+"""
 
 from __future__ import annotations
 
+import heapq
+import io
 import os
 import stat
+import tarfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from kubecollective.errors import CallRefused
 from kubecollective.plugin.gitignore import IgnoreRule, is_ignored, read_rules
 from kubecollective_worker.contracts.builtin_calls import File
 from kubecollective_worker.contracts.limits import MAX_ARGUMENT_BYTES, describe_size
+from kubecollective_worker.contracts.submitted_code import MAX_ARCHIVE_BYTES
 
 MAX_FILES = 20_000
 _NEVER_SENT = frozenset({".git", "__pycache__"})
+_ADVICE = "List what the command does not need in .gitignore"
 
 
 def gather(folder: Path) -> dict[str, File]:
@@ -36,6 +44,27 @@ def gather(folder: Path) -> dict[str, File]:
         path.relative_to(folder).as_posix(): File(status.st_mode, zlib.compress(_content(path), 1))
         for path, status in found.items()
     }
+
+
+def archive(folder: Path, files: Mapping[str, File]) -> bytes:
+    """Pack what `gather` has read from the folder as tar.gz, for `submit`."""
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=6) as tar:
+        for name, file in files.items():
+            member, data = tarfile.TarInfo(name), zlib.decompress(file.data)
+            member.mode = stat.S_IMODE(file.mode)
+            if stat.S_ISLNK(file.mode):
+                member.type, member.linkname = tarfile.SYMTYPE, os.fsdecode(data)
+            else:
+                member.size = len(data)
+            tar.addfile(member, io.BytesIO(data))
+    if packed.tell() > MAX_ARCHIVE_BYTES:
+        largest = _largest({name: len(file.data) for name, file in files.items()})
+        raise CallRefused(
+            f"{folder.resolve()} compresses to more than the {describe_size(MAX_ARCHIVE_BYTES)} "
+            f"that can be submitted. Its largest files, compressed: {largest}. {_ADVICE}"
+        )
+    return packed.getvalue()
 
 
 def _content(path: Path) -> bytes:
@@ -77,7 +106,16 @@ def _too_much(folder: Path, found: dict[Path, os.stat_result]) -> str:
         weights[top] = weights.get(top, 0) + (1 if by_count else status.st_size)
     heaviest = max(weights, key=weights.__getitem__)
     limit = f"{MAX_FILES} files" if by_count else describe_size(MAX_ARGUMENT_BYTES)
+    sizes = {path.relative_to(folder).as_posix(): status.st_size for path, status in found.items()}
+    largest = "" if by_count else f"Its largest files so far: {_largest(sizes)}. "
     return (
         f"{folder} holds more than the {limit} that can be sent, most of it so far in "
-        f"{heaviest}. List what the command does not need in .gitignore"
+        f"{heaviest}. {largest}{_ADVICE}"
     )
+
+
+def _largest(sizes: Mapping[str, int]) -> str:
+    """Name up to five files, but none that is tiny beside the largest."""
+    names = heapq.nlargest(5, sizes, key=sizes.__getitem__)
+    listed = (name for name in names if sizes[name] * 100 >= sizes[names[0]])
+    return ", ".join(f"{name} ({describe_size(sizes[name])})" for name in listed)

@@ -23,6 +23,7 @@ _REQUIRED_MODULES = {
     "head": ["ray", "aiohttp"],
     "coordinator": ["ray", "aiohttp"],
     "worker": ["ray", "torch"],
+    "cpu": ["ray"],
 }
 _MISSING_MODULE_ERRORS = {
     "ray": "NoRay: the image has no Ray. Install `ray[default]` in it.",
@@ -81,6 +82,23 @@ def prepare_environment() -> None:
     rdma.raise_locked_memory_limit()
 
 
+def enter_submitted_code() -> None:
+    """If the group has submitted code, make that the working folder of all that Ray starts."""
+    from kubecollective_worker.contracts.submitted_code import VARIABLE
+    from kubecollective_worker.host import rundir
+
+    if parts := os.environ.pop(VARIABLE, None):
+        from kubecollective_worker.pod import submitted_code
+
+        folder = rundir.path() / "code"
+        try:
+            submitted_code.unpack(Path(parts), folder)
+        except submitted_code.BadArchive as error:
+            fail(f"The Secrets in spec.code cannot be unpacked: {error}. Submit the job again.")
+        os.chdir(folder)
+        os.environ["PWD"] = str(folder)
+
+
 def run_ray() -> NoReturn:
     """Run KubeRay's `ray start` command, until it ends or SIGTERM arrives."""
     from kubecollective_worker.contracts.protocol import POD_STARTED_LABEL, POD_UID_LABEL
@@ -130,6 +148,7 @@ def main(kind: str) -> None:
     if kind == "coordinator":
         runpy.run_module("kubecollective_worker.coordinator", run_name="__main__")
     else:
+        enter_submitted_code()
         run_ray()
 
 
