@@ -85,7 +85,7 @@ def schema() -> Schema:
     status = _convert(model["properties"]["status"], model["$defs"], defaults=False)
 
     # The API server takes no rule on a map or a string whose cost it cannot bound.
-    for owner in ("workers.*", "head"):
+    for owner in ("workers.*", "head", "cpuPods"):
         labels = _at(spec, f"{owner}.template.metadata.labels")
         labels["maxProperties"] = MAX_LABELS
         labels["additionalProperties"]["maxLength"] = 63

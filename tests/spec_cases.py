@@ -76,6 +76,15 @@ EVERY_FIELD = {
         "template": pod(containers=[{"name": "coordinator"}], priorityClassName="high"),
         "dashboard": True,
     },
+    "code": {"secrets": ["demo-code-0", "demo-code-1"]},
+    "cpuPods": {
+        "replicas": 0,
+        "resources": {"limits": {"cpu": 16}},
+        "nodeSelector": {"pool": "cpu"},
+        "tolerations": [{"key": "spot", "operator": "Exists"}],
+        "env": [{"name": "OMP_NUM_THREADS", "value": "1"}],
+        "template": pod(containers=[{"name": "worker"}], priorityClassName="low"),
+    },
     "topologyKeys": ["topology.kubernetes.io/zone", "rack"],
     "recovery": {
         "maxRestarts": 0,
@@ -107,6 +116,8 @@ ACCEPTED = {
         {"role": "b", "ranks": [1]}, second={"replicas": 4, "minReplicas": 2}
     ),
     "an empty role": role(),
+    "one CPU pod": group(cpuPods={}),
+    "the CPU pods' name, without them": role(role="cpu-pods"),
     "every field": EVERY_FIELD,
     "every field of warm roles": {
         **linked(
@@ -242,6 +253,13 @@ BROKEN_RULES = {
         for name in ["", "Trainer", "a_b", "a.b", "1a", "a-", "é", "r" * 51]
     },
     "KubeRay's name for the head": (role(role="headgroup"), "workers[0].role", "another role"),
+    "the CPU pods' name": (role(role="cpu-pods") | {"cpuPods": {}}, "workers", "another role"),
+    "a GPU in CPU pods": (
+        group(cpuPods={"resources": {"limits": {"nvidia.com/gpu": 1}}}),
+        "cpuPods.resources.limits",
+        "use a role",
+    ),
+    "code in no Secret": (group(code={"secrets": ["../x"]}), "code.secrets[0]", "name of a Secret"),
     "empty image": (group(image=""), "image", "left out"),
     "image with a space": (group(image="sft:1 "), "image", "without spaces"),
     "product as nvidia-smi prints it": (
@@ -281,6 +299,7 @@ BROKEN_RULES = {
 for owner, container, spec_with in [
     ("workers[0]", "worker", role),
     ("head", "ray-head", lambda **fields: group(head=fields)),
+    ("cpuPods", "worker", lambda **fields: group(cpuPods=fields)),
 ]:
     for name, (fields, field, hint) in {
         "selector key": ({"nodeSelector": {"a b": "c"}}, "nodeSelector", "label key"),
@@ -323,6 +342,8 @@ MALFORMED = {
     "no workers": ({}, "workers"),
     "empty workers": ({"workers": []}, "workers"),
     "17 roles": ({"workers": [{"role": f"r{n}"} for n in range(17)]}, "workers"),
+    "code with no parts": (group(code={"secrets": []}), "code.secrets"),
+    "fewer than no CPU pods": (group(cpuPods={"replicas": -1}), "cpuPods.replicas"),
     "too long a lease": (group(recovery={"leaseSeconds": 31}), "recovery.leaseSeconds"),
     "snapshots with no memory": (group(recovery={"snapshots": {}}), "recovery.snapshots.memory"),
     "no copy of a snapshot": (

@@ -100,6 +100,7 @@ EVERY_STATUS_FIELD = {
         "savedLogs": [{"role": "worker", "epoch": 7, "secret": "demo-log"}],
     },
     "avoidedNodes": ["n"],
+    "cpuPods": {"ready": 1, "message": "Pod c: Insufficient cpu"},
     "specHash": "abc",
     "startTime": NOW,
     "leaseExpiryTime": NOW,
@@ -258,7 +259,7 @@ def test_the_largest_spec_stays_within_the_budget_for_running_the_rules(create):
     prefix = ".".join(["p" * 62] * 4)
     labels = {f"{prefix}/{n:063}": "v" * 63 for n in range(64)}
     big = {"nodeSelector": labels, "template": {"metadata": {"labels": labels}}}
-    spec = {"workers": [big | {"role": f"r{n}"} for n in range(16)], "head": big}
+    spec = {"workers": [big | {"role": f"r{n}"} for n in range(16)], "head": big, "cpuPods": big}
     assert len(create(spec)["spec"]["workers"]) == 16
 
 

@@ -8,7 +8,7 @@ give the same status.
 import itertools
 from dataclasses import replace
 
-from kubecollective.api import WAKE_ANNOTATION, GroupStatus
+from kubecollective.api import CPU_GROUP, WAKE_ANNOTATION, GroupStatus
 from kubecollective_operator.model import names
 from kubecollective_operator.model.observation import (
     ConnectionState,
@@ -365,14 +365,14 @@ class World:
                     spec_hash=names.spec_hash(self.group.spec),
                     secret=self.observe().secret,
                     created=self.now,
-                    replicas={role.role: role.pod_count for role in self.group.spec.workers},
+                    replicas=self._sizes(),
                     queue=self.queue,
                     suspended=bool(self.queue),
                 )
             case actions.ResizeRole(cluster, role, replicas, remove):
                 sizes = {**self.cluster.replicas, role: replicas}
                 self.cluster = replace(cluster, replicas=sizes)
-                for pod in (pod for pod in self.workers if pod.name in remove):
+                for pod in (pod for pod in self.pods if pod.name in remove):
                     self.change_pod(pod, terminating=True)
             case actions.ApplyScale():
                 self._change_metadata(generation=self.group.metadata.generation + 1)
@@ -415,7 +415,8 @@ class World:
             elif not running or pod.cluster_uid != self.cluster.uid:
                 self.change_pod(pod, terminating=True)
         if running and self.kuberay_works:
-            for role, replicas in [(None, 1), *self.cluster.replicas.items()]:
+            for name, replicas in [(None, 1), *self.cluster.replicas.items()]:
+                role = "" if name == CPU_GROUP else name
                 for _ in range(replicas - sum(pod.role == role for pod in self.pods)):
                     self.add_pod(role)
         if self.head:
@@ -435,6 +436,11 @@ class World:
         """Move the clock forward, and settle."""
         self.now += seconds
         return self.settle()
+
+    def _sizes(self):
+        spec = self.group.spec
+        cpu_pods = {CPU_GROUP: spec.cpu_pods.replicas} if spec.cpu_pods else {}
+        return {role.role: role.pod_count for role in spec.workers} | cpu_pods
 
     def _snapshot(self):
         state = self.coordinator and self.coordinator.state

@@ -32,6 +32,10 @@ rules:
   - apiGroups: [""]
     resources: [secrets, pods/log]
     verbs: [get]
+  # `kubectl collective submit` keeps a job's code in Secrets, which go with their group.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [create]
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, watch]

@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kubecollective.api import CollectiveGroup
+from kubecollective.api import CPU_GROUP, CollectiveGroup
 from kubecollective.client.local_folder import GroupFolder
 from kubecollective_operator.local import environment
 from kubecollective_operator.local.container import HostContainer
@@ -61,13 +61,13 @@ class HostCluster:
         )
         self._pods = [self._new_pod(None, manifest["spec"]["headGroupSpec"], ())]
         free = iter(gpus)
-        for role, entry in zip(
-            group.spec.workers, manifest["spec"]["workerGroupSpecs"], strict=True
-        ):
+        entries = {entry["groupName"]: entry for entry in manifest["spec"]["workerGroupSpecs"]}
+        for role in group.spec.workers:
             for _ in range(role.pod_count):
-                self._pods.append(
-                    self._new_pod(role.role, entry, list(itertools.islice(free, role.gpu_count)))
-                )
+                own_gpus = list(itertools.islice(free, role.gpu_count))
+                self._pods.append(self._new_pod(role.role, entries[role.role], own_gpus))
+        for _ in range(group.spec.cpu_pods.replicas if group.spec.cpu_pods else 0):
+            self._pods.append(self._new_pod("", entries[CPU_GROUP], ()))
 
     def observe_pods(self) -> tuple[ObservedPod, ...]:
         return tuple(
@@ -101,9 +101,9 @@ class HostCluster:
             return probe.connect_ex((environment.HOST, self._ports.gcs)) == 0
 
     def _new_pod(self, role: str | None, group: Json, gpus: Sequence[str]) -> _HostPod:
-        number = next(_pod_numbers)
+        number, kind = next(_pod_numbers), group.get("groupName", "head")
         pod = ObservedPod(
-            name=f"{self.observed.name}-{role or 'head'}-{number}",
+            name=f"{self.observed.name}-{kind}-{number}",
             uid=str(uuid.uuid4()),
             role=role,
             cluster_uid=self.observed.uid,
@@ -122,7 +122,7 @@ class HostCluster:
                 command=[sys.executable, str(runtime / _ENTRY), container["command"][-1]],
                 variables=environment.variables(container, settings)
                 | {"KUBERAY_GEN_RAY_START_CMD": start},
-                log=self._folder.logs / f"{role or 'head'}.{pod.name}.{container['name']}",
+                log=self._folder.logs / f"{kind}.{pod.name}.{container['name']}",
             )
             for container in group["template"]["spec"]["containers"]
         ]

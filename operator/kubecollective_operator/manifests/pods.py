@@ -1,11 +1,11 @@
-"""The pod templates of a group's head and of its roles."""
+"""The pod templates of a group's head, of its roles and of its CPU pods."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from kubecollective.api import ROLE_LABEL, CollectiveGroup, Role
-from kubecollective_operator.manifests import gpus, security, sizing
+from kubecollective.api import ROLE_LABEL, CollectiveGroup, CpuPods, Role
+from kubecollective_operator.manifests import gpus, security, sizing, submitted_code
 from kubecollective_operator.manifests.merge import merge
 from kubecollective_operator.model import names
 from kubecollective_operator.model.namespace import NamespaceRules, service_account
@@ -42,6 +42,8 @@ _RAY_SETTINGS = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
 }
+#: A CPU pod keeps Ray's defaults for these: a task yields the CPU, and is retried if memory is low.
+_NOT_FOR_TASKS = ("RAY_memory_monitor_refresh_ms", "RAY_worker_niceness")
 #: A head asks for little, so its node looks idle to an autoscaler. Losing it restarts the job.
 _DO_NOT_EVICT = {
     "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
@@ -105,25 +107,39 @@ class PodTemplates:
         worker = self._container(
             names.WORKER_CONTAINER, "worker", spec.image or default_image, gpus.variables(role)
         )
-        worker = merge(worker, {"env": spec.env, "resources": role.resources})
-        worker = merge(worker, {"env": role.env}) | _probes(RAYLET_PORT)
-        if sources := [*spec.env_from, *role.env_from]:
+        required = {"metadata": {"labels": {ROLE_LABEL: role.role}}, "spec": gpus.pod_spec(role)}
+        template = self._ray_worker(worker, role, role.env_from, required)
+        if snapshots := spec.recovery.snapshots:
+            template = sizing.with_more_memory(template, snapshots.memory_bytes, self.rules)
+        return _with_time_to_stop(template, spec.timeouts.stop_seconds if role.command else None)
+
+    def cpu_pod(self, cpu_pods: CpuPods) -> Json:
+        image = self.group.spec.image or self.settings.worker_image
+        worker = self._container(names.WORKER_CONTAINER, "cpu", image, gpus.HIDDEN)
+        worker["env"] = [each for each in worker["env"] if each["name"] not in _NOT_FOR_TASKS]
+        return self._ray_worker(worker, cpu_pods, [], {})
+
+    def _ray_worker(
+        self, worker: Json, part: Role | CpuPods, env_from: list[Json], required: Json
+    ) -> Json:
+        """Return the template of a pod that joins the head, around its `worker` container."""
+        spec = self.group.spec
+        worker = merge(worker, {"env": spec.env, "resources": part.resources})
+        worker = merge(worker, {"env": part.env}) | _probes(RAYLET_PORT)
+        if sources := [*spec.env_from, *env_from]:
             worker["envFrom"] = sources
-        if on_host_network(role.template):
+        if on_host_network(part.template):
             # The scheduler then keeps two such pods off one node, where their ports would clash.
             worker["ports"] = [{"name": "raylet", "containerPort": RAYLET_PORT}]
         own = {
             "spec": {
                 "containers": [worker],
-                "nodeSelector": role.node_selector,
-                "tolerations": role.tolerations,
+                "nodeSelector": part.node_selector,
+                "tolerations": part.tolerations,
             }
         }
-        required = {"metadata": {"labels": {ROLE_LABEL: role.role}}, "spec": gpus.pod_spec(role)}
-        template = self._template(own, role.template, required)
-        if snapshots := spec.recovery.snapshots:
-            template = sizing.with_more_memory(template, snapshots.memory_bytes, self.rules)
-        return _with_time_to_stop(template, spec.timeouts.stop_seconds if role.command else None)
+        required = merge(required, submitted_code.template(spec.code))
+        return self._template(own, part.template, required)
 
     def _template(self, own: Json, users: Json, required: Json) -> Json:
         """Merge the defaults, then the user's template, then the settings that are required."""
@@ -187,10 +203,11 @@ class PodTemplates:
 
     def _container(self, name: str, kind: str, image: str, extra_env: dict[str, str]) -> Json:
         metadata, service = self.group.metadata, names.head_service(self.group)
+        host = service if name == names.WORKER_CONTAINER else "127.0.0.1"
         values = {
             "KUBECOLLECTIVE_GROUP": metadata.name,
             "KUBECOLLECTIVE_NAMESPACE": metadata.namespace,
-            "KUBECOLLECTIVE_COORDINATOR": f"{service if kind == 'worker' else '127.0.0.1'}:{PORT}",
+            "KUBECOLLECTIVE_COORDINATOR": f"{host}:{PORT}",
             "KUBECOLLECTIVE_RUN_DIR": _RUN_DIR,
             **_RAY_SETTINGS,
             **extra_env,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from kubecollective.api import CollectiveGroup, Role
+from kubecollective.api import CPU_GROUP, CollectiveGroup, CpuPods, Role
 from kubecollective_operator.manifests import network, pods
 from kubecollective_operator.manifests.merge import merge
 from kubecollective_operator.model import names
@@ -48,6 +48,12 @@ def ray_cluster(
         **_log_monitor(group),
         **_for_host_network(group, group.spec.head.template),
     }
+    workers = [
+        _worker_group(group, role, _off_nodes(templates.worker(role), avoided))
+        for role in group.spec.workers
+    ]
+    if cpu_pods := group.spec.cpu_pods:  # Last, since patches find a role by its index.
+        workers.append(_cpu_group(group, cpu_pods, templates.cpu_pod(cpu_pods)))
     return {
         "apiVersion": "ray.io/v1",
         "kind": "RayCluster",
@@ -57,10 +63,7 @@ def ray_cluster(
                 "rayStartParams": head,
                 "template": _off_nodes(templates.head(), avoided),
             },
-            "workerGroupSpecs": [
-                _worker_group(group, role, _off_nodes(templates.worker(role), avoided))
-                for role in group.spec.workers
-            ],
+            "workerGroupSpecs": workers,
         },
     }
 
@@ -135,6 +138,24 @@ def _worker_group(group: CollectiveGroup, role: Role, template: dict[str, Any]) 
             "node-manager-port": str(pods.RAYLET_PORT),
             **_log_monitor(group),
             **_for_host_network(group, role.template),
+            # Ray then puts every task that needs a CPU on the CPU pods.
+            **({"num-cpus": "0"} if group.spec.cpu_pods else {}),
+        },
+        "template": template,
+    }
+
+
+def _cpu_group(
+    group: CollectiveGroup, cpu_pods: CpuPods, template: dict[str, Any]
+) -> dict[str, Any]:
+    """These pods keep Ray's log monitor, which takes the tasks' output to their driver."""
+    return {
+        "groupName": CPU_GROUP,
+        **dict.fromkeys(("replicas", "minReplicas", "maxReplicas"), cpu_pods.replicas),
+        "rayStartParams": {
+            "num-gpus": "0",
+            "node-manager-port": str(pods.RAYLET_PORT),
+            **_for_host_network(group, cpu_pods.template),
         },
         "template": template,
     }

@@ -52,6 +52,7 @@ def spec_hash(spec: GroupSpec) -> str:
     hashed = spec.model_dump(mode="json", exclude_defaults=True, exclude=set(_IN_PLACE_FIELDS))
     if snapshots := spec.recovery.snapshots:  # It is in the pods' requests.
         hashed["snapshot_memory"] = snapshots.memory_bytes
+    hashed.get("cpu_pods", {}).pop("replicas", None)  # They are resized in place.
     for role in hashed["workers"]:
         role.pop("spares", None)
         if "min_replicas" in role:

@@ -85,7 +85,7 @@ class ObservedContainer:
 class ObservedPod:
     name: str
     uid: str
-    #: None for the head.
+    #: None for the head, and empty for a CPU pod.
     role: str | None
     cluster_uid: str
     created: float = 0.0
@@ -103,6 +103,10 @@ class ObservedPod:
     containers: tuple[ObservedContainer, ...] = ()
     #: Where its coordinator listens, if it is the head.
     port: int = PORT
+
+    @property
+    def is_cpu_pod(self) -> bool:
+        return self.role == ""
 
     def container(self, name: str) -> ObservedContainer:
         return next(

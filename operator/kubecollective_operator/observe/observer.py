@@ -192,6 +192,7 @@ class Observer:
         """Read the pods' nodes, unless the group is Ready and all is known that they could tell."""
         placed = {pod.name for role in group.status.workers for pod in role.pods}
         placed |= {s.name for role in group.status.workers for s in role.spares or () if s.ready}
+        placed |= {pod.name for pod in pods if pod.is_cpu_pod and pod.ready_since}
         all_placed = all(pod.role is None or pod.name in placed for pod in pods)
         spec = group.spec
         sends_labels = spec.topology_keys and any(map(spec.chooses_members, spec.workers))

@@ -12,6 +12,7 @@ from kubecollective_operator.model.observation import Observation
 from kubecollective_operator.plan import (
     budget,
     conditions,
+    cpu_pods,
     deadline,
     head_failures,
     history,
@@ -36,6 +37,7 @@ def plan(observed: Observation) -> Plan:
         return Plan(observed.group.status, (ApplyScale(replicas),))
     planned = deadline.requeue_by(observed, repair.add_to(observed, _plan(observed)))
     status = history.complete(observed, progress.without_stale_findings(planned.status))
+    status = cpu_pods.update_status(observed, status)
     status = conditions.set_observed_generation(status, metadata.generation)
     return saving_logs.add_to(observed, replace(planned, status=status))
 

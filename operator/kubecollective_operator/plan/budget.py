@@ -75,7 +75,7 @@ def reset_time(observed: Observation, status: GroupStatus) -> float | None:
 
 def _is_uncounted(observed: Observation, status: GroupStatus, eviction: StorageEviction) -> bool:
     pod, cluster = eviction.pod, observed.cluster
-    if pod.role is None or cluster is None or pod.cluster_uid != cluster.uid:
+    if not pod.role or cluster is None or pod.cluster_uid != cluster.uid:
         return False
     if known := _failure_of(status, eviction):
         return known.reason == "PodDeleted"

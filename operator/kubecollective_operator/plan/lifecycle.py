@@ -6,7 +6,7 @@ from kubecollective.api import CoordinatorStatus, GroupSpec, GroupStatus, Histor
 from kubecollective_operator.model import names
 from kubecollective_operator.model.observation import Cause, Observation
 from kubecollective_operator.model.timestamps import timestamp
-from kubecollective_operator.plan import conditions, fencing
+from kubecollective_operator.plan import conditions, cpu_pods, fencing
 from kubecollective_operator.plan.actions import CreateCluster, Plan
 from kubecollective_worker.contracts.protocol import NOT_RETRIED
 
@@ -38,7 +38,7 @@ def has_stale_children(observed: Observation) -> bool:
         observed.secret,
     )
     # A RayCluster that a queue has admitted cannot be resized.
-    if cluster.queue and resized_roles(observed):
+    if cluster.queue and (resized_roles(observed) or any(cpu_pods.resize(observed))):
         return True
     spec = observed.group.spec
     if not cluster.can_choose_members and any(map(spec.chooses_members, spec.workers)):

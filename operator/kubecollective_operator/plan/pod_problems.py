@@ -47,12 +47,8 @@ def of_pods(observed: Observation, roles: Sequence[str]) -> Cause | None:
         if relevant and not pod.terminating and (cause := problem_of(observed, pod)):
             return cause
     cluster = observed.cluster
-    if cluster and cluster.creation_error and roles:
-        # Drop the random suffix of the pod's name, or each attempt would change the status.
-        message = _GENERATED_SUFFIX.sub(r'\1"', cluster.creation_error.message)
-        if "must specify" in message:
-            message += ". Set them in the `resources` of that role or of the head."
-        return Cause("QuotaExceeded" if "quota" in message else "PodsRefused", message)
+    if roles and (cause := refused(observed)):
+        return cause
     if cluster and not pods and observed.now - cluster.created > _KUBERAY_TIMEOUT_SECONDS:
         return Cause(
             "KubeRayMissing",
@@ -60,6 +56,17 @@ def of_pods(observed: Observation, roles: Sequence[str]) -> Cause | None:
             "runs and watches this namespace, and look at the RayCluster's Events.",
         )
     return None
+
+
+def refused(observed: Observation) -> Cause | None:
+    """Return why KubeRay cannot create a pod, if it cannot."""
+    if not (observed.cluster and (error := observed.cluster.creation_error)):
+        return None
+    # Drop the random suffix of the pod's name, or each attempt would change the status.
+    message = _GENERATED_SUFFIX.sub(r'\1"', error.message)
+    if "must specify" in message:
+        message += ". Set them in the `resources` of that role or of the head."
+    return Cause("QuotaExceeded" if "quota" in message else "PodsRefused", message)
 
 
 def wait(observed: Observation, roles: Sequence[str]) -> Cause:
@@ -127,7 +134,7 @@ def _can_do_without(observed: Observation, role: Role) -> bool:
 
 
 def _head_first(pods: Iterable[ObservedPod]) -> list[ObservedPod]:
-    return sorted(pods, key=lambda pod: (pod.role is not None, pod.name))
+    return sorted(pods, key=lambda pod: (pod.role is not None, pod.is_cpu_pod, pod.name))
 
 
 def _has_begun(pod: ObservedPod) -> bool:

@@ -21,6 +21,7 @@ def pods_to_replace(observed: Observation, status: GroupStatus) -> list[Observed
         # A terminating pod may be saving a job's work.
         if (pod.uid in abandoned and not pod.terminating)
         or pod.name in lost
+        or (pod.is_cpu_pod and observed.on_dead_node(pod))
         or is_stuck(observed, pod)
     ]
 

@@ -15,6 +15,7 @@ from kubecollective_operator.plan import (
     budget,
     conditions,
     contact,
+    cpu_pods,
     deadline,
     desired_state,
     fencing,
@@ -75,10 +76,11 @@ def keep_running(observed: Observation, status: GroupStatus) -> Plan:
         if reset_time and requeue_after is None:
             status = conditions.update(status, restarts=0)
 
-    if sizes.is_short_of_pods(observed, status):  # No event signals the loss of a node.
+    # No event signals the loss of a node.
+    if sizes.is_short_of_pods(observed, status) or cpu_pods.are_missing(observed):
         requeue_after = min(requeue_after or _SHORT_POLL_SECONDS, _SHORT_POLL_SECONDS)
 
-    actions = list(_resize(observed, placements))
+    actions = [*_resize(observed, placements), *cpu_pods.resize(observed)]
     if (avoided := tuple(status.avoided_nodes or ())) != observed.cluster.avoided_nodes:
         actions.append(AvoidNodes(observed.cluster, avoided))
     if head and report and not fencing.holds_back(observed, status):

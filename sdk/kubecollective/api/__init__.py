@@ -1,5 +1,6 @@
 """The CollectiveGroup resource as pydantic models, shared by the operator and the client."""
 
+from kubecollective.api.cpu_pods import CPU_GROUP, CpuPods, CpuPodsStatus
 from kubecollective.api.fields import MAX_RANKS, Backend
 from kubecollective.api.group import (
     API_VERSION,
@@ -15,7 +16,7 @@ from kubecollective.api.group import (
 )
 from kubecollective.api.recovery import Recovery, Snapshots, Timeouts
 from kubecollective.api.roles import Gpu, Role
-from kubecollective.api.spec import GroupSpec, Head, Link, LinkMember, Requirements
+from kubecollective.api.spec import Code, GroupSpec, Head, Link, LinkMember, Requirements
 from kubecollective.api.status import (
     Condition,
     CoordinatorStatus,
@@ -41,6 +42,7 @@ from kubecollective.api.validation import InvalidSpec, validate_spec
 
 __all__ = [
     "API_VERSION",
+    "CPU_GROUP",
     "GROUP",
     "GROUP_LABEL",
     "KIND",
@@ -51,9 +53,12 @@ __all__ = [
     "WAKE_ANNOTATION",
     "Attempt",
     "Backend",
+    "Code",
     "CollectiveGroup",
     "Condition",
     "CoordinatorStatus",
+    "CpuPods",
+    "CpuPodsStatus",
     "EarlierAttempts",
     "Failure",
     "Gpu",

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from kubecollective.api.cpu_pods import CPU_GROUP
 from kubecollective.api.fields import MAX_RANKS, QUANTITY
 from kubecollective.api.group import GROUP_LABEL, ROLE_LABEL
 from kubecollective.api.roles import Role
@@ -386,6 +387,21 @@ RULES: list[Rule] = [
         "workers.*.actor", f"{_DOTTED}:{_DOTTED}", "must name a class as package.module:Class"
     ),
     *_pod_rules("workers.*", ["worker"]),
+    *_pod_rules("cpuPods", ["worker"]),
+    Rule(
+        "",
+        f"{CPU_GROUP} names the CPU pods: choose another role",
+        f"!has(self.cpuPods) || self.workers.all(w, w.role != '{CPU_GROUP}')",
+        lambda spec: not spec.cpu_pods or all(role.role != CPU_GROUP for role in spec.workers),
+        field="workers",
+    ),
+    Rule(
+        "cpuPods.resources.limits",
+        "CPU pods get no GPU: remove nvidia.com/gpu, or use a role",
+        "!('nvidia.com/gpu' in self)",
+        lambda amounts: "nvidia.com/gpu" not in amounts,
+    ),
+    _matches("code.secrets.*", DOMAIN, "must be the name of a Secret"),
     *_pod_rules("head", ["ray-head", "coordinator"]),
     Rule(
         "head.template.spec.shareProcessNamespace",

@@ -18,6 +18,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from kubecollective.api.cpu_pods import CpuPods
 from kubecollective.api.fields import (
     MAX_INT32,
     MAX_LABELS,
@@ -92,6 +93,12 @@ class Head(Model):
     """Start Ray's dashboard and job API."""
 
 
+class Code(Model):
+    secrets: list[Annotated[str, Field(max_length=253)]] = Field(min_length=1, max_length=16)
+    """Secrets in the group's namespace. Their keys `part`, joined in this order, are a tar.gz
+    archive of the folder."""
+
+
 class GroupSpec(Model):
     backend: Backend | None = None
     """The communication backend of the collectives. Defaults to `nccl` for a role with GPUs, and to
@@ -110,6 +117,10 @@ class GroupSpec(Model):
     env_from: list[EnvSource] = Field(default_factory=list)
     """Secrets and ConfigMaps whose keys become variables of every rank, as in a container."""
 
+    code: Code | None = None
+    """The folder that `kubectl collective submit` has sent. Every pod but the head unpacks it, and
+    has it as its working folder. Leave it out of a manifest."""
+
     workers: list[Role] = Field(min_length=1, max_length=MAX_ROLES)
     """The group's roles. Each is one `torch.distributed` world with its own ranks."""
 
@@ -119,6 +130,10 @@ class GroupSpec(Model):
 
     head: Head = Head()
     """The pod that runs the Ray head and the coordinator. It holds no rank."""
+
+    cpu_pods: CpuPods | None = None
+    """Pods that hold no rank, and run Ray tasks, such as those of Ray Data. With them, the roles'
+    pods offer Ray no CPU. The group is Ready without them, and losing one restarts no rank."""
 
     links: list[Link] = Field(default_factory=list, max_length=MAX_LINKS)
     """Communicators over ranks of several roles. Each is formed and verified before Ready."""
@@ -192,8 +207,9 @@ class GroupSpec(Model):
 
     @property
     def templates(self) -> list[dict[str, Any]]:
-        """The head's pod template, and then each role's."""
-        return [self.head.template, *(role.template for role in self.workers)]
+        """The head's pod template, then each role's, and then that of any CPU pods."""
+        parts = (self.head, *self.workers, self.cpu_pods)
+        return [part.template for part in parts if part]
 
     @property
     def is_job(self) -> bool:

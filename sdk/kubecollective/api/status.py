@@ -5,6 +5,7 @@ Phases, reasons and backends are free strings for the same reason: a newer opera
 
 from pydantic import Field
 
+from kubecollective.api.cpu_pods import CpuPodsStatus
 from kubecollective.api.model import Model
 from kubecollective.api.times import Time
 from kubecollective.api.training import History, Progress
@@ -233,6 +234,9 @@ class GroupStatus(Model):
 
     workers: list[RoleStatus] = Field(default_factory=list)
     """The state of each role, with its pods and their ranks."""
+
+    cpu_pods: CpuPodsStatus | None = None
+    """The state of the CPU pods, if the spec has any."""
 
     links: list[LinkStatus] = Field(default_factory=list)
     """The state of each link."""

@@ -30,6 +30,15 @@ def validate_spec(data: Mapping[str, Any]) -> GroupSpec:
     The contents of `env`, `tolerations`, `resources` and `template` follow Kubernetes' own schemas,
     which only the API server can check: send it `fieldValidation=Strict`.
     """
+    spec = parse_spec(data)
+    # The API server's rules cannot count the GPUs that a template asks for.
+    if problems := dict.fromkeys(_broken_rules(spec.with_gpu_field_only())):
+        raise InvalidSpec(*problems)
+    return spec
+
+
+def parse_spec(data: Mapping[str, Any]) -> GroupSpec:
+    """As `validate_spec`, but without the rules, for a spec that is yet to be completed."""
     try:
         document = json.dumps(_without_nulls(data))
     except TypeError as error:
@@ -37,13 +46,9 @@ def validate_spec(data: Mapping[str, Any]) -> GroupSpec:
     except RecursionError:
         raise InvalidSpec("spec: is nested too deeply, or holds itself") from None
     try:
-        spec = GroupSpec.model_validate_json(document, strict=True, extra="forbid")
+        return GroupSpec.model_validate_json(document, strict=True, extra="forbid")
     except ValidationError as error:
         raise InvalidSpec(*map(_describe_error, error.errors())) from None
-    # The API server's rules cannot count the GPUs that a template asks for.
-    if problems := dict.fromkeys(_broken_rules(spec.with_gpu_field_only())):
-        raise InvalidSpec(*problems)
-    return spec
 
 
 def check_name(name: str) -> None:

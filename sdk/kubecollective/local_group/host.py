@@ -31,7 +31,7 @@ RESERVED_VARIABLES = frozenset(
 #: Fields that configure an image, a node or a pod. Also `suspend`, because a local group's spec
 #: cannot be edited to resume it.
 _IGNORED_FIELDS = {
-    "group": ("image", "imagePullSecrets", "envFrom", "head", "topologyKeys", "suspend"),
+    "group": ("image", "imagePullSecrets", "envFrom", "code", "head", "topologyKeys", "suspend"),
     "recovery": ("avoidNodeAfterFailures",),
     "role": ("nodeSelector", "tolerations", "resources", "envFrom", "template"),
     "gpu": ("product", "resourceName", "claimTemplate"),
@@ -59,6 +59,9 @@ def adapt_spec(spec: GroupSpec) -> tuple[GroupSpec, str]:
         where = f"spec.workers[{index}]"
         ignored += _remove_ignored(role, "role", where) + _adapt_env(role, where)
         ignored += _remove_ignored(role.get("gpu", {}), "gpu", f"{where}.gpu")
+    if cpu_pods := data.get("cpuPods"):
+        ignored += _remove_ignored(cpu_pods, "role", "spec.cpuPods")
+        ignored += _adapt_env(cpu_pods, "spec.cpuPods")
     warning = f"These fields mean nothing on this host, and are ignored: {', '.join(ignored)}"
     return validate_spec(data), warning if ignored else ""
 

@@ -42,6 +42,9 @@ def show(group: CollectiveGroup, console: Console) -> None:
     for spare in (spare for role in status.workers for spare in role.spares or ()):
         if spare.message:
             console.print(Text(f"Pod {spare.name} has failed its check: {spare.message}", "yellow"))
+    if (wanted := group.spec.cpu_pods) and (found := status.cpu_pods):
+        line = f"CPU pods: {found.ready}/{wanted.replicas} ready. {found.message or ''}"
+        console.print(Text(line.rstrip(), "yellow" if found.message else ""))
     if status.avoided_nodes:
         console.print(Text(f"Avoided nodes: {', '.join(status.avoided_nodes)}", "yellow"))
     columns = ("CONDITION", "STATUS", "AGE", "REASON", "MESSAGE")
