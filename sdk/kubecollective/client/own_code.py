@@ -123,7 +123,7 @@ class _ImportSearch:
         source = file.read_bytes()
         top = entry.partition("/")[0].removesuffix(".py")
         self.sources.setdefault(top, {})[entry] = source
-        self._pending += _imports_in_source(source, entry.rpartition("/")[0].replace("/", "."))
+        self._pending += imports_in_source(source, entry.rpartition("/")[0].replace("/", "."))
 
 
 def _file_version(path: str) -> _FileVersion:
@@ -214,7 +214,8 @@ def _names_imported_by(
 
 
 @functools.lru_cache(maxsize=8192)
-def _imports_in_source(source: bytes, package: str) -> tuple[str, ...]:
+def imports_in_source(source: bytes | str, package: str) -> tuple[str, ...]:
+    """Return the modules that a file or a cell may import, also inside its functions."""
     try:
         nodes: list[ast.AST] = [ast.parse(source)]
     except (SyntaxError, ValueError):

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from types import FunctionType, ModuleType
 from typing import Any
 
 from kubecollective.client.own_code import OwnCode, imports_in_bytecode
 from kubecollective.errors import CallRefused, Error, GroupReformed, GroupUnavailable, RankError
 from kubecollective_worker.contracts.builtin_calls import BuiltinCall
-from kubecollective_worker.contracts.calls import Call, CallResult, ResultKind
+from kubecollective_worker.contracts.calls import PYTHON, Call, CallResult, ResultKind
 from kubecollective_worker.pickling import pickler, released_names
 from kubecollective_worker.sequencing import policy
 
@@ -45,16 +47,55 @@ def pack(
             modules.update(imports_in_bytecode(value.__code__, package))
 
     payload = pickler.dumps((target, args, kwargs), watch=watch)
-    call = Call(payload, _own_code.zips(modules), rank, timeout)
-    if reason := policy.refusal_reason(call):
-        raise CallRefused(reason)
-    return call
+
+    def repack() -> bytes:
+        return pickler.dumps((target, args, kwargs), as_source=True)
+
+    return _checked(Call(payload, _own_code.zips(modules), rank, timeout, repack=repack))
+
+
+def repacked_now(call: Call) -> Call:
+    """The same call, on which later changes to its arguments have no effect.
+
+    An error is kept for later, because the group may turn out to have this version of Python.
+    """
+    if call.repack is None:
+        return call
+    payload: Future[bytes] = Future()
+    try:
+        payload.set_result(call.repack())
+    except Exception as error:
+        payload.set_exception(error)
+    return dataclasses.replace(call, repack=payload.result)
+
+
+def for_python(call: Call, repack: Callable[[], bytes], python: str) -> Call:
+    """The call for a group with another version of Python. It holds no bytecode."""
+    try:
+        return dataclasses.replace(call, payload=repack(), python="")
+    except pickler.NoSource as error:
+        raise CallRefused(
+            f"the client runs Python {PYTHON} and the group runs Python {python}, so functions "
+            f"travel as source. But {error}. Run the script again, or move the function into a "
+            f"module and import it, or use Python {python}"
+        ) from None
 
 
 def pack_builtin(name: BuiltinCall, *args: Any, timeout: float | None) -> Call:
     """A built-in call to all ranks. `args` must be plain data, which any Python can unpickle."""
     payload = pickler.dumps((released_names.builtin_function(name), args, {}))
     return Call(payload, timeout=timeout, python="", builtin=name.value)
+
+
+def with_modules(call: Call, modules: Iterable[str]) -> Call:
+    """Add those of the caller's own modules that importing `modules` needs."""
+    return _checked(dataclasses.replace(call, code=_own_code.zips(modules)))
+
+
+def _checked(call: Call) -> Call:
+    if reason := policy.refusal_reason(call):
+        raise CallRefused(reason)
+    return call
 
 
 def unpack(call: Call, result: CallResult) -> Any:

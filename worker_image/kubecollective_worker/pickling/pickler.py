@@ -2,6 +2,9 @@
 
 A process uses one of the two for everything. That is what makes an instance of a notebook's class
 come back from a rank as an instance of that same class.
+
+A function that its reader cannot import is pickled as bytecode, or as source if the reader has
+another version of Python.
 """
 
 from __future__ import annotations
@@ -13,9 +16,10 @@ import pickle
 import sys
 from collections.abc import Callable
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, ForwardRef
 
-from kubecollective_worker.pickling import released_names
+from kubecollective_worker.contracts.calls import PYTHON
+from kubecollective_worker.pickling import function_source, generated_methods, released_names
 
 try:
     import cloudpickle
@@ -26,6 +30,10 @@ if cloudpickle is None or int(cloudpickle.__version__.partition(".")[0]) < 3:
     cloudpickle = importlib.import_module("ray.cloudpickle")
 
 _PACKAGES = ("cloudpickle", "ray.cloudpickle")
+
+
+class NoSource(pickle.PicklingError):
+    """A function has to be pickled as source, and has only bytecode."""
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -54,12 +62,34 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
 
+class _SourcePickler(_Pickler):
+    """Pickles for a reader with another version of Python, which could not run our bytecode."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):
+            if not (source := function_source.find(value)):
+                raise NoSource(
+                    f"the source of {getattr(value, 'co_qualname', value.co_name)} "
+                    f"({value.co_filename}, line {value.co_firstlineno}) cannot be found, or has "
+                    "changed since that function was defined"
+                )
+            return function_source.load, tuple(source)
+        if type(value) is ForwardRef:  # An annotation in quotes holds its own bytecode.
+            return ForwardRef, (value.__forward_arg__,)
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) == 6:
+            return generated_methods.without_generated(value, reduced)
+        return reduced
+
+
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("pkgutil", "resolve_name"):  # how a `Reference` is pickled
             return released_names.resolve_name
         if (path := f"{module}:{name}") in released_names.MOVED:
             return released_names.resolve_name(path)
+        if module == "pathlib._local":  # Where Python 3.13 alone has the classes of paths.
+            module = "pathlib"
         for package in _PACKAGES:
             if module == package or module.startswith(f"{package}."):
                 module = cloudpickle.__name__ + module[len(package) :]
@@ -68,18 +98,35 @@ class _Unpickler(pickle.Unpickler):
 
 
 def dumps(
-    value: Any, *, watch: Callable[[Any, bool], None] | None = None, to_cpu: bool = False
+    value: Any,
+    *,
+    watch: Callable[[Any, bool], None] | None = None,
+    to_cpu: bool = False,
+    as_source: bool = False,
 ) -> bytes:
     """Pickle a value.
 
     `watch` is shown each function, class, module and instance, and whether its definition is in
     the pickle. `to_cpu` copies tensors off their device, for a reader that may have none.
+    `as_source` is for a reader with another version of Python, and may raise `NoSource`.
     """
     buffer = io.BytesIO()
-    pickler = _Pickler(buffer, protocol=5)
+    pickler = (_SourcePickler if as_source else _Pickler)(buffer, protocol=5)
     pickler.watch, pickler.to_cpu = watch, to_cpu
     pickler.dump(value)
     return buffer.getvalue()
+
+
+def dumps_result(value: Any, caller_python: str) -> bytes:
+    """Pickle what a rank returns or raises, for a caller with this version of Python."""
+    try:
+        return dumps(value, to_cpu=True, as_source=caller_python != PYTHON)
+    except NoSource as error:
+        raise NoSource(
+            f"the call ran, but its result holds a function, which can go from the group's Python "
+            f"{PYTHON} to the client's {caller_python} only as source, and {error}. Return plain "
+            f"values, or use Python {PYTHON}"
+        ) from None
 
 
 def loads(data: bytes) -> Any:

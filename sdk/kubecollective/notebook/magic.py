@@ -1,0 +1,115 @@
+"""The cell magic `%%ranks`: reads its line, finds the group, and shows errors briefly."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, cell_magic, magics_class
+from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
+
+from kubecollective.client.call_queue import CallQueue
+from kubecollective.client.connecting import connect
+from kubecollective.client.group import Group, Role
+from kubecollective.errors import Error, GroupUnavailable
+from kubecollective.local_group.starting import LocalGroup
+from kubecollective.notebook import cells
+from kubecollective.notebook.output import CellValues
+
+_RUN_OF_RANKS = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
+
+
+def _runs_of_ranks(text: str) -> list[tuple[int, int]]:
+    runs = []
+    for part in text.split(","):
+        found = _RUN_OF_RANKS.fullmatch(part)
+        if not found or int(found[1]) > int(found[2] or found[1]):
+            raise argparse.ArgumentTypeError(f"write ranks as in 0 or 0-3,5, not {text!r}")
+        runs.append((int(found[1]), int(found[2] or found[1])))
+    return runs
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"give a positive number of seconds, not {text!r}")
+
+
+@magics_class
+class RanksMagic(Magics):
+    def __init__(self, shell: Any) -> None:
+        super().__init__(shell)
+        self._shell = shell
+        #: The groups that were connected to by name, namespace and context.
+        self._connected: dict[tuple[str, str | None, str | None], Group] = {}
+
+    @magic_arguments()
+    @argument("name", help="a variable that holds a Group or a Role, or else a group's name")
+    @argument("--role", help="the role, if the group has several")
+    @argument("-r", "--ranks", type=_runs_of_ranks, default=(), help="only these, as in 0-3,5")
+    @argument("--timeout", type=_seconds, help="interrupt the cell after this many seconds")
+    @argument("-n", "--namespace", help="the namespace of a group that is given by its name")
+    @argument("--context", help="the kubeconfig context of a group that is given by its name")
+    @cell_magic
+    def ranks(self, line: str, cell: str) -> CellValues | None:
+        """Run this cell on every rank of a group, in a namespace that lasts and that has `ctx`."""
+        options = parse_argstring(self.ranks, line)
+        with _short_tracebacks():
+            queue = _queue(self._find(options), options.role)
+            number = len(self._shell.history_manager.input_hist_raw) - 1
+            # The notebook counts the magic's own line as line 1.
+            return cells.run(queue, f"\n{cell}", number, options.ranks, options.timeout) or None
+
+    def _find(self, options: argparse.Namespace) -> Group | Role:
+        name, variables = options.name, self._shell.user_ns
+        is_located = options.namespace is not None or options.context is not None
+        if not is_located and (found := _in_variables(name, variables)):
+            return found
+        key = (name, options.namespace, options.context)
+        if key not in self._connected:
+            try:
+                self._connected[key] = connect(name, options.namespace, context=options.context)
+            except GroupUnavailable as error:
+                also = "" if is_located else f"no variable {name!r} holds a Group or a Role, and "
+                raise GroupUnavailable(f"{also}connecting to that group failed: {error}") from None
+        return self._connected[key]
+
+
+def _in_variables(name: str, variables: Mapping[str, Any]) -> Group | Role | None:
+    """The variable of this name, or else the local group of it, which `connect` cannot find."""
+    if isinstance(found := variables.get(name), Group | Role):
+        return found
+    for key, value in variables.items():
+        is_local = isinstance(value, LocalGroup)
+        if is_local and value.name == name and not key.startswith("_"):
+            return value
+    return None
+
+
+def _queue(target: Group | Role, role: str | None) -> CallQueue:
+    if isinstance(target, Role):
+        if role not in (None, target.name):
+            raise UsageError(f"that variable holds the role {target.name}: leave out --role")
+        return target._queue()
+    if role is None and len(target.roles) == 1:
+        return target._queue()
+    if role not in target.roles:
+        raise UsageError(f"choose a role of group {target.name}: --role {'|'.join(target.roles)}")
+    return target.role(role)._queue()
+
+
+@contextlib.contextmanager
+def _short_tracebacks() -> Iterator[None]:
+    """Have IPython show an error's own text, which has the rank's traceback, and not our frames."""
+    try:
+        yield
+    except (Error, TimeoutError, KeyboardInterrupt) as error:
+        text = str(error) or "the cell is interrupted on the ranks too"
+        vars(error)["_render_traceback_"] = [f"{type(error).__name__}: {text}"].copy
+        raise
