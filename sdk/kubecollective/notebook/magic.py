@@ -6,12 +6,11 @@ import argparse
 import contextlib
 import math
 import re
+import shlex
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
-from IPython.core.magic import Magics, cell_magic, magics_class
-from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
 
 from kubecollective.client.call_queue import CallQueue
 from kubecollective.client.connecting import connect
@@ -41,25 +40,42 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"give a positive number of seconds, not {text!r}")
 
 
-@magics_class
-class RanksMagic(Magics):
+class _Parser(argparse.ArgumentParser):
+    def __init__(self) -> None:
+        super().__init__(add_help=False, allow_abbrev=False)
+        self.add_argument("name")
+        self.add_argument("--role")
+        self.add_argument("-r", "--ranks", type=_runs_of_ranks, default=())
+        self.add_argument("--timeout", type=_seconds)
+        self.add_argument("-n", "--namespace")
+        self.add_argument("--context")
+
+    def parse(self, line: str) -> argparse.Namespace:
+        try:
+            return self.parse_args(shlex.split(line, comments=True))
+        except ValueError as error:
+            self.error(str(error))
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. For help, run %%ranks?")
+
+
+class RanksMagic:
     def __init__(self, shell: Any) -> None:
-        super().__init__(shell)
         self._shell = shell
         #: The groups that were connected to by name, namespace and context.
         self._connected: dict[tuple[str, str | None, str | None], Group] = {}
 
-    @magic_arguments()
-    @argument("name", help="a variable that holds a Group or a Role, or else a group's name")
-    @argument("--role", help="the role, if the group has several")
-    @argument("-r", "--ranks", type=_runs_of_ranks, default=(), help="only these, as in 0-3,5")
-    @argument("--timeout", type=_seconds, help="interrupt the cell after this many seconds")
-    @argument("-n", "--namespace", help="the namespace of a group that is given by its name")
-    @argument("--context", help="the kubeconfig context of a group that is given by its name")
-    @cell_magic
     def ranks(self, line: str, cell: str) -> CellValues | None:
-        """Run this cell on every rank of a group, in a namespace that lasts and that has `ctx`."""
-        options = parse_argstring(self.ranks, line)
+        """Run this cell on every rank of a group, in a namespace that lasts and that has `ctx`.
+
+        %%ranks NAME          a variable that holds a Group or a Role, or else a group's name
+          --role ROLE         the role, if the group has several
+          -r, --ranks 0-3,5   only these ranks
+          --timeout SECONDS   interrupt the cell after this long
+          -n, --namespace, --context    where to find a group by its name, as for kubectl
+        """
+        options = _Parser().parse(line)
         with _short_tracebacks():
             queue = _queue(self._find(options), options.role)
             number = len(self._shell.history_manager.input_hist_raw) - 1
@@ -82,12 +98,14 @@ class RanksMagic(Magics):
 
 
 def _in_variables(name: str, variables: Mapping[str, Any]) -> Group | Role | None:
-    """The variable of this name, or else the local group of it, which `connect` cannot find."""
+    """The variable of this name, or else a local group, which `connect` would not find.
+
+    IPython keeps earlier results in names such as `_3`, where a group may be long gone.
+    """
     if isinstance(found := variables.get(name), Group | Role):
         return found
     for key, value in variables.items():
-        is_local = isinstance(value, LocalGroup)
-        if is_local and value.name == name and not key.startswith("_"):
+        if isinstance(value, LocalGroup) and value.name == name and not key.startswith("_"):
             return value
     return None
 
