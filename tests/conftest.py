@@ -16,7 +16,7 @@ from hack.isolated import routed_interfaces
 HERE = Path(__file__).parent
 NEVER_SKIPPED_IN_CI = [HERE / name for name in ("apiserver", "compatibility", "e2e", "fabric")]
 #: These start Ray on this host, so they run only where nothing can leave it.
-ONLY_ISOLATED = [HERE / name for name in ("gpu", "local", "rehearsal", "runtime")]
+ONLY_ISOLATED = [HERE / name for name in ("gpu", "local", "matrix/pythons", "rehearsal", "runtime")]
 
 
 @pytest.fixture(scope="session")
@@ -88,7 +88,7 @@ def pytest_runtest_setup(item):
     if folder and (interfaces := routed_interfaces()):
         pytest.fail(
             f"There is a route out through {', '.join(sorted(interfaces))}. "
-            f"Run these tests as: python -m hack.isolated pytest tests/{folder.name}",
+            f"Run these tests as: python -m hack.isolated pytest tests/{folder.relative_to(HERE)}",
             pytrace=False,
         )
 

@@ -1,7 +1,8 @@
 """Run legs of the matrix: `python -m hack.matrix [LEG...] [-- PYTEST ARGUMENT...]`.
 
-Two more names run on what the legs install. `tools` has real shells, kubectl and an old Python.
-`cluster` has each client against a real group, and needs root.
+There are three more names. `tools` has real shells, kubectl and an old Python. `pythons` has
+clients with another Python than their group. `cluster` has each leg's client against a real group,
+and needs root.
 """
 
 import subprocess
@@ -14,13 +15,18 @@ from hack import paths
 from hack.errors import SetupError
 from hack.matrix import environments, legs
 
-NAMES = [*legs.BY_NAME, "tools", "cluster"]
+NAMES = [*legs.BY_NAME, "tools", "pythons", "cluster"]
 _PYTEST = ("-m", "pytest", "-q")
 
 
 def _commands(name: str, chosen: list[str]) -> Iterator[list[str | Path]]:
     if name == "tools":
         yield [sys.executable, *_PYTEST, *(chosen or ["tests/matrix/tools"])]
+    elif name == "pythons":
+        for version in legs.CLIENT_PYTHONS:
+            environments.python(version)
+        isolated = [sys.executable, "-m", "hack.isolated", "python"]
+        yield [*isolated, *_PYTEST, *(chosen or ["tests/matrix/pythons"])]
     elif name == "cluster":
         for leg in legs.CLIENTS:
             environments.install(leg)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 OLDEST_PYTHON = "3.10.22"
 #: An image with this Python must be refused by name.
 REFUSED_PYTHON = "3.8.20"
+#: Clients with these call a group that has the Python of `.local/venv`.
+CLIENT_PYTHONS = (OLDEST_PYTHON, "3.12.15", "3.13", "3.14")
 
 #: Tools that people have in the same environment as the client, and the module of each.
 NEIGHBOURS = {

@@ -84,6 +84,13 @@ _EXPORTS = {
     "step": "kubecollective_worker.rank.training",
 }
 
+
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext kubecollective` calls this, to add the cell magic `%%ranks`."""
+    magic = importlib.import_module("kubecollective.notebook.magic").RanksMagic(shell)
+    shell.register_magic_function(magic.ranks, "cell")
+
+
 if not TYPE_CHECKING:  # Type checkers see the imports above, and so still catch a misspelt name.
     __all__ = sorted(_EXPORTS)
 

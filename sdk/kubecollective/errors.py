@@ -34,5 +34,5 @@ class GroupUnavailable(Error):
 
 
 class CallRefused(Error, ValueError):
-    """The call was not run: it exceeds a limit, its rank does not exist, or it needs another
-    version of Python."""
+    """The call was not run: it exceeds a limit, its rank does not exist, or it needs
+    bytecode, and the group has another version of Python."""

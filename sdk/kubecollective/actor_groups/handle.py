@@ -15,7 +15,7 @@ from kubecollective.client.call_queue import CallQueue, PendingCall
 from kubecollective.client.calling import AllRanks
 from kubecollective.client.output import print_line
 from kubecollective.errors import CallRefused
-from kubecollective_worker.contracts.calls import Call, CallResult, ResultKind
+from kubecollective_worker.contracts.calls import PYTHON, Call, CallResult, ResultKind
 from kubecollective_worker.plain_ray.messages import GroupRecord
 
 _OUTPUT_SECONDS = 0.1
@@ -72,6 +72,9 @@ def refuse_to_wait_for_self(actors: Iterable[Any]) -> None:
 
 class _RegistryTransport:
     """Implements `client.call_queue.Transport`."""
+
+    #: Ray connects only processes with the same version.
+    python = PYTHON
 
     def __init__(self, registry: Any, record: GroupRecord) -> None:
         self._registry, self._record = registry, record

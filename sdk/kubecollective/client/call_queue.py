@@ -18,7 +18,7 @@ from typing import Any, Protocol
 from kubecollective.client import packing
 from kubecollective.client.output import LineBuffer, Output
 from kubecollective.errors import CallRefused, Error
-from kubecollective_worker.contracts.calls import Call, CallResult, ResultKind
+from kubecollective_worker.contracts.calls import PYTHON, Call, CallResult, ResultKind
 from kubecollective_worker.contracts.limits import queue_refusal
 
 
@@ -27,6 +27,7 @@ class PendingCall:
 
     def __init__(self, call: Call, output: Output | None) -> None:
         self.size = call.size
+        self.repack = call.repack
         self.lines = LineBuffer(output)
         self.cancelled = False
         #: The epoch in which the call started to run, if the transport reports it.
@@ -64,6 +65,9 @@ class PendingCall:
 class Transport(Protocol):
     """Sends one call at a time to a role's sequencer, and returns its result."""
 
+    #: The ranks' version of Python, or "" while that is not known.
+    python: str
+
     def exchange(self, call: Call, pending: PendingCall) -> CallResult:
         """Send the call once, with `pending.seconds_left()` as its timeout.
 
@@ -88,8 +92,13 @@ class CallQueue:
         self._queued_bytes = 0
         self._pid = os.getpid()
 
-    def run(self, call: Call) -> Any:
-        pending = PendingCall(call, self._output)
+    @property
+    def python(self) -> str:
+        return self._transport.python
+
+    def run(self, call: Call, output: Output | None = None) -> Any:
+        """Run the call, and return its result. `output` takes the place of the queue's own."""
+        pending = PendingCall(call, output or self._output)
         try:
             self._enqueue(pending)
             result = self._send_when_first(pending, call)
@@ -102,6 +111,9 @@ class CallQueue:
 
         The future stays pending while the call runs, so that `cancel` can still interrupt it.
         """
+        if self.python == PYTHON:
+            call = dataclasses.replace(call, repack=None)
+        call = packing.repacked_now(call)
         pending = PendingCall(call, self._output)
         future: Future[Any] = Future()
 
@@ -176,7 +188,8 @@ class CallQueue:
         seen = self._seen_epoch
         result = None
         try:
-            result = self._transport.exchange(dataclasses.replace(call, seen_epoch=seen), pending)
+            sent = dataclasses.replace(call, seen_epoch=seen, repack=None)
+            result = self._transport.exchange(sent, pending)
         finally:
             with self._lock:
                 # Keep the epoch that a reset has set meanwhile. Nobody reads a cancelled call's

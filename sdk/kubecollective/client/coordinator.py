@@ -13,12 +13,13 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 from urllib.parse import urlencode
 
+from kubecollective.client import packing
 from kubecollective.client.call_queue import PendingCall
 from kubecollective.client.locator import Endpoint, Locator
 from kubecollective.client.stream import RequestRejected, Stream
 from kubecollective.errors import GroupUnavailable
 from kubecollective_worker.contracts import protocol, websocket
-from kubecollective_worker.contracts.calls import Call, CallResult, ResultKind
+from kubecollective_worker.contracts.calls import PYTHON, Call, CallResult, ResultKind
 
 #: The default timeout for a group to become Ready.
 WAIT_SECONDS = 900.0
@@ -151,6 +152,7 @@ class CallTransport:
         self._coordinator = coordinator
         self._path = _path_for_role(websocket.CALLS_PATH, role)
         self._uid = uid
+        self.python = ""
         self._stream: Stream | None = None
         self._last_used = 0.0
         #: The digests of the module zips that the coordinator already has from this connection.
@@ -166,6 +168,8 @@ class CallTransport:
             if self._group_was_recreated():
                 message = "the group was deleted and made again, so all its state is lost"
                 return CallResult(ResultKind.REFORMED, f"{message}. This call was not run")
+            if pending.repack and self.python != PYTHON:
+                call = packing.for_python(call, pending.repack, self.python)
             with pending.abort_on_cancel(stream.abort):
                 return self._send_and_receive(stream, call, pending)
         except BaseException:
@@ -184,15 +188,21 @@ class CallTransport:
             time.monotonic() - self._last_used > _PING_AFTER_IDLE_SECONDS or not stream.is_idle()
         ):
             try:
-                stream.send(websocket.encode(websocket.PING), _HANDSHAKE_SECONDS)
-                stream.receive(_HANDSHAKE_SECONDS)
+                self._ping(stream)
             except OSError:
                 self.close()
         return self._stream
 
+    def _ping(self, stream: Stream) -> None:
+        stream.send(websocket.encode(websocket.PING), _HANDSHAKE_SECONDS)
+        answer = websocket.decode(stream.receive(_HANDSHAKE_SECONDS))
+        # An earlier release names none. It takes only bytecode, and checks the version itself.
+        self.python = answer.fields.get("python", PYTHON)
+
     def _connect(self, pending: PendingCall) -> Stream:
         def handshake(stream: Stream) -> Stream:
             stream.upgrade(self._path, _HANDSHAKE_SECONDS)
+            self._ping(stream)
             return stream
 
         left = pending.seconds_left()

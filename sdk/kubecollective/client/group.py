@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
-from kubecollective.client import profiles, progress
+from kubecollective.client import profiles, progress, table
 from kubecollective.client.call_queue import CallQueue
 from kubecollective.client.calling import AllRanks
 from kubecollective.client.coordinator import WAIT_SECONDS, CallTransport, CoordinatorClient
@@ -122,6 +122,10 @@ class Group(AllRanks):
     def __repr__(self) -> str:
         return f"<Group {self.namespace}/{self.name}>"
 
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        """IPython shows the group as a table of its pods."""
+        return table.mime_bundle(self._coordinator.locator)
+
     def __reduce__(self) -> Any:
         raise TypeError(
             "a Group cannot be pickled. If a function uses one as a global, it must not; in "
@@ -156,6 +160,12 @@ class Role(AllRanks):
         super().__init__(lambda: group._queues[name])
         self.name = name
         self._group = group
+
+    def __repr__(self) -> str:
+        return f"<Role {self.name} of group {self._group.namespace}/{self._group.name}>"
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        return table.mime_bundle(self._group._coordinator.locator, self.name)
 
     def reset(self, *, timeout: float = WAIT_SECONDS) -> int:
         """As `Group.reset`, for this role."""

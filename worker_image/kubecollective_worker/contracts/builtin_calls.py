@@ -21,6 +21,8 @@ class BuiltinCall(str, Enum):
     RUN_COMMAND = "run-command"
     #: `kubectl collective check`
     CHECK_FABRIC = "check-fabric"
+    #: `%%ranks` in a notebook
+    RUN_CELL = "run-cell"
 
 
 class File(NamedTuple):

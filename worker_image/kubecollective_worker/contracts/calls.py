@@ -9,12 +9,12 @@ Whatever a user made travels as bytes. Only clients and ranks unpickle it, never
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
 
-#: Pickled functions hold bytecode, which only the same minor version of Python can run.
+#: Only the same minor version of Python can run the bytecode in a pickle.
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
@@ -41,6 +41,10 @@ class Call:
     roles: tuple[str, ...] = ()
     #: The name of a built-in call, which runs in place of the payload's function.
     builtin: str = ""
+    #: The version of Python that will read the results.
+    caller_python: str = PYTHON
+    #: Pickles the payload again, with source in place of bytecode. It stays in the client.
+    repack: Callable[[], bytes] | None = None
 
     @property
     def size(self) -> int:
@@ -62,6 +66,8 @@ class Request:
     builtin: str = ""
     #: The same on all the call's ranks, in all its roles, and for no other call.
     call_id: str = ""
+    #: As `Call.caller_python`.
+    caller_python: str = PYTHON
 
     @property
     def size(self) -> int:

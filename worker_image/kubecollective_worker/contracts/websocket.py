@@ -8,7 +8,7 @@ and a cancelled future are all the same event. A message is a JSON header and an
                                   <-    STARTED, OUTPUTS...
                                   <-    PING, every few seconds; the client answers PONG
                                   <-    VALUES..., RESULT
-    PING, before a call after a pause   ->    PONG
+    PING, before a call after a pause   ->    PONG, with the group's version of Python
 
 OUTPUTS has the output of many ranks, and VALUES a part of a large result. A client whose CALL does
 not say `batches` knows neither. It gets an OUTPUT for each piece of output, and a whole RESULT.
@@ -22,7 +22,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kubecollective_worker.contracts.calls import Call, CallResult, ResultKind
+from kubecollective_worker.contracts.calls import PYTHON, Call, CallResult, ResultKind
 from kubecollective_worker.contracts.limits import MAX_ARGUMENT_BYTES, MAX_CODE_BYTES, MIB
 
 CALLS_PATH = "/v1/calls"
@@ -87,6 +87,7 @@ def encode_call(call: Call, held: Collection[str]) -> bytes:
         step=call.multi_role_id,
         step_roles=call.roles,
         builtin=call.builtin,
+        caller_python=call.caller_python,
         batches=True,
         streams=True,
     )
@@ -107,6 +108,7 @@ def decode_call(message: WebSocketMessage, held: Mapping[str, bytes]) -> Call:
         multi_role_id=str(fields.get("step", "")),
         roles=tuple(map(str, fields.get("step_roles", ()))),
         builtin=str(fields.get("builtin", "")),
+        caller_python=str(fields.get("caller_python", PYTHON)),
     )
 
 

@@ -12,7 +12,7 @@ from typing import TypeVar
 from aiohttp import WSCloseCode, WSMsgType, web
 
 from kubecollective_worker.contracts import streams, websocket
-from kubecollective_worker.contracts.calls import Call, CallResult, ResultKind
+from kubecollective_worker.contracts.calls import PYTHON, Call, CallResult, ResultKind
 from kubecollective_worker.contracts.errors import RoleUnavailable
 from kubecollective_worker.contracts.limits import MAX_UNSENT_OUTPUT_BYTES
 from kubecollective_worker.sequencing.interface import Ranks
@@ -165,7 +165,7 @@ class _ClientConnection:
 
     def _receive(self, message: websocket.WebSocketMessage) -> None:
         if message.type == websocket.PING:
-            self._send(websocket.encode(websocket.PONG))
+            self._send(websocket.encode(websocket.PONG, python=PYTHON))
         elif message.type == websocket.CALL:
             if self._answer:
                 raise ValueError("a connection carries one call at a time")

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from kubecollective_worker import backends
 from kubecollective_worker.backends.error_text import is_peer_error
 from kubecollective_worker.contracts.builtin_calls import CommandFailed
-from kubecollective_worker.contracts.calls import RankException
+from kubecollective_worker.contracts.calls import PYTHON, RankException
 from kubecollective_worker.contracts.errors import LeftoverThread, LostLink
 from kubecollective_worker.contracts.limits import MIB
 from kubecollective_worker.contracts.protocol import MAX_MESSAGE
@@ -23,11 +23,13 @@ _MAX_TRACEBACK = 64 * 1024
 _MAX_PICKLED_EXCEPTION = MIB
 
 
-def describe(error: BaseException, frames: TracebackType | None, context: Context) -> RankException:
-    """`frames` is the part of the traceback that the caller is shown."""
+def describe(
+    error: BaseException, frames: TracebackType | None, context: Context, python: str = PYTHON
+) -> RankException:
+    """`frames` is the part of the traceback that the caller is shown, and `python` its version."""
     backend = backends.named(context.seat.backend)
     try:
-        pickled = pickler.dumps(error, to_cpu=True)
+        pickled = pickler.dumps_result(error, python)
     except Exception:
         pickled = b""
     # An operation on a group that is gone reaches no peer, and leaves the present groups alone.

@@ -96,11 +96,11 @@ class Executor:
     def execute(self, request: Request) -> Reply:
         """Run a call, and wait for its work on the GPU. Raises `FormationError` if a GPU fails."""
         if not request.resume:
-            with self._recording_errors():
+            with self._recording_errors(request):
                 self._value = self._run(request)
                 self._collectives.check_threads()
         result = None
-        with self._recording_errors():
+        with self._recording_errors(request):
             self._collectives.wait(self._seat, math.inf if request.resume else _FIRST_WAIT_SECONDS)
             if self._value is not _NO_VALUE:
                 result = b"" if self._collectives.gpu_busy else self._take_result(request)
@@ -135,7 +135,7 @@ class Executor:
         return self.context.seat
 
     @contextlib.contextmanager
-    def _recording_errors(self) -> Iterator[None]:
+    def _recording_errors(self, request: Request) -> Iterator[None]:
         """Keep the first error for the caller. A later one can still mark a group as failed."""
         try:
             yield
@@ -147,7 +147,7 @@ class Executor:
                 raise FormationError(error.reason, error.message, where) from None
             assert self.context
             raised = exceptions.describe(
-                error, _without_own_frames(error.__traceback__), self.context
+                error, _without_own_frames(error.__traceback__), self.context, request.caller_python
             )
             first = self._raised or raised
             self._value = _NO_VALUE
@@ -166,7 +166,7 @@ class Executor:
 
     def _take_result(self, request: Request) -> bytes:
         value, self._value = self._value, _NO_VALUE
-        result = pickler.dumps(value, to_cpu=True)
+        result = pickler.dumps_result(value, request.caller_python)
         if len(result) > request.max_result_bytes:
             raise ResultTooLarge(
                 f"the result is {describe_size(len(result))}, and this rank's share of the "
@@ -191,6 +191,7 @@ def _finish(value: Any) -> Any:
 
 
 def _without_own_frames(frames: TracebackType | None) -> TracebackType | None:
-    while frames and frames.tb_frame.f_globals is globals():
+    own = (__name__, builtin_calls.cell.__name__)
+    while frames and frames.tb_frame.f_globals.get("__name__") in own:
         frames = frames.tb_next
     return frames

@@ -29,8 +29,8 @@ def refusal_reason(call: Call) -> str:
     """Why the call is refused (its Python version or its size), or "" if it is acceptable."""
     if call.python not in ("", PYTHON):
         return (
-            f"the client runs Python {call.python} and the group runs Python {PYTHON}. Functions "
-            f"travel as bytecode, so use Python {PYTHON}, or give the group another image"
+            f"the client runs Python {call.python} and the group runs Python {PYTHON}. This client "
+            f"sends functions as bytecode, so upgrade it, or use Python {PYTHON}"
         )
     if len(call.payload) > MAX_ARGUMENT_BYTES:
         return (

@@ -176,6 +176,7 @@ class Sequencer:
             MAX_RESULT_BYTES // len(called_ranks),
             builtin=call.builtin,
             call_id=call.multi_role_id or secrets.token_hex(8),
+            caller_python=call.caller_python,
         )
         entry.listener.started(formation.epoch)
         entry.execution = CallExecution(

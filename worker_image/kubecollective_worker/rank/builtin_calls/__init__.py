@@ -13,11 +13,13 @@ from collections.abc import Callable
 from typing import Any
 
 from kubecollective_worker.contracts.builtin_calls import BuiltinCall
+from kubecollective_worker.rank.builtin_calls.cell import run_cell
 from kubecollective_worker.rank.builtin_calls.command import run_command
 from kubecollective_worker.rank.builtin_calls.fabric_check import check_fabric
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     BuiltinCall.CHECK_FABRIC: check_fabric,
+    BuiltinCall.RUN_CELL: run_cell,
     BuiltinCall.RUN_COMMAND: run_command,
 }
 
