@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import urlencode
 
@@ -76,11 +76,12 @@ def open_tunnel(
     service: str,
     arguments: Mapping[str, Any],
     timeout: float = WAIT_SECONDS,
+    cancelled: Callable[[], bool] = lambda: False,
 ) -> Tunnel:
     """Connect to a service in the pod of a rank, even while that is busy.
 
-    `role` may be "" if the group has only one. `timeout` limits the wait for the group's pods.
-    Raises `Error` if the service refuses.
+    `role` may be "" if the group has only one. `timeout` and `cancelled` end the wait for the
+    group's pods. Raises `Error` if the service refuses.
     """
     request = tunnels.encode_message({"service": service, "arguments": arguments})
     path = f"{tunnels.TUNNEL_PATH}?{urlencode({'role': role, 'rank': rank})}"
@@ -89,7 +90,7 @@ def open_tunnel(
         stream.switch_protocol(path, tunnels.UPGRADE_HEADERS, 2 * tunnels.OPEN_SECONDS)
         return Tunnel(stream)
 
-    tunnel = coordinator.connect(handshake, timeout, allow_stalled=True)
+    tunnel = coordinator.connect(handshake, timeout, allow_stalled=True, cancelled=cancelled)
     try:
         try:
             tunnel.send(request)

@@ -6,9 +6,14 @@ table. The client reaches it by that name, with `client.tunnels.open_tunnel`.
 
 from __future__ import annotations
 
-from kubecollective_worker.agent.services import echo
+from kubecollective_worker.agent.services import echo, files
 from kubecollective_worker.agent.services.base import Service
 
 SERVICES: dict[str, Service] = {
     "echo": echo.serve,
+    "hash_files": files.hash_files,
+    "layout": files.layout,
+    "list_files": files.list_files,
+    "read_files": files.read_files,
+    "write_files": files.write_files,
 }
