@@ -9,6 +9,7 @@ NAMES = [
     "training",
     "calls",
     "plugin",
+    "cp",
     "recovery",
     "preload",
     "spares",

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from kubecollective.client.group import Group as Group
     from kubecollective.client.profiles import Profile as Profile
     from kubecollective.client.progress import RankProgress as RankProgress
+    from kubecollective.client.transfers import Transfer as Transfer
     from kubecollective.errors import CallRefused as CallRefused
     from kubecollective.errors import Error as Error
     from kubecollective.errors import GroupReformed as GroupReformed
@@ -62,6 +63,7 @@ _EXPORTS = {
     "RankError": "kubecollective.errors",
     "RankProgress": "kubecollective.client.progress",
     "State": "kubecollective_worker.rank.state.state",
+    "Transfer": "kubecollective.client.transfers",
     "aggregate": "kubecollective_worker.aggregate",
     "all_gather": "kubecollective_worker.values",
     "all_reduce": "kubecollective_worker.values",

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
-from kubecollective.client import profiles, progress, table
+from kubecollective.client import profiles, progress, table, transfers
 from kubecollective.client.call_queue import CallQueue
 from kubecollective.client.calling import AllRanks
 from kubecollective.client.coordinator import WAIT_SECONDS, CallTransport, CoordinatorClient
@@ -16,6 +16,7 @@ from kubecollective.client.output import Output
 from kubecollective.client.packing import pack
 from kubecollective.client.profiles import Profile
 from kubecollective.client.progress import RankProgress
+from kubecollective.client.transfers import PathLike, Transfer
 from kubecollective_worker.contracts import websocket
 
 if TYPE_CHECKING:
@@ -90,6 +91,37 @@ class Group(AllRanks):
         """
         self._only_queue()
         return profiles.record(self._coordinator, self.roles[0], seconds, ranks)
+
+    def upload(
+        self,
+        source: PathLike,
+        to: PathLike = ".",
+        *,
+        rank: int | None = None,
+        folder: PathLike | None = None,
+    ) -> Transfer:
+        """Copy a file or a folder to every pod, or to that of one rank. `to` names the copy.
+
+        A relative `to` is where the ranks' own `open(to)` looks. With `folder`, it is in the copy
+        of that local folder in which `kubectl collective run` works.
+        """
+        self._only_queue()
+        return transfers.upload(self._coordinator, self.roles[0], source, to, rank, folder)
+
+    def download(
+        self,
+        source: PathLike,
+        to: PathLike = ".",
+        *,
+        rank: int | None = None,
+        folder: PathLike | None = None,
+    ) -> Transfer:
+        """The reverse of `upload`. Without `rank`, the files of all pods are merged.
+
+        Where pods have different files of one name, all but the first get their rank in the name.
+        """
+        self._only_queue()
+        return transfers.download(self._coordinator, self.roles[0], source, to, rank, folder)
 
     def wait(
         self, condition: Literal["Ready", "Succeeded"] = "Ready", *, timeout: float | None = None
@@ -178,3 +210,25 @@ class Role(AllRanks):
     def profile(self, *, seconds: float = 5, ranks: Iterable[int] | None = None) -> Profile:
         """As `Group.profile`, for this role."""
         return profiles.record(self._group._coordinator, self.name, seconds, ranks)
+
+    def upload(
+        self,
+        source: PathLike,
+        to: PathLike = ".",
+        *,
+        rank: int | None = None,
+        folder: PathLike | None = None,
+    ) -> Transfer:
+        """As `Group.upload`, for this role."""
+        return transfers.upload(self._group._coordinator, self.name, source, to, rank, folder)
+
+    def download(
+        self,
+        source: PathLike,
+        to: PathLike = ".",
+        *,
+        rank: int | None = None,
+        folder: PathLike | None = None,
+    ) -> Transfer:
+        """As `Group.download`, for this role."""
+        return transfers.download(self._group._coordinator, self.name, source, to, rank, folder)

@@ -30,6 +30,11 @@ def rank_file(rank: int, kind: str) -> Path:
     return path() / f"rank-{rank}.{kind}"
 
 
+def sent_folder(folder_id: str) -> Path:
+    """The pod's copy of a folder that `kubectl collective run` sends."""
+    return path() / "folders" / folder_id
+
+
 def forget_rank(rank: int) -> None:
     """Remove the notes of an earlier command or process."""
     for file in path().glob(f"rank-{rank}.*"):
