@@ -1,6 +1,6 @@
-# cd examples/data && kubectl collective submit data -f group.yaml
-# On this host:       kubectl collective local -f group.yaml
-# It needs `ray[data]` in the image, or on this host in your Python.
+# In this folder: kubectl collective submit data -f group.yaml
+# Or on this host: kubectl collective local -f group.yaml
+# It needs `ray[data]`: on a cluster, set spec.image to an image that has it.
 apiVersion: kubecollective.io/v1alpha1
 kind: CollectiveGroup
 metadata: {name: data}

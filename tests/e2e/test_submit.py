@@ -46,18 +46,23 @@ def job(cluster, namespace):
 
 @pytest.mark.slow
 def test_the_code_outlives_the_head_and_the_workers_and_goes_with_the_job(job, plugin, tmp_path):
-    warm = {"head": HEAD, "workers": [{"template": locked("worker")}], "idleSuspendSeconds": 600}
+    role = {"template": locked("worker")}
+    # The group is Ready only if the second role has found its class.
+    roles = [role, role | {"role": "server", "actor": "server:Server"}]
+    warm = {"head": HEAD, "workers": roles, "idleSuspendSeconds": 600}
     table = random.Random(0).randbytes(2_500_000)
     (tmp_path / "group.yaml").write_text(manifest("warm", warm))
     (tmp_path / ".gitignore").write_text("group.yaml\n")
+    (tmp_path / "server.py").write_text("class Server: ...")
     (tmp_path / "table").write_bytes(table)
     (tmp_path / "link").symlink_to("table")
     (tmp_path / "train.py").write_text(TRAIN)
     (tmp_path / "train.py").chmod(0o700)
-    printed = plugin("submit", "job", "-f", "group.yaml", "--", "./train.py", "-f", "$(a b)")
+    command = ("--", "./train.py", "-f", "$(a b)")
+    printed = plugin("submit", "job", "-f", "group.yaml", "--role=worker", *command)
     assert f"kubectl collective logs job -f -n {job.namespace}" in printed
-    files = [".gitignore", "link", "table", "train.py", "written"]
-    expected = f"[rank 0] found {hashlib.sha256(table).hexdigest()} {files} ['-f', '$(a b)']"
+    files = [".gitignore", "link", "server.py", "table", "train.py", "written"]
+    expected = f"rank 0] found {hashlib.sha256(table).hexdigest()} {files} ['-f', '$(a b)']"
 
     first = job.wait_ready()
     wait_for(lambda: expected in plugin("logs", "job"), "the first attempt's line")

@@ -3,6 +3,8 @@
 import io
 import os
 import random
+import subprocess
+import sys
 import tarfile
 
 import pytest
@@ -109,6 +111,24 @@ def test_a_huge_file_is_named_without_being_read(tmp_path):
     os.truncate(tmp_path / "weights/model.bin", 2**36)
     with pytest.raises(CallRefused, match=r"so far: weights/model\.bin \(65536 MiB\)\."):
         packed(tmp_path)
+
+
+def test_a_container_starts_in_the_folder_or_says_that_it_has_none(tmp_path):
+    def start(name, archive):
+        parts, run = mounted(tmp_path / name, archive), tmp_path / name / "run"
+        script = (
+            "import os; from kubecollective_worker.pod import entry; "
+            "entry.enter_submitted_code(); print(os.listdir())"
+        )
+        variables = os.environ | {VARIABLE: str(parts), "KUBECOLLECTIVE_RUN_DIR": str(run)}
+        return subprocess.run(
+            [sys.executable, "-c", script], env=variables, capture_output=True, text=True
+        )
+
+    write(tmp_path, {"mine/a.py": "1"})
+    assert start("whole", packed(tmp_path / "mine")).stdout == "['a.py']\n"
+    broken = start("broken", b"no archive")
+    assert (broken.returncode, "Submit the job again" in broken.stderr) == (os.EX_CONFIG, True)
 
 
 def test_every_pod_but_the_head_mounts_the_parts_in_their_order():

@@ -119,7 +119,9 @@ def _undone_on_failure(kube: KubeClient, name: str, parts: Sequence[str]) -> Ite
         try:
             _delete_if_ours(kube, name, parts)
         except (ApiError, KeyboardInterrupt):
-            hint = f"If group {name} was created, delete it with: {_deletion(kube, name)}"
+            hint = (
+                f"If this has left a group {name} behind, delete it with: {_deletion(kube, name)}"
+            )
             print(hint, file=sys.stderr)
         raise
     finally:

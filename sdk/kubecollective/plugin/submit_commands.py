@@ -29,7 +29,7 @@ def _submit(
         typer.FileBinaryRead,
         typer.Option("--filename", "-f", help="A group's manifest, or - for standard input."),
     ],
-    command: Annotated[list[str] | None, typer.Argument(metavar="[-- COMMAND...]")] = None,
+    command: Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND")] = None,
     role: SingleRole = None,
     folder: Annotated[
         Path, typer.Option(exists=True, file_okay=False, help="The folder to upload.")
@@ -39,10 +39,10 @@ def _submit(
     kubeconfig: Kubeconfig = None,
     output: OutputFormat = None,
 ) -> None:
-    """Create a job that runs a command in a copy of this folder, with no image to build.
+    """Make a job of this folder, with no image to build.
 
-    The folder may hold 32 MiB, and 8 MiB once it is compressed. Without a command, the job runs the
-    manifest's own.
+    The command runs in a copy of the folder, which may hold 32 MiB, and 8 MiB once it is
+    compressed. Without a command, the job runs the manifest's own.
     """
     from kubecollective.client.kube_client import KubeClient
     from kubecollective.plugin import job_manifest, manifest, submit, upload

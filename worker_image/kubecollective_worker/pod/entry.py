@@ -90,7 +90,7 @@ def enter_submitted_code() -> None:
     if parts := os.environ.pop(VARIABLE, None):
         from kubecollective_worker.pod import submitted_code
 
-        folder = rundir.path() / "code"
+        folder = rundir.submitted_code()
         try:
             submitted_code.unpack(Path(parts), folder)
         except submitted_code.BadArchive as error:
