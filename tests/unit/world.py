@@ -438,9 +438,8 @@ class World:
         return self.settle()
 
     def _sizes(self):
-        spec = self.group.spec
-        cpu_pods = {CPU_GROUP: spec.cpu_pods.replicas} if spec.cpu_pods else {}
-        return {role.role: role.pod_count for role in spec.workers} | cpu_pods
+        cpu_pods = {CPU_GROUP: cpu.replicas} if (cpu := self.group.spec.cpu_pods) else {}
+        return {role.role: role.pod_count for role in self.group.spec.workers} | cpu_pods
 
     def _snapshot(self):
         state = self.coordinator and self.coordinator.state

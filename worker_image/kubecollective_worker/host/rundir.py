@@ -20,6 +20,11 @@ def path() -> Path:
     return folder
 
 
+def submitted_code() -> Path:
+    """The pod's copy of the folder that `kubectl collective submit` sent, if it has one."""
+    return path() / "code"
+
+
 def process_file(pid: int, kind: str) -> Path:
     """A file that belongs to one process: its "log", "trace" or "stack", or its probe's "sock"."""
     return path() / f"{pid}.{kind}"

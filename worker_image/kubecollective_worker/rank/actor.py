@@ -11,6 +11,7 @@ import contextlib
 import dataclasses
 import gc
 import os
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -56,6 +57,8 @@ class Rank:
             from kubecollective_worker.rank import collectives, core, executor, links, probe
             from kubecollective_worker.rank.training import torch_hooks
 
+        if (code := rundir.submitted_code()).exists():  # The role's actor class may be in it.
+            sys.path.append(str(code))
         self._progress, self._store = progress, store
         torch_hooks.install(self._steps)
         reservation = Reservation(self._wait_for_gpus)
