@@ -1,0 +1,89 @@
+"""Lifts torch's timeout for collectives, so that ranks can wait for one that is in a debugger.
+
+A collective keeps the timeout with which it began, and the peers of a rank begin theirs just as it
+stops. So this is done when a process group is made. Hang detection, which knows of prompts, then
+sets the only limit. Gloo's sends and receives, which it does not see, keep their timeout.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from torch.distributed import constants
+from torch.distributed import distributed_c10d as c10d
+
+#: In milliseconds it still fits a 32-bit integer.
+LIFTED = timedelta(days=7)
+_BREAKPOINT = re.compile(rb"^[^#\n]*(?<![.\w])breakpoint\(", re.MULTILINE)
+
+
+def lift(group: Any) -> None:
+    for part in _parts(group):
+        if hasattr(part, "collective_seconds"):  # the ray backend
+            part.collective_seconds = LIFTED.total_seconds()
+        else:
+            # Where a backend cannot do it, its timeout stays.
+            with contextlib.suppress(AttributeError, RuntimeError):
+                (getattr(part, "set_timeout", None) or part._set_default_timeout)(LIFTED)
+
+
+def lift_new_groups(wanted: Callable[[Any], bool]) -> None:
+    """From now on, lift the timeout of each process group that torch makes, if it is `wanted`."""
+    register = c10d._register_process_group
+
+    def register_and_lift(name: str, group: Any) -> None:
+        register(name, group)
+        if wanted(group):
+            lift(group)
+
+    c10d._register_process_group = register_and_lift
+
+
+def is_default(group: Any) -> bool:
+    """Whether a group's timeout is one that torch gives when the user gives none."""
+    defaults = (constants.default_pg_timeout, constants.default_pg_nccl_timeout)
+    return all(_timeout(part) in filter(None, defaults) for part in _parts(group))
+
+
+class BreakpointSearch:
+    """Tells whether an imported module of the user's own calls `breakpoint()`."""
+
+    def __init__(self, is_users: Callable[[str], bool]) -> None:
+        self._is_users = is_users
+        self._searched: set[str] = set()
+        self._found = False
+
+    def found(self) -> bool:
+        for module in list(sys.modules.values()):
+            with contextlib.suppress(AttributeError, OSError):
+                # A lazy module would be imported by an ordinary look at its attributes.
+                file = object.__getattribute__(module, "__dict__").get("__file__")
+                if isinstance(file, str) and file not in self._searched:
+                    self._searched.add(file)
+                    if self._is_users(file) and not file.endswith(".so"):
+                        text = Path(file).read_bytes()
+                        self._found |= b"breakpoint(" in text and bool(_BREAKPOINT.search(text))
+        return self._found
+
+
+def _parts(group: Any) -> list[Any]:
+    """The backend for each kind of device. A group without one cannot run collectives."""
+    try:
+        return [group._get_backend(device) for device in group._device_types]
+    except (AttributeError, RuntimeError):
+        return []
+
+
+def _timeout(part: Any) -> timedelta | None:
+    with contextlib.suppress(AttributeError, RuntimeError):
+        if hasattr(part, "collective_seconds"):
+            return timedelta(seconds=part.collective_seconds)
+        timeout: timedelta = part.options._timeout
+        return timeout
+    return None

@@ -1,0 +1,77 @@
+"""pdb on a rank, with its prompt at a client. `contracts.debugger` has the protocol.
+
+A rank actor names `set_trace` in PYTHONBREAKPOINT, and a command's `sitecustomize` makes it the
+hook of `breakpoint()`. Nothing here imports pdb before it is needed.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from types import FrameType, TracebackType
+
+from kubecollective_worker.contracts.errors import Interrupted
+from kubecollective_worker.contracts.ranks import RankInfo
+from kubecollective_worker.host import rundir
+
+HOOK = f"{__name__}.set_trace"
+#: "ROLE/RANK". The processes that a rank actor starts inherit it.
+RANK_VARIABLE = "KUBECOLLECTIVE_DEBUG_RANK"
+
+
+def install(info: RankInfo) -> None:
+    """In a rank actor: replace Ray's PYTHONBREAKPOINT by the pod's own, or else by ours."""
+    if RANK_VARIABLE not in os.environ or os.environ.get("PYTHONBREAKPOINT", "").startswith("ray."):
+        chosen = rundir.container_environment().get("PYTHONBREAKPOINT")
+        os.environ["PYTHONBREAKPOINT"] = chosen or HOOK
+    os.environ[RANK_VARIABLE] = f"{info.role}/{info.rank}"
+
+
+def set_trace(*, header: str | None = None) -> None:
+    """As `pdb.set_trace`."""
+    stop_in(sys._getframe(1), *_own_rank(), header=header)
+
+
+def stop_in(frame: FrameType, role: str, rank: int, *, header: str | None = None) -> None:
+    """Wait at a prompt in this frame of the running thread."""
+    tracer = sys.gettrace()
+    sys.settrace(None)  # A user who steps into `breakpoint()` must not stop in the debugger's code.
+    from kubecollective_worker.rank.debugger import remote_pdb
+
+    remote_pdb.stop_in(frame, role, rank, header, tracer)
+
+
+class PostMortem:
+    """A context manager that waits at a prompt where an exception was raised, then lets it pass.
+
+    It does so within the call. After it, the ranks on NCCL may have new processes.
+    """
+
+    def __init__(self, is_peer_error: Callable[[Exception], bool]) -> None:
+        self._is_peer_error = is_peer_error
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, frames: TracebackType | None
+    ) -> None:
+        if isinstance(error, Exception) and frames:
+            if not (self._is_peer_error(error) or _follows_interrupt(error)):
+                from kubecollective_worker.rank.debugger import remote_pdb
+
+                remote_pdb.post_mortem(error, frames, *_own_rank())
+
+
+def _own_rank() -> tuple[str, int]:
+    role, _, rank = os.environ[RANK_VARIABLE].rpartition("/")
+    return role, int(rank)
+
+
+def _follows_interrupt(error: BaseException) -> bool:
+    """Whether it was raised while the call was being cancelled, so that nobody would attach."""
+    chain = [error]
+    while (earlier := chain[-1].__context__) and earlier not in chain:
+        chain.append(earlier)
+    return any(isinstance(each, Interrupted) for each in chain)
