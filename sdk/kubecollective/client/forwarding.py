@@ -25,7 +25,7 @@ _LAST_PORT = 65535
 def forward(
     coordinator: CoordinatorClient, role: str, rank: int, port: int, local_port: int
 ) -> Iterator[str]:
-    """Listen for the length of the block, and yield the URL. A `local_port` of 0 is any free one."""
+    """Listen until the block ends, and yield the URL. A `local_port` of 0 is any free one."""
     rank, port, local_port = map(operator.index, (rank, port, local_port))
     if not 0 < port <= _LAST_PORT:
         raise ValueError(f"the port must be from 1 to {_LAST_PORT}, not {port}")

@@ -1,13 +1,12 @@
 """Notices the ranks that stop in the debugger during a call, and has its waiter show their prompts.
 
-Only the main thread reads the user's input, and only while it waits for that call. So a prompt never
-competes with a REPL for the keyboard, and Ctrl-C works at it.
+Only the main thread reads the user's input, and only while it waits for that call. So a prompt
+never competes with a REPL for the keyboard, and Ctrl-C works at it.
 """
 
 from __future__ import annotations
 
 import collections
-import functools
 import math
 import threading
 import time
@@ -60,15 +59,13 @@ def wait(calls: Collection[CallFuture[Any]], deadline: float = math.inf) -> None
         failed = any(call.cancelled() or call.exception() for call in done)
         return failed or len(done) == len(calls) or time.monotonic() >= deadline
 
-    @functools.cache
-    def prompts() -> Any:
-        from kubecollective.client.prompts import Prompts  # It imports the module of the calls.
-
-        return Prompts([call.stops for call in calls], over)
-
+    prompts = None
     while not over():
         if may_prompt() and any(call.stops for call in calls):
-            prompts().show_next()
+            from kubecollective.client.prompts import Prompts  # It imports the calls' transport.
+
+            prompts = prompts or Prompts([call.stops for call in calls], over)
+            prompts.show_next()
         else:
             seconds = min(_POLL_SECONDS, deadline - time.monotonic())
             futures.wait(calls, seconds, futures.FIRST_EXCEPTION)

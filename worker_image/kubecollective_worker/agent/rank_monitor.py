@@ -105,7 +105,7 @@ class RankMonitor:
         if self.exit:
             return 0.0
         pid = self._working_pid()
-        answer = await _ask(pid, ["progress"])
+        answer = await ask_probe(pid, ["progress"])
         if answer is None:  # No answer this time is no sign of progress.
             return 0.0
         self.joining_seconds = answer["join"]["seconds"] if answer["join"] else 0.0
@@ -125,7 +125,7 @@ class RankMonitor:
 
     async def stacks(self) -> RankStack:
         pid = self._working_pid()
-        answer = await _ask(pid, ["stack"]) or {"frames": await _dumped_frames(pid)}
+        answer = await ask_probe(pid, ["stack"]) or {"frames": await _dumped_frames(pid)}
         frames = [stack.Frame(*frame) for frame in answer["frames"]]
         groups, join = answer.get("waiting_in", {}), answer.get("join")
         probed, groups_begun = self._groups_begun
@@ -142,11 +142,11 @@ class RankMonitor:
 
     async def ask(self, *request: object, seconds: float = _PROBE_SECONDS) -> Any:
         """Ask the actor's probe. None if its threads cannot run just now."""
-        return await _ask(self.pid, request, seconds)
+        return await ask_probe(self.pid, request, seconds)
 
     async def ask_script(self, *request: object, seconds: float) -> Any:
         """Ask the probe of the process that runs the user's code, be it the actor or a command."""
-        return await _ask(self._working_pid(), request, seconds)
+        return await ask_probe(self._working_pid(), request, seconds)
 
     def _exit(self, **how: Any) -> RankExit:
         exit = RankExit(
@@ -172,17 +172,10 @@ class RankMonitor:
         return left_groups or script_ended or bool(notes)
 
     def _working_pid(self) -> int:
-        """The script's process that uses torch, or else its first Python, or else the actor."""
         below = subreaper.descendants(self.pid) if procfs.has_children(self.pid) else []
         if self.job:
             self._tree = below
-        found = (
-            pid
-            for kind in ("sock", "stack")
-            for pid in below
-            if rundir.process_file(pid, kind).exists()
-        )
-        self._worker = next(found, self.pid)
+        self._worker = working_pid(self.pid, below)
         return self._worker
 
     def _why_no_stack(self) -> str:
@@ -193,7 +186,17 @@ class RankMonitor:
         return "(no stack: the process is not running Python)"
 
 
-async def _ask(pid: int, request: Sequence[object], seconds: float = _PROBE_SECONDS) -> Any:
+def working_pid(root: int, below: Sequence[int] | None = None) -> int:
+    """The script's process that uses torch, or else its first Python, or else `root`."""
+    below = subreaper.descendants(root) if below is None else below
+    kinds = ("sock", "stack")
+    found = (pid for kind in kinds for pid in below if rundir.process_file(pid, kind).exists())
+    return next(found, root)
+
+
+async def ask_probe(pid: int, request: Sequence[object], seconds: float = _PROBE_SECONDS) -> Any:
+    """The answer of a process's probe, or None if it gives none in time."""
+
     async def exchange() -> Any:
         path = rundir.process_file(pid, "sock")
         reader, writer = await asyncio.open_unix_connection(path, limit=1 << 22)

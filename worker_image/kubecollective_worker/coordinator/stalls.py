@@ -1,17 +1,21 @@
 """Reports a job in which no rank ends a step or begins a collective, and in the end fails it.
 
-Its roles are judged together, because one may rightly wait for another.
+Its roles are judged together, because one may rightly wait for another. A rank that waits at a
+debugger's prompt is reported at once, so that a forgotten breakpoint is seen, and never fails it.
 """
 
 from __future__ import annotations
 
 import asyncio
+import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn
 
+from kubecollective_worker.contracts.debugger import attach_command
 from kubecollective_worker.contracts.protocol import MAX_LOG_TAIL, MAX_MESSAGE, StallReport
-from kubecollective_worker.coordinator import diagnosis, hangs
+from kubecollective_worker.contracts.ranks import name_ranks
+from kubecollective_worker.coordinator import diagnosis, hangs, prompts
 from kubecollective_worker.coordinator.epoch import Epoch
 from kubecollective_worker.coordinator.role_runner import RoleRunner
 
@@ -26,9 +30,22 @@ async def watch(roles: Callable[[], Iterable[RoleRunner]]) -> NoReturn:
         await asyncio.sleep(_LOOK_SECONDS)
         jobs = [role for role in roles() if role.spec.command and not role.finished]
         running = [(role, role.epoch) for role in jobs if role.is_ready and role.epoch]
-        if running:
-            idle = min(epoch.idle_seconds() for _, epoch in running)
+        if prompts.waiting(role for role, _ in running):
+            for role, _ in running:
+                _report_prompts(role)
+        elif running:
+            idle = min(min(each.idle_seconds(), each.seconds_since_prompt()) for _, each in running)
             await _judge(running, idle if len(running) == len(jobs) else 0.0)
+
+
+def _report_prompts(role: RoleRunner) -> None:
+    report = None
+    if ranks := [rank for _, rank in prompts.waiting([role])]:
+        command = attach_command(role.name, min(ranks), os.environ)
+        message = f"At a breakpoint: {name_ranks(ranks)[:200]}. For a prompt, run: {command}"
+        since = role.training.stall.since if role.training.stall else time.time()
+        report = StallReport(since, message[:MAX_MESSAGE], "")
+    role.training.set_stall(report)
 
 
 async def _judge(running: Sequence[tuple[RoleRunner, Epoch]], idle: float) -> None:

@@ -21,5 +21,6 @@ def of_rank(rank: int) -> list[Path]:
 
 
 def waiting_ranks() -> tuple[int, ...]:
-    numbers = (name.partition(f".{_KIND}")[2] for name in os.listdir(rundir.path()))
-    return tuple(sorted({int(number) for number in numbers if number.isdecimal()}))
+    names = (name.partition(f".{_KIND}") for name in os.listdir(rundir.path()))
+    alive = (rank for thread, _, rank in names if rank and os.path.exists(f"/proc/{thread}"))
+    return tuple(sorted({int(rank) for rank in alive if rank.isdecimal()}))

@@ -27,6 +27,7 @@ def serve(extra: Handlers) -> None:
         "stack": _stack,
         "sample": lambda seconds: {"result": sampler.sample(seconds)},
         "profile": _profile,
+        "environment": lambda: dict(os.environ),
         **extra,
     }
     flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND

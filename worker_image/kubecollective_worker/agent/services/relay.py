@@ -10,7 +10,7 @@ from kubecollective_worker.contracts.tunnels import CHUNK_BYTES
 
 
 def relay(first: socket.socket, second: socket.socket) -> None:
-    """Return once both directions have ended. The end of one is passed on, and an error ends both."""
+    """Return once both directions have ended. A half-close is passed on. An error ends both."""
     back = threading.Thread(target=_copy, args=(second, first), name="tunnel", daemon=True)
     back.start()
     _copy(first, second)

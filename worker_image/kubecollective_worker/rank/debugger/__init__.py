@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
 from types import FrameType, TracebackType
 
+from kubecollective_worker.backends import error_text
 from kubecollective_worker.contracts.errors import Interrupted
 from kubecollective_worker.contracts.ranks import RankInfo
 from kubecollective_worker.host import rundir
@@ -18,13 +18,15 @@ from kubecollective_worker.host import rundir
 HOOK = f"{__name__}.set_trace"
 #: "ROLE/RANK". The processes that a rank actor starts inherit it.
 RANK_VARIABLE = "KUBECOLLECTIVE_DEBUG_RANK"
+#: `ray.init()` sets the second, and a local group inherits it. `sitecustomize` has the same two.
+_NO_CHOICE = ("", "ray.util.rpdb._driver_set_trace")
 
 
 def install(info: RankInfo) -> None:
     """In a rank actor: replace Ray's PYTHONBREAKPOINT by the pod's own, or else by ours."""
-    if RANK_VARIABLE not in os.environ or os.environ.get("PYTHONBREAKPOINT", "").startswith("ray."):
-        chosen = rundir.container_environment().get("PYTHONBREAKPOINT")
-        os.environ["PYTHONBREAKPOINT"] = chosen or HOOK
+    if RANK_VARIABLE not in os.environ:
+        chosen = rundir.container_environment().get("PYTHONBREAKPOINT", "")
+        os.environ["PYTHONBREAKPOINT"] = HOOK if chosen in _NO_CHOICE else chosen
     os.environ[RANK_VARIABLE] = f"{info.role}/{info.rank}"
 
 
@@ -48,20 +50,16 @@ class PostMortem:
     It does so within the call. After it, the ranks on NCCL may have new processes.
     """
 
-    def __init__(self, is_peer_error: Callable[[Exception], bool]) -> None:
-        self._is_peer_error = is_peer_error
-
     def __enter__(self) -> None:
         pass
 
     def __exit__(
         self, kind: object, error: BaseException | None, frames: TracebackType | None
     ) -> None:
-        if isinstance(error, Exception) and frames:
-            if not (self._is_peer_error(error) or _follows_interrupt(error)):
-                from kubecollective_worker.rank.debugger import remote_pdb
+        if isinstance(error, Exception) and frames and not _is_only_an_effect(error):
+            from kubecollective_worker.rank.debugger import remote_pdb
 
-                remote_pdb.post_mortem(error, frames, *_own_rank())
+            remote_pdb.post_mortem(error, frames, *_own_rank())
 
 
 def _own_rank() -> tuple[str, int]:
@@ -69,8 +67,10 @@ def _own_rank() -> tuple[str, int]:
     return role, int(rank)
 
 
-def _follows_interrupt(error: BaseException) -> bool:
-    """Whether it was raised while the call was being cancelled, so that nobody would attach."""
+def _is_only_an_effect(error: BaseException) -> bool:
+    """Whether it comes from a peer's failure, or from the clean-up of an interrupted call."""
+    if isinstance(error, RuntimeError) and error_text.is_peer_error(str(error)):
+        return True
     chain = [error]
     while (earlier := chain[-1].__context__) and earlier not in chain:
         chain.append(earlier)

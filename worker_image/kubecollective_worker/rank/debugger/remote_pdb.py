@@ -127,7 +127,11 @@ class RemotePdb(pdb.Pdb):
         self._console.close()
 
     def _show_place(self) -> None:
-        self.print_stack_entry(self.stack[self.curindex])
+        """As `print_stack_entry`, which before Python 3.13 would undo the user's assignments."""
+        frame, line = self.stack[self.curindex]
+        file = frame.f_code.co_filename
+        source = linecache.getline(file, line).strip()
+        self.message(f"> {file}({line}){frame.f_code.co_name}()\n-> {source}")
 
     def _borrow_sources(self, files: set[str]) -> None:
         """A function of the caller's script or notebook comes without its file."""

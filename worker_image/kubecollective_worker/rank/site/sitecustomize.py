@@ -1,4 +1,4 @@
-"""Adds to a job's script what monitors it, the `ray` backend, and preloading.
+"""Adds to a job's script what monitors it, the `ray` backend, the debugger, and preloading.
 
 Python imports this at start-up, because its folder is first on the command's PYTHONPATH. The
 image's own `sitecustomize`, which this one shadows, still runs.
@@ -18,6 +18,8 @@ from types import ModuleType
 
 #: The environment when the script starts, which may change it.
 _given: dict[str, str] = {}
+#: The values of PYTHONBREAKPOINT that are not the user's choice. `ray.init()` sets the second.
+_NO_CHOICE = ("", "ray.util.rpdb._driver_set_trace")
 _FINDERS = len(sys.meta_path)
 _preloading = os.environ.pop("KUBECOLLECTIVE_PRELOAD", "")
 
@@ -47,8 +49,8 @@ class _AfterTorch:
 def _set_up_rank() -> None:
     try:
         from kubecollective_worker import ray_backend
-        from kubecollective_worker.process_groups import store
-        from kubecollective_worker.rank import exit_hooks, launcher, probe, world_check
+        from kubecollective_worker.process_groups import store, timeouts
+        from kubecollective_worker.rank import exit_hooks, launcher, probe, stack, world_check
         from kubecollective_worker.rank.training import torch_hooks, tracker
 
         if launcher.set_up(on_own_rendezvous=lambda: probe.serve({})):
@@ -61,6 +63,9 @@ def _set_up_rank() -> None:
         rank = int(_given.get("KUBECOLLECTIVE_RANK") or _given.get("RANK", ""))
         exit_hooks.ExitHooks(rank).install()
         torch_hooks.install(tracker.of_process())
+        if sys.breakpointhook is _breakpoint:
+            search = timeouts.BreakpointSearch(stack.is_users)
+            timeouts.lift_new_groups(lambda _: search.found())
         if world_size := _given.get("KUBECOLLECTIVE_WORLD_SIZE"):
             world_check.install(rank, int(world_size))
     except Exception as error:  # The script may bring another Python or torch. It must still run.
@@ -78,6 +83,17 @@ def _dump_stack_on_request() -> None:
         faulthandler.register(signal.SIGRTMIN + 9, dump, all_threads=True)
 
 
+def _breakpoint(**options: str) -> None:
+    """What `breakpoint()` calls. The script's input is empty, so its prompt must be a client's."""
+    if os.environ.get("PYTHONBREAKPOINT", "") not in _NO_CHOICE:
+        sys.__breakpointhook__(**options)
+        return
+    from kubecollective_worker.rank import debugger
+
+    role, rank = _given["ROLE_NAME"], int(_given["KUBECOLLECTIVE_RANK"])
+    debugger.stop_in(sys._getframe(1), role, rank, **options)
+
+
 def _run_hidden_sitecustomize() -> None:
     here = os.path.dirname(__file__)
     others = [folder for folder in sys.path if folder != here]
@@ -89,6 +105,9 @@ def _run_hidden_sitecustomize() -> None:
 def _monitor() -> None:
     _given.update(os.environ)
     _dump_stack_on_request()
+    is_rank = "ROLE_NAME" in _given and "KUBECOLLECTIVE_RANK" in _given
+    if is_rank and _given.get("PYTHONBREAKPOINT", "") in _NO_CHOICE:
+        sys.breakpointhook = _breakpoint
     if "torch" in sys.modules:
         _set_up_rank()
     else:
