@@ -58,7 +58,10 @@ def _exec(
     context: KubeContext = None,
     kubeconfig: Kubeconfig = None,
 ) -> None:
-    """Open a shell, or run a command, with one rank's environment and folder."""
+    """Open a shell, or run a command, beside one rank.
+
+    It has the rank's environment and folder, and ends with the connection.
+    """
     from kubecollective.client.coordinator import CoordinatorClient
     from kubecollective.plugin import shell
 
@@ -84,7 +87,7 @@ def _forward(
     kubeconfig: Kubeconfig = None,
     output: OutputFormat = None,
 ) -> None:
-    """Reach a server in one rank's pod, such as TensorBoard, on a local port until Ctrl-C."""
+    """Forward a local port to a server in one rank's pod, until Ctrl-C."""
     from kubecollective.client.coordinator import CoordinatorClient
     from kubecollective.client.forwarding import forward
 

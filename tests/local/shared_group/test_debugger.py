@@ -1,5 +1,6 @@
 """`breakpoint()` and `debug` in calls and under `run`, with the prompt at the caller."""
 
+import datetime
 import io
 import os
 import re
@@ -146,3 +147,18 @@ def test_run_prompts_at_the_plugin_and_respects_pythonbreakpoint(local_group, tm
 
     assert re.search(r"train.py\(\d\)<module>.*\[rank 1\] \(Pdb\) .*\[rank 1\] 42\n", run(), re.S)
     assert run("env", "PYTHONBREAKPOINT=0") == "[rank 1] 1\n"
+
+
+def test_only_the_timeouts_that_the_user_did_not_choose_are_lifted(group):
+    def days(ctx):
+        import torch
+        import torch.distributed as dist
+
+        made = [dist.new_group(), dist.new_group(timeout=datetime.timedelta(days=1))]
+        backends = [each._get_backend(torch.device("cpu")) for each in (ctx.group, *made)]
+        found = [backend.options._timeout.days for backend in backends]
+        for each in made:
+            dist.destroy_process_group(each)
+        return found
+
+    assert group.run(days) == [[7, 7, 1]] * 3
