@@ -87,7 +87,7 @@ def _forward(
     kubeconfig: Kubeconfig = None,
     output: OutputFormat = None,
 ) -> None:
-    """Forward a local port to a server in one rank's pod, until Ctrl-C."""
+    """Forward a local port to a server in one rank's pod."""
     from kubecollective.client.coordinator import CoordinatorClient
     from kubecollective.client.forwarding import forward
 
