@@ -85,6 +85,7 @@ def variables(container: Json, pod: HostPodSettings) -> dict[str, str]:
         "KUBECOLLECTIVE_GPUS": "0",  # The pod has no allotment to look up: the line above is it.
         "KUBECOLLECTIVE_COORDINATOR": f"{HOST}:{pod.ports.coordinator}",
         "KUBECOLLECTIVE_POD_UID": pod.uid,
+        "KUBECOLLECTIVE_LOCAL_FOLDER": str(pod.home.parent),  # for the hint at a breakpoint
         "RAY_AUTH_TOKEN": pod.token,
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite the name: use loopback, on Linux too
         # Without this pipe the dashboard agent of `loopback_ray` exits, and then the raylet does.

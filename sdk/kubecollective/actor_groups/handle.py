@@ -15,6 +15,7 @@ from kubecollective.client.call_queue import CallQueue, PendingCall
 from kubecollective.client.calling import AllRanks
 from kubecollective.client.output import print_line
 from kubecollective.errors import CallRefused
+from kubecollective_worker.contracts.builtin_calls import BuiltinCall
 from kubecollective_worker.contracts.calls import PYTHON, Call, CallResult, ResultKind
 from kubecollective_worker.plain_ray.messages import GroupRecord
 
@@ -81,6 +82,11 @@ class _RegistryTransport:
 
     def exchange(self, call: Call, pending: PendingCall) -> CallResult:
         refuse_to_wait_for_self(self._record.actors)
+        if call.builtin == BuiltinCall.DEBUG:
+            raise CallRefused(
+                "debug() needs a CollectiveGroup. In your own actors, call breakpoint() and "
+                "attach with Ray's debugger"
+            )
         key, name = uuid.uuid4().hex, self._record.name
         call = dataclasses.replace(call, timeout=pending.seconds_left())
         answer = self._registry.call.remote(self._record.uid, key, call)

@@ -17,6 +17,7 @@ from typing import Any, Protocol
 
 from kubecollective.client import packing
 from kubecollective.client.output import LineBuffer, Output
+from kubecollective.client.stops import CallFuture, Stops
 from kubecollective.errors import CallRefused, Error
 from kubecollective_worker.contracts.calls import PYTHON, Call, CallResult, ResultKind
 from kubecollective_worker.contracts.limits import queue_refusal
@@ -30,6 +31,7 @@ class PendingCall:
         self.repack = call.repack
         self.lines = LineBuffer(output)
         self.cancelled = False
+        self.stops = Stops()
         #: The epoch in which the call started to run, if the transport reports it.
         self.epoch: int | None = None
         #: Set when the call is first in the queue, or is cancelled.
@@ -106,7 +108,7 @@ class CallQueue:
             self._dequeue(pending)
         return packing.unpack(call, result)
 
-    def submit(self, call: Call) -> Future[Any]:
+    def submit(self, call: Call) -> CallFuture[Any]:
         """Queue the call, and return a future for its result.
 
         The future stays pending while the call runs, so that `cancel` can still interrupt it.
@@ -115,7 +117,7 @@ class CallQueue:
             call = dataclasses.replace(call, repack=None)
         call = packing.repacked_now(call)
         pending = PendingCall(call, self._output)
-        future: Future[Any] = Future()
+        future: CallFuture[Any] = CallFuture(pending.stops)
 
         def on_done(_: Future[Any]) -> None:
             if future.cancelled():

@@ -1,7 +1,8 @@
-"""The methods `run`, `submit`, `call` and `rank`, shared by `Group`, `Role` and `ActorGroup`."""
+"""The methods `run`, `submit`, `call`, `debug` and `rank` of `Group`, `Role` and `ActorGroup`."""
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -9,6 +10,7 @@ from typing import Any, TypeVar, cast
 
 from kubecollective.client.call_queue import CallQueue
 from kubecollective.client.packing import pack
+from kubecollective_worker.contracts.builtin_calls import BuiltinCall
 
 T = TypeVar("T")
 
@@ -44,8 +46,16 @@ class AllRanks:
             self._queue().run(pack(_check_method_name(method), args, kwargs, None, timeout)),
         )
 
+    def debug(
+        self, function: Callable[..., T], /, *args: Any, timeout: float | None = None, **kwargs: Any
+    ) -> list[T]:
+        """Like `run`, but if a rank raises, first open a pdb prompt where it did."""
+        call = pack(_check_function(function), args, kwargs, None, timeout)
+        call = dataclasses.replace(call, builtin=BuiltinCall.DEBUG.value)
+        return cast("list[T]", self._queue().run(call))
+
     def rank(self, rank: int) -> OneRank:
-        """Return `run`, `submit` and `call` for one rank. Such calls must not use collectives."""
+        """Return `run`, `submit`, `call` and `debug` for one rank, which may use no collective."""
         return OneRank(self._queue(), operator.index(rank))
 
 
@@ -71,6 +81,13 @@ class OneRank:
 
     def call(self, method: str, /, *args: Any, timeout: float | None = None, **kwargs: Any) -> Any:
         return self._queue.run(pack(_check_method_name(method), args, kwargs, self._rank, timeout))
+
+    def debug(
+        self, function: Callable[..., T], /, *args: Any, timeout: float | None = None, **kwargs: Any
+    ) -> T:
+        call = pack(_check_function(function), args, kwargs, self._rank, timeout)
+        call = dataclasses.replace(call, builtin=BuiltinCall.DEBUG.value)
+        return cast("T", self._queue.run(call))
 
 
 def _check_function(value: Callable[..., T]) -> Callable[..., T]:

@@ -10,15 +10,16 @@ import dataclasses
 import math
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import urlencode
 
-from kubecollective.client import packing
+from kubecollective.client import packing, stops
 from kubecollective.client.call_queue import PendingCall
 from kubecollective.client.locator import Endpoint, Locator
 from kubecollective.client.stream import RequestRejected, Stream
 from kubecollective.errors import GroupUnavailable
-from kubecollective_worker.contracts import protocol, websocket
+from kubecollective_worker.contracts import debugger, protocol, websocket
 from kubecollective_worker.contracts.calls import PYTHON, Call, CallResult, ResultKind
 
 #: The default timeout for a group to become Ready.
@@ -150,6 +151,7 @@ class CallTransport:
 
     def __init__(self, coordinator: CoordinatorClient, role: str, uid: str) -> None:
         self._coordinator = coordinator
+        self._role = role
         self._path = _path_for_role(websocket.CALLS_PATH, role)
         self._uid = uid
         self.python = ""
@@ -225,6 +227,11 @@ class CallTransport:
             dataclasses.replace(call, timeout=left), self._sent_digests
         )
         self._sent_digests = frozenset(call.code)
+        return self._receive(stream, pending, deadline, outgoing)
+
+    def _receive(
+        self, stream: Stream, pending: PendingCall, deadline: float, outgoing: bytes = b""
+    ) -> CallResult:
         values: list[bytes] = []
         while (timeout := min(_READ_TIMEOUT_SECONDS, deadline - time.monotonic())) > 0:
             try:
@@ -249,6 +256,11 @@ class CallTransport:
             elif message.type in (websocket.OUTPUT, websocket.OUTPUTS):
                 for rank, data in websocket.decode_output(message):
                     pending.lines.add(rank, data)
+                    if debugger.NOTICE_MARK in data:
+                        pending.stops.append(stops.Stop(self._coordinator, self._role, rank))
+                if pending.stops and stops.may_prompt():
+                    rest = partial(self._receive, stream, pending, deadline)
+                    return stops.prompt_during(rest, pending.stops, stream.abort)
             elif message.type == websocket.STARTED:
                 pending.epoch = message.fields["epoch"]
         self.close()

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Literal
 
-from kubecollective.client import profiles, progress, table, transfers
+from kubecollective.client import forwarding, profiles, progress, table, transfers
 from kubecollective.client.call_queue import CallQueue
 from kubecollective.client.calling import AllRanks
 from kubecollective.client.coordinator import WAIT_SECONDS, CallTransport, CoordinatorClient
@@ -123,6 +124,13 @@ class Group(AllRanks):
         self._only_queue()
         return transfers.download(self._coordinator, self.roles[0], source, to, rank, folder)
 
+    def forward(
+        self, port: int, *, rank: int = 0, local_port: int = 0
+    ) -> AbstractContextManager[str]:
+        """Within a `with` block, reach a port in a rank's pod at the loopback URL that it gives."""
+        self._only_queue()
+        return self.role(self.roles[0]).forward(port, rank=rank, local_port=local_port)
+
     def wait(
         self, condition: Literal["Ready", "Succeeded"] = "Ready", *, timeout: float | None = None
     ) -> GroupStatus:
@@ -232,3 +240,9 @@ class Role(AllRanks):
     ) -> Transfer:
         """As `Group.download`, for this role."""
         return transfers.download(self._group._coordinator, self.name, source, to, rank, folder)
+
+    def forward(
+        self, port: int, *, rank: int = 0, local_port: int = 0
+    ) -> AbstractContextManager[str]:
+        """As `Group.forward`, for this role."""
+        return forwarding.forward(self._group._coordinator, self.name, rank, port, local_port)

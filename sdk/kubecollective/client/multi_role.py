@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from concurrent import futures
 from typing import Any
 
+from kubecollective.client import stops
 from kubecollective.client.call_queue import CallQueue
 from kubecollective.errors import GroupReformed, GroupUnavailable
 from kubecollective_worker.contracts.calls import Call
@@ -25,13 +26,13 @@ def run_together(
 ) -> dict[str, list[Any]]:
     """Submit each role's call, and return the results by role, or raise the most useful error."""
     call_id = secrets.token_hex(16)
-    submitted: dict[str, futures.Future[Any]] = {}
+    submitted: dict[str, stops.CallFuture[Any]] = {}
     try:
         with _submit_lock:
             for role, call in calls.items():
                 tagged = dataclasses.replace(call, multi_role_id=call_id, roles=tuple(calls))
                 submitted[role] = queues[role].submit(tagged)
-        futures.wait(submitted.values(), return_when=futures.FIRST_EXCEPTION)
+        stops.wait(submitted.values())
         futures.wait(submitted.values(), _CANCEL_AFTER_SECONDS)
     finally:
         for future in submitted.values():

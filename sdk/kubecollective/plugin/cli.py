@@ -21,7 +21,13 @@ from typing import Annotated, Any
 import typer
 
 from kubecollective.errors import Error
-from kubecollective.plugin import file_commands, run_commands, submit_commands, training_commands
+from kubecollective.plugin import (
+    debug_commands,
+    file_commands,
+    run_commands,
+    submit_commands,
+    training_commands,
+)
 from kubecollective.plugin.options import (
     GlobalOptions,
     Kubeconfig,
@@ -140,6 +146,7 @@ def _wait(
 
 run_commands.add_to(app)
 file_commands.add_to(app)
+debug_commands.add_to(app)
 submit_commands.add_to(app)
 
 

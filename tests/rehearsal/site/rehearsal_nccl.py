@@ -107,6 +107,9 @@ class ProcessGroupNCCL(Backend):
     def eager_connect_single_device(self, device):
         gpu.bind(device.index)
 
+    def set_timeout(self, timeout):
+        self._timeout = timeout.total_seconds()
+
     def get_error(self):
         return self._error
 

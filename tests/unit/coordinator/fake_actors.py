@@ -57,6 +57,7 @@ class FakeProcess:
         #: Its `Steps`, or a function that gives them, and since when it has done nothing.
         self.steps = self.idle_since = None
         self.output, self.samples = b"", []
+        self.at_prompt = False
 
     def progress(self, rank):
         return RankProgress(rank, 1 << 30, self.steps() if callable(self.steps) else self.steps)
@@ -310,6 +311,7 @@ class FakeAgent(FakeProcess):
             joining_seconds=max(joins, default=0.0),
             idle_seconds=min((now() - (p.idle_since or now()) for p in running), default=math.inf),
             progress=tuple(process.progress(rank) for rank, process in self._watched.items()),
+            at_prompt=tuple(rank for rank, process in self._watched.items() if process.at_prompt),
         )
 
     async def watch(self, epoch, pids):

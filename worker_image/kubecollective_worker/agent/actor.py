@@ -32,7 +32,7 @@ from kubecollective_worker.contracts.progress import (
 from kubecollective_worker.contracts.ranks import Address, RankInfo
 from kubecollective_worker.contracts.saved_logs import attempt_heading
 from kubecollective_worker.contracts.snapshots import StoreSettings
-from kubecollective_worker.host import network, rundir, world_notes
+from kubecollective_worker.host import network, prompt_sockets, rundir, world_notes
 from kubecollective_worker.host.critical_task import critical_task
 from kubecollective_worker.host.logs import Log
 from kubecollective_worker.rank.preload.starter import ImportRecord
@@ -324,6 +324,8 @@ class Agent(RankRequests):
         exits = tuple(monitor.exit for monitor in self._monitors.values() if monitor.exit)
         if (exits, draining) != (self._heartbeat.exits, self._heartbeat.draining):
             self._publish(exits=exits, draining=draining, wrong_world=self._wrong_world())
+        if (at_prompt := prompt_sockets.waiting_ranks()) != self._heartbeat.at_prompt:
+            self._publish(at_prompt=at_prompt)
 
     def _job_runs(self) -> bool:
         ranks = self._monitors.values()

@@ -23,6 +23,8 @@ class BuiltinCall(str, Enum):
     CHECK_FABRIC = "check-fabric"
     #: `%%ranks` in a notebook
     RUN_CELL = "run-cell"
+    #: `Group.debug`: the payload's own function, with a prompt where it raises.
+    DEBUG = "debug"
 
 
 class File(NamedTuple):

@@ -64,7 +64,7 @@ class RankExit:
 class Heartbeat:
     """The state of a pod and its ranks."""
 
-    #: Grows when the epoch, the exits, `draining` or `wrong_world` change.
+    #: Grows when the epoch, the exits, `draining`, `wrong_world` or `at_prompt` change.
     serial: int = 0
     #: The epoch whose processes the agent is watching.
     epoch: int = 0
@@ -86,6 +86,8 @@ class Heartbeat:
     clock: float = 0.0
     #: Where the pod's store listens, if its role keeps snapshots.
     snapshot_store: Address | None = None
+    #: The ranks that wait at a debugger's prompt.
+    at_prompt: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from kubecollective_worker.contracts.protocol import (
     Step,
     placement_digest,
 )
-from kubecollective_worker.coordinator import stalls, state_machine
+from kubecollective_worker.coordinator import prompts, stalls, state_machine
 from kubecollective_worker.coordinator.actor_runtime import ActorRuntime
 from kubecollective_worker.coordinator.link_runner import LinkRunner
 from kubecollective_worker.coordinator.recoveries import Recoveries
@@ -46,6 +46,7 @@ class Coordinator:
         self._reported = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
         self._stalls: asyncio.Task[None] | None = None
+        self._prompts: asyncio.Task[None] | None = None
 
     def configure(self, desired: Desired) -> None:
         if (before := self._state.desired) and (before.stop or desired.stop):
@@ -56,6 +57,7 @@ class Coordinator:
                 self.roles[role.name] = RoleRunner(role, self._runtime, self.send, self._recoveries)
             if role.command and not self._stalls:
                 self._stalls = critical_task(stalls.watch(self.roles.values))
+        self._prompts = self._prompts or critical_task(prompts.watch(self.roles.values))
         for wanted in desired.links:
             if wanted.name not in self._links:
                 link = LinkRunner(wanted, self.roles, self.send, self._recoveries)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
 from dataclasses import replace
@@ -100,6 +101,8 @@ class Epoch:
         #: Whether the user's code has been started.
         self.launched = False
         self.launch_of_job: Launch | None = None
+        #: By the loop's clock, until when a rank of the group has waited at a debugger's prompt.
+        self.prompt_until = -math.inf
         #: By rank, what a verification found.
         self._wrong_values: dict[int, str] = {}
         self._on_wrong_values = on_wrong_values
@@ -263,21 +266,21 @@ class Epoch:
         return self.members[self.rank_infos[rank].pod_index]
 
     def progress(self) -> list[RankProgress]:
-        return [rank for heartbeat in self._heartbeats() for rank in heartbeat.progress]
+        return [rank for heartbeat in self.heartbeats() for rank in heartbeat.progress]
 
     def idle_seconds(self) -> float:
         """For how long no running rank has ended a step or begun a collective."""
-        return min((heartbeat.idle_seconds for heartbeat in self._heartbeats()), default=0.0)
+        return min((heartbeat.idle_seconds for heartbeat in self.heartbeats()), default=0.0)
 
-    def _heartbeats(self) -> list[Heartbeat]:
+    def seconds_since_prompt(self) -> float:
+        return max(asyncio.get_running_loop().time() - self.prompt_until, 0.0)
+
+    def heartbeats(self) -> list[Heartbeat]:
         return [c.heartbeat for c in self.containers if c.heartbeat.epoch == self.number]
 
     def hung(self, container: ContainerActors) -> bool:
         heartbeat = container.heartbeat
-        return (
-            heartbeat.epoch == self.number
-            and heartbeat.stalled_seconds >= self.desired.hang_seconds
-        )
+        return heartbeat.epoch == self.number and heartbeat.stalled_seconds >= self._hang_seconds()
 
     def succeeded(self) -> bool:
         finished = sum(
@@ -369,12 +372,14 @@ class Epoch:
         return self.containers[info.pod_index].ranks[info.local_rank]
 
     def _hang_seconds(self) -> float:
-        return self.desired.hang_seconds
+        """A wait counts only from when the last rank left a debugger's prompt."""
+        seconds = self.desired.hang_seconds
+        return seconds if self.seconds_since_prompt() >= seconds else math.inf
 
     def _longest_join(self) -> float:
         if not self.role.default_process_group:
             return 0.0  # The user's own groups may number the ranks in any way.
-        return max((heartbeat.joining_seconds for heartbeat in self._heartbeats()), default=0.0)
+        return max((heartbeat.joining_seconds for heartbeat in self.heartbeats()), default=0.0)
 
     def _links(self, info: RankInfo) -> list[str]:
         return [

@@ -9,6 +9,7 @@ from typing import Any
 
 from aiohttp import web
 
+from kubecollective_worker.contracts.debugger import PROMPTS_PATH
 from kubecollective_worker.contracts.errors import RoleUnavailable
 from kubecollective_worker.contracts.protocol import (
     DESIRED_PATH,
@@ -18,7 +19,7 @@ from kubecollective_worker.contracts.protocol import (
     Desired,
 )
 from kubecollective_worker.contracts.websocket import RESET_PATH, STACKS_PATH
-from kubecollective_worker.coordinator import call_routes, training_routes, tunnel_routes
+from kubecollective_worker.coordinator import call_routes, prompts, training_routes, tunnel_routes
 from kubecollective_worker.coordinator.coordinator import Coordinator
 from kubecollective_worker.coordinator.role_runner import RoleRunner
 from kubecollective_worker.host.critical_task import critical_task
@@ -81,6 +82,10 @@ def application(coordinator: Coordinator, token: str) -> web.Application:
                     )
         return web.json_response({"stacks": found})
 
+    async def get_prompts(request: web.Request) -> web.Response:
+        found = [{"role": role, "rank": rank} for role, rank in prompts.waiting(chosen(request))]
+        return web.json_response({"prompts": found})
+
     app = web.Application(middlewares=[authenticate], client_max_size=8 << 20)
     app.add_routes(
         [
@@ -88,6 +93,7 @@ def application(coordinator: Coordinator, token: str) -> web.Application:
             web.get(REPORT_PATH, get_report),
             web.post(RESET_PATH, reset),
             web.get(STACKS_PATH, stacks),
+            web.get(PROMPTS_PATH, get_prompts),
         ]
     )
     training_routes.add_routes(app, coordinator, chosen)

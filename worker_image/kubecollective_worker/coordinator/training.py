@@ -73,7 +73,8 @@ class RoleTraining:
                 if newest != latest:
                     latest, stepped_at = newest, clock()
                 idle = not epoch.role.command and clock() - stepped_at > _IDLE_SECONDS
-                if clock() >= self._undisturbed_from:
+                after_prompt = epoch.prompt_until + _AFTER_PROFILE_SECONDS
+                if clock() >= max(self._undisturbed_from, after_prompt):
                     watch.update({} if idle else _measured(ranks))
                 if self._is_due(epoch, ranks):
                     self._publish(epoch, ranks)

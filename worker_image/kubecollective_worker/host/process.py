@@ -24,6 +24,7 @@ class Process:
         env: Mapping[str, str],
         cwd: str | Path | None = None,
         output: IO[bytes] | None = None,
+        pass_fds: Sequence[int] = (),
     ) -> None:
         self._subreaper = subprocess.Popen(
             [sys.executable, "-I", "-S", subreaper.__file__, *argv],
@@ -33,6 +34,7 @@ class Process:
             stdout=output,
             stderr=output,
             bufsize=0,
+            pass_fds=pass_fds,
             # A signal to this process's group would kill the subreaper, and orphan the tree.
             start_new_session=True,
         )

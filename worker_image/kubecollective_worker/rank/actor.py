@@ -27,7 +27,7 @@ from kubecollective_worker.fabric import qualification
 from kubecollective_worker.fabric.findings import SlowNode
 from kubecollective_worker.host import orphans, rundir
 from kubecollective_worker.process_groups import gpus
-from kubecollective_worker.rank import output, torchrun
+from kubecollective_worker.rank import debugger, output, torchrun
 from kubecollective_worker.rank.reservation import Reservation
 from kubecollective_worker.rank.training.tracker import of_process
 
@@ -53,13 +53,14 @@ class Rank:
         self._set_environment()
         self._steps = of_process()
         with _failing_as("NoTorch"), _hidden_from_garbage_collector():
-            from kubecollective_worker.process_groups import progress, store
+            from kubecollective_worker.process_groups import progress, store, timeouts
             from kubecollective_worker.rank import collectives, core, executor, links, probe
             from kubecollective_worker.rank.training import torch_hooks
 
         if (code := rundir.submitted_code()).exists():  # The role's actor class may be in it.
             sys.path.append(str(code))
-        self._progress, self._store = progress, store
+        self._progress, self._store, self._timeouts = progress, store, timeouts
+        timeouts.lift_new_groups(lambda group: self._detects_hangs() and timeouts.is_default(group))
         torch_hooks.install(self._steps)
         reservation = Reservation(self._wait_for_gpus)
         self._links = links.RankLinks(reservation)
@@ -114,6 +115,9 @@ class Rank:
         with _failing_as("ActorFailed"):
             self._links.belong_to(info, links)
             self._links.begin_call("", {})
+            debugger.install(info)
+            if self._detects_hangs():
+                self._timeouts.lift(self._core.prepare(info).group)
             self._core.enter(info)
 
     def execute(
@@ -157,8 +161,11 @@ class Rank:
 
         A flight recorder that sees no collective end would make every rank look hung.
         """
+        return self._progress.pending() if self._detects_hangs() else {}
+
+    def _detects_hangs(self) -> bool:
         communicator = self._core.communicator
-        return self._progress.pending() if communicator and communicator.counted else {}
+        return bool(communicator and communicator.counted)
 
     def _wait_for_gpus(self) -> None:
         if communicator := self._core.communicator:

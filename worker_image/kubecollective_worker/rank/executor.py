@@ -15,6 +15,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from kubecollective_worker.contracts.builtin_calls import BuiltinCall
 from kubecollective_worker.contracts.calls import (
     OutputChunk,
     RankException,
@@ -33,7 +34,7 @@ from kubecollective_worker.contracts.ranks import RankInfo
 from kubecollective_worker.pickling import pickler
 from kubecollective_worker.process_groups.communicator import Communicator
 from kubecollective_worker.process_groups.origins import FORMATION
-from kubecollective_worker.rank import builtin_calls, exceptions
+from kubecollective_worker.rank import builtin_calls, debugger, exceptions
 from kubecollective_worker.rank.caller_code import CallerCode
 from kubecollective_worker.rank.collectives import CallCollectives
 from kubecollective_worker.rank.context import Context, LinkFinder, no_links
@@ -158,6 +159,9 @@ class Executor:
     def _run(self, request: Request) -> Any:
         self._code.activate(request.digests, request.code)
         target, args, kwargs = pickler.loads(request.payload)
+        if request.builtin == BuiltinCall.DEBUG:
+            with debugger.PostMortem():
+                return _finish(target(self.context, *args, **kwargs))
         if request.builtin:
             target = builtin_calls.named(request.builtin)
         if isinstance(target, str):

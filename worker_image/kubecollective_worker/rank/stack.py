@@ -71,6 +71,11 @@ def own_line(frames: Sequence[Frame]) -> str:
     return str(([frame for frame in called if is_users(frame.file)] or called)[-1])
 
 
+def is_runtime(file: str) -> bool:
+    """Whether a file is ours or Ray's."""
+    return bool(_RUNTIME.search(file))
+
+
 def is_users(file: str) -> bool:
     """Whether a file is neither Python's, nor an installed package's, nor ours."""
     return not (is_plumbing(file) or file.startswith(_paths("stdlib", "purelib", "platlib")))

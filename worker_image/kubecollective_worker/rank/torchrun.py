@@ -11,7 +11,7 @@ from kubecollective_worker.contracts.ranks import Address, RankInfo
 from kubecollective_worker.host import exit_notes, rundir
 from kubecollective_worker.rank import launcher
 
-_SITE = Path(__file__).parent / "site"
+SITE = Path(__file__).parent / "site"
 
 
 def identity(info: RankInfo, master: Address) -> dict[str, str]:
@@ -61,7 +61,7 @@ def environment(
         **recorder.variables(inherited),
         **inherited,
         **identity(info, master),
-        "PYTHONPATH": ":".join(filter(None, [str(_SITE), inherited.get("PYTHONPATH")])),
+        "PYTHONPATH": ":".join(filter(None, [str(SITE), inherited.get("PYTHONPATH")])),
         "KUBECOLLECTIVE_RANK": str(info.rank),  # A launcher below the command changes RANK.
         rundir.VARIABLE: str(rundir.path()),
         "TORCHELASTIC_RUN_ID": run_id,

@@ -55,7 +55,7 @@ class RayProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._components: GroupComponents | None = components
         self._layout = components.layout
         self._state = components.state
-        self._timeout = components.state.timeout
+        self._timeout = self.collective_seconds = components.state.timeout
         self._pending = CollectiveQueue()
         #: The number of the latest asynchronous collective, which may still be in the queue.
         self._last_queued = 0
@@ -273,7 +273,7 @@ class RayProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             LIVE_GROUPS.remove(self)
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._timeout = self._state.timeout = timeout.total_seconds()
+        self._timeout = self.collective_seconds = self._state.timeout = timeout.total_seconds()
 
     # Methods that a ProcessGroup normally delegates to its registered C++ backends
 
@@ -334,7 +334,7 @@ class RayProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._start(name, opts, results, prepare, args)
 
     def _start(self, name: str, opts: Any, results: Any, prepare: Any, args: Any) -> Work:
-        pending, timeout = self._pending, self._timeout
+        pending, timeout = self._pending, self.collective_seconds
         if opts is not None and (given := opts.timeout.total_seconds()) > 0:
             timeout = given
         if getattr(opts, "asyncOp", True):
