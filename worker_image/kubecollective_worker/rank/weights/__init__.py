@@ -1,0 +1,11 @@
+"""`kc.send_weights` and `kc.receive_weights`: one model's weights, from one role to another.
+
+    update    the functions that users call, and the order of an update's steps
+    tensors   finds a model's tensors, and the blocks of each that this rank holds
+    plan      compares the ranks' models, and decides who sends what. It does no I/O
+    transfer  the collectives on the link
+    guard     keeps a model that holds half an update from running
+
+Each sender sends its own shards. No role's own process group is used, so a peer that dies
+leaves no rank waiting in one.
+"""
