@@ -31,24 +31,29 @@ def train(ctx):
     ctx.state["steps"] += 1
 
 
-def share_weights(ctx):
-    """Both sides of the broadcast. The trainer's rank 0 is rank 0 of the link."""
-    import torch.distributed as dist
+def send(ctx):
+    """Only rank 0 is in the link, because it has the whole model. With FSDP2, all would be."""
+    return kc.send_weights(ctx.state["model"], ctx.link("weights")) if ctx.rank == 0 else None
 
-    if ctx.role == "rollout" and "model" not in ctx.state:
+
+def receive(ctx):
+    if "model" not in ctx.state:
         ctx.state["model"] = new_model()
-    if ctx.role == "rollout" or ctx.rank == 0:
-        link = ctx.link("weights")
-        for parameter in ctx.state["model"].parameters():
-            dist.broadcast(parameter.data, group_src=0, group=link)
-    return b"".join(p.detach().numpy().tobytes() for p in ctx.state["model"].parameters())
+    return kc.receive_weights(ctx.state["model"], ctx.link("weights"))
+
+
+def predict(ctx):
+    import torch
+
+    with torch.no_grad():
+        return ctx.state["model"](torch.ones(8)).item()
 
 
 def synchronize(group, attempts=5):
-    """Send the weights, with retries: repeating is safe, and it sets up a new rollout rank too."""
+    """Send the weights and return their version. A retry is safe, and sets up a new rank too."""
     for attempt in range(1, attempts + 1):
         try:
-            return group.together({"trainer": share_weights, "rollout": share_weights})
+            return group.together({"trainer": send, "rollout": receive})["trainer"][0]
         except kc.Error as error:
             if attempt == attempts:
                 raise
@@ -61,12 +66,13 @@ def loop(group, steps, after_step=print):
     trainer.run(start_training)
     for step in range(1, steps + 1):
         trainer.run(train)
-        weights = synchronize(group)
+        version = synchronize(group)
         after_step(step)
-    return weights["trainer"], weights["rollout"]
+    print(f"the rollout ranks have version {version}")
+    return trainer.run(predict), group.role("rollout").run(predict)
 
 
 if __name__ == "__main__":
     with kc.connect("rl") as group:
         trained, served = loop(group, steps=1000)
-    print("the same weights everywhere:", len({*trained, *served}) == 1)
+    print("the same prediction everywhere:", len({*trained, *served}) == 1)
