@@ -108,7 +108,7 @@ down: setup ## Stop the cluster
 bench: ## Run the benchmarks, each beside its baseline
 ifeq ($(ARGS),gpu)
 	$(ON_THIS_HOST) bench.gpu
-else ifeq ($(words $(ARGS)) $(filter coordinator snapshots training,$(ARGS)),1 $(ARGS))
+else ifeq ($(words $(ARGS)) $(filter coordinator snapshots training weights,$(ARGS)),1 $(ARGS))
 	@$(MAKE) --no-print-directory setup
 	$(ISOLATED) bench.$(ARGS)
 else

@@ -14,6 +14,7 @@ NAMES = [
     "preload",
     "spares",
     "snapshots",
+    "weights",
     "gpu",
     "ray_backend",
     "aggregate",

@@ -37,6 +37,9 @@ if TYPE_CHECKING:
     from kubecollective_worker.rank.state.checkpoints import Checkpoints as Checkpoints
     from kubecollective_worker.rank.state.state import State as State
     from kubecollective_worker.rank.training import step as step
+    from kubecollective_worker.rank.weights.guard import weights_version as weights_version
+    from kubecollective_worker.rank.weights.update import receive_weights as receive_weights
+    from kubecollective_worker.rank.weights.update import send_weights as send_weights
     from kubecollective_worker.values import all_gather as all_gather
     from kubecollective_worker.values import all_reduce as all_reduce
     from kubecollective_worker.values import all_to_all as all_to_all
@@ -78,12 +81,15 @@ _EXPORTS = {
     "gather": "kubecollective_worker.values",
     "get_collective_groups": "kubecollective.actor_groups.api",
     "local": "kubecollective.local_group.starting",
+    "receive_weights": "kubecollective_worker.rank.weights.update",
     "recv": "kubecollective_worker.values",
     "reduce": "kubecollective_worker.values",
     "reduce_scatter": "kubecollective_worker.values",
     "scatter": "kubecollective_worker.values",
     "send": "kubecollective_worker.values",
+    "send_weights": "kubecollective_worker.rank.weights.update",
     "step": "kubecollective_worker.rank.training",
+    "weights_version": "kubecollective_worker.rank.weights.guard",
 }
 
 

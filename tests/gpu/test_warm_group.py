@@ -7,6 +7,7 @@ import pytest
 
 import kubecollective as kc
 from hack.waiting import wait_for
+from tests import weights_calls
 from tests.local_groups import (
     RECOVERY,
     RoleUnderTest,
@@ -90,6 +91,16 @@ def test_the_ranks_are_verified_on_their_gpus_and_only_they_use_one(group, train
 
 def test_a_link_carries_weights(group):
     assert link_delivers(group, 7)
+
+
+def test_a_model_arrives_whole_or_refuses_to_run(group, trainer):
+    version = weights_calls.share(group, "weights", 1, dtype=None, staging="cpu")
+    assert weights_calls.served(group, 1, dtype=None) == (version, True, True)
+    weights_calls.kill_in_update(group, "trainer", 1, "weights", 2)
+    assert weights_calls.served(group, 2) == (None, False, False)
+    trainer.healed("RankDied", rank=1, notified=True)
+    assert weights_calls.share(group, "weights", 3) == version + 2
+    assert weights_calls.served(group, 3) == (version + 2, True, True)
 
 
 def test_a_link_that_times_out_raises_and_costs_no_state(group, trainer):

@@ -83,7 +83,7 @@ class Capture:
             for path, tensor in _tensors_in(state, name):
                 while path in self.tensors:  # The keys 1 and "1" give the same path.
                     path += "'"
-                self._paths[id(tensor)] = by_memory.setdefault(_memory_of(tensor), path)
+                self._paths[id(tensor)] = by_memory.setdefault(memory_of(tensor), path)
                 if self._paths[id(tensor)] == path:
                     self.tensors[path] = tensor.detach()
                     self.references[path] = _reference(path, tensor)
@@ -120,7 +120,7 @@ def _tensors_in(value: object, path: str) -> Iterator[tuple[str, torch.Tensor]]:
                 yield from _tensors_in(item, f"{path}.{key}")
 
 
-def _memory_of(tensor: torch.Tensor) -> object:
+def memory_of(tensor: torch.Tensor) -> object:
     """It goes by the storage and not by its address, which all empty shards have in common."""
     local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
     place = (local.untyped_storage()._cdata, local.storage_offset(), local.stride())
