@@ -129,6 +129,18 @@ spec:
                     maxItems: 16
                     minItems: 1
                     type: array
+              packages:
+                description: pip requirements, such as `einops==0.8.1`, that are installed for every rank on top of the image. A change needs no new pods.
+                items:
+                  maxLength: 400
+                  type: string
+                  x-kubernetes-validations:
+                  - rule: self.matches('^[A-Za-z0-9][-A-Za-z0-9_.]* *([(<>=!~;@[][ -~]*)?$')
+                    message: must be a pip requirement, such as einops==0.8.1 or name @ URL, and no option
+                  - rule: '!self.matches(''(?i)https?://[^/]*@|://[^/]*:[^/]*@|://[^ ]*[?$]'')'
+                    message: 'its URL would show in the status, so it may have no credentials, query or variable: use a netrc file, or an index from a Secret'
+                maxItems: 200
+                type: array
               workers:
                 description: The group's roles. Each is one `torch.distributed` world with its own ranks.
                 items:
@@ -644,7 +656,7 @@ spec:
                   type: object
                   properties:
                     type:
-                      description: '`Provisioned`, `RanksAssigned`, `RendezvousComplete`, `Initialized`, `Ready`, `Succeeded`, `Admitted`, `Suspended`, `TornDown`, `Reconciling` or `Stalled`.'
+                      description: '`Provisioned`, `RanksAssigned`, `RendezvousComplete`, `Initialized`, `Ready`, `Succeeded`, `PackagesInstalled`, `Admitted`, `Suspended`, `TornDown`, `Reconciling` or `Stalled`.'
                       type: string
                     status:
                       description: '`True`, `False` or `Unknown`.'
@@ -883,6 +895,37 @@ spec:
                   type: string
                 type: array
                 description: The nodes that the group stays off, after `spec.recovery.avoidNodeAfterFailures`.
+              packages:
+                type: object
+                description: The exact versions of the installed packages, which every later pod gets too.
+                properties:
+                  fromSpec:
+                    description: The `spec.packages` that are installed. After a change that fails, the ones before it.
+                    items:
+                      type: string
+                    type: array
+                  added:
+                    description: The requirements that `group.install` has added.
+                    items:
+                      type: string
+                    type: array
+                  roles:
+                    description: What these were resolved to, for each role whose image lacks any of it.
+                    items:
+                      type: object
+                      properties:
+                        role:
+                          description: The role's name.
+                          type: string
+                        pins:
+                          description: All that its pods have on top of their image, each as `name==version` or `name @ URL`.
+                          items:
+                            type: string
+                          type: array
+                    type: array
+                  specHash:
+                    type: string
+                    description: The `status.specHash` of the pods that they were resolved in. For other pods they are resolved again.
               progress:
                 type: object
                 description: The training's step, speed and goodput, at most a minute old. Absent before the first step or stall.

@@ -23,6 +23,11 @@ EVERY_FIELD = {
     "image": "registry.example:5000/team/sft:1",
     "imagePullSecrets": [{"name": "registry"}],
     "envFrom": [{"secretRef": {"name": "tokens"}}],
+    "packages": [
+        "einops==0.8.1",
+        "ray[data] >=2, <3; python_version > '3.9'",
+        "own @ git+ssh://git@git.example/team/own@main",
+    ],
     "env": [
         {"name": "GREETING", "value": "$(it's) «text»; `still`"},
         {"name": "KEY", "valueFrom": {"secretKeyRef": {"name": "keys", "key": "hub"}}},
@@ -147,6 +152,13 @@ ACCEPTED = {
 
 # Name: (spec, the field in the error, part of the message). Both validators give that message.
 BROKEN_RULES = {
+    "an option as a package": (group(packages=["-r/etc/passwd"]), "packages[0]", "no option"),
+    "two lines as a package": (group(packages=["a==1\n--pre"]), "packages[0]", "no option"),
+    "a package with a token": (
+        group(packages=["a", "b @ HTTPS://token@host.example/b.whl"]),
+        "packages[1]",
+        "no credentials",
+    ),
     "below minReplicas": (role(replicas=2, minReplicas=3), "workers[0].replicas", "minReplicas"),
     "between two sizes": (
         role(replicas=5, minReplicas=2, replicaStep=2),
@@ -339,6 +351,7 @@ for owner, container, spec_with in [
 
 # Name: (spec, the field in the error). The two validators word these errors differently.
 MALFORMED = {
+    "201 packages": (group(packages=["a"] * 201), "packages"),
     "no workers": ({}, "workers"),
     "empty workers": ({"workers": []}, "workers"),
     "17 roles": ({"workers": [{"role": f"r{n}"} for n in range(17)]}, "workers"),

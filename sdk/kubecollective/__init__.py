@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from kubecollective.errors import Error as Error
     from kubecollective.errors import GroupReformed as GroupReformed
     from kubecollective.errors import GroupUnavailable as GroupUnavailable
+    from kubecollective.errors import InstallFailed as InstallFailed
     from kubecollective.errors import RankError as RankError
     from kubecollective.local_group.starting import LocalGroup as LocalGroup
     from kubecollective.local_group.starting import local as local
@@ -61,6 +62,7 @@ _EXPORTS = {
     "Group": "kubecollective.client.group",
     "GroupReformed": "kubecollective.errors",
     "GroupUnavailable": "kubecollective.errors",
+    "InstallFailed": "kubecollective.errors",
     "LocalGroup": "kubecollective.local_group.starting",
     "Profile": "kubecollective.client.profiles",
     "RankError": "kubecollective.errors",

@@ -33,6 +33,10 @@ class GroupUnavailable(Error):
     """The group is gone, has failed, cannot be reached, or does not take calls."""
 
 
+class InstallFailed(Error):
+    """`install` has changed no pod. The message ends with the installer's own words."""
+
+
 class CallRefused(Error, ValueError):
     """The call was not run: it exceeds a limit, its rank does not exist, or it needs
     bytecode, and the group has another version of Python."""

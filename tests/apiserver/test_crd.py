@@ -101,6 +101,12 @@ EVERY_STATUS_FIELD = {
     },
     "avoidedNodes": ["n"],
     "cpuPods": {"ready": 1, "message": "Pod c: Insufficient cpu"},
+    "packages": {
+        "fromSpec": ["a"],
+        "added": ["b"],
+        "roles": [{"role": "worker", "pins": ["a==1", "b==2"]}],
+        "specHash": "abc",
+    },
     "specHash": "abc",
     "startTime": NOW,
     "leaseExpiryTime": NOW,

@@ -61,6 +61,7 @@ class FakeCoordinator:
         #: What it has chosen, for each role in which it does.
         self.chosen = {}
         self.avoided_nodes, self.retired = (), set()
+        self.packages = None
 
     def send(self, event):
         before = self.state.epoch
@@ -198,6 +199,7 @@ class FakeCoordinator:
             recoveries=self.recoveries,
             failures=self.failures,
             avoided_nodes=self.avoided_nodes,
+            packages=self.packages,
         )
 
     def _answering(self, role):

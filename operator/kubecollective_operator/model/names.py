@@ -32,6 +32,7 @@ WAIT_CONTAINER = "wait-gcs-ready"
 _MAX_CLUSTER_NAME_LENGTH = 41
 #: Spec fields that a running group applies without new pods, so the spec hash leaves them out.
 _IN_PLACE_FIELDS = (
+    "packages",
     "recovery",
     "timeouts",
     "suspend",

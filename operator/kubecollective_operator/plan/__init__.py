@@ -17,6 +17,7 @@ from kubecollective_operator.plan import (
     head_failures,
     history,
     lifecycle,
+    packages,
     progress,
     recovery,
     refusals,
@@ -38,6 +39,7 @@ def plan(observed: Observation) -> Plan:
     planned = deadline.requeue_by(observed, repair.add_to(observed, _plan(observed)))
     status = history.complete(observed, progress.without_stale_findings(planned.status))
     status = cpu_pods.update_status(observed, status)
+    status = packages.with_condition(observed, status)
     status = conditions.set_observed_generation(status, metadata.generation)
     return saving_logs.add_to(observed, replace(planned, status=status))
 

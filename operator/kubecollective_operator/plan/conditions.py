@@ -22,6 +22,7 @@ SUCCEEDED = "Succeeded"
 ADMITTED = "Admitted"
 SUSPENDED = "Suspended"
 WRONG_WORLD = "WrongWorld"
+PACKAGES_INSTALLED = "PackagesInstalled"
 TORN_DOWN = "TornDown"
 RECONCILING = "Reconciling"
 STALLED = "Stalled"
@@ -33,6 +34,7 @@ _ORDER = (
     READY,
     SUCCEEDED,
     WRONG_WORLD,
+    PACKAGES_INSTALLED,
     SUSPENDED,
     TORN_DOWN,
     RECONCILING,

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from kubecollective.api import CoordinatorStatus, GroupStatus
 from kubecollective_operator.model import names
 from kubecollective_operator.model.observation import Observation, ObservedPod, coordinator_address
-from kubecollective_operator.plan import conditions, history
+from kubecollective_operator.plan import conditions, history, packages
 from kubecollective_operator.plan.placement import Placements
 from kubecollective_worker.contracts.protocol import (
     Desired,
@@ -100,6 +100,8 @@ def for_running(observed: Observation, status: GroupStatus, placements: Placemen
         replace_stragglers=spec.recovery.on_straggler == "Replace",
         avoid_node_after=spec.recovery.avoid_node_after_failures or 0,
         avoided_nodes=tuple(status.avoided_nodes or ()),
+        packages=tuple(spec.packages),
+        package_lock=packages.stored_lock(status),
     )
     return replace(message, digest=names.digest(asdict(message)))
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from kubecollective.api import GroupStatus, Progress
 from kubecollective_operator.model.timestamps import timestamp
 from kubecollective_operator.plan import conditions
+from kubecollective_worker.contracts.packages import INSTALL_FAILED
 from kubecollective_worker.contracts.protocol import MAX_RECOVERIES, Report
 from kubecollective_worker.contracts.text import plain
 
@@ -18,6 +19,7 @@ _NORMAL_REASONS = {
     "CreatingCluster",
     "WaitingForPods",
     "StartingRanks",
+    "InstallingPackages",
     "Verifying",
     "Launching",
     "SpecChanged",
@@ -56,6 +58,9 @@ def events_for(
         reported = failure is not None and failure.reason == new.reason
         if new.status == "True" and status_changed and new.type != conditions.RECONCILING:
             events.append(StatusEvent(new.type, new.message, new.type in _WARNING_CONDITIONS))
+        elif changed and new.reason == INSTALL_FAILED:
+            if new.type == conditions.PACKAGES_INSTALLED:  # Ready may repeat it.
+                events.append(StatusEvent(new.reason, new.message, warning=True))
         elif new.status == "False" and changed and new.type == conditions.TORN_DOWN:
             events.append(StatusEvent(new.reason, new.message))
         elif new.status == "False" and changed and new.type == conditions.READY and not reported:

@@ -8,6 +8,7 @@ from kubecollective_operator.model.observation import Cause, Observation
 from kubecollective_operator.model.timestamps import timestamp
 from kubecollective_operator.plan import conditions, cpu_pods, fencing
 from kubecollective_operator.plan.actions import CreateCluster, Plan
+from kubecollective_worker.contracts.packages import INSTALL_FAILED
 from kubecollective_worker.contracts.protocol import NOT_RETRIED
 
 _FAST_POLL_SECONDS = 2.0
@@ -66,6 +67,7 @@ def initial_status(observed: Observation, status: GroupStatus) -> GroupStatus:
         lease_expiry_time=fencing.set_workers(observed, status, []).lease_expiry_time,
         secret_uid=status.secret_uid,
         avoided_nodes=status.avoided_nodes,
+        packages=status.packages,
         history=History(start_time=timestamp(observed.now, "milliseconds")),
     )
 
@@ -116,7 +118,8 @@ def mark_not_ready(
         provisioned = max(start, conditions.last_transition(status, conditions.PROVISIONED))
         deadline = min(deadline, provisioned + timeouts.rendezvous_seconds)
     # A formation that was too slow or gave wrong values is not retried, so waiting is useless.
-    stalled = observed.now >= deadline or cause.reason in NOT_RETRIED
+    # An installer has made its own retries by the time that it fails.
+    stalled = observed.now >= deadline or cause.reason in (*NOT_RETRIED, INSTALL_FAILED)
     status = conditions.not_ready(status, cause, observed.now, stalled)
     was_ready = status.phase in ("Ready", "Recovering")
     return conditions.update(status, phase="Recovering" if was_ready else phase)

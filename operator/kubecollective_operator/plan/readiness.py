@@ -22,6 +22,7 @@ from kubecollective_operator.plan import (
     crashes,
     fencing,
     lifecycle,
+    packages,
     pod_problems,
     sizes,
 )
@@ -142,6 +143,8 @@ def _steps_reached(
     """Return how many of `conditions.STEPS` are true, and what is in progress, if anything."""
     if missing := [r.name for r in roles if not (r.joined or r.step is Step.SUCCEEDED)]:
         return 0, fencing.holds_back(observed, status) or pod_problems.wait(observed, missing)
+    if installing := packages.activity(observed):
+        return 2, installing
     for reached, steps, activity in (
         (2, _JOINED, _STARTING),
         (3, _VERIFIED, _VERIFYING),
@@ -167,7 +170,7 @@ def _problem(
             return Cause(role.trouble.reason, plain(role.trouble.message))
     if not provisioned and (cause := pod_problems.diagnose(observed)):
         return cause
-    if cause := contact.never_answered(observed):
+    if cause := contact.never_answered(observed) or packages.obstacle(observed):
         return cause
     if (failure := status.last_failure) and any(role.trouble for role in roles):
         if provisioned or activity == pod_problems.WAITING_FOR_PODS:

@@ -8,7 +8,7 @@ from kubecollective.api import Failure, GroupStatus
 from kubecollective.api.rules import DOMAIN
 from kubecollective_operator.model.observation import Observation, StorageEviction
 from kubecollective_operator.model.timestamps import seconds, timestamp
-from kubecollective_operator.plan import conditions, crashes, history, lifecycle, progress
+from kubecollective_operator.plan import conditions, crashes, history, lifecycle, packages, progress
 from kubecollective_worker.contracts import protocol
 from kubecollective_worker.contracts.protocol import MAX_LOG_TAIL, MAX_MESSAGE
 from kubecollective_worker.contracts.text import plain
@@ -35,6 +35,7 @@ def apply_report(observed: Observation, status: GroupStatus) -> GroupStatus:
         status = progress.apply_report(
             observed, history.apply_report(observed, status, report), report
         )
+        status = packages.apply_report(observed, status, report)
     if status.last_failure:
         status = conditions.update(
             status, last_failure=with_kubernetes_cause(observed, status.last_failure)

@@ -14,6 +14,7 @@ from kubecollective.api.group import (
     CollectiveGroup,
     Metadata,
 )
+from kubecollective.api.packages import Packages, RolePackages
 from kubecollective.api.recovery import Recovery, Snapshots, Timeouts
 from kubecollective.api.roles import Gpu, Role
 from kubecollective.api.spec import Code, GroupSpec, Head, Link, LinkMember, Requirements
@@ -71,11 +72,13 @@ __all__ = [
     "LinkMember",
     "LinkStatus",
     "Metadata",
+    "Packages",
     "PodStatus",
     "Progress",
     "Recovery",
     "Requirements",
     "Role",
+    "RolePackages",
     "RoleStatus",
     "SavedLog",
     "Snapshots",

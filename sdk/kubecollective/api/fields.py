@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from kubecollective_worker.contracts.packages import MAX_REQUIREMENT_LENGTH
+
 MAX_RANKS = 4096
 MAX_ROLES = 16
 MAX_SPARES = 64
@@ -38,6 +40,7 @@ Count = Annotated[int, Field(ge=1, le=MAX_RANKS)]
 Seconds = Annotated[int, Field(ge=1, le=MAX_INT32)]
 LabelKey = Annotated[str, Field(max_length=317)]
 LabelValue = Annotated[str, Field(max_length=63)]
+PipRequirement = Annotated[str, Field(max_length=MAX_REQUIREMENT_LENGTH)]
 EnvVar = Annotated[dict[str, Any], _shaped_like("EnvVar")]
 EnvSource = Annotated[dict[str, Any], _shaped_like("EnvFromSource")]
 SecretName = Annotated[dict[str, Any], _shaped_like("LocalObjectReference")]

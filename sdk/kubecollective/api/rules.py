@@ -15,6 +15,7 @@ from kubecollective.api.fields import MAX_RANKS, QUANTITY
 from kubecollective.api.group import GROUP_LABEL, ROLE_LABEL
 from kubecollective.api.roles import Role
 from kubecollective.api.spec import GroupSpec, LinkMember
+from kubecollective_worker.contracts import packages
 
 
 @dataclass(frozen=True)
@@ -310,6 +311,13 @@ RULES: list[Rule] = [
             if role.gpu and spec.backend_of(role) == "nccl"
         ),
         field="workers",
+    ),
+    _matches("packages.*", packages.REQUIREMENT, packages.REQUIREMENT_HELP),
+    Rule(
+        "packages.*",
+        packages.CREDENTIALS_HELP,
+        f"!self.matches('{packages.CREDENTIALS}')",
+        lambda text: not re.search(packages.CREDENTIALS, text),
     ),
     _matches(
         "image",

@@ -33,6 +33,7 @@ from kubecollective.api.fields import (
     EnvVar,
     LabelKey,
     LabelValue,
+    PipRequirement,
     PodTemplate,
     Resources,
     Seconds,
@@ -42,6 +43,7 @@ from kubecollective.api.fields import (
 from kubecollective.api.model import Model
 from kubecollective.api.recovery import Recovery, Timeouts
 from kubecollective.api.roles import Role, RoleWithGpuFieldOnly
+from kubecollective_worker.contracts.packages import MAX_REQUIREMENTS
 
 
 class LinkMember(Model):
@@ -120,6 +122,10 @@ class GroupSpec(Model):
     code: Code | None = None
     """The folder that `kubectl collective submit` has sent. Every pod but the head unpacks it, and
     has it as its working folder. Leave it out of a manifest."""
+
+    packages: list[PipRequirement] = Field(default_factory=list, max_length=MAX_REQUIREMENTS)
+    """pip requirements, such as `einops==0.8.1`, that are installed for every rank on top of the
+    image. A change needs no new pods."""
 
     workers: list[Role] = Field(min_length=1, max_length=MAX_ROLES)
     """The group's roles. Each is one `torch.distributed` world with its own ranks."""

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from kubecollective.api.cpu_pods import CpuPodsStatus
 from kubecollective.api.model import Model
+from kubecollective.api.packages import Packages
 from kubecollective.api.times import Time
 from kubecollective.api.training import History, Progress
 
@@ -14,7 +15,8 @@ from kubecollective.api.training import History, Progress
 class Condition(Model):
     type: str = ""
     """`Provisioned`, `RanksAssigned`, `RendezvousComplete`, `Initialized`, `Ready`,
-    `Succeeded`, `Admitted`, `Suspended`, `TornDown`, `Reconciling` or `Stalled`."""
+    `Succeeded`, `PackagesInstalled`, `Admitted`, `Suspended`, `TornDown`, `Reconciling` or
+    `Stalled`."""
 
     status: str = "Unknown"
     """`True`, `False` or `Unknown`."""
@@ -253,6 +255,9 @@ class GroupStatus(Model):
 
     avoided_nodes: list[str] | None = None
     """The nodes that the group stays off, after `spec.recovery.avoidNodeAfterFailures`."""
+
+    packages: Packages | None = None
+    """The exact versions of the installed packages, which every later pod gets too."""
 
     progress: Progress | None = None
     """The training's step, speed and goodput, at most a minute old. Absent before the first step

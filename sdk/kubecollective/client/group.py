@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Literal
 
-from kubecollective.client import forwarding, profiles, progress, table, transfers
+from kubecollective.client import forwarding, packages, profiles, progress, table, transfers
 from kubecollective.client.call_queue import CallQueue
 from kubecollective.client.calling import AllRanks
 from kubecollective.client.coordinator import WAIT_SECONDS, CallTransport, CoordinatorClient
@@ -76,6 +76,14 @@ class Group(AllRanks):
         client.
         """
         return self._reset("", timeout)
+
+    def install(self, *requirements: str, timeout: float = WAIT_SECONDS) -> list[str]:
+        """Install pip requirements for every rank of every role, with no new pods or processes.
+
+        Returns the pins of all that the group now has on top of its image. Raises `InstallFailed`,
+        and changes no pod, if any pod fails.
+        """
+        return packages.install(self._coordinator, requirements, timeout)
 
     def status(self) -> GroupStatus:
         """Read the group's current status, with its conditions and its last failure."""

@@ -286,6 +286,8 @@ class FakeAgent(FakeProcess):
         self._lease_timer = None
         #: The arguments of the last call of `preload`.
         self.preloaded = None
+        #: The pins that it has staged, and those in force.
+        self.staged, self.packages = {()}, ()
         #: All that its snapshot store has been told, in order.
         self.store_settings, self.handed_over_to = [], ()
 
@@ -345,6 +347,21 @@ class FakeAgent(FakeProcess):
 
     async def preload(self, rank_infos, launch, records):
         self.preloaded = (rank_infos, launch, records)
+
+    async def resolve_packages(self, requirements, prefer):
+        pins = await self.runtime.index.resolve(self, requirements, prefer)
+        self.staged.add(pins)
+        return pins
+
+    async def stage_packages(self, pins):
+        if pins not in self.staged:
+            await self.runtime.index.download(self, pins)
+            self.staged.add(pins)
+
+    async def switch_packages(self, pins):
+        assert pins in self.staged
+        changed, self.packages = set(pins) ^ set(self.packages), pins
+        return any(pin.startswith("numpy") for pin in changed)
 
     async def open_snapshot_store(self, host):
         self._heartbeat = replace(self._heartbeat, snapshot_store=Address(host, self.pid))

@@ -13,6 +13,7 @@ from kubecollective_worker.coordinator.actor_runtime import (
 )
 from kubecollective_worker.coordinator.node_cache import NodeCache
 from tests.unit.coordinator.fake_actors import FakeAgent, FakeRank, FakeRelay
+from tests.unit.coordinator.fake_index import FakeIndex
 from tests.unit.coordinator.virtual_time import now
 
 LATENCY_SECONDS = 0.001
@@ -139,6 +140,7 @@ class FakeRuntime:
         self.faults = []
         #: The ranks that have entered each collective.
         self.collectives = {}
+        self.index = FakeIndex()
         self.bus_bandwidth, self.slow_node = 10**9, None
         #: Gives out pids, ports and node ids.
         self.numbers = itertools.count(1000)

@@ -19,6 +19,7 @@ from math import inf
 
 from kubecollective_worker.agent.job_starter import JobStarter, Launch
 from kubecollective_worker.agent.leftovers import DYING_SECONDS, Leftovers, until_gone
+from kubecollective_worker.agent.packages.pod import PodPackages
 from kubecollective_worker.agent.pod_log import PodLog
 from kubecollective_worker.agent.rank_monitor import RankMonitor
 from kubecollective_worker.agent.rank_requests import RankRequests
@@ -61,6 +62,7 @@ class Agent(RankRequests):
         self._grace = grace
         self._leftovers = Leftovers()
         self._starter = JobStarter()
+        self._packages = PodPackages()
         self._heartbeat = Heartbeat()
         self._ended_epoch = 0
         self._changed = asyncio.Event()
@@ -215,6 +217,17 @@ class Agent(RankRequests):
     async def stop_preloading(self) -> None:
         """Free the memory of the processes that wait, since no attempt will follow."""
         self._starter.stop_preloading()
+
+    async def resolve_packages(
+        self, requirements: Sequence[str], prefer: Sequence[str]
+    ) -> tuple[str, ...]:
+        return await self._packages.resolve(requirements, prefer)
+
+    async def stage_packages(self, pins: Sequence[str]) -> None:
+        await self._packages.stage(pins)
+
+    async def switch_packages(self, pins: Sequence[str]) -> bool:
+        return self._packages.switch(pins)
 
     async def open_snapshot_store(self, host: str) -> None:
         self._snapshots = PodSnapshots(host)

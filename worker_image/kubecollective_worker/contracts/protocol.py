@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, TypeVar
 
+from kubecollective_worker.contracts.packages import PackageLock, PackagesReport, RolePins
+
 T = TypeVar("T")
 
 PORT = 8470
@@ -57,6 +59,7 @@ MAX_FAILURES = 10
 MAX_ATTEMPTS = 10
 MAX_AVOIDED_NODES = 64
 NO_RANK = -1
+_NO_LOCK = PackageLock(stale=True)
 
 
 @dataclass(frozen=True)
@@ -157,6 +160,9 @@ class Desired:
     #: After how many failures a node is avoided. 0 for never.
     avoid_node_after: int = 0
     avoided_nodes: tuple[str, ...] = ()
+    #: The spec's requirements, and the lock that the status holds.
+    packages: tuple[str, ...] = ()
+    package_lock: PackageLock = _NO_LOCK
     #: Tear the group down. The other fields then change nothing.
     stop: bool = False
     #: A hash of all the other fields, so that the operator sends a change only once.
@@ -175,6 +181,9 @@ class Desired:
             )
             for link in data.get("links", ())
         ]
+        if lock := data.get("package_lock"):
+            pins = [_known(RolePins, role) for role in lock["roles"]]
+            data = {**data, "package_lock": _known(PackageLock, {**lock, "roles": pins})}
         return _known(cls, {**data, "roles": roles, "links": links})
 
 
@@ -384,6 +393,8 @@ class Report:
     failures: tuple[FailureReport, ...] = ()
     #: The nodes that this coordinator has found at fault.
     avoided_nodes: tuple[str, ...] = ()
+    #: None before the first `Desired`, and from an older runtime.
+    packages: PackagesReport | None = None
 
 
 def _known(message: Callable[..., T], data: Mapping[str, Any]) -> T:

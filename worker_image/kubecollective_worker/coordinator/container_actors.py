@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from dataclasses import dataclass, replace
 
 from kubecollective_worker.agent.actor import GracePeriods
@@ -53,6 +53,8 @@ class ContainerActors:
         self.health: PodHealth | None = None
         #: Whether it has passed a verification, in its role's world or in one of its own.
         self.checked = False
+        #: The pins that are in force in it. None while it switches.
+        self.packages: tuple[str, ...] | None = ()
         #: By local rank.
         self.ranks: dict[int, RankProcess] = {}
         self._standbys: list[RankProcess] = []
@@ -71,6 +73,19 @@ class ContainerActors:
         """Start standby processes until there are `count`. They import torch in the background."""
         while len(self._standbys) < count:
             self._standbys.append(self._new_process())
+
+    def switch_packages(self, pins: tuple[str, ...]) -> Awaitable[None]:
+        """Put staged pins in force, and renew the standbys if their imports may be outdated."""
+        switched, self.packages = self.agent.switch_packages(pins), None
+
+        async def finish() -> None:
+            if await switched:
+                count = len(self._standbys)
+                self._drop_standbys()
+                self.start_standbys(count)
+            self.packages = pins
+
+        return asyncio.shield(finish())
 
     @contextlib.contextmanager
     def borrowed(self, count: int) -> Iterator[list[RankHandle]]:

@@ -22,6 +22,7 @@ from kubecollective_worker.contracts.protocol import (
 from kubecollective_worker.coordinator import prompts, stalls, state_machine
 from kubecollective_worker.coordinator.actor_runtime import ActorRuntime
 from kubecollective_worker.coordinator.link_runner import LinkRunner
+from kubecollective_worker.coordinator.packages import GroupPackages
 from kubecollective_worker.coordinator.recoveries import Recoveries
 from kubecollective_worker.coordinator.role_runner import RoleRunner
 from kubecollective_worker.host.critical_task import critical_task
@@ -35,6 +36,10 @@ class Coordinator:
     def __init__(self, runtime: ActorRuntime) -> None:
         self.report = Report(instance=secrets.token_hex(8))
         self.roles: dict[str, RoleRunner] = {}
+        self.packages = GroupPackages(
+            lambda: {name: role.pool.monitors.values() for name, role in self.roles.items()},
+            lambda: self.send(state_machine.Tick()),  # for a new report
+        )
         self._links: dict[str, LinkRunner] = {}
         self._idle = False
         self._recoveries = Recoveries()
@@ -51,10 +56,13 @@ class Coordinator:
     def configure(self, desired: Desired) -> None:
         if (before := self._state.desired) and (before.stop or desired.stop):
             desired = replace(before, stop=True, digest=desired.digest)
+        self.packages.configure(desired)
         for role in desired.roles:
             self._placements[role.name] = placement_digest(role.pods)
             if role.name not in self.roles:
-                self.roles[role.name] = RoleRunner(role, self._runtime, self.send, self._recoveries)
+                self.roles[role.name] = RoleRunner(
+                    role, self._runtime, self.send, self._recoveries, self.packages
+                )
             if role.command and not self._stalls:
                 self._stalls = critical_task(stalls.watch(self.roles.values))
         self._prompts = self._prompts or critical_task(prompts.watch(self.roles.values))
@@ -139,6 +147,8 @@ class Coordinator:
         desired, roles = self._state.desired, self._state.roles.values()
         if not (desired and desired.idle_seconds) or any(r.step is not Step.READY for r in roles):
             return False
+        if self.packages.is_changing:
+            return False
         quiet_since = max(last_call, *(role.ready_since or 0.0 for role in roles))
         return asyncio.get_running_loop().time() - quiet_since >= desired.idle_seconds
 
@@ -171,6 +181,7 @@ class Coordinator:
                 for name, link in state.links.items()
             ),
             idle=self._idle,
+            packages=self.packages.report,
             recoveries=self._recoveries.latest,
             failures=self._recoveries.failures,
             avoided_nodes=tuple(

@@ -6,6 +6,7 @@ import asyncio
 import hashlib
 import math
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 
 from kubecollective_worker.agent.actor import GracePeriods
@@ -22,6 +23,7 @@ from kubecollective_worker.coordinator.container_actors import ContainerActors
 from kubecollective_worker.coordinator.epoch import Epoch
 from kubecollective_worker.coordinator.fence import Fence
 from kubecollective_worker.coordinator.membership import Membership, Sizes
+from kubecollective_worker.coordinator.packages import GroupPackages
 from kubecollective_worker.coordinator.pod_monitor import PodMonitor
 from kubecollective_worker.coordinator.spare import Spare
 from kubecollective_worker.host.critical_task import critical_task
@@ -35,6 +37,7 @@ class Pool:
         self,
         role: DesiredRole,
         runtime: ActorRuntime,
+        packages: GroupPackages,
         on_heartbeat: Callable[[PodMonitor], None],
         on_spare: Callable[[Spare], None],
     ) -> None:
@@ -47,7 +50,7 @@ class Pool:
         self.avoided_nodes: set[str] = set()
         #: The uids of pods that hold no rank until they have passed a check.
         self.suspects: set[str] = set()
-        self._role, self._runtime = role, runtime
+        self._role, self._runtime, self._packages = role, runtime, packages
         self._on_heartbeat, self._on_spare = on_heartbeat, on_spare
         self._desired: Desired | None = None
         self._epoch: Epoch | None = None
@@ -135,6 +138,12 @@ class Pool:
             uid: critical_task(self.monitors[uid].stop_ranks(save=False)) for uid in others
         }
 
+    async def install_packages(self, epoch: Epoch) -> None:
+        await self._packages.install_on_members(self._role.name, epoch.members)
+
+    def same_packages(self, epoch: Epoch) -> AbstractAsyncContextManager[None]:
+        return self._packages.unchanged_on(self._role.name, epoch.members)
+
     async def until_others_stop(self) -> None:
         """Wait until no rank runs outside the latest epoch's pods."""
         if waits := [*self._leaving.values(), *self._stopping.values()]:
@@ -155,7 +164,12 @@ class Pool:
         for uid in outside.keys() - self.spares.keys():
             assert self._desired
             self.spares[uid] = Spare(
-                outside[uid], self._role, self._desired, lambda: self._epoch, self._after_check
+                outside[uid],
+                self._role,
+                self._desired,
+                self._packages,
+                lambda: self._epoch,
+                self._after_check,
             )
 
     def ready_spares(self) -> int:

@@ -28,6 +28,7 @@ from kubecollective_worker.coordinator.culling import Culling
 from kubecollective_worker.coordinator.diagnosis import PodHealth, StepError
 from kubecollective_worker.coordinator.epoch import Epoch, StepFailed, first_of
 from kubecollective_worker.coordinator.fanout import NumberedCall
+from kubecollective_worker.coordinator.packages import GroupPackages
 from kubecollective_worker.coordinator.pod_monitor import PodMonitor
 from kubecollective_worker.coordinator.pool import Pool
 from kubecollective_worker.coordinator.rank_calls import RankCalls
@@ -63,10 +64,11 @@ class RoleRunner:
         runtime: ActorRuntime,
         send: Callable[[Event], None],
         recoveries: Recoveries,
+        packages: GroupPackages,
     ) -> None:
         self.name = role.name
         self.spec = role
-        self.pool = Pool(role, runtime, self._on_heartbeat, self._on_spare)
+        self.pool = Pool(role, runtime, packages, self._on_heartbeat, self._on_spare)
         self.epoch: Epoch | None = None
         #: For each of the role's links, the last epoch that is over, and how to end the next.
         self.ended_links: dict[str, int] = {}
@@ -371,6 +373,7 @@ class RoleRunner:
         master, verification = None, None
         match role.step:
             case Step.PREPARING:
+                await self.pool.install_packages(epoch)
                 await epoch.prepare(replace_processes=role.replace_processes or self._replaces_all)
                 if not self.spec.command:
                     self._causes.prepared(epoch)
@@ -390,7 +393,8 @@ class RoleRunner:
                 await self.training.attempts.settle()
                 saved_step = self.training.attempts.saved_step or self.spec.saved_step
                 await self._snapshots.begin(epoch)
-                master = await epoch.launch(state_machine.restarts(state), saved_step)
+                async with self.pool.same_packages(epoch):
+                    master = await epoch.launch(state_machine.restarts(state), saved_step)
             case Step.LAUNCHING:
                 await self.pool.until_others_stop()
                 await self._snapshots.begin(epoch)

@@ -19,7 +19,13 @@ from kubecollective_worker.contracts.protocol import (
     Desired,
 )
 from kubecollective_worker.contracts.websocket import RESET_PATH, STACKS_PATH
-from kubecollective_worker.coordinator import call_routes, prompts, training_routes, tunnel_routes
+from kubecollective_worker.coordinator import (
+    call_routes,
+    package_routes,
+    prompts,
+    training_routes,
+    tunnel_routes,
+)
 from kubecollective_worker.coordinator.coordinator import Coordinator
 from kubecollective_worker.coordinator.role_runner import RoleRunner
 from kubecollective_worker.host.critical_task import critical_task
@@ -96,6 +102,7 @@ def application(coordinator: Coordinator, token: str) -> web.Application:
             web.get(PROMPTS_PATH, get_prompts),
         ]
     )
+    package_routes.add_routes(app, coordinator.packages)
     training_routes.add_routes(app, coordinator, chosen)
     last_tunnel = tunnel_routes.add_routes(app, coordinator)
     last_call = call_routes.add_routes(

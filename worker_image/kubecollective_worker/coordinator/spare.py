@@ -11,6 +11,7 @@ from dataclasses import replace
 from kubecollective_worker.contracts.protocol import MAX_MESSAGE, NOT_RETRIED, Desired, DesiredRole
 from kubecollective_worker.coordinator.actor_runtime import ActorCallError, RankHandle
 from kubecollective_worker.coordinator.epoch import Epoch, StepFailed, gather_by_rank, rank_infos
+from kubecollective_worker.coordinator.packages import GroupPackages
 from kubecollective_worker.coordinator.pod_monitor import PodMonitor
 from kubecollective_worker.host.critical_task import critical_task
 
@@ -28,6 +29,7 @@ class Spare:
         monitor: PodMonitor,
         role: DesiredRole,
         desired: Desired,
+        packages: GroupPackages,
         latest_epoch: Callable[[], Epoch | None],
         changed: Callable[[Spare], None],
     ) -> None:
@@ -37,7 +39,7 @@ class Spare:
         #: Why its check has failed.
         self.trouble = ""
         self._container, self._role, self._desired = monitor.container, role, desired
-        self._latest_epoch, self._changed = latest_epoch, changed
+        self._packages, self._latest_epoch, self._changed = packages, latest_epoch, changed
         self._task = critical_task(self._prepare())
 
     @property
@@ -49,6 +51,7 @@ class Spare:
 
     async def _prepare(self) -> None:
         await self.monitor.stop_ranks(save=False)
+        await self._packages.install_on(self._role.name, self.monitor.pod.name, self._container)
         if not await self._check_until_passed():
             return
         self._container.checked = True

@@ -102,7 +102,7 @@ def enter_submitted_code() -> None:
 def run_ray() -> NoReturn:
     """Run KubeRay's `ray start` command, until it ends or SIGTERM arrives."""
     from kubecollective_worker.contracts.protocol import POD_STARTED_LABEL, POD_UID_LABEL
-    from kubecollective_worker.host import bash_env, orphans, rundir
+    from kubecollective_worker.host import bash_env, orphans, package_folders, rundir
 
     os.environ["KUBECOLLECTIVE_POD_LOG"] = f"/proc/{os.getpid()}/fd/1"
     os.environ["KUBECOLLECTIVE_POD_STDERR"] = f"/proc/{os.getpid()}/fd/2"
@@ -121,6 +121,7 @@ def run_ray() -> NoReturn:
 
     environment = {**_RAY_DEFAULTS, **os.environ, **bash_env.exported(os.environ)}
     environment["PYTHONPATH"] = _with_runtime(environment["PYTHONPATH"])
+    environment |= package_folders.for_ray(environment)
     # KubeRay writes this command for a shell. No user's text is in it.
     reaper = orphans.start_reaper(
         f"ulimit -n hard; exec {os.environ['KUBERAY_GEN_RAY_START_CMD']}",

@@ -28,6 +28,7 @@ from kubecollective_worker.fabric.findings import SlowNode
 from kubecollective_worker.host import orphans, rundir
 from kubecollective_worker.process_groups import gpus
 from kubecollective_worker.rank import debugger, output, torchrun
+from kubecollective_worker.rank.packages import RankPackages
 from kubecollective_worker.rank.reservation import Reservation
 from kubecollective_worker.rank.training.tracker import of_process
 
@@ -51,6 +52,7 @@ class Rank:
         orphans.keep_own_descendants()
         self._log = output.redirect_to_log()
         self._set_environment()
+        self._packages = RankPackages()
         self._steps = of_process()
         with _failing_as("NoTorch"), _hidden_from_garbage_collector():
             from kubecollective_worker.process_groups import progress, store, timeouts
@@ -113,6 +115,7 @@ class Rank:
     def enter(self, info: RankInfo, links: list[str]) -> None:
         """Build the user's actor, or run its `on_formed`. `links` are those of this rank."""
         with _failing_as("ActorFailed"):
+            self._packages.follow()
             self._links.belong_to(info, links)
             self._links.begin_call("", {})
             debugger.install(info)
@@ -127,6 +130,7 @@ class Rank:
         printed = output.LogOutput(self._log)
         self._latest_call = (call, printed.origin)
         if not request.resume:
+            self._packages.follow()
             self._links.begin_call(request.call_id, ended_links)
         with self._steps.in_call(self._rank):
             outcome = self._core.execute(epoch, call, request, printed)

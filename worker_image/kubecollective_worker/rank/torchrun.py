@@ -8,7 +8,7 @@ from pathlib import Path
 from kubecollective_worker.backends import recorder
 from kubecollective_worker.backends.interfaces import interface_variables
 from kubecollective_worker.contracts.ranks import Address, RankInfo
-from kubecollective_worker.host import exit_notes, rundir
+from kubecollective_worker.host import exit_notes, package_folders, rundir
 from kubecollective_worker.rank import launcher
 
 SITE = Path(__file__).parent / "site"
@@ -55,6 +55,7 @@ def environment(
 ) -> dict[str, str]:
     """The whole environment of one rank's command: the container's own, and torchrun's."""
     inherited = rundir.container_environment()
+    inherited |= package_folders.for_command(inherited)
     return {
         **defaults(info.local_world_size),
         **interface_variables(info.host),

@@ -6,12 +6,15 @@ import contextlib
 import importlib
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
+from kubecollective_worker.host import package_folders
 from kubecollective_worker.rank.preload import own_code, record
 
 
-def of_variables(changed: Iterable[str], read: set[str]) -> str:
+def of_variables(changed: Collection[str], read: set[str]) -> str:
+    if package_folders.VARIABLE in changed:
+        return "the packages have changed"
     names = sorted(read.intersection(changed))
     return f"{names[0]} has changed, and an import has read it" if names else ""
 

@@ -12,6 +12,7 @@ import importlib.machinery
 import importlib.util
 import os
 import signal
+import site
 import sys
 from collections.abc import Sequence
 from types import ModuleType
@@ -140,6 +141,8 @@ def _preload_and_wait() -> None:
     recorder.install()
 
 
+if _packages := os.environ.get("KUBECOLLECTIVE_PACKAGES"):
+    site.addsitedir(_packages)  # It is on the path already, but Python has not read its .pth files.
 if _preloading == "wait":
     _preload_and_wait()
 else:
