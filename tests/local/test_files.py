@@ -4,20 +4,31 @@ import pytest
 
 import kubecollective as kc
 from hack.waiting import wait_for
+from kubecollective.client import transfers
+from kubecollective.client.coordinator import CoordinatorClient
 from kubecollective.client.tunnels import open_tunnel
 
 pytestmark = pytest.mark.slow
 
 
-def test_a_running_job_finds_an_upload_in_its_working_folder(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("code", "phase"), [(0, "Succeeded"), (1, "Failed")])
+def test_a_job_finds_an_upload_and_its_kept_pods_have_its_results(
+    tmp_path, monkeypatch, code, phase
+):
     (work := tmp_path / "work").mkdir()
     monkeypatch.chdir(work)
     (tmp_path / "question").write_text("hello")
-    script = "until cp question $RANK; do sleep 0.1; done; mv $RANK answer; exec sleep 600"
-    with kc.local({"workers": [{"replicas": 2, "command": ["sh", "-c", script]}]}) as group:
+    script = f"until cp question $RANK; do sleep 0.1; done; mv $RANK answer; exit {code}"
+    spec = {
+        "workers": [{"replicas": 2, "command": ["sh", "-c", script]}],
+        "recovery": {"maxRestarts": 0},
+        "releaseAfterFinishedSeconds": 600,
+    }
+    with kc.local(spec) as group:
         assert group.upload(tmp_path / "question").pods == 2
-        wait_for((work / "answer").exists, "the job's answer")
-        assert group.download("answer", to=tmp_path).files == 1
+        wait_for(lambda: group.status().phase == phase, "the job's end")
+        later = CoordinatorClient(group._coordinator.locator)
+        assert transfers.download(later, "", "answer", tmp_path).files == 1
     assert (tmp_path / "answer").read_text() == "hello"
 
 

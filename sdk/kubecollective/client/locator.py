@@ -43,10 +43,11 @@ class Locator(Protocol):
     name: str
     namespace: str
 
-    def locate(self, allow_stalled: bool = False) -> Location:
+    def locate(self, allow_stalled: bool = False, allow_finished: bool = False) -> Location:
         """Find the coordinator. Raises `GroupUnavailable` if waiting will not make the group ready.
 
         With `allow_stalled`, a stalled group does not raise as long as it has a coordinator.
+        With `allow_finished`, neither does one that has succeeded or failed.
         """
 
     def delete(self, timeout: float | None) -> None:
@@ -77,7 +78,7 @@ class FixedLocator:
         values = [os.environ.get(name, "") for name in (*names, "RAY_AUTH_TOKEN")]
         return cls(*values) if all(values) else None
 
-    def locate(self, allow_stalled: bool = False) -> Location:
+    def locate(self, allow_stalled: bool = False, allow_finished: bool = False) -> Location:
         return Location(Endpoint(partial(dial, self.address), self.token))
 
     def delete(self, timeout: float | None) -> None:

@@ -27,7 +27,7 @@ class PodTunnels:
 
     def __init__(self, coordinator: CoordinatorClient, role: str) -> None:
         self._coordinator, self._role = coordinator, role
-        self._open: list[Tunnel] = []
+        self._open: set[Tunnel] = set()
         self._lock = threading.Lock()
         self._cancelled = False
         #: The bytes of files that have been moved.
@@ -56,7 +56,7 @@ class PodTunnels:
             cancelled=lambda: self._cancelled,
         ) as tunnel:
             with self._lock:
-                self._open.append(tunnel)
+                self._open.add(tunnel)
                 if self._cancelled:
                     tunnel.close()
             try:
@@ -69,6 +69,9 @@ class PodTunnels:
                 raise GroupUnavailable(
                     f"the transfer with rank {rank} broke off, and left only whole files: {error}"
                 ) from None
+            finally:
+                with self._lock:
+                    self._open.remove(tunnel)
 
     def each(
         self,
@@ -101,6 +104,6 @@ class PodTunnels:
 
     def _cancel(self) -> None:
         with self._lock:
-            self._cancelled = True
-        for tunnel in self._open:
+            self._cancelled, still_open = True, list(self._open)
+        for tunnel in still_open:
             tunnel.close()

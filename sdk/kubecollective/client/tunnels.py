@@ -90,7 +90,9 @@ def open_tunnel(
         stream.switch_protocol(path, tunnels.UPGRADE_HEADERS, 2 * tunnels.OPEN_SECONDS)
         return Tunnel(stream)
 
-    tunnel = coordinator.connect(handshake, timeout, allow_stalled=True, cancelled=cancelled)
+    tunnel = coordinator.connect(
+        handshake, timeout, allow_stalled=True, allow_finished=True, cancelled=cancelled
+    )
     try:
         try:
             tunnel.send(request)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 
 import kubecollective as kc
 from hack.waiting import wait_for
+from kubecollective_worker.contracts.text import plain
 from kubecollective_worker.host import rundir
 
 PLUGIN = [sys.executable, "-m", "kubecollective.plugin"]
@@ -131,3 +133,22 @@ def test_bad_arguments_say_what_is_wrong(local_group, tmp_path):
         local_group.download(tmp_path, to=tmp_path / "out", rank=7)
     assert not list(tmp_path.iterdir())
     assert "exactly one of" in plugin("cp", "a", "b", cwd=tmp_path).stderr
+
+
+def test_only_a_terminal_gets_a_progress_bar(local_group, tmp_path):
+    (tmp_path / "[red]x").write_bytes(bytes(2 << 20))
+    words = ["cp", "[red]x", f"warm:{tmp_path}/copy"]
+    piped = plugin(*words, cwd=tmp_path)
+    assert (piped.stdout, piped.stderr) == (
+        f"Copied 1 file (2 MiB) to {tmp_path}/copy, in 1 pod.\n",
+        "",
+    )
+    screen, terminal = os.openpty()
+    with open(screen, "rb", 0) as shown, open(terminal, "wb") as stderr:
+        environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
+        subprocess.run(
+            [*PLUGIN, *words], cwd=tmp_path, stderr=stderr, env=environment, check=True, timeout=60
+        )
+        assert re.search(
+            r"\[red\]x .* 2\.0/2\.0 MiB", plain(shown.read(4096).decode(errors="replace"))
+        )

@@ -34,14 +34,19 @@ def add_routes(app: web.Application, coordinator: Coordinator) -> Callable[[], f
         try:
             await asyncio.wait_for(call, tunnels.OPEN_SECONDS)
         except ActorCallError as error:
-            raise _not_yet(f"pod {pod.name} of rank {rank} has failed: {error.cause}") from None
+            trouble = f"has failed: {error.cause}"
         except asyncio.TimeoutError:
-            raise _not_yet(f"pod {pod.name} of rank {rank} does not answer") from None
+            trouble = "does not answer"
+        else:
+            return
+        why = f"pod {pod.name} of rank {rank} {trouble}"
+        # A role that has finished replaces nothing, so waiting would not help.
+        raise RoleUnavailable(why) if coordinator.role(role.name).finished else _not_yet(why)
 
     async def from_client(request: web.Request) -> web.Response:
         nonlocal last_open
         last_open = asyncio.get_running_loop().time()
-        epoch = latest_epoch(coordinator, request)
+        epoch = _latest_epoch(coordinator, request)
         rank, ranks = request.query.get("rank", ""), range(len(epoch.rank_infos))
         if not (rank.isdecimal() and int(rank) in ranks):
             raise RoleUnavailable(
@@ -77,11 +82,13 @@ def add_routes(app: web.Application, coordinator: Coordinator) -> Callable[[], f
     return last_use
 
 
-def latest_epoch(coordinator: Coordinator, request: web.Request) -> Epoch:
+def _latest_epoch(coordinator: Coordinator, request: web.Request) -> Epoch:
     """The role's latest epoch, even if it is over: its pods may still be there."""
     if not coordinator.roles:
         raise _not_yet("the group has not started yet")
     role = coordinator.role(request.query.get("role", ""))
+    if not role.epoch and role.finished:
+        raise RoleUnavailable(f"role {role.name} has ended before it had pods")
     if not role.epoch:
         raise _not_yet(f"role {role.name} has no pods yet")
     return role.epoch
