@@ -101,6 +101,7 @@ class CoordinatorClient:
         *,
         until_ready: bool = False,
         allow_stalled: bool = False,
+        allow_finished: bool = False,
         cancelled: Callable[[], bool] = lambda: False,
     ) -> T:
         """Open a stream and run `handshake` on it, retrying until that succeeds.
@@ -113,7 +114,7 @@ class CoordinatorClient:
         while not cancelled():
             cached, why = endpoint is not None, ""
             if not cached:
-                location = self.locator.locate(allow_stalled)
+                location = self.locator.locate(allow_stalled, allow_finished)
                 why = location.waiting_for
                 endpoint = None if until_ready and why else location.endpoint
             unready = bool(why)

@@ -65,11 +65,18 @@ class GroupResource(abc.ABC):
             f"{readiness.describe_progress(group)}"
         )
 
-    def locate(self, allow_stalled: bool = False) -> Location:
+    def locate(self, allow_stalled: bool = False, allow_finished: bool = False) -> Location:
         group = self.read()
         coordinator = group.status.coordinator
         if coordinator and not coordinator.address:  # Only the epoch limit of a former one.
             coordinator = None
+        if allow_finished and readiness.has_finished(group):
+            if coordinator and group.spec.release_after_finished_seconds:
+                return self._location(coordinator, group.metadata.uid, "it has finished")
+            raise GroupUnavailable(
+                f"group {self.name} has {group.status.phase.lower()}, and its pods are released. "
+                "To keep a job's pods for a while, set spec.releaseAfterFinishedSeconds"
+            )
         reachable = coordinator and not readiness.is_failed_or_deleting(group)
         if (why := readiness.blocked_reason(group)) and not (allow_stalled and reachable):
             raise GroupUnavailable(why)

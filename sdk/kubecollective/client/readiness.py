@@ -17,6 +17,10 @@ def is_failed_or_deleting(group: CollectiveGroup) -> bool:
     return failed or bool(group.metadata.deletion_timestamp)
 
 
+def has_finished(group: CollectiveGroup) -> bool:
+    return _is_current(group) and group.status.phase in ("Succeeded", "Failed")
+
+
 def blocked_reason(group: CollectiveGroup) -> str:
     """Return why waiting will not make the group ready, or "" if it still may."""
     name, status = group.metadata.name, group.status
