@@ -40,6 +40,8 @@ class Backend(abc.ABC):
     matches_tags: ClassVar[bool] = True
     #: Aborting its groups is safe, so the same process can join the next epoch.
     survives_abort: ClassVar[bool] = True
+    #: An aborted group can get new connections, so what holds it works in the next epoch too.
+    reconnects: ClassVar[bool] = False
     #: The variable that chooses its network interface, and the format that selects exactly one.
     interface_variable: ClassVar[tuple[str, str] | None] = None
     #: The environment for a warm rank, whose hangs and GPU errors the runtime itself handles.

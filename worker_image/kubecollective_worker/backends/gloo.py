@@ -28,6 +28,7 @@ class Gloo(Backend):
     """Nothing in torch frees a thread that waits in Gloo, so to abort is to shut its sockets."""
 
     name = "gloo"
+    reconnects = True
     # Left alone, Gloo advertises whatever the hostname resolves to, which is often loopback.
     interface_variable = ("GLOO_SOCKET_IFNAME", "{}")
     recorder = FlightRecorder("gloo")

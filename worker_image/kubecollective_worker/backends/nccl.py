@@ -35,7 +35,8 @@ class Nccl(Backend):
     needs_gpu = True
     returns_early = True
     matches_tags = False
-    # torch calls its abort experimental, and destroying a communicator can hang.
+    # torch calls its abort experimental, and destroying a communicator can hang. nccl2 can
+    # revoke a communicator and reconfigure its group, but we have never run that on a GPU.
     survives_abort = False
     # Without the "=", NCCL takes every interface whose name begins so.
     interface_variable = ("NCCL_SOCKET_IFNAME", "={}")

@@ -14,13 +14,13 @@ import torch.distributed as dist
 
 from kubecollective_worker import backends, ray_backend
 from kubecollective_worker.backends import cuda, recorder, sockets
-from kubecollective_worker.backends.base import GroupOptions
+from kubecollective_worker.backends.base import GroupOptions, named_groups
 from kubecollective_worker.backends.interfaces import interface_variables
 from kubecollective_worker.contracts.errors import FormationError
 from kubecollective_worker.contracts.protocol import VerificationReport
 from kubecollective_worker.contracts.ranks import Address, RankInfo
 from kubecollective_worker.host import environment
-from kubecollective_worker.process_groups import store, verification
+from kubecollective_worker.process_groups import kept_groups, lasting_store, store, verification
 from kubecollective_worker.process_groups.ledger import Kind
 from kubecollective_worker.process_groups.standalone import Standalone
 from kubecollective_worker.process_groups.tracking import Tracker
@@ -49,6 +49,9 @@ class Communicator:
 
     With `keep_process`, nobody would replace this process, so it must outlive the group's failure
     even on a backend whose abort is not safe. With `link`, it serves a link and not a role.
+
+    With `keep_groups`, the default group and those made from it go on to the next epoch's
+    communicator, where the backend and torch allow that. See `kept_groups`.
     """
 
     def __init__(
@@ -58,6 +61,7 @@ class Communicator:
         standalone: bool = False,
         keep_process: bool = False,
         link: bool = False,
+        keep_groups: bool = False,
     ) -> None:
         self.info = info
         self.backend = backends.named(info.backend)
@@ -68,6 +72,11 @@ class Communicator:
         #: From `join` on. The others wait for `open_store`, so that must not start CUDA first.
         self.device: Any = None
         self.tracker = Tracker(info.world_size)
+        self.keeps_groups = (
+            keep_groups and not standalone and self.backend.reconnects and kept_groups.SUPPORTED
+        )
+        #: Whether `join` has connected the last epoch's process groups again.
+        self.groups_kept = False
         self._link = link
         self._standalone = Standalone() if standalone else None
         self._keep_process = keep_process
@@ -106,15 +115,10 @@ class Communicator:
         else:
             self.tracker.follow_default_group()
             self._variables.enter_context(variables)  # The user's subgroups need them too.
-            dist.init_process_group(
-                info.backend,
-                store=own_store,
-                rank=info.rank,
-                world_size=info.world_size,
-                timeout=limit,
-                # With a device, NCCL connects now, and not in the user's first collective.
-                device_id=self.device if self.backend.needs_gpu else None,
-            )
+            if self.keeps_groups:
+                self._resume_or_create(own_store, limit)
+            else:
+                self._create_default_group(own_store, limit)
             self.group = dist.group.WORLD
         self._join_seconds = time.perf_counter() - start
 
@@ -122,6 +126,8 @@ class Communicator:
         device = self.backend.collective_device(self.device)
         before, start = self.backend.counts(), time.perf_counter()
         verification.check_values(self.group, device, self.info.epoch)
+        for group in self._kept_subgroups():
+            verification.check_values(group, device, self.info.epoch)
         first = self._join_seconds + time.perf_counter() - start
         self.counted = verification.was_counted(self.backend, before)
         measured = verification.measure(self.group, device, first) if measure else None
@@ -141,7 +147,7 @@ class Communicator:
             sockets.shut_connections_to(self._master)
 
     def leave(self) -> None:
-        self.group = self._store = None
+        group, self.group, self._store = self.group, None, None
         self.tracker.close(
             f"this process group of the link {self.info.role!r} has ended, as it does when a peer "
             "is gone or a call fails. Ask ctx.link() for the present one at each use"
@@ -152,9 +158,40 @@ class Communicator:
             self._standalone.close()
             return
         self._variables.close()
-        if dist.is_initialized():
-            dist.destroy_process_group()
-        # A failed init leaves this at 1, and the next one would then wait under the wrong name.
-        dist.distributed_c10d._world.group_count = 0
+        lasting_store.close()
+        if not (self.keeps_groups and kept_groups.suspend(group, self.info)):
+            _destroy_default_group()
         for backend in backends.ALL:  # The next epoch's groups will have the same names.
             backend.recorder.ignore_unfinished()
+
+    def _create_default_group(self, own_store: Any, timeout: timedelta) -> None:
+        dist.init_process_group(
+            self.info.backend,
+            store=own_store,
+            rank=self.info.rank,
+            world_size=self.info.world_size,
+            timeout=timeout,
+            # With a device, NCCL connects now, and not in the user's first collective.
+            device_id=self.device if self.backend.needs_gpu else None,
+        )
+
+    def _resume_or_create(self, own_store: Any, timeout: timedelta) -> None:
+        lasting_store.forward_to(own_store)
+        self.groups_kept = kept_groups.resume(self.info, own_store)
+        if self.groups_kept:
+            self.tracker.add_kept_groups()
+        else:
+            _destroy_default_group()
+            self._create_default_group(own_store, timeout)
+            lasting_store.expose(dist.group.WORLD)
+
+    def _kept_subgroups(self) -> list[Any]:
+        groups = sorted(named_groups().items()) if self.groups_kept else []
+        return [group for _, group in groups if group is not self.group]
+
+
+def _destroy_default_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    # A failed init leaves this at 1, and the next one would then wait under the wrong name.
+    dist.distributed_c10d._world.group_count = 0

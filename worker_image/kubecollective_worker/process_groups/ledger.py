@@ -60,13 +60,15 @@ class _Sums:
 class Ledger:
     """Any thread may use it. It holds no reference to its group, whose hook holds one to it."""
 
-    def __init__(self, rank: int, size: int, kind: Kind) -> None:
+    def __init__(self, rank: int, size: int, kind: Kind, kept: bool = False) -> None:
+        """`kept` is for a subgroup of an earlier epoch, whose threads have lost their places."""
         self.kind = kind
         #: Once the group is destroyed: the message with which its operations are refused.
         self.lost = ""
         #: The name of a thread that was refused, until a caller has been told.
         self.refused_thread = ""
         self._rank, self._size = rank, size
+        self._first_origin = origins.next_number() if kept else 0
         self._lock = threading.RLock()
         #: Stands for threads of unknown origin: the running call, or between calls, one of its own.
         #: None while the runtime verifies the group.
@@ -192,6 +194,11 @@ class Ledger:
         if self.lost:
             raise (LostLink if self.kind is Kind.LINK else LostProcessGroup)(self.lost)
         origin, present = origins.current(), self._present
+        if origin and origin.number < self._first_origin:
+            raise LeftoverThread(
+                "the role has formed again since this thread began, so its operations on this "
+                "process group would not pair with those of its peers. Start a new thread"
+            )
         outlived = origin is not None and origin.call.ended and self.kind is Kind.ROLE
         if origin and (outlived or present is None):
             if outlived and not origin.refused:

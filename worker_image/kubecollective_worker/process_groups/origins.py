@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -34,6 +35,8 @@ class Call:
 #: can serve any call. It is the same in every epoch, for a new process among old ones.
 FORMATION = Call("formation")
 
+next_number = itertools.count().__next__
+
 
 @dataclass(eq=False)
 class Origin:
@@ -44,6 +47,8 @@ class Origin:
     in_background: bool = False
     #: Whether an operation of its has been refused.
     refused: bool = False
+    #: It is higher for one that began later. A thread or a job has that of its parent.
+    number: int = field(default_factory=next_number)
 
 
 _origin: contextvars.ContextVar[Origin | None] = contextvars.ContextVar("origin", default=None)
@@ -114,7 +119,7 @@ def install() -> None:
 def _for_background() -> Origin | None:
     if (parent := current()) is None:
         return None
-    origin = Origin(parent.call, in_background=True)
+    origin = Origin(parent.call, in_background=True, number=parent.number)
     parent.call.background.add(origin)
     return origin
 

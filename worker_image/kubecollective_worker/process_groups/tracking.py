@@ -27,7 +27,7 @@ from kubecollective_worker import backends
 from kubecollective_worker.backends.base import named_groups
 from kubecollective_worker.contracts.calls import Tally
 from kubecollective_worker.contracts.errors import LeftoverThread, LostProcessGroup
-from kubecollective_worker.process_groups import origins
+from kubecollective_worker.process_groups import models, origins
 from kubecollective_worker.process_groups.ledger import Kind, Ledger
 
 _HAS_HOOKS = hasattr(dist.ProcessGroup, "register_pre_hook")
@@ -65,8 +65,9 @@ class Tracker:
         global _default
         _default = self
 
-    def add(self, group: Any, name: str, kind: Kind) -> None:
-        ledger = self.ledgers[name] = _ledgers[group] = Ledger(group.rank(), group.size(), kind)
+    def add(self, group: Any, name: str, kind: Kind, kept: bool = False) -> None:
+        ledger = Ledger(group.rank(), group.size(), kind, kept)
+        self.ledgers[name] = _ledgers[group] = ledger
         if self._call is not None:
             ledger.begin_call(self._call)
         if hasattr(group, "observer"):
@@ -77,6 +78,12 @@ class Tracker:
                 group.register_post_hook(_HOOK_ID, lambda operation: ledger.begun(operation.work))
         else:
             self.partial.add(name)
+
+    def add_kept_groups(self) -> None:
+        """Track the last epoch's groups, which have new connections, from their position 0."""
+        for name, group in named_groups().items():
+            is_role = group is dist.group.WORLD
+            self.add(group, name, Kind.ROLE if is_role else Kind.SUBGROUP, kept=not is_role)
 
     def begin_call(self, call: str) -> None:
         """As `Ledger.begin_call`."""
@@ -198,6 +205,7 @@ def _with_ledger(method: Callable[..., Any]) -> Callable[..., Any]:
 @functools.cache
 def _install() -> None:
     origins.install()
+    models.install()
     group_class, register = dist.ProcessGroup, c10d._register_process_group
     torch_send, torch_recv = group_class.send, group_class.recv
     torch_recv_anysource = group_class.recv_anysource

@@ -7,10 +7,17 @@ from dataclasses import replace
 from kubecollective_worker.contracts.calls import CallResult, RankException
 from kubecollective_worker.sequencing.interface import EpochEnd, Formation
 
-STATE = "ctx.state and the actor instances are lost on some ranks or all: set them up again"
-_REBUILD = "Build again whatever holds one, such as a DDP or FSDP model or a device mesh."
-GROUPS = f"The ranks have lost their process groups. {_REBUILD}"
-_MAY_LOSE = "lose their process groups, and on NCCL also their processes and ctx.state"
+_ON_FORMED = "or have group.on_formed(rebuild) do that each time"
+STATE = (
+    "ctx.state and the actor instances are lost on some ranks or all: set them up again, "
+    f"{_ON_FORMED}"
+)
+_REBUILD = (
+    f"Build again whatever holds one, such as a DDP or FSDP model or a device mesh, {_ON_FORMED}."
+)
+_NEW_STEP = "DDP and FSDP2 models lose their gradients: begin the step again"
+MID_STEP = f"It failed inside a forward or backward pass, so {_NEW_STEP}."
+_MAY_LOSE = "may lose their process groups, and on NCCL also their processes and ctx.state"
 #: For a caller who cannot wait to learn whether the ranks are in step.
 UNDECIDED = f"Unless all ranks now stop, having begun the same collectives, they {_MAY_LOSE}."
 
@@ -31,6 +38,16 @@ def of_epoch(epoch_end: EpochEnd | None, cause: str) -> str:
         return f"The ranks {_MAY_LOSE}{because}."
     if epoch_end.state_lost:
         return f"The ranks get new processes{because}. {STATE}."
+    return of_groups(epoch_end, because)
+
+
+def of_groups(epoch_end: EpochEnd, because: str = "") -> str:
+    """What becomes of the process groups, in ranks that keep their processes."""
+    if epoch_end.groups_kept:
+        return (
+            f"The ranks connect again{because}. They keep their process groups and their models, "
+            f"but {_NEW_STEP}."
+        )
     return f"The ranks have lost their process groups{because}. {_REBUILD}"
 
 
@@ -38,13 +55,14 @@ def behind(error: RankException, formation: Formation) -> str:
     """The earlier loss that this error comes from, or "" if there is none."""
     if error.lost_group and formation.cause:
         return (
-            "It used a process group that no longer exists. The ranks last got new ones in epoch "
+            "It used a process group that no longer exists. The ranks last formed again in epoch "
             f"{formation.epoch}{the_cause(formation.cause)}. {_REBUILD}"
         )
     if error.missing_state and formation.state_cause:
         return (
             "Some ranks or all got new processes, and so an empty ctx.state, in epoch "
-            f"{formation.state_epoch}{the_cause(formation.state_cause)}."
+            f"{formation.state_epoch}{the_cause(formation.state_cause)}. Set it up again, "
+            f"{_ON_FORMED}."
         )
     return ""
 

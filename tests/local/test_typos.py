@@ -1,0 +1,76 @@
+"""Typos, hangs and killed ranks under models on four Gloo ranks, in two pods."""
+
+import os
+import sys
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import kubecollective as kc
+from kubecollective_worker.pickling import pickler
+from tests import typo_cases
+from tests.local_groups import RECOVERY, RoleUnderTest, send_signal
+from tests.typo_cases import assert_typos_change_nothing, keeps_groups
+
+pytestmark = pytest.mark.slow
+
+ALL = (0, 1, 2, 3)
+
+
+@pytest.fixture(scope="module")
+def group():
+    for module in (sys.modules[__name__], typo_cases):
+        pickler.cloudpickle.register_pickle_by_value(module)
+    spec = {
+        "workers": [{"replicas": 2, "ranksPerPod": 2}],
+        "recovery": RECOVERY | {"hangTimeoutSeconds": 10},
+    }
+    with kc.local(spec, name="typos", timeout=240, output=None) as group:
+        yield group
+
+
+@keeps_groups
+@pytest.mark.parametrize("kind", ["hybrid", "tensor parallel", "fsdp, prefetching", "ddp, unused"])
+def test_a_model_trains_on_as_if_there_had_been_no_typo(group, kind):
+    typos = {
+        0: ("before forward", [3]),
+        1: ("in forward", [0]),
+        2: ("in backward", [1]),
+        3: ("in backward", ALL),
+    }
+    assert_typos_change_nothing(group, kind, typos)
+
+
+@keeps_groups
+def test_a_hang_on_a_kept_subgroup_is_found_and_blamed(group):
+    def add(ctx, skips=None, raises=None):
+        if ctx.rank == raises:
+            raise NameError("modle")
+        if ctx.rank == skips:
+            time.sleep(600)
+        dist.all_reduce(total := torch.ones(1), group=ctx.state["own"])
+        return total.item()
+
+    group.run(lambda ctx: ctx.state.update(own=dist.new_group()), timeout=60)
+    with pytest.raises(kc.RankError, match="modle"):
+        group.run(add, raises=0, timeout=60)
+    workers = RoleUnderTest(group)
+    with pytest.raises(kc.RankError, match="They keep their process groups"):
+        group.run(add, skips=2, timeout=60)
+    workers.healed("Hang", rank=2, lost=set())
+    assert group.run(add, timeout=60) == [4] * 4
+
+
+def test_on_formed_rebuilds_a_model_after_a_rank_is_killed(group):
+    def rebuild(ctx):
+        if not ctx.groups_kept or "training" not in ctx.state:
+            typo_cases.build(ctx, "tensor parallel")
+
+    group.on_formed(rebuild, timeout=120)
+    first = [group.run(typo_cases.step, number, timeout=60) for number in range(2)]
+    workers = RoleUnderTest(group)
+    send_signal("KILL", group.rank(1).run(lambda ctx: os.getpid()))
+    workers.healed("RankDied", rank=1, lost={1})
+    assert [group.run(typo_cases.step, number, timeout=60) for number in range(2)] == first

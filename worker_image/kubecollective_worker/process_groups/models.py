@@ -1,0 +1,93 @@
+"""Makes DDP and FSDP2 models ready for a new step, after an exception has cut one short.
+
+Both remember how far their step has come, and that decides which collectives they begin next. So
+all ranks must reset a model, or none. The gradients go too: each rank has a different part of them.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+#: This reads private fields of both, as they are from this version on.
+SUPPORTED = torch.__version__ >= (2, 16)
+
+_replicated: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+@functools.cache
+def install() -> None:
+    """Take note of each DDP model that is built from now on. torch has a list only for FSDP2."""
+    if not SUPPORTED:
+        return
+    build_reducer: Any = DistributedDataParallel._ddp_init_helper
+
+    @functools.wraps(build_reducer)
+    def build_and_note(self: Any, *args: Any, **kwargs: Any) -> None:
+        build_reducer(self, *args, **kwargs)
+        _replicated.add(self)
+
+    DistributedDataParallel._ddp_init_helper = build_and_note  # type: ignore[method-assign]
+
+
+def mid_step(groups: Mapping[str, Any]) -> bool:
+    """Whether a model on these process groups was left inside its forward or backward pass."""
+    return any(map(_ddp_mid_step, _ddp_models(groups))) or any(
+        root._state_ctx.post_backward_final_callback_queued
+        or any(state._training_state.name != "IDLE" for state in root._state_ctx.all_states)
+        for root in _fsdp_roots(groups)
+    )
+
+
+def reset(groups: Mapping[str, Any]) -> None:
+    """Reset the models on these process groups. None of their collectives may be under way."""
+    for model in _ddp_models(groups):
+        model._update_process_group(model.process_group)  # This resets its reducer.
+        model.require_forward_param_sync = True
+        model.zero_grad()
+    for root in _fsdp_roots(groups):
+        for parameters in _parameter_groups(root):
+            parameters._all_gather_result = None  # Waiting for one that has failed would raise.
+        root._reset_iter_state()
+
+
+def _ddp_models(groups: Mapping[str, Any]) -> list[Any]:
+    return [model for model in list(_replicated) if model.process_group in groups.values()]
+
+
+def _ddp_mid_step(model: Any) -> bool:
+    try:
+        model._check_reducer_finalized()
+    except RuntimeError:
+        return True
+    return False
+
+
+def _fsdp_roots(groups: Mapping[str, Any]) -> list[Any]:
+    """The state of each outermost FSDP2 module that has begun a forward pass."""
+    fsdp = sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_state")
+    if fsdp is None or not SUPPORTED:
+        return []
+    modules = list(sys.modules["torch.distributed._composable_state"]._module_state_mapping)
+    return [
+        state
+        for state in map(fsdp._get_module_fsdp_state, modules)
+        if state and state._is_root
+        if any(group in groups.values() for group in _process_groups(state))
+    ]
+
+
+def _parameter_groups(root: Any) -> Iterator[Any]:
+    return (each for state in root._state_ctx.all_states for each in state._fsdp_param_groups)
+
+
+def _process_groups(root: Any) -> Iterator[Any]:
+    for parameters in _parameter_groups(root):
+        for kind in ("shard_process_group", "replicate_process_group"):
+            yield getattr(parameters.mesh_info, kind, None)
