@@ -37,7 +37,8 @@ def test_a_model_trains_on_as_if_there_had_been_no_typo(group, kind):
     typos = {
         0: ("before forward", [3]),
         1: ("in forward", [0]),
-        2: ("in backward", [1]),
+        # With tensor parallelism, ranks 0 and 2 would not wait for rank 1 alone, and would step.
+        2: ("in backward", [0, 1] if kind == "tensor parallel" else [1]),
         3: ("in backward", ALL),
     }
     assert_typos_change_nothing(group, kind, typos)

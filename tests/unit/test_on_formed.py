@@ -112,7 +112,7 @@ async def test_a_role_that_has_stopped_leaves_no_task():
 
 def test_a_runtime_that_ignores_the_name_of_the_call_says_what_to_upgrade():
     function, args, kwargs = pickler.loads(pack_on_formed(print, (), {}, None).payload)
-    with pytest.raises(LookupError, match="has no on_formed. Upgrade"):
+    with pytest.raises(LookupError, match=r"has no on_formed\. Upgrade"):
         function(None, *args, **kwargs)
 
 

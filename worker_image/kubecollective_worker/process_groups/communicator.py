@@ -20,7 +20,13 @@ from kubecollective_worker.contracts.errors import FormationError
 from kubecollective_worker.contracts.protocol import VerificationReport
 from kubecollective_worker.contracts.ranks import Address, RankInfo
 from kubecollective_worker.host import environment
-from kubecollective_worker.process_groups import kept_groups, lasting_store, store, verification
+from kubecollective_worker.process_groups import (
+    kept_groups,
+    lasting_store,
+    models,
+    store,
+    verification,
+)
 from kubecollective_worker.process_groups.ledger import Kind
 from kubecollective_worker.process_groups.standalone import Standalone
 from kubecollective_worker.process_groups.tracking import Tracker
@@ -193,5 +199,6 @@ class Communicator:
 def _destroy_default_group() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
+        models.forget_meshes()
     # A failed init leaves this at 1, and the next one would then wait under the wrong name.
     dist.distributed_c10d._world.group_count = 0

@@ -130,3 +130,4 @@ def _destroy_all_but(names: Sequence[str]) -> None:
     for name, group in reversed(named_groups().items()):
         if name not in names:
             dist.destroy_process_group(group)
+            models.forget_meshes()

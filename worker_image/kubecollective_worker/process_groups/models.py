@@ -7,6 +7,7 @@ all ranks must reset a model, or none. The gradients go too: each rank has a dif
 from __future__ import annotations
 
 import functools
+import importlib
 import sys
 import weakref
 from collections.abc import Iterator, Mapping
@@ -55,6 +56,17 @@ def reset(groups: Mapping[str, Any]) -> None:
         for parameters in _parameter_groups(root):
             parameters._all_gather_result = None  # Waiting for one that has failed would raise.
         root._reset_iter_state()
+
+
+def forget_meshes() -> None:
+    """Empty DTensor's cache, which would give a new mesh's tensors an old mesh's groups.
+
+    Meshes of one shape are equal to it. Call this on the thread that runs the user's code.
+    """
+    if "torch.distributed.tensor" in sys.modules:
+        debug = importlib.import_module("torch.distributed.tensor.debug")
+        if clear := getattr(debug, "_clear_sharding_prop_cache", None):
+            clear()
 
 
 def _ddp_models(groups: Mapping[str, Any]) -> list[Any]:
