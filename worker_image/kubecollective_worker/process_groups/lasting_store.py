@@ -22,7 +22,7 @@ _FORWARDED = (
 )
 
 
-class _LastingStore(dist.Store):
+class _LastingStore(dist.Store):  # type: ignore[misc]
     target: Any = None
 
     def clone(self) -> _LastingStore:

@@ -34,16 +34,17 @@ def install() -> None:
         build_reducer(self, *args, **kwargs)
         _replicated.add(self)
 
-    DistributedDataParallel._ddp_init_helper = build_and_note  # type: ignore[method-assign]
+    DistributedDataParallel._ddp_init_helper = build_and_note
 
 
 def mid_step(groups: Mapping[str, Any]) -> bool:
     """Whether a model on these process groups was left inside its forward or backward pass."""
-    return any(map(_ddp_mid_step, _ddp_models(groups))) or any(
-        root._state_ctx.post_backward_final_callback_queued
-        or any(state._training_state.name != "IDLE" for state in root._state_ctx.all_states)
-        for root in _fsdp_roots(groups)
-    )
+    try:
+        return any(map(_ddp_mid_step, _ddp_models(groups))) or any(
+            map(_fsdp_mid_step, _fsdp_roots(groups))
+        )
+    except AttributeError:  # A later torch's fields must not cost a rank that has only raised.
+        return False
 
 
 def reset(groups: Mapping[str, Any]) -> None:
@@ -79,6 +80,12 @@ def _ddp_mid_step(model: Any) -> bool:
     except RuntimeError:
         return True
     return False
+
+
+def _fsdp_mid_step(root: Any) -> bool:
+    shared = root._state_ctx
+    in_a_pass = any(state._training_state.name != "IDLE" for state in shared.all_states)
+    return in_a_pass or shared.post_backward_final_callback_queued
 
 
 def _fsdp_roots(groups: Mapping[str, Any]) -> list[Any]:
