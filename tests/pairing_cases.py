@@ -95,7 +95,7 @@ def _run(group, function, *args):
 def _refused(group, function, words):
     with pytest.raises(kc.RankError, match=words) as caught:
         _run(group, function)
-    assert "lost their process groups" in caught.value.message
+    assert "their process groups" in caught.value.message
     return caught.value
 
 
@@ -104,7 +104,7 @@ def assert_nothing_is_left(group):
     assert _run(group, _total, 5) == [15] * 3
 
 
-# Each of these must fail, and cost the process groups.
+# Each of these must fail, and cost the epoch.
 
 
 def a_send_on_every_rank(group):
@@ -211,7 +211,7 @@ def a_receive_from_any_rank(group):
     _refused(group, post, "rank 1 returned with a receive that no send")
 
 
-# Each of these must keep the process groups.
+# Each of these must keep the epoch.
 
 
 def unequal_numbers_of_messages(group):

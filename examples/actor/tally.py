@@ -12,7 +12,7 @@ class Tally:
         self.subtotal = 0
 
     def on_formed(self, ctx):
-        """Runs each time the ranks get a new process group. Build a DDP model or the like here."""
+        """Runs each time the role forms. Build a DDP model or the like here."""
         print(f"rank {ctx.rank} of {ctx.world_size} is in epoch {ctx.epoch}")
 
     def add(self, numbers):

@@ -7,6 +7,7 @@ import pytest
 
 import kubecollective as kc
 from hack.waiting import wait_for
+from kubecollective_worker.process_groups import models
 from tests import weights_calls
 from tests.local_groups import (
     RECOVERY,
@@ -279,3 +280,39 @@ def test_a_link_forms_again_only_while_its_ranks_leave_their_gpus_alone(group, t
     assert rollout.role.run(broadcaster(), 10, timeout=120) == [[10]]
     assert training.result() == [[10]] * 2
     trainer.unharmed()
+
+
+def test_a_typo_costs_the_processes_and_on_formed_builds_the_model_again(trainer):
+    def rebuild(ctx):
+        import torch
+
+        torch.manual_seed(0)
+        layers = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1))
+        ctx.state["model"] = torch.nn.parallel.DistributedDataParallel(layers.to(ctx.device))
+
+    def step(ctx, typo=""):
+        import torch
+
+        model = ctx.state["model"]
+        model.zero_grad()
+        if typo == "on one rank" and ctx.rank == 0:
+            raise NameError("modle")
+        if typo == "in backward":
+            hook = model.module[0].bias.register_hook(lambda _: hook.remove() or 1 / 0)
+        model(torch.full((4,), float(ctx.rank), device=ctx.device)).backward()
+        return model.module[0].weight.grad.sum().item()
+
+    role = trainer.role
+    role.on_formed(rebuild, timeout=120)
+    try:
+        gradients = role.run(step, timeout=60)
+        with pytest.raises(kc.RankError, match=r"modle\n.*new processes.*on_formed"):
+            role.run(step, "on one rank", timeout=60)
+        trainer.recovered(restarts=(0,))
+        assert role.run(step, timeout=60) == gradients
+        if models.SUPPORTED:
+            with pytest.raises(kc.RankError, match="It failed inside a forward or backward pass"):
+                role.run(step, "in backward", timeout=60)
+            assert role.run(step, timeout=60) == gradients
+    finally:
+        role.on_formed(None)

@@ -69,7 +69,7 @@ def test_a_rank_is_killed_in_the_rendezvous(group, workers):
         import torch.distributed as dist
 
         if ctx.rank == 1:
-            dist.init_process_group = lambda *_, **__: os.kill(os.getpid(), 9)
+            dist.PrefixStore = lambda *_, **__: os.kill(os.getpid(), 9)
             raise ValueError("leave the others in a collective, so that the group forms again")
         dist.barrier()
 

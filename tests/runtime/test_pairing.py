@@ -142,3 +142,9 @@ def test_a_model_of_an_earlier_epoch_fails_with_the_cause_and_costs_no_further_e
     with pytest.raises(kc.RankError, match=r"no longer exists.*rank 1 raised NameError: modle"):
         group.run(step, timeout=60)
     assert group.run(lambda ctx: ctx.epoch) == epochs
+
+    group.on_formed(build, timeout=60)
+    with pytest.raises(kc.RankError, match="modle"):
+        group.run(step, typo=True, timeout=60)
+    group.run(step, timeout=60)
+    group.on_formed(None)

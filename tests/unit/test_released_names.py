@@ -41,7 +41,10 @@ def test_instances_and_annotations_name_no_module_that_the_release_lacks():
     assert (loaded.__annotations__["ctx"], error.code, copies) == (kc.Context, 3, values)
 
 
-@pytest.mark.parametrize("name", BuiltinCall)
+@pytest.mark.parametrize(
+    "name",
+    sorted(set(BuiltinCall) - {BuiltinCall.DEBUG, BuiltinCall.REMOVE_ON_FORMED}),  # no function
+)
 def test_a_builtin_call_is_found_by_the_name_in_its_header(name):
     sent = websocket.encode_call(pack_builtin(name, "argument", timeout=None), held=())
     call = websocket.decode_call(websocket.decode(sent), held={})

@@ -1,4 +1,4 @@
-"""The methods `run`, `submit`, `call`, `debug` and `rank` of `Group`, `Role` and `ActorGroup`."""
+"""The methods that make calls, shared by `Group`, `Role` and `ActorGroup`."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar, cast
 
 from kubecollective.client.call_queue import CallQueue
+from kubecollective.client.on_formed import pack_on_formed
 from kubecollective.client.packing import pack
 from kubecollective_worker.contracts.builtin_calls import BuiltinCall
 
@@ -53,6 +54,21 @@ class AllRanks:
         call = pack(_check_function(function), args, kwargs, None, timeout)
         call = dataclasses.replace(call, builtin=BuiltinCall.DEBUG.value)
         return cast("list[T]", self._queue().run(call))
+
+    def on_formed(
+        self,
+        function: Callable[..., object] | None,
+        /,
+        *args: Any,
+        timeout: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """Run `function(ctx, *args, **kwargs)` on every rank now, and after each re-formation.
+
+        Build there whatever holds a process group, such as a DDP model. It replaces the role's
+        earlier function, and None removes that. One that fails is removed.
+        """
+        self._queue().run(pack_on_formed(function, args, kwargs, timeout))
 
     def rank(self, rank: int) -> OneRank:
         """Return `run`, `submit`, `call` and `debug` for one rank, which may use no collective."""

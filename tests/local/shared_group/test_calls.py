@@ -236,33 +236,8 @@ def test_nothing_that_one_call_began_pairs_with_a_later_call(group, case):
     pairing_cases.check(case, group)
 
 
-@pytest.mark.slow
-def test_a_typo_on_one_rank_is_named_as_the_cause_of_a_sharded_models_loss(group):
-    def build(ctx):
-        from torch.distributed.fsdp import fully_shard
-
-        mesh = dist.init_device_mesh("cpu", (ctx.world_size,))
-        ctx.state["model"] = fully_shard(torch.nn.Linear(6, 6), mesh=mesh)
-
-    def step(ctx, typo=False):
-        if typo and ctx.rank == 0:
-            raise NameError("modle")
-        ctx.state["model"](torch.ones(2, 6)).sum().backward()
-
-    group.run(build, timeout=240)
-    group.run(step, timeout=60)
-    with pytest.raises(
-        kc.RankError, match=r"modle\n.*lost their process groups.*that rank 0 never"
-    ):
-        group.run(step, typo=True, timeout=60)
-    with pytest.raises(kc.RankError, match=r"no longer exists.*rank 0 raised NameError: modle"):
-        group.run(step, timeout=60)
-    group.run(build, timeout=60)
-    group.run(step, timeout=60)
-
-
 def test_a_call_that_uses_a_group_of_an_earlier_epoch_is_told_why_it_is_gone(group):
-    group.run(lambda ctx: ctx.state.update(old=dist.new_group()))
+    group.run(lambda ctx: ctx.state.update(old=dist.new_group(backend="ray")))
     with pytest.raises(TimeoutError, match="lose their process groups"):
         group.rank(0).run(total, -1, timeout=0.5)
     epoch = epoch_of(group)

@@ -25,6 +25,9 @@ class BuiltinCall(str, Enum):
     RUN_CELL = "run-cell"
     #: `Group.debug`: the payload's own function, with a prompt where it raises.
     DEBUG = "debug"
+    #: `Group.on_formed`, with a function and with None
+    ON_FORMED = "on-formed"
+    REMOVE_ON_FORMED = "remove-on-formed"
 
 
 class File(NamedTuple):

@@ -68,6 +68,8 @@ class Request:
     call_id: str = ""
     #: As `Call.caller_python`.
     caller_python: str = PYTHON
+    #: First reset the DDP and FSDP2 models, as an earlier call has left one `mid_step`.
+    reset_models: bool = False
 
     @property
     def size(self) -> int:
@@ -104,6 +106,8 @@ class Reply:
     groups: tuple[str, ...] = ()
     #: How many process groups the rank has seen made. torch names the next one by this count.
     groups_made: int = 0
+    #: The call has failed, and left a DDP or FSDP2 model inside its forward or backward pass.
+    mid_step: bool = False
 
 
 class ResultKind(str, Enum):

@@ -100,6 +100,8 @@ class Epoch:
         self.unhealthy: dict[str, PodHealth] = {}
         #: Whether the user's code has been started.
         self.launched = False
+        #: Whether the ranks' process groups can go on to the next epoch. Known after `enter`.
+        self.keeps_groups = False
         self.launch_of_job: Launch | None = None
         #: By the loop's clock, until when a rank of the group has waited at a debugger's prompt.
         self.prompt_until = -math.inf
@@ -200,7 +202,7 @@ class Epoch:
         """Have each rank build its actor, or call `on_formed` on the one that it has."""
 
         async def enter(info: RankInfo) -> None:
-            await self.actors[info.rank].enter(info, self._links(info))
+            self.keeps_groups = await self.actors[info.rank].enter(info, self._links(info))
             self._process(info).has_actor = True
 
         self.launched = True

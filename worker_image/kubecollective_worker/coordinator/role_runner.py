@@ -260,7 +260,9 @@ class RoleRunner:
             failure.reason if failure else "Succeeded" if step is Step.SUCCEEDED else "Stopped"
         )
         self.training.epoch_ended(epoch, outcome, failure)
-        epoch.ending.set_result(EpochEnd(failure, ending.state_lost or self._replaces_all, cause))
+        lost, kept = ending.state_lost or self._replaces_all, epoch.keeps_groups and not requested
+        kept = kept and step not in state_machine.FINAL
+        epoch.ending.set_result(EpochEnd(failure, lost, cause, kept))
 
     def _choose_members(self, may_grow: bool = False, why: tuple[str, str] | None = None) -> None:
         """Tell the state machine the members. `why` has a planned change's reason and clause."""

@@ -112,8 +112,11 @@ class Rank:
                 info, lambda own: qualification.qualify(info, own.group, own.device, nodes, least)
             )
 
-    def enter(self, info: RankInfo, links: list[str]) -> None:
-        """Build the user's actor, or run its `on_formed`. `links` are those of this rank."""
+    def enter(self, info: RankInfo, links: list[str]) -> bool:
+        """Build the user's actor, or run its `on_formed`. `links` are those of this rank.
+
+        Returns whether its process groups can go on to the next epoch.
+        """
         with _failing_as("ActorFailed"):
             self._packages.follow()
             self._links.belong_to(info, links)
@@ -122,6 +125,7 @@ class Rank:
             if self._detects_hangs():
                 self._timeouts.lift(self._core.prepare(info).group)
             self._core.enter(info)
+            return self._core.prepare(info).keeps_groups
 
     def execute(
         self, epoch: int, call: int, request: Request, ended_links: Mapping[str, int]

@@ -12,11 +12,13 @@ import torch.distributed as dist
 from kubecollective_worker import backends
 from kubecollective_worker.contracts.calls import Tally
 from kubecollective_worker.contracts.ranks import RankInfo
-from kubecollective_worker.process_groups import gpus, progress
+from kubecollective_worker.process_groups import gpus, models, progress
 from kubecollective_worker.process_groups.tracking import Tracker
 
 #: The record of a collective's end may lag by a moment.
 _LAG_POLLS = 25
+#: How long the collectives that all ranks began in a failed step may take to end.
+_DRAIN_SECONDS = 30.0
 _EARLY = [backend for backend in backends.ALL if backend.returns_early]
 
 
@@ -54,6 +56,16 @@ class CallCollectives:
         finally:
             for backend in _EARLY:  # What is left has failed, or was refused.
                 backend.recorder.ignore_unfinished()
+
+    def mid_step(self) -> bool:
+        return models.mid_step(self.groups())
+
+    def reset_models(self) -> None:
+        """Wait until no collective writes to the models' buffers, and reset them."""
+        groups, deadline = self.groups(), time.monotonic() + _DRAIN_SECONDS
+        while progress.pending(groups) and time.monotonic() < deadline:
+            time.sleep(0.002)
+        models.reset(groups)
 
     def check_threads(self) -> None:
         self._tracker.check_threads()

@@ -35,6 +35,8 @@ class Context:
     actor: Any = field(default=None, repr=False)
     _group: Any = field(default=None, repr=False)
     _find_link: LinkFinder = field(default=no_links, repr=False)
+    #: Whether all ranks have kept their processes and their process groups from the last epoch.
+    groups_kept: bool = field(default=False, repr=False)
 
     @property
     def group(self) -> Any:

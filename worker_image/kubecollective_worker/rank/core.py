@@ -71,7 +71,10 @@ class RankCore:
                 raise Interrupted
             if self.communicator is None or self.communicator.info != info:
                 self.communicator = Communicator(
-                    info, standalone=self.standalone, keep_process=self._users_process
+                    info,
+                    standalone=self.standalone,
+                    keep_process=self._users_process,
+                    keep_groups=not self._users_process,
                 )
             elif self._users_process:
                 bind_device(info)

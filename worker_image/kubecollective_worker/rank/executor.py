@@ -77,6 +77,7 @@ class Executor:
             self.context = Context(info, device, actor=self._instance, _find_link=self._links)
         context = self.context
         context.seat, context.device, context._group = info, device, group
+        context.groups_kept = communicator.groups_kept
         self._code.activate(frozenset(), {})
         self._collectives.formed(communicator.tracker)
         self._collectives.begin(info, FORMATION.id)
@@ -109,7 +110,10 @@ class Executor:
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 stream.flush()
         made = dist.distributed_c10d._world.group_count
-        return Reply(result, self._raised, tuple(self._collectives.groups()), made)
+        mid_step = result is None and self._collectives.mid_step()
+        return Reply(
+            result, self._raised, tuple(self._collectives.groups()), made, mid_step=mid_step
+        )
 
     def outcome(
         self, reply: Reply | None, printed: OutputChunk, counted: bool, threads_left: bool
@@ -157,6 +161,8 @@ class Executor:
             )
 
     def _run(self, request: Request) -> Any:
+        if request.reset_models:
+            self._collectives.reset_models()
         self._code.activate(request.digests, request.code)
         target, args, kwargs = pickler.loads(request.payload)
         if request.builtin == BuiltinCall.DEBUG:

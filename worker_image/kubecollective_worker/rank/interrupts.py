@@ -7,15 +7,18 @@ once, but lets a sleep run to its end.
 
 from __future__ import annotations
 
+import _thread
 import ctypes
 import math
 import signal
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from types import FrameType
+from typing import NamedTuple, TypeVar
 
 from kubecollective_worker.contracts.errors import Interrupted
+from kubecollective_worker.rank import clean_up
 
 T = TypeVar("T")
 
@@ -41,6 +44,8 @@ class Interrupts:
         self._interrupted: _RunningWork | None = None
         #: The work that was sent a signal whose handler has not run yet.
         self._signalled: _RunningWork | None = None
+        #: When the signal's handler first ran for it.
+        self._first_handled: float | None = None
 
     def run(self, work: Callable[[], T], epoch: int, call: float = math.inf) -> T:
         """Run `work`. `Interrupted` is raised at most once, so clean-up code can run.
@@ -77,7 +82,7 @@ class Interrupts:
 
     def _interrupt(self, running: _RunningWork) -> None:
         if running.thread == threading.main_thread().ident:
-            self._signalled = running
+            self._signalled, self._first_handled = running, None
             signal.pthread_kill(running.thread, _SIGNAL)
             threading.Thread(target=self._repeat_signal, args=(running,), daemon=True).start()
         else:
@@ -92,10 +97,15 @@ class Interrupts:
                 return
             signal.pthread_kill(running.thread, _SIGNAL)
 
-    def _on_signal(self, *_: Any) -> None:
+    def _on_signal(self, _: int, frame: FrameType | None) -> None:
         signalled, self._signalled = self._signalled, None
-        if signalled and signalled is self._running:
+        if not signalled or signalled is not self._running:
+            return
+        self._first_handled = first = self._first_handled or time.monotonic()
+        if time.monotonic() > first + clean_up.SECONDS or not clean_up.is_under_way(frame):
             raise Interrupted
+        self._signalled = signalled
+        _thread.start_new_thread(self._repeat_signal, (signalled,))  # `threading` takes locks.
 
 
 def _raise_pending_exception() -> None:

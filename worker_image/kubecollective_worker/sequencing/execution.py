@@ -103,6 +103,13 @@ class CallExecution:
     def unfinished_ranks(self) -> list[int]:
         return [rank for rank in self._called_ranks if rank not in self._outcomes]
 
+    def left_mid_step(self) -> bool:
+        """Whether the call has failed inside a model's forward or backward pass on some rank."""
+        return any(each.reply and each.reply.mid_step for each in self._outcomes.values())
+
+    def began_everywhere(self) -> bool:
+        return sum(bool(each.reply) for each in self._outcomes.values()) == len(self._called_ranks)
+
     def report_error(self) -> None:
         """Give the caller its error now, if there is one, with what is known of its losses."""
         if self._error is None or self._future.done():
@@ -114,6 +121,7 @@ class CallExecution:
         else:
             why = self._out_of_step or self._why_out_of_step()
             note = why and losses.of_epoch(None, why)
+            note = note or (losses.MID_STEP if self.left_mid_step() else "")
         self._future.set_result(losses.with_note(self._error, note))
 
     async def run(self, request: Request, unwind_seconds: float) -> bool:

@@ -42,6 +42,8 @@ class EpochEnd:
     state_lost: bool
     #: Why, if nothing failed, as a clause with no full stop.
     cause: str = ""
+    #: Whether the process groups go on to the next epoch, provided that all processes do.
+    groups_kept: bool = False
 
 
 class Ranks(Protocol):

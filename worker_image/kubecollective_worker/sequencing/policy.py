@@ -103,9 +103,9 @@ def epoch_ended_result(epoch_end: EpochEnd) -> CallResult:
         return CallResult(ResultKind.REFORMED, f"{message}. {losses.STATE}", rank)
     if failure:
         result = CallResult(ResultKind.RAISED, message, rank, failure.log_tail)
-        return losses.with_note(result, losses.GROUPS)
+        return losses.with_note(result, losses.of_groups(epoch_end))
     result = CallResult(ResultKind.UNAVAILABLE, message)
-    return losses.with_note(result, epoch_end.cause and losses.GROUPS)
+    return losses.with_note(result, epoch_end.cause and losses.of_groups(epoch_end))
 
 
 def unpaired_result(unpaired: pairing.Unpaired) -> CallResult:

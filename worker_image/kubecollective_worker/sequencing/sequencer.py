@@ -21,6 +21,7 @@ from kubecollective_worker.contracts.ranks import name_ranks
 from kubecollective_worker.sequencing import losses, pairing, policy
 from kubecollective_worker.sequencing.execution import CallExecution, CallTimeouts
 from kubecollective_worker.sequencing.interface import EpochEnd, Formation, Ranks
+from kubecollective_worker.sequencing.on_formed import OnFormed, Unattended
 from kubecollective_worker.sequencing.output import OutputMerger
 
 logger = logging.getLogger(__name__)
@@ -86,6 +87,9 @@ class Sequencer:
         self._cached_epoch_end: tuple[int, asyncio.Future[EpochEnd]] | None = None
         #: The epoch and code digests of the last call, if it succeeded and all ranks hold its code.
         self._loaded_code: tuple[int, frozenset[str]] | None = None
+        #: The epoch in which a call has left a model inside its step, until all ranks reset theirs.
+        self._mid_step_epoch: int | None = None
+        self._on_formed = OnFormed(self._start_worker)
 
     def submit(
         self, call: Call, listener: Listener, together: Together | None = None
@@ -97,20 +101,29 @@ class Sequencer:
         if reason := policy.refusal_reason(call) or queue_refusal(len(self._queue) + 1, size):
             entry.set_result(CallResult(ResultKind.REFUSED, reason))
             return entry.future
+        if result := self._on_formed.submitted(call):
+            entry.set_result(result)
+            return entry.future
         self._queue[entry] = None
         self._queued_bytes = size
         entry.future.add_done_callback(lambda _: self._dequeue(entry))
-        if call.timeout is not None:
-            timer = loop.call_later(call.timeout, self._time_out, entry)
-            entry.future.add_done_callback(lambda _: timer.cancel())
-        if self._worker is None or self._worker.done():
-            self._worker = loop.create_task(self._run_queue())
+        self._start_timer(entry)
+        self._start_worker()
         return entry.future
 
     def last_call(self) -> float:
         """The event loop time at which it last had a call: now, if it has one."""
         busy = self._worker is not None and not self._worker.done()
         return asyncio.get_running_loop().time() if busy else self._idle_since
+
+    def _start_timer(self, entry: _SubmittedCall) -> None:
+        if entry.call.timeout is not None:
+            timer = asyncio.get_running_loop().call_later(entry.call.timeout, self._time_out, entry)
+            entry.future.add_done_callback(lambda _: timer.cancel())
+
+    def _start_worker(self) -> None:
+        if self._worker is None or self._worker.done():
+            self._worker = asyncio.create_task(self._run_queue())
 
     def _dequeue(self, entry: _SubmittedCall) -> None:
         if entry in self._queue:
@@ -130,28 +143,36 @@ class Sequencer:
         entry.set_result(CallResult(ResultKind.TIMED_OUT, why))
 
     async def _run_queue(self) -> None:
-        while self._queue:
+        while self._queue or self._on_formed.awaits_formation:
             try:
                 formation = await self.ranks.formed()
             except RoleUnavailable as error:
+                self._on_formed.remove()
                 for entry in list(self._queue):
                     self._dequeue(entry)
                     entry.set_result(CallResult(ResultKind.UNAVAILABLE, str(error)))
                 continue
-            if self._queue:
+            if call := self._on_formed.due(formation.epoch):
+                entry = _SubmittedCall(call, Unattended(), asyncio.Future())
+                self._start_timer(entry)
+                await self._run_call(entry, formation)
+            elif self._queue:
                 await self._run_call(next(iter(self._queue)), formation)
         self._idle_since = asyncio.get_running_loop().time()
         self._on_idle()
 
     async def _run_call(self, entry: _SubmittedCall, formation: Formation) -> None:
         self._dequeue(entry)
-        if result := policy.check_formation(entry.call, formation):
+        refusal = policy.check_formation(entry.call, formation)
+        if result := self._on_formed.error_for(entry.call, refusal):
             entry.set_result(result)
         if entry.together and not entry.future.done():
             await entry.together.gate(self._epoch_end(formation.epoch))
         if entry.future.done():
             return
         self._executing = True
+        epoch = formation.epoch
+        self._on_formed.begin(entry.call, entry.future, epoch, self._epoch_end(epoch))
         try:
             await self._execute(entry, formation)
         except Exception as error:
@@ -163,6 +184,7 @@ class Sequencer:
         finally:
             self._executing = False
             entry.execution = None
+            self._on_formed.end()
 
     async def _execute(self, entry: _SubmittedCall, formation: Formation) -> None:
         call = entry.call
@@ -177,6 +199,7 @@ class Sequencer:
             builtin=call.builtin,
             call_id=call.multi_role_id or secrets.token_hex(8),
             caller_python=call.caller_python,
+            reset_models=call.rank is None and self._mid_step_epoch == formation.epoch,
         )
         entry.listener.started(formation.epoch)
         entry.execution = CallExecution(
@@ -194,6 +217,10 @@ class Sequencer:
             loaded or call.rank is None
         ):
             self._loaded_code = code
+        if entry.execution.left_mid_step():
+            self._mid_step_epoch = formation.epoch
+        elif request.reset_models and entry.execution.began_everywhere():
+            self._mid_step_epoch = None
 
     def _epoch_end(self, epoch: int) -> asyncio.Future[EpochEnd]:
         if self._cached_epoch_end is None or self._cached_epoch_end[0] != epoch:

@@ -16,9 +16,11 @@ from kubecollective_worker.contracts.builtin_calls import BuiltinCall
 from kubecollective_worker.rank.builtin_calls.cell import run_cell
 from kubecollective_worker.rank.builtin_calls.command import run_command
 from kubecollective_worker.rank.builtin_calls.fabric_check import check_fabric
+from kubecollective_worker.rank.builtin_calls.on_formed import run_on_formed
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     BuiltinCall.CHECK_FABRIC: check_fabric,
+    BuiltinCall.ON_FORMED: run_on_formed,
     BuiltinCall.RUN_CELL: run_cell,
     BuiltinCall.RUN_COMMAND: run_command,
 }
