@@ -13,6 +13,7 @@ import pytest
 
 import kubecollective as kc
 from hack.waiting import wait_for
+from tests import kernels
 
 
 @pytest.fixture
@@ -162,3 +163,15 @@ def test_only_the_timeouts_that_the_user_did_not_choose_are_lifted(group):
         return found
 
     assert group.run(days) == [[7, 7, 1]] * 3
+
+
+def test_a_notebook_prompts_in_its_input_box_with_the_cells_source(local_group, tmp_path):
+    function = "def step(ctx):\n    x = 1\n    breakpoint()\n    return x  # in the cell\n"
+    with kernels.started(tmp_path) as manager:
+        kernel = kernels.Kernel(manager)
+        kernel.run(f"%load_ext kubecollective\nimport kubecollective as kc\n{function}")
+        shown = kernel.run("kc.connect().rank(1).run(step)", typed=["list", "x = 2", "c"])
+        assert (shown.value, "return x  # in the cell" in shown.stdout) == ("2", True)
+        cell = "%%ranks warm -r 2\nedited = 1\nbreakpoint()\nedited += 1\nedited"
+        assert kernel.run(cell, typed=["edited = 6", "c"]).value == "[rank 2] 7"
+        kernel.client.stop_channels()

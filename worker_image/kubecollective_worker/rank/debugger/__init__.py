@@ -38,7 +38,7 @@ def set_trace(*, header: str | None = None) -> None:
 def stop_in(frame: FrameType, role: str, rank: int, *, header: str | None = None) -> None:
     """Wait at a prompt in this frame of the running thread."""
     tracer = sys.gettrace()
-    sys.settrace(None)  # A user who steps into `breakpoint()` must not stop in the debugger's code.
+    sys.settrace(None)  # If the user is stepping, the debugger must not trace itself.
     from kubecollective_worker.rank.debugger import remote_pdb
 
     remote_pdb.stop_in(frame, role, rank, header, tracer)

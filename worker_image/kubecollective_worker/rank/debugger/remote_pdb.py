@@ -17,7 +17,9 @@ from kubecollective_worker.contracts.errors import Interrupted
 from kubecollective_worker.rank import stack
 from kubecollective_worker.rank.debugger.console import Console
 
-_RUNTIME_MODULES = ("kubecollective_worker.*", "sitecustomize")
+_RUNTIME_MODULES = ("kubecollective_worker.*",)
+#: The modules of the functions that `breakpoint()` calls.
+_HOOK_MODULES = (__package__, "sitecustomize")
 _MAX_SUMMARY = 200
 
 #: Its `at_prompt` is true while the thread takes commands.
@@ -95,6 +97,11 @@ class RemotePdb(pdb.Pdb):
             self._console.running()
         else:
             self.finish()
+
+    def stop_here(self, frame: FrameType) -> bool:
+        """Stepping into `breakpoint()` does not stop in what our hook calls."""
+        callers = (each.f_globals.get("__name__") for each, _ in traceback.walk_stack(frame))
+        return super().stop_here(frame) and not any(name in _HOOK_MODULES for name in callers)
 
     def get_stack(self, f: FrameType | None, t: TracebackType | None) -> tuple[list[Any], int]:
         entries, current = super().get_stack(f, t)
