@@ -43,6 +43,8 @@ def post_mortem(error: Exception, frames: TracebackType, role: str, rank: int) -
     """Take commands until the user leaves, or the call is interrupted."""
     if isinstance(error, bdb.BdbQuit):  # The user has quit at a breakpoint.
         return
+    if all(stack.is_runtime(frame.f_code.co_filename) for frame, _ in traceback.walk_tb(frames)):
+        return  # The function never began, as with wrong arguments.
     debugger = RemotePdb(role, rank, error)
     debugger.reset()
     try:
