@@ -53,6 +53,7 @@ _CORE = (
     *_unit("interrupts", "job_exit", "local_spec", "logs", "multi_role", "own_code", "pairing"),
     *_unit("plugin_output", "pod_log", "process", "rank_environment", "rank_links", "ray_backend"),
     *_unit("released_names", "sequencer", "stack", "upload", "value_exchange", "versions"),
+    *_unit("remote_pdb"),
     "tests/local/shared_group/test_calls.py",
     "tests/local/shared_group/test_plugin.py",
     "tests/local/test_jobs.py",

@@ -107,6 +107,10 @@ class ProcessGroupNCCL(Backend):
     def eager_connect_single_device(self, device):
         gpu.bind(device.index)
 
+    @property
+    def options(self):
+        return self.Options(_timeout=datetime.timedelta(seconds=self._timeout))
+
     def set_timeout(self, timeout):
         self._timeout = timeout.total_seconds()
 
