@@ -1,4 +1,7 @@
-"""Benchmarks `kubectl collective cp` against `kubectl cp`: time, and peak memory."""
+"""Benchmarks `kubectl collective cp` against `kubectl cp`: time, and peak memory.
+
+The variable ROUNDS sets how often each copies the large file, which takes about 30 s a round.
+"""
 
 import filecmp
 import os
