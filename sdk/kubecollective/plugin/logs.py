@@ -68,14 +68,17 @@ class _AttemptStart:
 _Entry = LogLine | _AttemptStart
 
 
-def show(
-    resource: ClusterResource, group: CollectiveGroup, options: LogOptions, as_json: bool
-) -> None:
+def check_ranks(group: CollectiveGroup, options: LogOptions) -> None:
     roles = (role for role in group.spec.workers if options.role in ("", role.role))
     # An elastic role may have been larger.
     size = max(MAX_RANKS if role.min_replicas else role.world_size for role in roles)
     if max(options.ranks, default=0) >= size:
         raise Error(f"there is no rank {max(options.ranks)}: the ranks are 0 to {size - 1}")
+
+
+def show(
+    resource: ClusterResource, group: CollectiveGroup, options: LogOptions, as_json: bool
+) -> None:
     show_role = len(group.spec.workers) > 1 and not options.role
     read = _saved_lines if options.saved else _follow if options.follow else _existing_lines
     for entry in read(resource, group, options):

@@ -8,7 +8,6 @@ import json
 import os
 import socket
 import sys
-import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -24,20 +23,18 @@ from kubecollective_worker.contracts.builtin_calls import (
     BuiltinCall,
     CommandFailed,
 )
+from kubecollective_worker.contracts.calls import Call
 
 
-def run(
-    resource: GroupResource,
-    role: str,
-    command: Sequence[str],
-    folder: Path,
-    timeout: float | None,
-    as_json: bool,
-) -> int:
-    """Run the command on a role's ranks. Returns the exit code of the first to fail, or 0."""
-    arguments = (list(command), _folder_id(folder), upload.gather(folder), uuid.uuid4().hex)
+def pack(command: Sequence[str], folder: Path, run_id: str, timeout: float | None) -> Call:
+    """The call that runs the command, with the folder's files."""
+    arguments = (list(command), _folder_id(folder), upload.gather(folder), run_id)
     call = pack_builtin(BuiltinCall.RUN_COMMAND, *arguments, timeout=timeout)
-    call = dataclasses.replace(call, unwind_seconds=COMMAND_GRACE_SECONDS + 3)
+    return dataclasses.replace(call, unwind_seconds=COMMAND_GRACE_SECONDS + 3)
+
+
+def run(resource: GroupResource, role: str, call: Call, as_json: bool) -> int:
+    """Run a command on a role's ranks. Returns the exit code of the first to fail, or 0."""
     transport = CallTransport(CoordinatorClient(resource), role, uid="")
     try:
         CallQueue(transport, None, _print_json_line if as_json else print_line).run(call)

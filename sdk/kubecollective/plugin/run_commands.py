@@ -1,5 +1,6 @@
-"""The commands that run a program on a warm group and show its output: `run` and `logs`."""
+"""The commands that run a program on a warm group and follow it: `run`, `logs` and `stop`."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -18,12 +19,13 @@ from kubecollective.plugin.options import (
     SingleRole,
     checked_role,
     duration_option,
+    print_json,
     required_role,
 )
 
 
 def add_to(app: typer.Typer) -> None:
-    for command in (_logs, _run):
+    for command in (_logs, _run, _stop):
         app.command(command.__name__.lstrip("_"))(command)
 
 
@@ -35,13 +37,17 @@ def _logs(
     ] = None,
     role: RoleName = None,
     follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Keep printing until the group ends.")
+        bool,
+        typer.Option("--follow", "-f", help="Keep printing until the group or the run ends."),
     ] = False,
     tail: Annotated[
         int | None, typer.Option(min=0, help="Read only this many last lines of each pod's log.")
     ] = None,
     saved: Annotated[
         bool, typer.Option("--saved", help="Print the ended attempts' saved output instead.")
+    ] = False,
+    pods: Annotated[
+        bool, typer.Option("--pods", help="With -f: follow the pods, and not a detached run.")
     ] = False,
     namespace: Namespace = None,
     context: KubeContext = None,
@@ -50,17 +56,23 @@ def _logs(
 ) -> None:
     """Print the ranks' output.
 
-    Once the pods are gone, it prints the end of each attempt's.
+    Once the pods are gone, it prints the end of each attempt's. After `run --detach`, -f
+    follows that run, and exits as it did.
     """
     from kubecollective.client.cluster_resource import ClusterResource
-    from kubecollective.plugin import logs
+    from kubecollective.plugin import detached, logs
 
     resource, as_json = GlobalOptions(namespace, context, kubeconfig, output).open(cli, name)
-    if not isinstance(resource, ClusterResource):
-        raise Error(f"group {name} is local: the process that started it gets its output")
     group = resource.read()
     options = logs.LogOptions(checked_role(group, role), frozenset(rank or ()), follow, tail, saved)
+    logs.check_ranks(group, options)
+    if not (pods or saved) and detached.is_shown(resource, group, options):
+        raise typer.Exit(detached.show(resource, group, options, as_json))
+    if not isinstance(resource, ClusterResource):
+        raise Error(f"group {name} is local: the process that started it gets its output")
     logs.show(resource, group, options, as_json)
+    for run in () if follow else detached.of_role(group, options.role):
+        detached.say(detached.describe(run))
 
 
 def _run(
@@ -72,6 +84,10 @@ def _run(
         Path, typer.Option(exists=True, file_okay=False, help="The folder to upload.")
     ] = Path(),
     timeout: Annotated[float | None, duration_option("Stop the command after this long.")] = None,
+    detach: Annotated[
+        bool,
+        typer.Option("--detach", "-d", help="Leave it running. `logs -f` follows, `stop` ends it."),
+    ] = False,
     namespace: Namespace = None,
     context: KubeContext = None,
     kubeconfig: Kubeconfig = None,
@@ -86,4 +102,36 @@ def _run(
     chosen = required_role(group, role)
     if not readiness.is_true(group, "Ready") and not readiness.blocked_reason(group):
         print(f"Waiting for {name}: {readiness.describe_progress(group)}", file=sys.stderr)
-    raise typer.Exit(run.run(resource, chosen, command, folder, timeout or None, as_json))
+    run_id = os.urandom(16).hex()
+    call = run.pack(command, folder, run_id, timeout or None)
+    if not detach:
+        raise typer.Exit(run.run(resource, chosen, call, as_json))
+
+    from kubecollective.plugin import detached
+
+    detached.start(resource, chosen, call, run_id, command)
+    if as_json:
+        print_json({"role": chosen, "id": run_id})
+    else:
+        print(f"Detached. `kubectl collective logs {name} -f` follows it, and `stop` ends it.")
+
+
+def _stop(
+    cli: typer.Context,
+    name: Name,
+    role: RoleName = None,
+    namespace: Namespace = None,
+    context: KubeContext = None,
+    kubeconfig: Kubeconfig = None,
+    output: OutputFormat = None,
+) -> None:
+    """Stop a detached run, and wait until its processes are gone. The group stays."""
+    from kubecollective.plugin import detached
+
+    resource, as_json = GlobalOptions(namespace, context, kubeconfig, output).open(cli, name)
+    group = resource.read()
+    run = detached.stop(resource, group, checked_role(group, role))
+    if as_json:
+        print_json(run.to_dict())
+    else:
+        print(detached.describe(run))

@@ -14,16 +14,16 @@ from aiohttp import WSCloseCode, WSMsgType, web
 from kubecollective_worker.contracts import streams, websocket
 from kubecollective_worker.contracts.calls import PYTHON, Call, CallResult, ResultKind
 from kubecollective_worker.contracts.errors import RoleUnavailable
-from kubecollective_worker.contracts.limits import MAX_UNSENT_OUTPUT_BYTES
+from kubecollective_worker.contracts.limits import MAX_UNSENT_OUTPUT_BYTES, OUTPUT_PIECE_BYTES
+from kubecollective_worker.contracts.runs import START_PATH
+from kubecollective_worker.coordinator.run_routes import DetachedRuns
 from kubecollective_worker.sequencing.interface import Ranks
 from kubecollective_worker.sequencing.multi_role import MultiRoleCalls
 from kubecollective_worker.sequencing.output import OMISSION
-from kubecollective_worker.sequencing.sequencer import Listener, Sequencer
+from kubecollective_worker.sequencing.sequencer import Sequencer
 
 #: A client that answers no ping for this long is gone, though its connection never closed.
 CLIENT_TIMEOUT_SECONDS = 60.0
-#: What holding a piece of output costs, beyond its own bytes.
-_PIECE_BYTES = 64
 
 R = TypeVar("R", bound=Ranks)
 
@@ -33,6 +33,7 @@ def add_routes(
     lookup: Callable[[str], R],
     multi_role: MultiRoleCalls | None = None,
     on_idle: Callable[[R], None] = lambda _: None,
+    runs: DetachedRuns | None = None,
 ) -> Callable[[], float]:
     """Add the route, and return a function that tells when any role last had a call.
 
@@ -47,10 +48,20 @@ def add_routes(
             sequencers[id(ranks)] = Sequencer(ranks, on_idle=partial(on_idle, ranks))
         return sequencers[id(ranks)]
 
-    def submit(role: str, call: Call, listener: Listener) -> asyncio.Future[CallResult]:
+    def submit(
+        request: web.Request, call: Call, client: _ClientConnection
+    ) -> asyncio.Future[CallResult]:
+        role = request.query.get("role", "")
+        sequencer = sequencer_for(role)
+        if runs and request.path == START_PATH:
+            accepted: asyncio.Future[CallResult] = asyncio.Future()
+            accepted.set_result(runs.start(request.query, call, sequencer))
+            return accepted
+        if runs and (ahead := runs.unfinished(role)):
+            client.waits_for(ahead.command)
         if call.multi_role_id and multi_role:
-            return multi_role.submit(call, sequencer_for(role), listener)
-        return sequencer_for(role).submit(call, listener)
+            return multi_role.submit(call, sequencer, client)
+        return sequencer.submit(call, client)
 
     async def serve(request: web.Request) -> web.WebSocketResponse:
         socket = web.WebSocketResponse(
@@ -59,7 +70,7 @@ def add_routes(
         await socket.prepare(request)
         sockets.add(socket)
         try:
-            await _ClientConnection(socket, partial(submit, request.query.get("role", ""))).serve()
+            await _ClientConnection(socket, partial(submit, request)).serve()
         finally:
             sockets.discard(socket)
         return socket
@@ -68,6 +79,8 @@ def add_routes(
         await asyncio.gather(*(socket.close(code=WSCloseCode.GOING_AWAY) for socket in sockets))
 
     app.router.add_get(websocket.CALLS_PATH, serve)
+    if runs:
+        app.router.add_get(START_PATH, serve)
     app.on_shutdown.append(close_sockets)
     return lambda: max((each.last_call() for each in sequencers.values()), default=0.0)
 
@@ -87,7 +100,7 @@ class _ClientConnection:
     def __init__(
         self,
         socket: web.WebSocketResponse,
-        submit: Callable[[Call, Listener], asyncio.Future[CallResult]],
+        submit: Callable[[Call, _ClientConnection], asyncio.Future[CallResult]],
     ) -> None:
         self._socket = socket
         self._submit = submit
@@ -115,6 +128,9 @@ class _ClientConnection:
             for task in tasks:
                 task.cancel()
 
+    def waits_for(self, command: str) -> None:
+        self._send(websocket.encode(websocket.WAITING, command=command))
+
     def started(self, epoch: int) -> None:
         if self._wants_epoch:
             self._send(websocket.encode(websocket.STARTED, epoch=epoch))
@@ -136,8 +152,8 @@ class _ClientConnection:
             self._send_queue.put_nowait(self._encode_output(self._output))
         self._output.ranks.append(rank)
         self._output.pieces.append(data)
-        self._output.size += len(data) + _PIECE_BYTES
-        self._unsent += len(data) + _PIECE_BYTES
+        self._output.size += len(data) + OUTPUT_PIECE_BYTES
+        self._unsent += len(data) + OUTPUT_PIECE_BYTES
 
     def _encode_output(self, output: _Output) -> Iterator[bytes]:
         if output is self._output:
