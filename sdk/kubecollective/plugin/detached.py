@@ -8,7 +8,7 @@ import inspect
 import shlex
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import urlencode
 
@@ -23,8 +23,8 @@ from kubecollective.client.stream import Stream
 from kubecollective.errors import Error, GroupUnavailable
 from kubecollective.plugin import figures
 from kubecollective.plugin.logs import LogLine, LogOptions
+from kubecollective.plugin.run import Run
 from kubecollective_worker.contracts import runs, websocket
-from kubecollective_worker.contracts.calls import Call
 from kubecollective_worker.contracts.runs import RunReport, RunState
 from kubecollective_worker.contracts.text import plain
 
@@ -45,21 +45,19 @@ _PHRASES = {
 }
 
 
-def start(
-    resource: GroupResource, role: str, call: Call, run_id: str, command: Sequence[str]
-) -> None:
-    """Hand the call to the coordinator. One of an earlier release lacks the route, and refuses."""
-    shown = plain(shlex.join(command)).replace("\n", " ")
+def start(resource: GroupResource, run: Run) -> None:
+    """Hand a run to the coordinator. One of an earlier release lacks the route, and refuses."""
+    shown = plain(shlex.join(run.command)).replace("\n", " ")
     if len(shown) > runs.MAX_COMMAND:
         shown = shown[: runs.MAX_COMMAND - 3] + "..."
-    path = f"{runs.START_PATH}?{urlencode({'role': role, 'id': run_id, 'command': shown})}"
+    path = f"{runs.START_PATH}?{urlencode({'role': run.role, 'id': run.id, 'command': shown})}"
     with contextlib.closing(
-        CallTransport(CoordinatorClient(resource), role, "", path)
+        CallTransport(CoordinatorClient(resource), run.role, "", path)
     ) as transport:
-        CallQueue(transport, None, None).run(call)
+        CallQueue(transport, None, None).run(run.pack())
     with contextlib.suppress(Error):
         for _ in poll_ticks(_STATUS_SECONDS):
-            if any(run.id == run_id for run in resource.read().status.runs or ()):
+            if any(each.id == run.id for each in resource.read().status.runs or ()):
                 break
 
 

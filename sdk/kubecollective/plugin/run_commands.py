@@ -84,6 +84,12 @@ def _run(
         Path, typer.Option(exists=True, file_okay=False, help="The folder to upload.")
     ] = Path(),
     timeout: Annotated[float | None, duration_option("Stop the command after this long.")] = None,
+    pull: Annotated[
+        list[Path] | None,
+        typer.Option(
+            readable=False, help="Fetch this path of the folder when the command ends. Repeatable."
+        ),
+    ] = None,
     detach: Annotated[
         bool,
         typer.Option("--detach", "-d", help="Leave it running. `logs -f` follows, `stop` ends it."),
@@ -94,6 +100,8 @@ def _run(
     output: OutputFormat = None,
 ) -> None:
     """Run a command on every rank, in a copy of this folder. It starts as under torchrun."""
+    _check_pull(pull or [], detach, name)
+
     from kubecollective.client import readiness
     from kubecollective.plugin import run
 
@@ -102,18 +110,33 @@ def _run(
     chosen = required_role(group, role)
     if not readiness.is_true(group, "Ready") and not readiness.blocked_reason(group):
         print(f"Waiting for {name}: {readiness.describe_progress(group)}", file=sys.stderr)
-    run_id = os.urandom(16).hex()
-    call = run.pack(command, folder, run_id, timeout or None)
+    wanted = run.Run(os.urandom(16).hex(), chosen, command, folder, timeout or None, pull or ())
     if not detach:
-        raise typer.Exit(run.run(resource, chosen, call, as_json))
+        raise typer.Exit(run.attached(resource, wanted, as_json))
 
     from kubecollective.plugin import detached
 
-    detached.start(resource, chosen, call, run_id, command)
+    detached.start(resource, wanted)
     if as_json:
-        print_json({"role": chosen, "id": run_id})
+        print_json({"role": chosen, "id": wanted.id})
     else:
-        print(f"Detached. `kubectl collective logs {name} -f` follows it, and `stop` ends it.")
+        print(f"Detached. To follow it: kubectl collective logs {name} -f")
+
+
+def _check_pull(paths: list[Path], detach: bool, name: str) -> None:
+    if paths and detach:
+        raise typer.BadParameter(
+            "nobody is there to fetch a detached run's files. When it has ended, use "
+            f"`kubectl collective cp --folder . {name}:PATH .`",
+            param_hint="--pull",
+        )
+    for path in paths:
+        if path.is_absolute() or ".." in path.parts or not path.parts:
+            raise typer.BadParameter(
+                f"{str(path)!r} must name something inside the folder, such as checkpoints. "
+                "For any other path, use `kubectl collective cp`",
+                param_hint="--pull",
+            )
 
 
 def _stop(

@@ -52,3 +52,25 @@ def test_a_caller_learns_why_it_waits_and_runs_once_the_run_is_stopped(local_gro
         wait_for(lambda: sleepers() == 3, "each rank's command to start")
         assert "`sleep 618` was stopped after" in plugin("stop", "warm")
         assert (sleepers(), behind.result(60)) == (0, [0, 1, 2])
+
+
+def test_pull_fetches_what_a_failed_command_wrote_and_does_not_send_it_back(plugin, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/mine").touch()
+    script = (
+        "mkdir -p out; trap 'sleep 0.5; echo saved > out/$RANK; exit' TERM; touch up.$RANK; "
+        'if [ "$RANK" = 0 ]; then until [ -e up.1 -a -e up.2 ]; do sleep 0.05; done; '
+        "ls out > '~a b'; exit 7; fi; sleep 618 & wait"
+    )
+    pulls = ("--pull=absent", "--pull=out/", "--pull=~a b")
+    output = plugin("run", "warm", *pulls, "--", "sh", "-c", script, code=7)
+    assert "absent was not pulled: no pod has" in output
+    files = (path for path in tmp_path.rglob("*") if path.is_file())
+    found = {str(path.relative_to(tmp_path)): path.read_text() for path in files}
+    assert found == {"out/mine": "", "out/1": "saved\n", "out/2": "saved\n", "~a b": ""}
+    plugin("run", "warm", "--pull=absent", "--", "true", code=1)
+
+
+@pytest.mark.parametrize("options", [["--pull=a/../../b"], ["--pull=."], ["--pull=a", "--detach"]])
+def test_a_pull_that_cannot_work_is_refused_before_the_run(plugin, options):
+    assert "kubectl collective cp" in plugin("run", "warm", *options, "--", "true", code=2)

@@ -33,6 +33,9 @@ class References:
         #: Loads as `_values`. A pickle holds one object only once, so a rank asks only once.
         self._fetched: _OnLoad | None = None
 
+    def __len__(self) -> int:
+        return len(self._values)
+
     def reduce(self, value: Any) -> tuple[Any, ...]:
         """Take a reference, and return what stands for it in the pickle, as `__reduce__` does."""
         if self._fetched is None:
