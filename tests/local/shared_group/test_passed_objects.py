@@ -21,6 +21,7 @@ def test_one_rank_may_return_the_whole_limit(local_group):
             group.run(lambda ctx: bytes(MAX_RESULT_BYTES) if ctx.rank == 2 else None)
 
 
+@pytest.mark.slow
 def test_the_objects_that_a_ray_driver_passes_are_freed(local_group):
     with kc.connect() as group:
         in_pod = group.rank(0).run(lambda ctx: rundir.container_environment())

@@ -64,7 +64,7 @@ def test_pull_fetches_what_a_failed_command_wrote_and_does_not_send_it_back(plug
     )
     pulls = ("--pull=absent", "--pull=out/", "--pull=~a b")
     output = plugin("run", "warm", *pulls, "--", "sh", "-c", script, code=7)
-    assert "absent was not pulled: no pod has" in output
+    assert "absent was not pulled: rank 0 has no" in output
     files = (path for path in tmp_path.rglob("*") if path.is_file())
     found = {str(path.relative_to(tmp_path)): path.read_text() for path in files}
     assert found == {"out/mine": "", "out/1": "saved\n", "out/2": "saved\n", "~a b": ""}
