@@ -16,6 +16,7 @@ def test_a_look_at_a_running_function_does_not_keep_its_argument():
 
     gc.disable()
     try:
-        assert call(set())() is None
+        argument = call(set())
+        assert argument() is None
     finally:
         gc.enable()
