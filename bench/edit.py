@@ -58,7 +58,8 @@ def main() -> None:
     ):
         pod = group.wait_ready().workers[0].pods[0].name
         run_edit(group, Path(folder), 0)  # The first start is cold, and notes the imports.
-        ours, theirs = [], []
+        ours: list[float] = []
+        theirs: list[float] = []
         for number in range(1, ROUNDS + 1):
             # The next processes take about as long to preload as the script takes to import.
             time.sleep(1.5 * theirs[-1] if theirs else 12)
