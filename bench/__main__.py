@@ -12,6 +12,7 @@ NAMES = [
     "cp",
     "recovery",
     "preload",
+    "edit",
     "spares",
     "snapshots",
     "weights",

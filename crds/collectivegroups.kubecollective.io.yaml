@@ -1126,6 +1126,44 @@ spec:
                           description: The Secret that holds the end of its output.
                           type: string
                     type: array
+              runs:
+                items:
+                  type: object
+                  properties:
+                    role:
+                      description: The role on which it runs.
+                      type: string
+                    id:
+                      description: Identifies the run. Its command finds this in `TORCHELASTIC_RUN_ID`.
+                      type: string
+                    command:
+                      description: The first 200 characters of the command.
+                      type: string
+                    state:
+                      description: '`Queued`, `Running`, `Succeeded`, `Failed`, `TimedOut`, `Stopped`, or `Lost` if the coordinator was lost first.'
+                      type: string
+                    startTime:
+                      format: date-time
+                      type: string
+                      description: When it began to run, or until then, when it was queued.
+                    completionTime:
+                      format: date-time
+                      type: string
+                      description: When it ended.
+                    message:
+                      type: string
+                      description: Why it did not succeed.
+                    rank:
+                      type: integer
+                      description: The rank that failed first.
+                    exitCode:
+                      type: integer
+                      description: The exit code of the command, if it ended by itself.
+                    logTail:
+                      type: string
+                      description: The end of the failed rank's output, kept here because the pod may be gone.
+                type: array
+                description: Each role's latest `kubectl collective run --detach`, and how it ended.
               specHash:
                 type: string
                 description: A hash of the spec fields that cannot change without replacing the pods.

@@ -46,7 +46,7 @@ class FakeCoordinator:
     def __init__(self, world, instance):
         self.world, self.instance = world, instance
         self.state = state_machine.State()
-        self.abandoned, self.idle, self.recoveries = (), False, ()
+        self.abandoned, self.idle, self.recoveries, self.runs = (), False, (), ()
         #: The uids of pods whose agents do not answer.
         self.silent = set()
         #: The uids of pods that their kubelet is stopping, without a deletion.
@@ -196,6 +196,7 @@ class FakeCoordinator:
             roles=roles,
             links=links,
             idle=self.idle,
+            runs=self.runs,
             recoveries=self.recoveries,
             failures=self.failures,
             avoided_nodes=self.avoided_nodes,

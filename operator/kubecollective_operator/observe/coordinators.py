@@ -73,6 +73,8 @@ def parse_report(data: bytes) -> Report:
     for failure in filter(None, [report.last_failure, *report.failures, *troubles]):
         numbers += [failure.time, failure.rank or 0, failure.exit_code or 0]
         identifiers.append(failure.reason)
+    for run in report.runs:
+        numbers += [run.began, run.ended, run.rank or 0, run.exit_code or 0]
     for recovery in report.recoveries:
         numbers += [recovery.number, recovery.time]
         identifiers.append(recovery.reason)

@@ -22,6 +22,7 @@ from kubecollective_operator.plan import (
     recovery,
     refusals,
     repair,
+    runs,
     saving_logs,
     suspension,
     teardown,
@@ -38,6 +39,7 @@ def plan(observed: Observation) -> Plan:
         return Plan(observed.group.status, (ApplyScale(replicas),))
     planned = deadline.requeue_by(observed, repair.add_to(observed, _plan(observed)))
     status = history.complete(observed, progress.without_stale_findings(planned.status))
+    status = runs.complete(observed, status)
     status = cpu_pods.update_status(observed, status)
     status = packages.with_condition(observed, status)
     status = conditions.set_observed_generation(status, metadata.generation)

@@ -17,6 +17,7 @@ from kubecollective.api.group import (
 from kubecollective.api.packages import Packages, RolePackages
 from kubecollective.api.recovery import Recovery, Snapshots, Timeouts
 from kubecollective.api.roles import Gpu, Role
+from kubecollective.api.runs import DetachedRun
 from kubecollective.api.spec import Code, GroupSpec, Head, Link, LinkMember, Requirements
 from kubecollective.api.status import (
     Condition,
@@ -60,6 +61,7 @@ __all__ = [
     "CoordinatorStatus",
     "CpuPods",
     "CpuPodsStatus",
+    "DetachedRun",
     "EarlierAttempts",
     "Failure",
     "Gpu",

@@ -8,6 +8,7 @@ from pydantic import Field
 from kubecollective.api.cpu_pods import CpuPodsStatus
 from kubecollective.api.model import Model
 from kubecollective.api.packages import Packages
+from kubecollective.api.runs import DetachedRun
 from kubecollective.api.times import Time
 from kubecollective.api.training import History, Progress
 
@@ -265,6 +266,9 @@ class GroupStatus(Model):
 
     history: History | None = None
     """When each attempt ran. `kubectl collective history` shows it."""
+
+    runs: list[DetachedRun] | None = None
+    """Each role's latest `kubectl collective run --detach`, and how it ended."""
 
     spec_hash: str | None = None
     """A hash of the spec fields that cannot change without replacing the pods."""

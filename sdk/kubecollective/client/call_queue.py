@@ -21,6 +21,7 @@ from kubecollective.client.stops import CallFuture, Stops
 from kubecollective.errors import CallRefused, Error
 from kubecollective_worker.contracts.calls import PYTHON, Call, CallResult, ResultKind
 from kubecollective_worker.contracts.limits import queue_refusal
+from kubecollective_worker.pickling.ray_references import References
 
 
 class PendingCall:
@@ -29,6 +30,7 @@ class PendingCall:
     def __init__(self, call: Call, output: Output | None) -> None:
         self.size = call.size
         self.repack = call.repack
+        self.references: References = call.references or References()
         self.lines = LineBuffer(output)
         self.cancelled = False
         self.stops = Stops()
@@ -132,6 +134,9 @@ class CallQueue:
                     finally:
                         self._dequeue(pending)
                     value = packing.unpack(call, result)
+                except (Error, TimeoutError) as error:
+                    # These frames tell the caller nothing, and would keep the call's arguments.
+                    future.set_exception(error.with_traceback(None))
                 except Exception as error:
                     future.set_exception(error)
                 else:
@@ -171,6 +176,8 @@ class CallQueue:
             next(iter(self._pending)).may_start.set()
 
     def _dequeue(self, pending: PendingCall) -> None:
+        pending.references.clear()
+        pending.repack = None
         with self._lock:
             if pending in self._pending:
                 del self._pending[pending]
@@ -190,8 +197,9 @@ class CallQueue:
         seen = self._seen_epoch
         result = None
         try:
-            sent = dataclasses.replace(call, seen_epoch=seen, repack=None)
-            result = self._transport.exchange(sent, pending)
+            sent = dataclasses.replace(call, seen_epoch=seen, repack=None, references=None)
+            with pending.references.shared():
+                result = self._transport.exchange(sent, pending)
         finally:
             with self._lock:
                 # Keep the epoch that a reset has set meanwhile. Nobody reads a cancelled call's

@@ -7,6 +7,7 @@ has been sent, the coordinator may have accepted it, so it is never sent again.
 from __future__ import annotations
 
 import dataclasses
+import logging
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -150,10 +151,10 @@ class _RequestTimedOut(Exception):
 class CallTransport:
     """The `call_queue.Transport` of a group: one WebSocket to one role's sequencer."""
 
-    def __init__(self, coordinator: CoordinatorClient, role: str, uid: str) -> None:
+    def __init__(self, coordinator: CoordinatorClient, role: str, uid: str, path: str = "") -> None:
         self._coordinator = coordinator
         self._role = role
-        self._path = _path_for_role(websocket.CALLS_PATH, role)
+        self._path = path or _path_for_role(websocket.CALLS_PATH, role)
         self._uid = uid
         self.python = ""
         self._stream: Stream | None = None
@@ -264,6 +265,12 @@ class CallTransport:
                     return stops.prompt_during(rest, pending.stops, stream.abort)
             elif message.type == websocket.STARTED:
                 pending.epoch = message.fields["epoch"]
+            elif message.type == websocket.WAITING:
+                logging.getLogger("kubecollective").warning(
+                    "Waiting for the detached run of `%s`. `kubectl collective stop %s` ends it.",
+                    message.fields["command"],
+                    self._coordinator.locator.name,
+                )
         self.close()
         return CallResult(
             ResultKind.TIMED_OUT, "the coordinator did not answer in time. It may have run"

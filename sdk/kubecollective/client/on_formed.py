@@ -30,4 +30,5 @@ def pack_on_formed(
         )
 
     name = BuiltinCall.REMOVE_ON_FORMED if function is None else BuiltinCall.ON_FORMED
-    return replace(pack(refuse, (function, *args), kwargs, None, timeout), builtin=name.value)
+    call = pack(refuse, (function, *args), kwargs, None, timeout, repeated=True)
+    return replace(call, builtin=name.value)

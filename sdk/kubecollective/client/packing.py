@@ -15,6 +15,7 @@ from kubecollective.errors import CallRefused, Error, GroupReformed, GroupUnavai
 from kubecollective_worker.contracts.builtin_calls import BuiltinCall
 from kubecollective_worker.contracts.calls import PYTHON, Call, CallResult, ResultKind
 from kubecollective_worker.pickling import pickler, released_names
+from kubecollective_worker.pickling.ray_references import References
 from kubecollective_worker.sequencing import policy
 
 #: One for the process, as `sys.modules` is.
@@ -27,10 +28,12 @@ def pack(
     kwargs: Mapping[str, Any],
     rank: int | None,
     timeout: float | None,
+    repeated: bool = False,
 ) -> Call:
     """Pickle a call, with the caller's modules that it needs.
 
-    `target` is a function, or the name of one of the actor's methods.
+    `target` is a function, or the name of one of the actor's methods. A call that the group
+    may run again later is `repeated`: its Ray objects then last as long as this process.
     """
     if timeout is not None and not 0 < timeout < math.inf:
         raise ValueError(f"timeout must be a positive number of seconds or None, not {timeout!r}")
@@ -46,12 +49,16 @@ def pack(
             package = value.__globals__.get("__package__")
             modules.update(imports_in_bytecode(value.__code__, package))
 
-    payload = pickler.dumps((target, args, kwargs), watch=watch)
+    references = None if repeated else References()
+    payload = pickler.dumps((target, args, kwargs), watch=watch, references=references)
+    call = Call(payload, _own_code.zips(modules), rank, timeout, references=references)
+    if references:  # Only a Ray driver has any, and Ray makes that use the group's Python.
+        return _checked(call)
 
     def repack() -> bytes:
         return pickler.dumps((target, args, kwargs), as_source=True)
 
-    return _checked(Call(payload, _own_code.zips(modules), rank, timeout, repack=repack))
+    return _checked(dataclasses.replace(call, repack=repack))
 
 
 def repacked_now(call: Call) -> Call:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _FILES, _NO_FILES = ":0", ":4"
 #: The parameters whose values are paths, or a command's words.
-_PATHS = ("command", "file", "folder", "kubeconfig", "source", "to")
+_PATHS = ("command", "file", "folder", "kubeconfig", "source", "to", "pull")
 
 
 @dataclass

@@ -17,7 +17,7 @@ from kubecollective.api import (
     Verification,
 )
 from kubecollective.client import readiness
-from kubecollective.plugin import figures
+from kubecollective.plugin import detached, figures
 
 
 def show(group: CollectiveGroup, console: Console) -> None:
@@ -31,6 +31,8 @@ def show(group: CollectiveGroup, console: Console) -> None:
         console.print("The operator has not acted on the present spec yet.", style="yellow")
     if status.progress:
         _show_progress(status.progress, console)
+    for run in status.runs or ():
+        console.print(detached.describe(run))
     if status.verification and (measured := _measurements(status.verification)):
         console.print(f"Verified: {measured}")
     if undetected := [role.role for role in status.workers if role.hang_detection is False]:

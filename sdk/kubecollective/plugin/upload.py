@@ -25,15 +25,15 @@ _NEVER_SENT = frozenset({".git", "__pycache__"})
 _ADVICE = "List what the command does not need in .gitignore"
 
 
-def gather(folder: Path) -> dict[str, File]:
-    """Read the files of the folder that are to be sent.
+def gather(folder: Path, left_out: Sequence[Path] = ()) -> dict[str, File]:
+    """Read the files of the folder that are to be sent. `left_out` has paths within it.
 
     Sizes are checked before anything is read, so a forgotten data set is refused at once.
     """
     folder = folder.resolve()
     found: dict[Path, os.stat_result] = {}
     total = 0
-    for path in _walk(folder, _inherited_rules(folder)):
+    for path in _walk(folder, _inherited_rules(folder), {folder / each for each in left_out}):
         status = path.lstat()
         if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
             found[path] = status
@@ -72,16 +72,16 @@ def _content(path: Path) -> bytes:
     return os.fsencode(os.readlink(path)) if path.is_symlink() else path.read_bytes()
 
 
-def _walk(folder: Path, rules: Sequence[IgnoreRule]) -> Iterator[Path]:
+def _walk(folder: Path, rules: Sequence[IgnoreRule], left_out: set[Path]) -> Iterator[Path]:
     rules = [*rules, *read_rules(folder)]
     for path in sorted(folder.iterdir()):
         is_folder = path.is_dir() and not path.is_symlink()
-        if path.name in _NEVER_SENT or is_ignored(path, is_folder, rules):
+        if path.name in _NEVER_SENT or path in left_out or is_ignored(path, is_folder, rules):
             continue
         if not is_folder:
             yield path
         elif not (path / "pyvenv.cfg").exists():
-            yield from _walk(path, rules)
+            yield from _walk(path, rules, left_out)
 
 
 def _inherited_rules(folder: Path) -> Sequence[IgnoreRule]:

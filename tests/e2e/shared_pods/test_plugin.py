@@ -58,7 +58,7 @@ def test_logs_are_by_rank_and_can_be_followed(group, plugin):
     group.run(lambda ctx: print(f"old words of {ctx.rank}"))
     expected = {"[rank 0] old words of 0", "[rank 1] old words of 1"}
     wait_for(lambda: expected <= set(plugin("logs", "tally").splitlines()), "both ranks' lines")
-    follower = plugin.start("logs", "tally", "--rank=1", "--follow")
+    follower = plugin.start("logs", "tally", "--rank=1", "--follow", "--pods")
     for awaited in ("[rank 1] old words of 1\n", "[rank 1] new words\n"):
         for line in iter(follower.stdout.readline, awaited):
             assert line.startswith("[rank 1]")

@@ -213,7 +213,7 @@ def test_an_error_beside_a_blocked_collective_names_its_rank_and_pairs_with_noth
         (lambda ctx: total(ctx, 1) / 0, "ZeroDivisionError"),
         (lambda ctx: sys.exit(3) if ctx.rank else time.sleep(600), "SystemExit: 3"),
         (lambda ctx: threading.Lock(), "cannot pickle"),
-        (lambda ctx: bytes(limits.MAX_RESULT_BYTES // RANKS), "share of the 128 MiB"),
+        (lambda ctx: bytes(limits.MAX_RESULT_BYTES // RANKS), "may return 128 MiB in all"),
     ],
 )
 def test_an_error_that_leaves_the_ranks_in_step_keeps_the_communicator(group, function, words):

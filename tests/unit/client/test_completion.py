@@ -31,7 +31,7 @@ def cluster(api):
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("st", ["status", "stacks"]),
+        ("st", ["status", "stop", "stacks"]),
         ("-n other ver", ["version"]),
         ("--ver", ["--version"]),
         ("logs sft --r", ["--rank", "--role"]),

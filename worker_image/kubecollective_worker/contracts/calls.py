@@ -45,6 +45,8 @@ class Call:
     caller_python: str = PYTHON
     #: Pickles the payload again, with source in place of bytecode. It stays in the client.
     repack: Callable[[], bytes] | None = None
+    #: The payload's `pickling.ray_references.References`. They never leave the client's queue.
+    references: Any = None
 
     @property
     def size(self) -> int:
@@ -59,6 +61,7 @@ class Request:
     digests: frozenset[str]
     #: Empty when the ranks are known to hold all of `digests`.
     code: Mapping[str, bytes]
+    #: The rank holds a larger result back. See `sequencing.large_results`.
     max_result_bytes: int
     #: Run nothing, but go on waiting for the GPU work of the call before, and give its result.
     resume: bool = False
@@ -70,6 +73,8 @@ class Request:
     caller_python: str = PYTHON
     #: First reset the DDP and FSDP2 models, as an earlier call has left one `mid_step`.
     reset_models: bool = False
+    #: With `resume`: forget the result that was held back, and return it if it now fits.
+    release: bool = False
 
     @property
     def size(self) -> int:
@@ -93,6 +98,8 @@ class RankException:
     lost_group: bool = False
     #: It comes from reading a key that `ctx.state` does not have.
     missing_state: bool = False
+    #: If it is a `CommandFailed`, its code.
+    exit_code: int | None = None
 
 
 @dataclass(frozen=True)
@@ -108,6 +115,8 @@ class Reply:
     groups_made: int = 0
     #: The call has failed, and left a DDP or FSDP2 model inside its forward or backward pass.
     mid_step: bool = False
+    #: The size of a result that the rank holds back. `result` is then empty.
+    held_bytes: int = 0
 
 
 class ResultKind(str, Enum):
@@ -132,6 +141,8 @@ class CallResult:
     traceback: str = ""
     #: Pickles. For DONE, the results in rank order. For RAISED, the exception, if there is one.
     values: tuple[bytes, ...] = ()
+    #: As `RankException.exit_code`, for the coordinator, which does not unpickle the exception.
+    exit_code: int | None = None
 
 
 @dataclass(frozen=True)

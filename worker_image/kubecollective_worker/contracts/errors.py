@@ -40,4 +40,4 @@ class LeftoverThread(RuntimeError):
 
 
 class ResultTooLarge(ValueError):
-    """A call's result is larger than one rank may return."""
+    """A call's result is larger than the limit, on one rank alone."""

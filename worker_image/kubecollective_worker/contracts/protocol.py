@@ -15,6 +15,7 @@ from enum import Enum
 from typing import Any, TypeVar
 
 from kubecollective_worker.contracts.packages import PackageLock, PackagesReport, RolePins
+from kubecollective_worker.contracts.runs import RunReport
 
 T = TypeVar("T")
 
@@ -395,6 +396,8 @@ class Report:
     avoided_nodes: tuple[str, ...] = ()
     #: None before the first `Desired`, and from an older runtime.
     packages: PackagesReport | None = None
+    #: Each role's latest detached run.
+    runs: tuple[RunReport, ...] = ()
 
 
 def _known(message: Callable[..., T], data: Mapping[str, Any]) -> T:

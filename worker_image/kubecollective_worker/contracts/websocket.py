@@ -5,6 +5,7 @@ and a cancelled future are all the same event. A message is a JSON header and an
 
     client                              coordinator
     CALL                          ->
+                                  <-    WAITING, if a detached run is ahead of the call
                                   <-    STARTED, OUTPUTS...
                                   <-    PING, every few seconds; the client answers PONG
                                   <-    VALUES..., RESULT
@@ -37,6 +38,7 @@ PING_SECONDS = 2.0
 BATCH_BYTES = MIB
 
 CALL = "call"
+WAITING = "waiting"
 STARTED = "started"
 OUTPUT = "output"
 OUTPUTS = "outputs"

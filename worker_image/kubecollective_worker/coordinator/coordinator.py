@@ -19,6 +19,7 @@ from kubecollective_worker.contracts.protocol import (
     Step,
     placement_digest,
 )
+from kubecollective_worker.contracts.runs import RunReport
 from kubecollective_worker.coordinator import prompts, stalls, state_machine
 from kubecollective_worker.coordinator.actor_runtime import ActorRuntime
 from kubecollective_worker.coordinator.link_runner import LinkRunner
@@ -41,6 +42,7 @@ class Coordinator:
             lambda: self.send(state_machine.Tick()),  # for a new report
         )
         self._links: dict[str, LinkRunner] = {}
+        self._runs: dict[str, RunReport] = {}
         self._idle = False
         self._recoveries = Recoveries()
         self._runtime = runtime
@@ -112,6 +114,10 @@ class Coordinator:
             raise RoleUnavailable(f"role {role.name} runs a command, so it takes no calls")
         return role
 
+    def report_run(self, run: RunReport) -> None:
+        self._runs[run.role] = run
+        self._publish()
+
     async def next_report(self, after: int, seconds: float) -> Report:
         """Long poll: return the report when its serial differs from `after`, or in `seconds`."""
         if self.report.serial == after:
@@ -182,6 +188,7 @@ class Coordinator:
             ),
             idle=self._idle,
             packages=self.packages.report,
+            runs=tuple(self._runs.values()),
             recoveries=self._recoveries.latest,
             failures=self._recoveries.failures,
             avoided_nodes=tuple(

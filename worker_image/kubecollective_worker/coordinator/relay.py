@@ -44,6 +44,7 @@ class Relay:
         self._fanout = Fanout(pods, self._on_error)
         self._batch_bytes = batch_bytes
         self._collector: _Collector | None = None
+        self._delivering: set[asyncio.Future[Any]] = set()
 
     async def ping(self) -> None:
         await asyncio.sleep(PING_SECONDS)
@@ -51,7 +52,9 @@ class Relay:
     async def execute(self, ranks: Sequence[int], call: NumberedCall) -> Batch:
         """Send a call to these ranks, and return the first batch. `next_batch` gives the others."""
         self._collector = _Collector(len(ranks), self._batch_bytes)
-        self._delivering = self._fanout.execute(ranks, call, self._collector.add)
+        for delivery in self._fanout.execute(ranks, call, self._collector.add):
+            self._delivering.add(delivery)
+            delivery.add_done_callback(self._delivering.discard)  # It holds the rank's result.
         return await self._collector.take()
 
     async def next_batch(self) -> Batch:

@@ -28,6 +28,7 @@ from kubecollective_worker.coordinator import (
 )
 from kubecollective_worker.coordinator.coordinator import Coordinator
 from kubecollective_worker.coordinator.role_runner import RoleRunner
+from kubecollective_worker.coordinator.run_routes import DetachedRuns
 from kubecollective_worker.host.critical_task import critical_task
 from kubecollective_worker.sequencing.multi_role import MultiRoleCalls
 
@@ -105,8 +106,9 @@ def application(coordinator: Coordinator, token: str) -> web.Application:
     package_routes.add_routes(app, coordinator.packages)
     training_routes.add_routes(app, coordinator, chosen)
     last_tunnel = tunnel_routes.add_routes(app, coordinator)
+    runs = DetachedRuns(app, coordinator)
     last_call = call_routes.add_routes(
-        app, coordinator.callable_role, MultiRoleCalls(coordinator), RoleRunner.calls_ended
+        app, coordinator.callable_role, MultiRoleCalls(coordinator), RoleRunner.calls_ended, runs
     )
 
     async def watch_for_idleness(_: web.Application) -> AsyncIterator[None]:

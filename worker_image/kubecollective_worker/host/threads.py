@@ -10,6 +10,7 @@ from __future__ import annotations
 import gc
 import operator
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -20,7 +21,7 @@ _call = operator.methodcaller("__call__")
 
 
 def top_frames() -> dict[int, FrameType]:
-    """The innermost frame of each thread, by the thread's id. Each is safe to walk outwards."""
+    """The innermost frame of each other thread, by its id. Each is safe to walk outwards."""
     tops: dict[int, FrameType] = {}
     frames: list[FrameType] = []
     _without_collection(
@@ -29,11 +30,15 @@ def top_frames() -> dict[int, FrameType]:
         # The list grows as it is read, and so this makes an object for every frame.
         partial(frames.extend, filter(None, map(operator.attrgetter("f_back"), frames))),
     )
+    # With this thread's own frames these would be a cycle, which keeps every frame's variables,
+    # such as a call's arguments, until the next full garbage collection.
+    frames.clear()
+    del tops[threading.get_ident()]
     return tops
 
 
 def all_frames() -> Iterator[FrameType]:
-    """Every frame of each thread in turn, from its innermost."""
+    """Every frame of each other thread in turn, from its innermost."""
     for top in top_frames().values():
         yield from (frame for frame, _ in traceback.walk_stack(top))
 

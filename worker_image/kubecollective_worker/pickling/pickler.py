@@ -20,6 +20,7 @@ from typing import Any, ForwardRef
 
 from kubecollective_worker.contracts.calls import PYTHON
 from kubecollective_worker.pickling import function_source, generated_methods, released_names
+from kubecollective_worker.pickling.ray_references import References
 
 try:
     import cloudpickle
@@ -39,6 +40,7 @@ class NoSource(pickle.PicklingError):
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     watch: Callable[[Any, bool], None] | None = None
     to_cpu = False
+    references: References | None = None
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):  # cloudpickle drops the file's name, which stacks need.
@@ -49,7 +51,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reference.__reduce__()
         ray, torch = sys.modules.get("ray"), sys.modules.get("torch")
         if ray and isinstance(value, (ray.ObjectRef, ray.actor.ActorHandle)):
-            # Only Ray's pickler records who owns these.
+            if self.references is not None:
+                return self.references.reduce(value)
+            # Only Ray's pickler records who owns these. It pins them until this process ends.
             return pickle.loads, (ray.cloudpickle.dumps(value),)
         on_device = (
             torch and isinstance(value, torch.Tensor) and not (value.is_cpu or value.is_meta)
@@ -103,16 +107,18 @@ def dumps(
     watch: Callable[[Any, bool], None] | None = None,
     to_cpu: bool = False,
     as_source: bool = False,
+    references: References | None = None,
 ) -> bytes:
     """Pickle a value.
 
     `watch` is shown each function, class, module and instance, and whether its definition is in
     the pickle. `to_cpu` copies tensors off their device, for a reader that may have none.
+    `references` takes Ray's object references and actor handles, which are otherwise never freed.
     `as_source` is for a reader with another version of Python, and may raise `NoSource`.
     """
     buffer = io.BytesIO()
     pickler = (_SourcePickler if as_source else _Pickler)(buffer, protocol=5)
-    pickler.watch, pickler.to_cpu = watch, to_cpu
+    pickler.watch, pickler.to_cpu, pickler.references = watch, to_cpu, references
     pickler.dump(value)
     return buffer.getvalue()
 

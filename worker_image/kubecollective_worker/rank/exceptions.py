@@ -48,6 +48,7 @@ def describe(
         ),
         lost_group=len(live) < len(chain),
         missing_state=_is_missing_state(error, context),
+        exit_code=error.code if isinstance(error, CommandFailed) else None,
     )
 
 

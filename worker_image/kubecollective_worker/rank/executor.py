@@ -28,7 +28,7 @@ from kubecollective_worker.contracts.errors import (
     Interrupted,
     ResultTooLarge,
 )
-from kubecollective_worker.contracts.limits import MAX_RESULT_BYTES, describe_size
+from kubecollective_worker.contracts.limits import MAX_RESULT_BYTES, result_refusal
 from kubecollective_worker.contracts.protocol import DEVICE_FAILED, WRONG_VALUES
 from kubecollective_worker.contracts.ranks import RankInfo
 from kubecollective_worker.pickling import pickler
@@ -38,6 +38,7 @@ from kubecollective_worker.rank import builtin_calls, debugger, exceptions
 from kubecollective_worker.rank.caller_code import CallerCode
 from kubecollective_worker.rank.collectives import CallCollectives
 from kubecollective_worker.rank.context import Context, LinkFinder, no_links
+from kubecollective_worker.rank.idle_collection import IdleCollection
 
 #: How long a rank waits for its GPU before it reports which collectives it has begun. If the
 #: others have not begun the same, waiting longer would only wait for the hang timeout.
@@ -64,6 +65,9 @@ class Executor:
         #: How the function ended, until its work on the GPU has ended too.
         self._value = _NO_VALUE
         self._raised: RankException | None = None
+        #: A large result, until the sequencer asks for it.
+        self._held = b""
+        self._idle_collection = IdleCollection()
         self._code = CallerCode()
         self.context: Context | None = None
 
@@ -78,6 +82,7 @@ class Executor:
         context = self.context
         context.seat, context.device, context._group = info, device, group
         context.groups_kept = communicator.groups_kept
+        self._held = b""
         self._code.activate(frozenset(), {})
         self._collectives.formed(communicator.tracker)
         self._collectives.begin(info, FORMATION.id)
@@ -92,11 +97,14 @@ class Executor:
 
     def begin(self, call_id: str) -> None:
         """Reset the state of the call before. Call this and `outcome` where no interrupt lands."""
-        self._value, self._raised = _NO_VALUE, None
+        self._value, self._raised, self._held = _NO_VALUE, None, b""
         self._collectives.begin(self._seat, call_id)
 
     def execute(self, request: Request) -> Reply:
         """Run a call, and wait for its work on the GPU. Raises `FormationError` if a GPU fails."""
+        if request.release:
+            held, self._held = self._held, b""
+            return Reply(held if len(held) <= request.max_result_bytes else b"")
         if not request.resume:
             with self._recording_errors(request):
                 self._value = self._run(request)
@@ -111,9 +119,8 @@ class Executor:
                 stream.flush()
         made = dist.distributed_c10d._world.group_count
         mid_step = result is None and self._collectives.mid_step()
-        return Reply(
-            result, self._raised, tuple(self._collectives.groups()), made, mid_step=mid_step
-        )
+        groups = tuple(self._collectives.groups())
+        return Reply(result, self._raised, groups, made, mid_step, held_bytes=len(self._held))
 
     def outcome(
         self, reply: Reply | None, printed: OutputChunk, counted: bool, threads_left: bool
@@ -123,6 +130,7 @@ class Executor:
         unfinished = self._collectives.unfinished(entered)
         if not self._collectives.gpu_busy:
             self._collectives.end()
+            self._idle_collection.call_ended()
         return RankOutcome(
             reply,
             printed,
@@ -161,6 +169,7 @@ class Executor:
             )
 
     def _run(self, request: Request) -> Any:
+        self._idle_collection.call_began(request.payload)
         if request.reset_models:
             self._collectives.reset_models()
         self._code.activate(request.digests, request.code)
@@ -177,13 +186,10 @@ class Executor:
     def _take_result(self, request: Request) -> bytes:
         value, self._value = self._value, _NO_VALUE
         result = pickler.dumps_result(value, request.caller_python)
+        if len(result) > MAX_RESULT_BYTES:
+            raise ResultTooLarge(result_refusal("the result is", len(result)))
         if len(result) > request.max_result_bytes:
-            raise ResultTooLarge(
-                f"the result is {describe_size(len(result))}, and this rank's share of the "
-                f"{describe_size(MAX_RESULT_BYTES)} that a call may return is "
-                f"{describe_size(request.max_result_bytes)}. Keep it in ctx.state and fetch it in "
-                "parts, or write it to storage"
-            )
+            self._held, result = result, b""
         return result
 
     def _method(self, name: str) -> Any:

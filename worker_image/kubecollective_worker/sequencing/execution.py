@@ -20,7 +20,7 @@ from kubecollective_worker.contracts.calls import (
     ResultKind,
 )
 from kubecollective_worker.contracts.ranks import name_ranks
-from kubecollective_worker.sequencing import losses, pairing, policy
+from kubecollective_worker.sequencing import large_results, losses, pairing, policy
 from kubecollective_worker.sequencing.interface import EpochEnd, Formation, Ranks
 from kubecollective_worker.sequencing.output import OutputMerger
 
@@ -138,11 +138,17 @@ class CallExecution:
             if self._succeeded() and self._gpu_busy_ranks() and not self._unpaired():
                 self._resume(request)
                 await self._wait_until(self._failed_or_finished)
+            if self._succeeded() and not large_results.refusal(self._outcomes):
+                await self._release_results(request, wanted=True)
             if self._succeeded():
-                return await self._report_success()
-            await self._report_failure()
-            await self._clean_up(request, unwind_seconds)
-            return False
+                succeeded = await self._report_success()
+            else:
+                await self._report_failure()
+                await self._clean_up(request, unwind_seconds)
+                succeeded = False
+            self.report_error()
+            await self._release_results(request, wanted=False)
+            return succeeded
         finally:
             self.report_error()
             timer.cancel()
@@ -163,6 +169,23 @@ class CallExecution:
         """Have ranks wait for their queued GPU work, which ends only if collectives pair up."""
         self._send(self._gpu_busy_ranks(), replace(request, payload=b"", code={}, resume=True))
 
+    async def _release_results(self, request: Request, wanted: bool) -> None:
+        """Fetch the results that ranks hold back, or have them dropped."""
+        holding = set(large_results.holders(self._outcomes))
+
+        def on_released(answers: Mapping[int, RankOutcome | None]) -> None:
+            for rank, answer in answers.items():
+                holding.discard(rank)
+                outcome = self._outcomes.pop(rank)
+                self._on_outcomes({rank: answer and large_results.with_result(outcome, answer)})
+            self._changed.set()
+
+        if holding and self._all_returned() and not self._epoch_end.done():
+            release = large_results.release(request, wanted)
+            self._rank_futures += self._ranks.execute(self._epoch, [*holding], release, on_released)
+            await self._wait_until(lambda: not holding or self._epoch_end.done())
+        self._failed |= bool(holding)
+
     async def _report_success(self) -> bool:
         """Return the ranks' values to the caller, or an error if an operation is unpaired."""
         if unpaired := self._unpaired():
@@ -177,7 +200,8 @@ class CallExecution:
             self._set_result(losses.with_note(policy.unpaired_result(unpaired), note))
             return False
         values = tuple(outcome.reply.result for outcome in outcomes)
-        self._set_result(CallResult(ResultKind.DONE, values=values))
+        too_large = large_results.refusal(self._outcomes)
+        self._set_result(too_large or CallResult(ResultKind.DONE, values=values))
         # If a rank does not count its collectives, unequal numbers of operations may be harmless
         # sends or an unpaired collective, so the communicator cannot be trusted.
         if not all(outcome.counted for outcome in outcomes) and (why := self._why_out_of_step()):

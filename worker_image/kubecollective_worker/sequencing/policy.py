@@ -81,6 +81,7 @@ def root_cause_result(raised: Mapping[int, RankException], formation: Formation)
         rank,
         error.traceback,
         (error.pickled,) if error.pickled else (),
+        error.exit_code,
     )
     return losses.with_note(result, losses.behind(error, formation))
 

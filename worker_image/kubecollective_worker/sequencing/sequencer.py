@@ -83,7 +83,8 @@ class Sequencer:
         self._queued_bytes = 0
         self._worker: asyncio.Task[None] | None = None
         self._idle_since = 0.0
-        self._executing = False
+        #: The listener of the call that holds the ranks, also while it is cleaned up.
+        self.running: Listener | None = None
         self._cached_epoch_end: tuple[int, asyncio.Future[EpochEnd]] | None = None
         #: The epoch and code digests of the last call, if it succeeded and all ranks hold its code.
         self._loaded_code: tuple[int, frozenset[str]] | None = None
@@ -136,7 +137,7 @@ class Sequencer:
             late = entry.execution.unfinished_ranks()
             why = f"{name_ranks(late)} had not finished" if late else "it had just ended"
             why += f"\n{losses.UNDECIDED}"
-        elif self._executing:
+        elif self.running:
             why = "it was not run, because another call held the ranks"
         else:
             why = "it was not run, because the group was not ready"
@@ -170,7 +171,7 @@ class Sequencer:
             await entry.together.gate(self._epoch_end(formation.epoch))
         if entry.future.done():
             return
-        self._executing = True
+        self.running = entry.listener
         epoch = formation.epoch
         self._on_formed.begin(entry.call, entry.future, epoch, self._epoch_end(epoch))
         try:
@@ -182,7 +183,7 @@ class Sequencer:
             entry.set_result(losses.with_note(result, losses.of_epoch(None, "")))
             self.ranks.abandon(formation.epoch, problem)
         finally:
-            self._executing = False
+            self.running = None
             entry.execution = None
             self._on_formed.end()
 
