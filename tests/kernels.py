@@ -4,11 +4,15 @@ import contextlib
 import os
 import sys
 import tempfile
+import zipfile
 from dataclasses import dataclass, field
 
 import nbclient
+import nbformat
 from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpec
+
+from hack import paths
 
 
 @contextlib.contextmanager
@@ -26,22 +30,27 @@ def started(folder):
             manager.shutdown_kernel()
 
 
-def execute_notebook(notebook, folder):
-    """Run all cells, and return the text that each has shown."""
+def check_example(folder, first_cell):
+    """Execute examples/notebook.ipynb, after `first_cell`, and check what it shows."""
+    notebook = nbformat.read(paths.ROOT / "examples/notebook.ipynb", as_version=4)
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(first_cell))
     with started(folder) as manager:
         client = nbclient.NotebookClient(notebook, km=manager, timeout=300)
         try:
             client.execute()
         finally:
             client.kc.stop_channels()
-    return [
-        "".join(
-            output.get("text") or output.get("evalue") or output.data["text/plain"]
-            for output in cell.outputs
-        )
-        for cell in notebook.cells
-        if cell.cell_type == "code"
-    ]
+    shown = {cell.id: "".join(map(_text, cell.get("outputs", ()))) for cell in notebook.cells}
+    assert "Ready: 2/2 ranks" in shown["create"]
+    assert shown["first-cell"].endswith("ready on cpu\n[ranks 0-1] 3")
+    assert shown["typo"].startswith("rank 1 raised KeyError: 'modle'")
+    assert shown["after-typo"] == "[ranks 0-1] y = 3.00x + 1.00\n"
+    assert round(float(shown["value"]), 2) == 3
+    assert zipfile.is_zipfile(folder / "results/line.pt")
+
+
+def _text(output):
+    return output.get("text") or output.get("evalue") or output.data.get("text/plain", "")
 
 
 @dataclass

@@ -13,7 +13,7 @@ from kubecollective.client.locator import Locator
 if TYPE_CHECKING:
     from kubecollective.api import CollectiveGroup
 
-_COLUMNS = ("Role", "Ranks", "Pod", "Node")
+_COLUMNS = ("Node", "Role", "Ranks", "Pod")
 _MAX_ROWS = 32
 #: Showing a value must not hold up a notebook for as long as a request may take.
 _READ_SECONDS = 3.0
@@ -30,7 +30,7 @@ def mime_bundle(locator: Locator, role: str = "") -> dict[str, str]:
     except Exception as error:
         notes = [f"Its status cannot be read: {error}"]
     else:
-        rows = [row for row in pod_rows(group) if role in ("", row[0])]
+        rows = [row for row in pod_rows(group) if role in ("", row[1])]
         notes = list(_notes(group))
         if len(rows) > _MAX_ROWS:
             notes.append(f"The table has the first {_MAX_ROWS} of {len(rows)} pods.")
@@ -40,14 +40,14 @@ def mime_bundle(locator: Locator, role: str = "") -> dict[str, str]:
 
 
 def pod_rows(group: CollectiveGroup) -> Iterator[_Row]:
-    """The role, the ranks, the name and the node of each worker pod."""
+    """The node, the role, the ranks and the name of each worker pod."""
     ranks_per_pod = {role.role: role.ranks for role in group.spec.workers}
     for role in group.status.workers:
         for pod in sorted(role.pods, key=lambda pod: pod.first_rank):
             first, last = pod.first_rank, pod.first_rank + ranks_per_pod.get(role.role, 1) - 1
-            yield role.role, f"{first}-{last}" if last > first else str(first), pod.name, pod.node
+            yield pod.node, role.role, f"{first}-{last}" if last > first else str(first), pod.name
         for spare in role.spares or ():
-            yield role.role, "spare" if spare.ready else "not ready", spare.name, spare.node
+            yield spare.node, role.role, "spare" if spare.ready else "not ready", spare.name
 
 
 def _read(locator: Locator) -> CollectiveGroup:

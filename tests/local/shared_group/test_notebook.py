@@ -148,11 +148,24 @@ def test_output_appears_while_a_cell_runs_and_an_interrupt_reaches_the_ranks(ker
     assert "timed out after 0.2 s" in cell("time.sleep(600)", "group --timeout 0.2").error
 
 
+def test_a_function_of_the_kernel_has_a_source_for_another_python(kernel):
+    source = """
+        import asyncio, math
+        from kubecollective_worker.pickling import pickler
+        %env UNUSED=1
+        await asyncio.sleep(0)
+        def floor(x):
+            return math.floor(x)
+        pickler.loads(pickler.dumps(lambda: floor(7.5), as_source=True))()
+    """
+    assert kernel.run(textwrap.dedent(source)).value == "7"
+
+
 def test_a_group_is_shown_as_a_table(kernel, local_group):
     (pod,) = local_group.status().workers[0].pods
     for expression in ("group", "group.role('worker')"):
         shown = kernel.run(expression)
-        assert shown.value.splitlines()[-1].split() == ["worker", "0-2", pod.name, pod.node]
+        assert shown.value.splitlines()[-1].split() == [pod.node, "worker", "0-2", pod.name]
         assert f">{pod.name}</td>" in shown.data["text/html"]
 
 

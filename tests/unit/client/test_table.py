@@ -37,9 +37,9 @@ def test_the_table_has_a_row_for_each_pod_and_a_role_has_only_its_own():
     assert group._repr_mimebundle_()["text/plain"].splitlines() == [
         "Group team/demo",
         "Ready: 3/3 ranks, backend gloo, epoch 4, restarts 0",
-        "Role     Ranks  Pod  Node",
-        "trainer  0-1    t0   a",
-        "rollout  0      r0   b",
+        "Node  Role     Ranks  Pod",
+        "a     trainer  0-1    t0",
+        "b     rollout  0      r0",
     ]
     assert "t0" not in group.role("rollout")._repr_mimebundle_()["text/html"]
 
