@@ -140,6 +140,6 @@ with raises(kc.RankError, "ValueError: <function") as caught:
     one.run(made_on_the_rank, "def make(): raise ValueError(lambda: 1)")
 assert caught[0].__cause__ is None
 
-values = cells.run(group._queue(), "import own\nown.double(ctx, ctx.rank)", 1, [(1, 1)], 60)
+values = cells.run(group._queue(), "import own\nown.double(ctx, ctx.rank)", 1, ranks=[(1, 1)])
 assert values == {1: "2"}
 print("all checks have passed")

@@ -25,12 +25,14 @@ def run(
     queue: CallQueue,
     source: str,
     number: int,
-    ranks: Sequence[tuple[int, int]],
-    timeout: float | None,
+    *,
+    ranks: Sequence[tuple[int, int]] = (),
+    timeout: float | None = None,
+    debug: bool = False,
 ) -> CellValues:
     """Run a cell, and print its output. Tracebacks name the cell by its `number`."""
     digest = hashlib.sha256(source.encode(errors="backslashreplace")).hexdigest()[:6]
-    cell = Cell(source, f"<cell {number}, {digest}>", ranks, queue in _used)
+    cell = Cell(source, f"<cell {number}, {digest}>", ranks, queue in _used, debug)
     _check_syntax(cell, queue.python)
     call = packing.pack_builtin(BuiltinCall.RUN_CELL, *cell, timeout=timeout)
     call = packing.with_modules(call, imports_in_source(source, ""))

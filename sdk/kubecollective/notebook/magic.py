@@ -7,6 +7,7 @@ import contextlib
 import math
 import re
 import shlex
+import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
@@ -47,6 +48,7 @@ class _Parser(argparse.ArgumentParser):
         self.add_argument("--role")
         self.add_argument("-r", "--ranks", type=_runs_of_ranks, default=())
         self.add_argument("--timeout", type=_seconds)
+        self.add_argument("--debug", action="store_true")
         self.add_argument("-n", "--namespace")
         self.add_argument("--context")
 
@@ -73,14 +75,24 @@ class RanksMagic:
           --role ROLE         the role, if the group has several
           -r, --ranks 0-3,5   only these ranks
           --timeout SECONDS   interrupt the cell after this long
+          --debug             if a rank raises, open a pdb prompt where it did
           -n, --namespace, --context    where to find a group by its name, as for kubectl
         """
         options = _Parser().parse(line)
+        # IPython lets a whole cell be indented, and a notebook counts the magic's line as line 1.
+        source = "\n" + (textwrap.dedent(cell) if cell.startswith((" ", "\t")) else cell)
         with _short_tracebacks():
             queue = _queue(self._find(options), options.role)
             number = len(self._shell.history_manager.input_hist_raw) - 1
-            # The notebook counts the magic's own line as line 1.
-            return cells.run(queue, f"\n{cell}", number, options.ranks, options.timeout) or None
+            values = cells.run(
+                queue,
+                source,
+                number,
+                ranks=options.ranks,
+                timeout=options.timeout,
+                debug=options.debug,
+            )
+        return values or None
 
     def _find(self, options: argparse.Namespace) -> Group | Role:
         name, variables = options.name, self._shell.user_ns

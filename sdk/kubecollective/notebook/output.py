@@ -11,11 +11,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from kubecollective.client.output import StderrLine
+from kubecollective_worker.contracts import debugger
 from kubecollective_worker.contracts.ranks import name_ranks
 
 #: How long a line waits for other ranks to print the same.
 HOLD_SECONDS = 1.0
 _TICK_SECONDS = 0.1
+_AT_PROMPT = debugger.NOTICE_MARK.decode()
 
 
 class Line(NamedTuple):
@@ -76,6 +78,8 @@ class GroupedOutput:
     def __call__(self, rank: int, line: str) -> None:
         with self._lock:
             self._merger.add(rank, Line(str(line), type(line) is StderrLine), time.monotonic())
+        if _AT_PROMPT in line:  # What was printed before a breakpoint belongs above its prompt.
+            self.flush()
 
     def __enter__(self) -> GroupedOutput:
         self._thread.start()

@@ -31,7 +31,7 @@ def cell(kernel):
     return run
 
 
-def test_variables_last_and_equal_output_and_values_are_grouped(cell):
+def test_variables_last_and_equal_output_and_values_are_grouped(kernel, cell):
     source = """
         import sys, torch, torch.distributed as dist
         total = torch.tensor(ctx.rank + 1)
@@ -45,6 +45,7 @@ def test_variables_last_and_equal_output_and_values_are_grouped(cell):
     assert cell(source) == kernels.Shown(printed, "[ranks 0-2] careful\n")
     assert cell("total").value == "[ranks 0-2] tensor(6)"
     assert cell("ctx.rank // 2").value == "[ranks 0-1] 0\n[rank 2] 1"
+    assert kernel.run("%%ranks group\n  n = total.item()\n  n").value == "[ranks 0-2] 6"
     assert cell("total;  # hidden").value is None
     assert cell("import asyncio\nawait asyncio.sleep(0, 'done')").value == "[ranks 0-2] 'done'"
 
@@ -146,6 +147,27 @@ def test_output_appears_while_a_cell_runs_and_an_interrupt_reaches_the_ranks(ker
     assert shown.error == "KeyboardInterrupt: the cell is interrupted on the ranks too"
     assert cell("woken").value == "[ranks 0-2] True"
     assert "timed out after 0.2 s" in cell("time.sleep(600)", "group --timeout 0.2").error
+
+
+def test_a_breakpoint_gives_a_prompt_below_the_cell(cell):
+    source = """
+        secret = 40 + ctx.rank
+        if ctx.rank == 1:
+            print("before")
+            breakpoint()
+            print("after")
+        secret
+    """
+    shown = cell(source, typed=["list", "secret = secret * 2", "continue"])
+    assert re.search(r"\[rank 1\] before\n.*if ctx.rank == 1:.*after\n$", shown.stdout, re.DOTALL)
+    assert shown.value == "[rank 0] 40\n[rank 1] 82\n[rank 2] 42"
+
+
+def test_with_debug_the_rank_that_raises_gives_a_prompt(cell):
+    source = "def share(n):\n    return 1 / n\nshare(ctx.rank - 2)"
+    shown = cell(source, "group --debug", typed=["p 'n is', n", "continue"])
+    assert "('n is', 0)" in shown.stdout
+    assert shown.error.startswith("RankError: rank 2 raised ZeroDivisionError")
 
 
 def test_a_function_of_the_kernel_has_a_source_for_another_python(kernel):

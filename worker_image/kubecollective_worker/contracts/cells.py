@@ -18,6 +18,8 @@ class Cell(NamedTuple):
     ranks: Sequence[tuple[int, int]] = ()
     #: Whether the caller has run cells here before, and so believes that their variables exist.
     follows_others: bool = False
+    #: Whether a rank that raises first opens a pdb prompt there.
+    debug: bool = False
 
 
 def compile_cell(cell: Cell, future_flags: int = 0) -> tuple[CodeType, CodeType | None]:

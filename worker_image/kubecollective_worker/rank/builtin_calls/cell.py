@@ -9,6 +9,7 @@ import __future__
 
 import asyncio
 import builtins
+import contextlib
 import inspect
 import io
 import linecache
@@ -17,6 +18,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from kubecollective_worker.contracts.cells import Cell, compile_cell
+from kubecollective_worker.rank import debugger
 from kubecollective_worker.rank.context import Context
 
 #: A longer value is cut, so that those of 4,096 ranks fit into one call's results.
@@ -29,7 +31,7 @@ _started_by = sys.modules["__main__"]
 
 def run_cell(ctx: Context, *fields: Any) -> str | None:
     """Run a `Cell`, and return the `repr` of its last expression, unless that is None."""
-    cell = Cell._make(fields)
+    cell = Cell(*fields)
     variables = vars(_namespace)
     if sys.modules["__main__"] is not _namespace:
         sys.modules["__main__"] = _namespace
@@ -48,8 +50,9 @@ def run_cell(ctx: Context, *fields: Any) -> str | None:
     linecache.cache[cell.filename] = (len(cell.source), None, lines, cell.filename)
     lazy_annotations = variables.get("annotations") is __future__.annotations
     statements, last = compile_cell(cell, __future__.annotations.compiler_flag * lazy_annotations)
-    _evaluate(statements, variables)
-    value = _evaluate(last, variables) if last else None
+    with debugger.PostMortem() if cell.debug else contextlib.nullcontext():
+        _evaluate(statements, variables)
+        value = _evaluate(last, variables) if last else None
     return None if value is None else _shortened(repr(value))
 
 
