@@ -117,6 +117,10 @@ assert future.result() == 1
 assert one.run(own.double, 4) == 8
 assert set(group.run(step, 3)) == {(30, 24, "b")}
 assert group.together({"worker": lambda ctx: ctx.rank})["worker"][:2] == [0, 1]
+group.on_formed(lambda ctx, n: ctx.state.update(formed=n * SCALE), 2)
+group.on_formed(None)
+assert set(group.run(lambda ctx: ctx.state.pop("formed"))) == {20}
+assert one.debug(lambda ctx: SCALE) == 10
 assert len(set(group.call("total"))) == 1
 assert [one.run(f) for f in (lambda ctx: "é", lambda ctx: SCALE)] == ["é", 10]
 assert [one.run(f) for f in [lambda ctx, i=i: i + SCALE for i in range(2)]] == [10, 11]

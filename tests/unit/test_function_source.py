@@ -132,3 +132,10 @@ def test_a_dataclass_gets_generated_methods_anew_and_keeps_its_own(script):
     assert {arrived, cls(6, _seed=4)} == {arrived}
     described = [(field.type, dict(field.metadata)) for field in dataclasses.fields(cls)]
     assert described == [(float, {}), (int, {"help": "any"})]
+
+
+def test_a_dataclass_keeps_a_hash_that_it_has_borrowed(script):
+    source = "import dataclasses\n@dataclasses.dataclass\nclass A:\n __hash__ = object.__hash__"
+    cls = sent(script(source)["A"])
+    assert cls() == cls()
+    assert cls.__hash__ is object.__hash__

@@ -18,6 +18,8 @@ _CLASS_OPTIONS = ("init", "repr", "eq", "order", "unsafe_hash", "frozen")
 _FIELD_OPTIONS = ("default", "default_factory", "init", "repr", "hash", "compare", "kw_only")
 #: What a class has of its own, even if the generator sets it too.
 _NEVER_GENERATED = frozenset({"__module__", "__doc__", "__annotations__", "__post_init__"})
+#: What a dataclass may take from its base, as in `__hash__ = object.__hash__`.
+_BORROWED = frozenset({"__eq__", "__hash__", "__repr__"})
 
 #: A function of this module that adds the generated attributes to a class, and its other arguments.
 _Generator = tuple[Callable[..., None], tuple[Any, ...]]
@@ -31,6 +33,8 @@ def without_generated(cls: type, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
         return make, arguments, (own, slots), None, None, set_state
     if "__dataclass_fields__" in vars(cls):
         generate, options = _dataclass_generator(cls)
+        # cloudpickle leaves out what equals the base's, and the generator would replace these.
+        attributes |= {name: vars(cls)[name] for name in vars(cls).keys() & _BORROWED}
     elif cls.__bases__ == (tuple,) and {"_fields", "_field_defaults"} <= vars(cls).keys():
         generate, options = _named_tuple_generator(cls)
         attributes.pop("__orig_bases__", None)
@@ -94,9 +98,10 @@ def _named_tuple_generator(cls: type) -> _Generator:
 
 def _has_same(sample: type, name: str, value: Any) -> bool:
     """Whether the generator makes this attribute, and the class's author has not replaced it."""
-    if name in _NEVER_GENERATED or name not in vars(sample):
+    if name in _NEVER_GENERATED or name not in vars(sample) or not name.startswith("_"):
         return False
-    return name.startswith("_") and _instructions(vars(sample)[name]) == _instructions(value)
+    generated = vars(sample)[name]
+    return type(generated) is type(value) and _instructions(generated) == _instructions(value)
 
 
 def _instructions(method: Any) -> tuple[Any, ...] | None:
