@@ -38,7 +38,7 @@ def _unit(*names: str) -> tuple[str, ...]:
 _CLIENT = (
     "tests/matrix/installed/test_client.py",
     "tests/unit/client",
-    *_unit("api", "own_code", "plugin_output"),
+    *_unit("api", "function_source", "notebook_output", "own_code", "plugin_output"),
     # These two need Ray.
     "--deselect=tests/unit/test_plugin_output.py::test_every_exported_name_exists",
     "--deselect=tests/unit/test_own_code.py::test_rays_cloudpickle",
@@ -53,8 +53,9 @@ _CORE = (
     *_unit("interrupts", "job_exit", "local_spec", "logs", "multi_role", "own_code", "pairing"),
     *_unit("plugin_output", "pod_log", "process", "rank_environment", "rank_links", "ray_backend"),
     *_unit("released_names", "sequencer", "stack", "upload", "value_exchange", "versions"),
-    *_unit("remote_pdb"),
+    *_unit("function_source", "remote_pdb"),
     "tests/local/shared_group/test_calls.py",
+    "tests/local/shared_group/test_other_python.py",
     "tests/local/shared_group/test_plugin.py",
     "tests/local/test_jobs.py",
     "tests/local/test_launchers.py",

@@ -21,6 +21,7 @@ from kubecollective.client.locator import Endpoint, Locator
 from kubecollective.client.stream import RequestRejected, Stream
 from kubecollective.errors import GroupUnavailable
 from kubecollective_worker.contracts import debugger, protocol, websocket
+from kubecollective_worker.contracts.builtin_calls import BuiltinCall
 from kubecollective_worker.contracts.calls import PYTHON, Call, CallResult, ResultKind
 
 #: The default timeout for a group to become Ready.
@@ -157,6 +158,7 @@ class CallTransport:
         self._path = path or _path_for_role(websocket.CALLS_PATH, role)
         self._uid = uid
         self.python = ""
+        self._is_earlier_release = False
         self._stream: Stream | None = None
         self._last_used = 0.0
         #: The digests of the module zips that the coordinator already has from this connection.
@@ -172,6 +174,12 @@ class CallTransport:
             if self._group_was_recreated():
                 message = "the group was deleted and made again, so all its state is lost"
                 return CallResult(ResultKind.REFORMED, f"{message}. This call was not run")
+            if self._is_earlier_release and call.builtin == BuiltinCall.RUN_CELL:
+                return CallResult(
+                    ResultKind.REFUSED,
+                    "this group's runtime is older than the client, and takes no cells. Upgrade "
+                    "the operator, then delete the group and apply it again",
+                )
             if pending.repack and self.python != PYTHON:
                 call = packing.for_python(call, pending.repack, self.python)
             with pending.abort_on_cancel(stream.abort):
@@ -202,6 +210,7 @@ class CallTransport:
         answer = websocket.decode(stream.receive(_HANDSHAKE_SECONDS))
         # An earlier release names none. It takes only bytecode, and checks the version itself.
         self.python = answer.fields.get("python", PYTHON)
+        self._is_earlier_release = "python" not in answer.fields
 
     def _connect(self, pending: PendingCall) -> Stream:
         def handshake(stream: Stream) -> Stream:

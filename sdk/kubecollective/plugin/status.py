@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from rich.console import Console
 from rich.table import Table
@@ -17,6 +17,7 @@ from kubecollective.api import (
     Verification,
 )
 from kubecollective.client import readiness
+from kubecollective.client.table import pod_rows
 from kubecollective.plugin import detached, figures
 
 
@@ -51,7 +52,7 @@ def show(group: CollectiveGroup, console: Console) -> None:
         console.print(Text(f"Avoided nodes: {', '.join(status.avoided_nodes)}", "yellow"))
     columns = ("CONDITION", "STATUS", "AGE", "REASON", "MESSAGE")
     _table(console, columns, map(_condition_row, status.conditions))
-    _table(console, ("NODE", "ROLE", "RANKS", "POD"), sorted(_rank_rows(group), key=lambda r: r[0]))
+    _table(console, ("NODE", "ROLE", "RANKS", "POD"), sorted(pod_rows(group), key=lambda r: r[0]))
     _table(console, ("LINK", "READY", "RANKS", "BACKEND", "EPOCH"), map(_link_row, status.links))
     if status.last_failure:
         console.print()
@@ -103,16 +104,6 @@ def _condition_row(condition: Condition) -> tuple[str, ...]:
 
 def _link_row(link: LinkStatus) -> tuple[str, ...]:
     return link.name, str(link.ready), str(link.world_size), link.backend, str(link.epoch)
-
-
-def _rank_rows(group: CollectiveGroup) -> Iterator[tuple[str, ...]]:
-    ranks_per_pod = {role.role: role.ranks for role in group.spec.workers}
-    for role in group.status.workers:
-        for pod in sorted(role.pods, key=lambda pod: pod.first_rank):
-            first, last = pod.first_rank, pod.first_rank + ranks_per_pod.get(role.role, 1) - 1
-            yield pod.node, role.role, f"{first}-{last}" if last > first else str(first), pod.name
-        for spare in role.spares or ():
-            yield spare.node, role.role, "spare" if spare.ready else "not ready", spare.name
 
 
 def _measurements(verification: Verification) -> str:

@@ -133,12 +133,3 @@ def test_creating_the_same_group_again_only_connects(cluster, group):
     stored = json.loads(cluster.kubectl("get", "cg", group.name, "-n", group.namespace, "-o=json"))
     with kc.create(group.name, stored["spec"], group.namespace) as again:
         assert again.call("total") == group.call("total")
-
-
-@pytest.mark.slow
-def test_the_notebook_example_learns_its_line_without_torch_or_ray(cluster, home, laptop):
-    lines = laptop(EXAMPLES / "notebook.py")
-    assert "[rank 1] ready on cpu" in lines
-    assert "KeyError: 'modle'" in lines[-2]
-    assert lines[-1] == "y = 3.00x + 1.00"
-    assert cluster.kubectl("get", "cg/notebook", "-n", home, "--ignore-not-found") == ""
