@@ -16,6 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import kubecollective as kc
 from kubecollective_worker.rank.weights import transfer, update
+from kubecollective_worker.values.exchange import ValueExchange
 from tests.runtime.ray_backend.ranks import Ranks, error_of
 from tests.weights_models import before_message, build, differences, runs
 
@@ -245,6 +246,24 @@ def test_half_an_update_is_never_used_and_its_version_never_returns(ranks, stagi
     ranks[0].kill()
     found = ranks.run("aa", step, 3, staging, backend="gloo")
     assert found == [version + 2, (False, version + 2, [3], True)]
+
+
+def test_a_link_that_is_aborted_without_an_error_gives_no_version(ranks):
+    """As on NCCL, the last all-gather leaves the rows of the one before in its buffer."""
+
+    def share(rank):
+        gathered, all_gather, model = [], ValueExchange._all_gather, build(rank)
+
+        def aborted_at_the_end(*arguments):
+            gathered.append(gathered[-1] if len(gathered) == 3 else all_gather(*arguments))
+            return gathered[-1]
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(ValueExchange, "_all_gather", aborted_at_the_end)
+            return error_of(receive if rank else send, model), runs(model)
+
+    broke = "the link broke during an update of weights"
+    assert ranks.run("aa", share, backend="gloo") == [(broke, True), (broke, False)]
 
 
 def test_a_new_receiver_catches_up_and_a_minimum_outlives_everyone(ranks):

@@ -101,7 +101,7 @@ def receive_weights(
 
     def prepare(offer: _Offer) -> tensors.Tensors:
         offer.min_version = max(offer.min_version, (guard.weights_version(model) or 0) + 1)
-        if staging is not None and torch.device(staging).type == "meta":
+        if staging is not None and torch.empty(0, device=staging).is_meta:
             raise ValueError('staging needs a device with memory, such as "cpu"')
         return tensors.to_fill(model)
 
