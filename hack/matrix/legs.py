@@ -53,7 +53,7 @@ _CORE = (
     *_unit("interrupts", "job_exit", "local_spec", "logs", "multi_role", "own_code", "pairing"),
     *_unit("plugin_output", "pod_log", "process", "rank_environment", "rank_links", "ray_backend"),
     *_unit("released_names", "sequencer", "stack", "upload", "value_exchange", "versions"),
-    *_unit("function_source", "remote_pdb"),
+    *_unit("function_source", "remote_pdb", "weights"),
     "tests/local/shared_group/test_calls.py",
     "tests/local/shared_group/test_other_python.py",
     "tests/local/shared_group/test_plugin.py",
