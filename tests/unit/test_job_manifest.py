@@ -2,9 +2,10 @@
 
 import pytest
 
+from hack import paths
 from kubecollective import Error
-from kubecollective.api import InvalidSpec
-from kubecollective.plugin import job_manifest
+from kubecollective.api import GROUP_LABEL, ROLE_LABEL, InvalidSpec
+from kubecollective.plugin import job_manifest, manifest
 from tests.unit import builders
 from tests.unit.builders import JOB, ROLLOUT, WARM, WEIGHTS
 
@@ -39,6 +40,40 @@ def test_the_job_keeps_the_manifests_namespace_and_queue_but_not_its_identity():
     job = make(metadata=metadata | {"annotations": {"note": "kept", applied: "{}"}})
     assert (job.name, job.namespace, job.labels) == ("job", "team", labels)
     assert job.annotations == {"note": "kept"}
+
+
+def from_example(path):
+    with (paths.ROOT / "examples" / path).open("rb") as file:
+        return job_manifest.make(manifest.read_document(file), "job", ["train"], None, None)
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["smallest.yaml", "gpu.yaml", "dra.yaml", "actor/group.yaml", "rdma/efa.yaml"],
+)
+def test_the_warm_examples_become_jobs(path):
+    assert [role.command for role in from_example(path).spec.workers] == [["train"]]
+
+
+def test_the_elastic_examples_pods_still_avoid_each_other_under_a_new_name():
+    affinity = from_example("elastic/group.yaml").spec.workers[0].template["spec"]["affinity"]
+    (term,) = affinity["podAntiAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+    assert term["labelSelector"] == {"matchLabels": {GROUP_LABEL: "job", ROLE_LABEL: "worker"}}
+
+
+def test_only_the_groups_own_name_changes_in_a_selector():
+    def spread(own):
+        selector = {
+            "matchLabels": {GROUP_LABEL: "other", "app": "warm"},
+            "matchExpressions": [
+                {"key": GROUP_LABEL, "operator": "In", "values": [own, "other"]},
+                {"key": "app", "operator": "In", "values": ["warm"]},
+            ],
+        }
+        return {"spec": {"topologySpreadConstraints": [{"labelSelector": selector}]}}
+
+    job = make(metadata={"name": "warm"}, cpuPods={"template": spread("warm")})
+    assert job.spec.cpu_pods.template == spread("job")
 
 
 @pytest.mark.parametrize(

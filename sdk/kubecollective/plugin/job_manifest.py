@@ -6,7 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kubecollective.api import WAKE_ANNOTATION, CollectiveGroup, GroupSpec, Metadata, validate_spec
+from kubecollective.api import (
+    GROUP_LABEL,
+    WAKE_ANNOTATION,
+    CollectiveGroup,
+    GroupSpec,
+    Metadata,
+    validate_spec,
+)
 from kubecollective.api.validation import check_name, parse_spec
 from kubecollective.errors import Error
 from kubecollective.plugin.options import required_role
@@ -46,6 +53,7 @@ def make(
         )
     given = parse_spec(document.get("spec") or {})
     spec = given.model_dump(mode="json", by_alias=True, exclude_unset=True)
+    _rename_in_selectors(spec, metadata.get("name"), name)
     left_out = ["spec.idleSuspendSeconds"] if spec.pop("idleSuspendSeconds", None) else []
     if command:
         chosen = required_role(CollectiveGroup(metadata=Metadata(name=name), spec=given), role)
@@ -58,6 +66,18 @@ def make(
     annotations = {k: v for k, v in _texts(metadata, "annotations").items() if k not in _NOT_COPIED}
     labels = _texts(metadata, "labels")
     return Job(name, namespace or own_namespace, labels, annotations, validate_spec(spec), left_out)
+
+
+def _rename_in_selectors(part: Any, old: object, new: str) -> None:
+    """Make the selectors that mean the group's own pods, as in an anti-affinity, mean the job's."""
+    match part:
+        case {"matchLabels": dict(labels)} if old and labels.get(GROUP_LABEL) == old:
+            labels[GROUP_LABEL] = new
+        case {"key": key, "values": list(values)} if key == GROUP_LABEL:
+            part["values"] = [new if value == old else value for value in values]
+    if isinstance(part, dict | list):
+        for child in part.values() if isinstance(part, dict) else part:
+            _rename_in_selectors(child, old, new)
 
 
 def _texts(metadata: Mapping[str, Any], field: str) -> dict[str, str]:

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 from hack import paths
 from kubecollective import Error
 from kubecollective.client.kube_client import ApiError, KubeClient
+from kubecollective.plugin import completion
 from kubecollective.plugin.cli import app
 from tests import mock_api
 
@@ -42,6 +43,27 @@ def test_the_job_is_suspended_until_its_code_is_there(api):
     assert (group["spec"]["suspend"], patch["spec"]["suspend"]) == (True, False)
     with tarfile.open(fileobj=io.BytesIO(b64decode(secret["data"]["part"]))) as archive:
         assert archive.getnames() == ["train.py"]
+
+
+@pytest.mark.parametrize(
+    "line", ["-f- -- python train.py", "job -f- python train.py -n 3", "my job -f- -- train"]
+)
+def test_no_word_of_the_command_is_taken_for_the_name_or_an_option(api, line):
+    result = CliRunner().invoke(app, ["submit", *line.split()], input=MANIFEST)
+    assert (result.exit_code, api.requests) == (2, [])
+    assert "Give the job's name, then --, then its command" in result.output
+
+
+def test_without_a_command_the_manifests_own_runs(api):
+    file = paths.ROOT / "examples/data/group.yaml"
+    CliRunner().invoke(app, ["submit", "job", "-f", str(file)], catch_exceptions=False)
+    (role,) = json.loads(api.requests[0].body)["spec"]["workers"]
+    assert role["command"] == ["python", "train.py"]
+
+
+def test_completion_offers_no_name_that_is_taken(api):
+    api.list(GROUPS, "taken")
+    assert completion.answer(app, ["submit", ""]) == [":4"]
 
 
 def test_a_folder_that_is_too_large_is_refused_before_any_request(api, tmp_path):
