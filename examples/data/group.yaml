@@ -1,6 +1,6 @@
 # In this folder: kubectl collective submit data -f group.yaml
 # Or on this host: kubectl collective local -f group.yaml
-# It needs `ray[data]`: on a cluster, set spec.image to an image that has it.
+# It needs `ray[data]`, which the default image lacks. docs/data.md says how to add it.
 apiVersion: kubecollective.io/v1alpha1
 kind: CollectiveGroup
 metadata: {name: data}

@@ -2,11 +2,15 @@
 
 import os
 
-import ray
 import torch
 import torch.distributed as dist
 from preprocessing import FEATURES, featurize
 from torch.nn.parallel import DistributedDataParallel
+
+try:
+    import ray.data
+except ImportError as error:
+    raise SystemExit(f"{error}. Set spec.image to one with ray[data]: see docs/data.md") from None
 
 ROWS, EPOCHS = 4096, 2
 
@@ -14,7 +18,8 @@ on_gpu = torch.cuda.is_available()
 device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
 dist.init_process_group("nccl" if on_gpu else "gloo", device_id=device if on_gpu else None)
 rank, world_size = dist.get_rank(), dist.get_world_size()
-ray.init()  # joins the group's own Ray cluster
+# This joins the group's own Ray cluster. Under `run`, add runtime_env={"working_dir": "."}.
+ray.init()
 
 # Rank 0 makes one pipeline for all. With equal shares, all ranks take the same number of steps.
 shards = [None] * world_size

@@ -66,6 +66,14 @@ def test_only_they_offer_ray_cpus():
     assert "num-cpus" not in builders.groups()[1]["rayStartParams"]
 
 
+def test_the_head_has_room_for_ray_datas_actor_and_a_rank_prints_readable_progress():
+    def settings(**fields):
+        head, role = (pod["containers"][0] for pod in builders.pods(**fields)[:2])
+        return head["resources"]["requests"]["memory"], env(role).get("RAY_TQDM")
+
+    assert (settings(), settings(cpuPods=TWO)) == (("384Mi", None), ("512Mi", "0"))
+
+
 def test_one_on_its_nodes_network_opens_rays_ports():
     assert has_host_network(builders.group(cpuPods={"template": {"spec": {"hostNetwork": True}}}))
 
@@ -103,6 +111,18 @@ def test_a_quota_that_refuses_them_is_reported(world):
         "Ready",
         "exceeded quota",
     )
+
+
+def test_their_refusal_is_not_given_as_the_reason_that_the_ranks_wait():
+    world = World(JOB, cpuPods=TWO)
+    world.kuberay_works = False
+    world.settle()
+    for role in (None, "worker", "worker"):
+        world.add_pod(role, node="", ip="", containers=())
+    world.cluster = replace(world.cluster, creation_error=Cause("Failed", "exceeded quota"))
+    assert world.settle().reason() == "WaitingForPods"
+    world.remove_pod(next(pod for pod in world.pods if pod.role))
+    assert world.settle().reason() == "QuotaExceeded"
 
 
 @pytest.mark.parametrize("fault", ["deleted", "evicted for its storage", "node lost"])
