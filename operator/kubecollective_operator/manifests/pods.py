@@ -44,6 +44,8 @@ _RAY_SETTINGS = {
 }
 #: A CPU pod keeps Ray's defaults for these: a task yields the CPU, and is retried if memory is low.
 _NOT_FOR_TASKS = ("RAY_memory_monitor_refresh_ms", "RAY_worker_niceness")
+#: In a call, Ray Data would print its progress as JSON, for a driver that never reads it.
+_FOR_RAY_DATA = {"RAY_TQDM": "0"}
 #: A head asks for little, so its node looks idle to an autoscaler. Losing it restarts the job.
 _DO_NOT_EVICT = {
     "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
@@ -104,9 +106,8 @@ class PodTemplates:
     def worker(self, role: Role) -> Json:
         spec, settings = self.group.spec, self.settings
         default_image = settings.gpu_worker_image if gpus.uses_any(role) else settings.worker_image
-        worker = self._container(
-            names.WORKER_CONTAINER, "worker", spec.image or default_image, gpus.variables(role)
-        )
+        env = gpus.variables(role) | (_FOR_RAY_DATA if spec.cpu_pods else {})
+        worker = self._container(names.WORKER_CONTAINER, "worker", spec.image or default_image, env)
         required = {"metadata": {"labels": {ROLE_LABEL: role.role}}, "spec": gpus.pod_spec(role)}
         template = self._ray_worker(worker, role, role.env_from, required)
         if snapshots := spec.recovery.snapshots:

@@ -34,9 +34,10 @@ def size_head(template: Json, spec: GroupSpec, rules: NamespaceRules) -> Json:
     ray, coordinator, *others = pod["containers"]
     ray_limits = ray.get("resources", {}).get("limits", {})
     pods, ranks = sum(role.pod_count for role in spec.workers), spec.world_size
+    data_actor = 128 if spec.cpu_pods else 0  # Ray Data keeps one on the head.
     # docs/benchmarks.md has the cost of a pod's heartbeats, and of Ray's records of a rank.
     needs = (
-        (ray, {"cpu": 100 + pods // 2, "memory": 384 + ranks // 8}),
+        (ray, {"cpu": 100 + pods // 2, "memory": 384 + ranks // 8 + data_actor}),
         (coordinator, {"cpu": 100 + pods * 3 // 2, "memory": 192 + ranks // 5}),
     )
     sized = []

@@ -47,7 +47,7 @@ def of_pods(observed: Observation, roles: Sequence[str]) -> Cause | None:
         if relevant and not pod.terminating and (cause := problem_of(observed, pod)):
             return cause
     cluster = observed.cluster
-    if roles and (cause := refused(observed)):
+    if roles and not _only_cpu_pods_are_missing(observed) and (cause := refused(observed)):
         return cause
     if cluster and not pods and observed.now - cluster.created > _KUBERAY_TIMEOUT_SECONDS:
         return Cause(
@@ -131,6 +131,12 @@ def _can_do_without(observed: Observation, role: Role) -> bool:
         return False
     own = (pod for pod in observed.pods if pod.role == role.role and not pod.terminating)
     return sum(not problem_of(observed, pod) for pod in own) >= role.least_replicas
+
+
+def _only_cpu_pods_are_missing(observed: Observation) -> bool:
+    spec = observed.group.spec
+    made = sum(not (pod.is_cpu_pod or pod.terminating) for pod in observed.pods)
+    return bool(spec.cpu_pods) and made >= 1 + sum(role.pod_count for role in spec.workers)
 
 
 def _head_first(pods: Iterable[ObservedPod]) -> list[ObservedPod]:
