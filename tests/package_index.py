@@ -69,7 +69,10 @@ def served(folder, credentials):
         def log_message(self, *_):
             pass
 
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    class Server(http.server.ThreadingHTTPServer):
+        request_queue_size = 128  # uv connects many times at once.
+
+    with Server(("127.0.0.1", 0), Handler) as server:
         server.paths, server.address = [], f"127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:

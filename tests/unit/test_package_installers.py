@@ -146,6 +146,24 @@ def test_a_url_is_pinned_and_installed_again(pod_with, tool):
     assert pod.output("own") == "1"
 
 
+@both
+def test_a_package_without_a_wheel_is_built(pod_with, tool, tmp_path):
+    pod = pod_with(tool)
+    built = wheel(tmp_path, "own", "1")
+    backend = f"""
+import math, os, shutil
+def build_wheel(folder, config_settings=None, metadata_directory=None):
+    return os.path.basename(shutil.copy({str(built)!r}, folder))
+"""
+    wheel(pod.wheels, "backend", "1", files={"backend.py": backend})
+    (source := tmp_path / "own-1").mkdir()
+    settings = '[build-system]\nrequires = ["backend"]\nbuild-backend = "backend"\n'
+    (source / "pyproject.toml").write_text(settings)
+    archive = shutil.make_archive(source, "gztar", tmp_path, source.name)
+    pod.packages.switch(pod.resolve(f"own @ file://{archive}"))
+    assert pod.output("own") == "1"
+
+
 def test_nothing_that_torch_has_pinned_is_replaced_either(pod_with):
     pod = pod_with("uv")
     wheel(pod.wheels, "nccl", "2")

@@ -25,7 +25,13 @@ def install(
     lines = "\n".join(requirements)
     if len(quote_plus(lines)) > _MOST_CHARACTERS:
         raise ValueError("these requirements are too long for one call. Install them in several")
-    answer = coordinator.request("POST", INSTALL_PATH, "", timeout, {"requirements": lines})
+    try:
+        answer = coordinator.request("POST", INSTALL_PATH, "", timeout, {"requirements": lines})
+    except TimeoutError as error:
+        raise TimeoutError(
+            f"the installation was given up, because {error}. It needs a running pod in each role, "
+            "and a build from source may need a longer timeout"
+        ) from None
     if "failure" in answer:
         raise InstallFailed(answer["failure"])
     if not answer["stored"]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -17,6 +18,8 @@ from kubecollective_worker.agent.packages.settings import Settings
 from kubecollective_worker.contracts.text import plain
 
 _MOST_CHARACTERS = 8000
+#: pip prints one of these for each package of the image that it comes across.
+_CHATTER = re.compile("Requirement already satisfied|INFO: pip is looking at multiple versions")
 #: These would choose another Python, or show the installer other packages than the stand-ins.
 _DROPPED_VARIABLES = ("PIP_PYTHON", "PYTHONPATH", "UV_SYSTEM_PYTHON")
 
@@ -47,7 +50,7 @@ class Installer(abc.ABC):
         code, output = run(argv, {**self._environment, **variables})
         if code:
             lines = self._settings.without_credentials(output).splitlines()
-            words = "\n".join(line for line in lines if "Requirement already satisfied" not in line)
+            words = "\n".join(line for line in lines if not _CHATTER.match(line))
             raise InstallError(f"{self.name} ended with {code}\n{words[-_MOST_CHARACTERS:]}")
 
 
@@ -77,9 +80,13 @@ class Pip(Installer):
         venv.create(prefix, clear=True, symlinks=True)
         (site,) = prefix.glob("lib/*/site-packages")
         folder.replace(site)
-        # This gives it pip itself, and what a build without isolation needs.
+        # This gives it pip itself, and what a build without isolation needs. An isolated build
+        # goes without all that the file lists, so the standard library must not be in it.
+        standard = (os.path.dirname(os.__file__), "lib-dynload")
         image = site / "kubecollective-image.pth"
-        image.write_text("".join(f"{entry}\n" for entry in sys.path))
+        image.write_text(
+            "".join(f"{entry}\n" for entry in sys.path if not entry.endswith(standard))
+        )
         (prefix / "pip.conf").symlink_to(Path(sys.prefix, "pip.conf"))
         python, own_scripts = prefix / "bin/python", set((prefix / "bin").iterdir())
         # With -I, a module in the working directory cannot hide one of pip's.
