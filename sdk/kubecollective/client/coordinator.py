@@ -88,6 +88,8 @@ class CoordinatorClient:
                 raise _RequestTimedOut from None
             except OSError as error:
                 raise GroupUnavailable(f"the coordinator was lost: {error}") from None
+            finally:
+                stream.close()  # This ends the request, and a traceback would keep it open.
 
         try:
             # A port-forward opens even if nothing listens, so first check that something does.

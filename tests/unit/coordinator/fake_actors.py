@@ -348,6 +348,9 @@ class FakeAgent(FakeProcess):
     async def preload(self, rank_infos, launch, records):
         self.preloaded = (rank_infos, launch, records)
 
+    async def open_tunnel(self, ticket, info, master):
+        raise AssertionError("a fake pod has no service to connect to")
+
     async def resolve_packages(self, requirements, prefer):
         pins = await self.runtime.index.resolve(self, requirements, prefer)
         self.staged.add(pins)
