@@ -11,7 +11,7 @@ from kubecollective_worker.process_groups import kept_groups
 keeps_groups = pytest.mark.skipif(not kept_groups.SUPPORTED, reason="it needs torch 2.16")
 
 STEPS = 4
-_WIDTH = 12
+WIDTH = 12
 _SECONDS = 120
 
 
@@ -23,7 +23,8 @@ class _Typo(nn.Module):
     def forward(self, x):
         _raise_if(self.where == "in forward")
         x = x.tanh()
-        x.register_hook(lambda _: _raise_if(self.where == "in backward"))
+        if self.where == "in backward":
+            x.register_hook(lambda _: _raise_if(True))
         return x
 
 
@@ -32,15 +33,23 @@ def _raise_if(condition):
         raise NameError("modle")
 
 
+def _summed(_, bucket):
+    """A communication hook whose loss would show: it adds the gradients, and does not average."""
+    work = dist.all_reduce(bucket.buffer(), async_op=True)
+    return work.get_future().then(lambda done: done.value()[0])
+
+
 def build(ctx, kind):
     torch.manual_seed(0)
     typo = _Typo()
-    first, second, third = (nn.Linear(_WIDTH, _WIDTH) for _ in range(3))
+    first, second, third = (nn.Linear(WIDTH, WIDTH) for _ in range(3))
     model = nn.Sequential(first, typo, second, third).to(ctx.device)
     model.register_buffer("unused", torch.ones(1, device=ctx.device))  # DDP broadcasts it.
     if kind.startswith("ddp"):
         options = {"bucket_cap_mb": 1e-4, "find_unused_parameters": kind == "ddp, unused"}
-        model = nn.parallel.DistributedDataParallel(model, **options)
+        model = nn.parallel.DistributedDataParallel(model, static_graph="static" in kind, **options)
+        if "static" in kind:
+            model.register_comm_hook(None, _summed)
     else:
         model = _sharded(ctx, model, kind)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
@@ -71,7 +80,7 @@ def step(ctx, number, where="", ranks=()):
     typo.where = where = where if ctx.rank in ranks else ""
     data = torch.Generator().manual_seed(number * 100 + ctx.rank // 2)
     _raise_if(where == "before forward")
-    loss = model(torch.randn(4, _WIDTH, generator=data).to(ctx.device)).square().mean()
+    loss = model(torch.randn(4, WIDTH, generator=data).to(ctx.device)).square().mean()
     _raise_if(where == "before backward")
     loss.backward()
     optimizer.step()

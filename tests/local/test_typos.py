@@ -45,6 +45,12 @@ def test_a_model_trains_on_as_if_there_had_been_no_typo(group, kind):
 
 
 @keeps_groups
+@pytest.mark.parametrize("typo", [("before forward", [0]), ("in backward", ALL)])
+def test_a_static_graph_survives_a_typo_in_its_first_step(group, typo):
+    assert_typos_change_nothing(group, "ddp, static", {0: typo, 2: typo})
+
+
+@keeps_groups
 def test_a_hang_on_a_kept_subgroup_is_found_and_blamed(group):
     def add(ctx, skips=None, raises=None):
         if ctx.rank == raises:

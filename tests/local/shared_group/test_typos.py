@@ -55,6 +55,20 @@ def test_a_model_trains_on_as_if_there_had_been_no_typo(group, kind):
 
 
 @keeps_groups
+def test_a_typo_in_one_ranks_evaluation_leaves_all_agreed_on_whether_to_broadcast_buffers(group):
+    def evaluate(ctx):
+        model, _, typo = ctx.state["training"]
+        typo.where = "in forward" if ctx.rank == 1 else ""
+        with torch.no_grad():
+            model(torch.ones(typo_cases.WIDTH))
+
+    group.run(typo_cases.build, "ddp", timeout=60)
+    with pytest.raises(kc.RankError, match="modle\nIt failed inside a forward or backward pass"):
+        group.run(evaluate, timeout=60)
+    assert len(group.run(typo_cases.step, 0, timeout=60)) == 3
+
+
+@keeps_groups
 def test_a_typo_outside_a_step_on_all_ranks_leaves_the_gradients(group):
     def backward(ctx):
         ctx.state["model"] = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))

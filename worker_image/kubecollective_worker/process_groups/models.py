@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
+import traceback
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -37,10 +38,10 @@ def install() -> None:
     DistributedDataParallel._ddp_init_helper = build_and_note
 
 
-def mid_step(groups: Mapping[str, Any]) -> bool:
-    """Whether a model on these process groups was left inside its forward or backward pass."""
+def mid_step(groups: Mapping[str, Any], error: BaseException) -> bool:
+    """Whether `error` has left a model on these groups inside its forward or backward pass."""
     try:
-        return any(map(_ddp_mid_step, _ddp_models(groups))) or any(
+        return any(_ddp_mid_step(model, error) for model in _ddp_models(groups)) or any(
             map(_fsdp_mid_step, _fsdp_roots(groups))
         )
     except AttributeError:  # A later torch's fields must not cost a rank that has only raised.
@@ -51,6 +52,8 @@ def reset(groups: Mapping[str, Any]) -> None:
     """Reset the models on these process groups. None of their collectives may be under way."""
     for model in _ddp_models(groups):
         model._update_process_group(model.process_group)  # This resets its reducer.
+        if model.static_graph:
+            _replace_reducer(model)
         model.require_forward_param_sync = True
         model.zero_grad()
     for root in _fsdp_roots(groups):
@@ -74,7 +77,29 @@ def _ddp_models(groups: Mapping[str, Any]) -> list[Any]:
     return [model for model in list(_replicated) if model.process_group in groups.values()]
 
 
-def _ddp_mid_step(model: Any) -> bool:
+def _replace_reducer(model: Any) -> None:
+    """A static graph's reducer learns from its first step, and cannot forget half of one."""
+    model._remove_autograd_hooks()
+    parameters, sparse = model._build_params_for_reducer()
+    names = model._build_debug_param_to_name_mapping(parameters)
+    model._ddp_init_helper(parameters, sparse, names, True)
+    model.static_graph = False
+    model._set_static_graph()
+    hooks, model._comm_hooks = model._comm_hooks, []
+    for hook, state in hooks:
+        model.register_comm_hook(state, hook)
+    if model.mixed_precision is not None:
+        model.reducer._set_mixed_precision_param_dtype(model.mixed_precision.param_dtype)
+
+
+def _ddp_mid_step(model: Any, error: BaseException) -> bool:
+    """DDP notes neither a forward pass, nor a static graph's first backward pass, until it ends."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        name = frame.f_code.co_name
+        if name == "forward" and frame.f_locals.get("self") is model:
+            return True
+        if name == "_engine_run_backward" and model.static_graph:
+            return True
     try:
         model._check_reducer_finalized()
     except RuntimeError:
