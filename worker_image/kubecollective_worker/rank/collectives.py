@@ -57,8 +57,8 @@ class CallCollectives:
             for backend in _EARLY:  # What is left has failed, or was refused.
                 backend.recorder.ignore_unfinished()
 
-    def mid_step(self) -> bool:
-        return models.mid_step(self.groups())
+    def mid_step(self, error: BaseException) -> bool:
+        return models.mid_step(self.groups(), error)
 
     def reset_models(self) -> None:
         """Wait until no collective writes to the models' buffers, and reset them."""

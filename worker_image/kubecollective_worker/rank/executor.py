@@ -65,6 +65,7 @@ class Executor:
         #: How the function ended, until its work on the GPU has ended too.
         self._value = _NO_VALUE
         self._raised: RankException | None = None
+        self._mid_step = False
         #: A large result, until the sequencer asks for it.
         self._held = b""
         self._idle_collection = IdleCollection()
@@ -98,6 +99,7 @@ class Executor:
     def begin(self, call_id: str) -> None:
         """Reset the state of the call before. Call this and `outcome` where no interrupt lands."""
         self._value, self._raised, self._held = _NO_VALUE, None, b""
+        self._mid_step = False
         self._collectives.begin(self._seat, call_id)
 
     def execute(self, request: Request) -> Reply:
@@ -118,9 +120,8 @@ class Executor:
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 stream.flush()
         made = dist.distributed_c10d._world.group_count
-        mid_step = result is None and self._collectives.mid_step()
         groups = tuple(self._collectives.groups())
-        return Reply(result, self._raised, groups, made, mid_step, held_bytes=len(self._held))
+        return Reply(result, self._raised, groups, made, self._mid_step, held_bytes=len(self._held))
 
     def outcome(
         self, reply: Reply | None, printed: OutputChunk, counted: bool, threads_left: bool
@@ -152,8 +153,9 @@ class Executor:
         """Keep the first error for the caller. A later one can still mark a group as failed."""
         try:
             yield
-        except Interrupted:
+        except Interrupted as error:
             self._value = _NO_VALUE
+            self._mid_step |= self._collectives.mid_step(error)
         except BaseException as error:  # sys.exit() in a function must not end the rank
             if isinstance(error, FormationError) and error.reason in (DEVICE_FAILED, WRONG_VALUES):
                 where = self._raised.traceback if self._raised else ""
@@ -163,6 +165,7 @@ class Executor:
                 error, _without_own_frames(error.__traceback__), self.context, request.caller_python
             )
             first = self._raised or raised
+            self._mid_step |= self._collectives.mid_step(error)
             self._value = _NO_VALUE
             self._raised = dataclasses.replace(
                 first, distributed=first.distributed or raised.distributed
