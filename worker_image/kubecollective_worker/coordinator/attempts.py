@@ -15,7 +15,8 @@ from kubecollective_worker.contracts.saved_logs import RankLog
 from kubecollective_worker.coordinator.actor_runtime import ActorCallError
 from kubecollective_worker.coordinator.container_actors import ContainerActors
 from kubecollective_worker.coordinator.diagnosis import PodHealth
-from kubecollective_worker.coordinator.epoch import Epoch, first_of
+from kubecollective_worker.coordinator.epoch import Epoch
+from kubecollective_worker.coordinator.step_work import first_of
 from kubecollective_worker.host.critical_task import critical_task
 
 #: How long the answer of a pod whose job has stopped is waited for.

@@ -6,9 +6,9 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
+from collections.abc import Awaitable, Callable, Sequence, Set
 from dataclasses import replace
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 from kubecollective_worker.agent.job_starter import Launch
 from kubecollective_worker.contracts.heartbeat import Fault, Heartbeat, RankExit, RankStack
@@ -26,6 +26,12 @@ from kubecollective_worker.coordinator import deadlines, diagnosis
 from kubecollective_worker.coordinator.actor_runtime import ActorCallError, RankHandle
 from kubecollective_worker.coordinator.container_actors import ContainerActors, RankProcess
 from kubecollective_worker.coordinator.diagnosis import PodHealth, StepError
+from kubecollective_worker.coordinator.step_work import (
+    StepFailed,
+    discard,
+    first_of,
+    gather_by_rank,
+)
 from kubecollective_worker.fabric.findings import SlowNode
 from kubecollective_worker.host.devices import first_gpu
 from kubecollective_worker.sequencing.interface import EpochEnd
@@ -41,14 +47,6 @@ _TORCH_MARGIN_SECONDS = 60
 _EVIDENCE_POLL_SECONDS = 0.005
 #: A slow link is what a survey looks for, so its timeout is this many times a rendezvous's.
 _SURVEY_TIMEOUT_FACTOR = 10
-
-
-class StepFailed(Exception):
-    """A step of a formation failed, or timed out."""
-
-    def __init__(self, error: StepError) -> None:
-        super().__init__(error.message)
-        self.error = error
 
 
 def rank_infos(
@@ -342,7 +340,7 @@ class Epoch:
             return await self._poll(enough, hung)
         finally:
             refreshing.cancel()
-            refreshing.add_done_callback(_discard)
+            refreshing.add_done_callback(discard)
 
     async def _wait_for_leaving_ranks(self) -> diagnosis.Evidence:
         """A script that fails may close its connections long before it exits."""
@@ -440,44 +438,3 @@ async def _refresh_heartbeat(container: ContainerActors) -> None:
             if not container.heartbeat.draining:
                 return
         await asyncio.sleep(0.1)
-
-
-async def first_of(*work: Awaitable[object]) -> None:
-    """Return or raise as the first to end does, and cancel the others."""
-    tasks = [asyncio.ensure_future(awaitable) for awaitable in work]
-    try:
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        next(task for task in tasks if task.done()).result()
-    finally:
-        for task in tasks:
-            task.cancel()
-            task.add_done_callback(_discard)
-
-
-def _discard(future: asyncio.Future[Any]) -> None:
-    """Keep asyncio from logging an error that nobody needs."""
-    if not future.cancelled():
-        future.exception()
-
-
-async def gather_by_rank(
-    work: Mapping[int, Awaitable[T]],
-    seconds: float | None = None,
-    describe: Callable[[int, BaseException, str], StepError] = diagnosis.step_error,
-) -> list[T]:
-    """Await each rank's work, and return the results. An error or timeout raises `StepFailed`."""
-    tasks = {rank: asyncio.ensure_future(awaitable) for rank, awaitable in work.items()}
-    try:
-        await asyncio.wait(tasks.values(), timeout=seconds, return_when=asyncio.FIRST_EXCEPTION)
-        errors = [(r, task.exception()) for r, task in tasks.items() if task.done()]
-        for rank, error in errors:
-            if error:
-                cause = error.cause if isinstance(error, ActorCallError) else error
-                raise StepFailed(describe(rank, cause, str(error)))
-        if late := [rank for rank, task in tasks.items() if not task.done()]:
-            assert seconds is not None
-            raise StepFailed(diagnosis.step_timeout(late, seconds))
-        return [task.result() for task in tasks.values()]
-    finally:
-        for task in tasks.values():
-            task.cancel()

@@ -18,10 +18,11 @@ from kubecollective_worker.contracts.protocol import MAX_MESSAGE, Desired, Desir
 from kubecollective_worker.contracts.ranks import Address, RankInfo
 from kubecollective_worker.coordinator import state_machine
 from kubecollective_worker.coordinator.actor_runtime import AgentHandle
-from kubecollective_worker.coordinator.epoch import Epoch, StepFailed, gather_by_rank
+from kubecollective_worker.coordinator.epoch import Epoch
 from kubecollective_worker.coordinator.recoveries import Recoveries
 from kubecollective_worker.coordinator.role_runner import RoleRunner
 from kubecollective_worker.coordinator.state_machine import LinkBroken, LinkFormed
+from kubecollective_worker.coordinator.step_work import StepFailed, gather_by_rank
 from kubecollective_worker.host.critical_task import critical_task
 from kubecollective_worker.rank.reservation import RESERVE_TIMEOUT_SECONDS
 

@@ -32,9 +32,9 @@ from kubecollective_worker.contracts.packages import (
 from kubecollective_worker.contracts.protocol import MAX_MESSAGE, Desired, DesiredPod
 from kubecollective_worker.coordinator.actor_runtime import ActorCallError, ActorRaised
 from kubecollective_worker.coordinator.container_actors import ContainerActors
-from kubecollective_worker.coordinator.epoch import first_of
 from kubecollective_worker.coordinator.node_cache import POLL_SECONDS
 from kubecollective_worker.coordinator.pod_monitor import PodMonitor
+from kubecollective_worker.coordinator.step_work import first_of
 from kubecollective_worker.host.critical_task import critical_task
 
 T = TypeVar("T")

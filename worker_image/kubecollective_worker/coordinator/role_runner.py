@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -18,15 +17,14 @@ from kubecollective_worker.contracts.protocol import (
     Step,
 )
 from kubecollective_worker.contracts.snapshots import Stop
-from kubecollective_worker.coordinator import heap, state_machine
+from kubecollective_worker.coordinator import heap, state_machine, stopping
 from kubecollective_worker.coordinator.actor_runtime import (
-    ActorCallError,
     ActorRuntime,
 )
 from kubecollective_worker.coordinator.container_actors import ContainerActors
 from kubecollective_worker.coordinator.culling import Culling
 from kubecollective_worker.coordinator.diagnosis import PodHealth, StepError
-from kubecollective_worker.coordinator.epoch import Epoch, StepFailed, first_of
+from kubecollective_worker.coordinator.epoch import Epoch
 from kubecollective_worker.coordinator.fanout import NumberedCall
 from kubecollective_worker.coordinator.packages import GroupPackages
 from kubecollective_worker.coordinator.pod_monitor import PodMonitor
@@ -43,6 +41,7 @@ from kubecollective_worker.coordinator.state_machine import (
     MembershipChanged,
     Reset,
 )
+from kubecollective_worker.coordinator.step_work import StepFailed, first_of
 from kubecollective_worker.coordinator.training import RoleTraining
 from kubecollective_worker.host.critical_task import critical_task
 from kubecollective_worker.sequencing.delivery import deliver_each
@@ -355,8 +354,8 @@ class RoleRunner:
         role, epoch = state.roles[self.name], self.epoch
         if role.step is Step.WAITING or role.step in state_machine.FINAL:
             if role.step is Step.STOPPING:
-                await self._stop_job()
-            await self._unblock_ranks(role)
+                await stopping.stop_job(self.pool, self.spec)
+            await stopping.unblock_ranks(self.pool, self.spec, role, self._replaces_all)
             if role.step is not Step.WAITING:
                 await self.training.attempts.settle()
             self._send(Done(self.name, role.epoch, role.step))
@@ -427,39 +426,6 @@ class RoleRunner:
                 container.start_standbys(self.spec.ranks_per_pod if self._replaces_all else 1)
         heap.settle(len(epoch.rank_infos))
         await epoch.watch_joins()
-
-    async def _stop_job(self) -> None:
-        """Wait while the job saves, also in terminating pods: it dies with this process."""
-        answering = (PodHealth.HEALTHY, PodHealth.DRAINING)
-        stopping = [
-            monitor.stop_ranks(save=True)
-            for monitor in self.pool.monitors.values()
-            # The operator cannot tell from the members that a silent pod had ranks.
-            if self.spec.outlives_pods
-            or (monitor.container and monitor.container.health in answering)
-            if self.spec.command
-        ]
-        await asyncio.gather(self.pool.until_others_stop(), *stopping)
-
-    async def _unblock_ranks(self, role: state_machine.RoleState) -> None:
-        """Unblock the ranks of the epoch that is over, and if no other will follow, end them."""
-
-        async def unblock(container: ContainerActors) -> None:
-            with contextlib.suppress(ActorCallError):
-                await container.agent.end(role.epoch)
-                if role.step is not Step.WAITING:
-                    await container.kill_ranks_and_standbys(leave_epoch=role.epoch)
-                    if self.spec.preload:
-                        await container.agent.stop_preloading()
-                    if role.step is Step.STOPPING:
-                        await container.agent.flush_log()
-                elif self._replaces_all:
-                    await container.kill_ranks()
-                    container.start_standbys(self.spec.ranks_per_pod)
-
-        monitors, spares = self.pool.monitors, self.pool.spares
-        healthy = [m.container for uid, m in monitors.items() if m.healthy and uid not in spares]
-        await asyncio.gather(*(unblock(container) for container in healthy if container))
 
 
 _EPOCH_IS_OVER = (Step.WAITING, *state_machine.FINAL)

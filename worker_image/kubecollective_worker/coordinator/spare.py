@@ -10,9 +10,10 @@ from dataclasses import replace
 
 from kubecollective_worker.contracts.protocol import MAX_MESSAGE, NOT_RETRIED, Desired, DesiredRole
 from kubecollective_worker.coordinator.actor_runtime import ActorCallError, RankHandle
-from kubecollective_worker.coordinator.epoch import Epoch, StepFailed, gather_by_rank, rank_infos
+from kubecollective_worker.coordinator.epoch import Epoch, rank_infos
 from kubecollective_worker.coordinator.packages import GroupPackages
 from kubecollective_worker.coordinator.pod_monitor import PodMonitor
+from kubecollective_worker.coordinator.step_work import StepFailed, gather_by_rank
 from kubecollective_worker.host.critical_task import critical_task
 
 #: A check has processes of its own, so its epoch only has to be no real one.
