@@ -2,6 +2,7 @@
 
 import datetime
 import io
+import json
 import os
 import re
 import subprocess
@@ -13,6 +14,7 @@ import pytest
 
 import kubecollective as kc
 from hack.waiting import wait_for
+from kubecollective_worker.process_groups import kept_groups, timeouts
 from tests import kernels
 
 
@@ -141,13 +143,14 @@ def test_run_prompts_at_the_plugin_and_respects_pythonbreakpoint(local_group, tm
     script = "import os\nif os.environ['RANK'] == '1':\n    x = 1\n    breakpoint()\n    print(x)\n"
     (tmp_path / "train.py").write_text(script)
 
-    def run(*prefix):
-        command = ["kubectl-collective", "run", "warm", "--", *prefix, "python", "train.py"]
+    def run(*words):
+        command = ["kubectl-collective", "run", "warm", *words, "python", "train.py"]
         options = {"cwd": tmp_path, "input": "x = 42\nc\n", "capture_output": True, "text": True}
         return subprocess.run(command, timeout=120, check=True, **options).stdout
 
-    assert re.search(r"train.py\(\d\)<module>.*\[rank 1\] \(Pdb\) .*\[rank 1\] 42\n", run(), re.S)
-    assert run("env", "PYTHONBREAKPOINT=0") == "[rank 1] 1\n"
+    assert re.search(r"<module>.*\[rank 1\] \(Pdb\) .*\[rank 1\] 42\n", run("--"), re.S)
+    assert [json.loads(line)["text"] for line in run("-ojson", "--").splitlines()][1:] == ["42"]
+    assert run("--", "env", "PYTHONBREAKPOINT=0") == "[rank 1] 1\n"
 
 
 def test_only_the_timeouts_that_the_user_did_not_choose_are_lifted(group):
@@ -175,3 +178,38 @@ def test_a_notebook_prompts_in_its_input_box_with_the_cells_source(local_group, 
         cell = "%%ranks warm -r 2\nedited = 1\nbreakpoint()\nedited += 1\nedited"
         assert kernel.run(cell, typed=["edited = 6", "c"]).value == "[rank 2] 7"
         kernel.client.stop_channels()
+
+
+def test_a_kept_group_stays_lifted_for_collectives_but_not_for_receives(group):
+    def make(ctx):
+        import torch.distributed as dist
+
+        ctx.state["short"] = dist.new_group(timeout=datetime.timedelta(seconds=2))
+        timeouts.lift(ctx.state["short"])
+
+    def typo(ctx):
+        import torch.distributed as dist
+
+        return dist.barrier() if ctx.rank else {}["typo"]
+
+    def receive(ctx):
+        import torch
+
+        backend = ctx.state["short"]._get_backend(torch.device("cpu"))
+        assert backend.options._timeout == timeouts.LIFTED
+        if ctx.rank == 0:
+            torch.distributed.recv(torch.zeros(1), 1, ctx.state["short"])
+
+    def destroy(ctx):
+        import torch.distributed as dist
+
+        dist.destroy_process_group(ctx.state.pop("short"))
+
+    if not kept_groups.SUPPORTED:
+        pytest.skip("this torch cannot keep a process group")
+    group.run(make)
+    with pytest.raises(kc.RankError, match="typo"):
+        group.run(typo)
+    with pytest.raises(kc.RankError, match="Timed out waiting 2000ms"):
+        group.run(receive, timeout=30)
+    group.run(destroy)

@@ -10,7 +10,8 @@ from __future__ import annotations
 import contextlib
 import re
 import sys
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -22,15 +23,35 @@ from torch.distributed import distributed_c10d as c10d
 LIFTED = timedelta(days=7)
 _BREAKPOINT = re.compile(rb"^[^#\n]*(?<![.\w])breakpoint\(", re.MULTILINE)
 
+#: For each lifted group, the timeouts that its `_parts` had.
+_before_lifting: weakref.WeakKeyDictionary[Any, list[timedelta | None]]
+_before_lifting = weakref.WeakKeyDictionary()
+
 
 def lift(group: Any) -> None:
-    for part in _parts(group):
-        if hasattr(part, "collective_seconds"):  # the ray backend
-            part.collective_seconds = LIFTED.total_seconds()
-        else:
-            # Where a backend cannot do it, its timeout stays.
-            with contextlib.suppress(AttributeError, RuntimeError):
-                (getattr(part, "set_timeout", None) or part._set_default_timeout)(LIFTED)
+    parts = _parts(group)
+    _before_lifting.setdefault(group, [_timeout(part) for part in parts])
+    for part in parts:
+        _set_timeout(part, LIFTED)
+
+
+@contextlib.contextmanager
+def unlifted() -> Iterator[None]:
+    """For connecting kept groups again, which gives sends and receives the present timeout."""
+    lifted = [
+        (part, timeout)
+        for group, timeouts in list(_before_lifting.items())
+        if group in c10d._world.pg_map
+        for part, timeout in zip(_parts(group), timeouts, strict=False)
+        if timeout and _timeout(part) == LIFTED
+    ]
+    for part, timeout in lifted:
+        _set_timeout(part, timeout)
+    try:
+        yield
+    finally:
+        for part, _ in lifted:
+            _set_timeout(part, LIFTED)
 
 
 def lift_new_groups(wanted: Callable[[Any], bool]) -> None:
@@ -78,6 +99,14 @@ def _parts(group: Any) -> list[Any]:
         return [group._get_backend(device) for device in group._device_types]
     except (AttributeError, RuntimeError):
         return []
+
+
+def _set_timeout(part: Any, timeout: timedelta) -> None:
+    if hasattr(part, "collective_seconds"):  # the ray backend
+        part.collective_seconds = timeout.total_seconds()
+    else:
+        with contextlib.suppress(AttributeError, RuntimeError):  # Its timeout then stays.
+            (getattr(part, "set_timeout", None) or part._set_default_timeout)(timeout)
 
 
 def _timeout(part: Any) -> timedelta | None:
