@@ -26,14 +26,15 @@ def read_line(prompt: str, unwanted: Callable[[], bool]) -> str | None:
             if hasattr(os, "tcgetpgrp") and os.tcgetpgrp(sys.stdin.fileno()) != os.getpgrp():
                 return None  # Reading would stop a process that runs in the background.
             import readline  # noqa: F401  It gives `input` a history, as in pdb.
-    try:
-        with _interrupted_once(unwanted):
-            return input(prompt)
-    except UnicodeError:
-        raise
-    except (EOFError, OSError, RuntimeError, ValueError):
-        print(flush=True)
-        return None
+    while True:
+        try:
+            with _interrupted_once(unwanted):
+                return input(prompt)
+        except UnicodeDecodeError as error:
+            print(f"That input is not {error.encoding} text, and was not sent.", file=sys.stderr)
+        except (EOFError, OSError, RuntimeError, ValueError):
+            print(flush=True)
+            return None
 
 
 @contextlib.contextmanager

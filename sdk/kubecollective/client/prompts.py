@@ -68,7 +68,7 @@ class Prompts:
                 return
             running_since = time.monotonic() if "running" in message else None
             if "text" in message and not dismissed:
-                _print(message["text"])
+                print(_printable(message["text"]), end="", flush=True)
             elif "source_of" in message:
                 _send(tunnel, source=_own_source(message["source_of"]))
             elif "prompt" in message:
@@ -80,7 +80,7 @@ class Prompts:
 
     def _read_line(self, stop: Stop, request: dict[str, Any]) -> str | None:
         self._had_post_mortem = request["post_mortem"]
-        line = keyboard.read_line(f"{_label(stop)} {request['prompt']}", self._over)
+        line = keyboard.read_line(f"{_label(stop)} {_printable(request['prompt'])}", self._over)
         self.input_ended = line is None
         if line is None and request["post_mortem"]:
             return "continue"
@@ -116,9 +116,9 @@ def _label(stop: Stop) -> str:
     return f"[{role}rank {stop.rank}]"
 
 
-def _print(text: str) -> None:
+def _printable(text: str) -> str:
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _tell(stop: Stop, what: str) -> None:
