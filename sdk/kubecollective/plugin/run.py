@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import json
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
 
 from kubecollective.client import transfers
 from kubecollective.client.call_queue import CallQueue
@@ -66,9 +68,13 @@ def attached(resource: GroupResource, run: Run, as_json: bool) -> int:
 
 
 def _exit_code(coordinator: CoordinatorClient, role: str, call: Call, as_json: bool) -> int:
-    with contextlib.closing(CallTransport(coordinator, role, uid="")) as transport:
+    output = functools.partial(_print_json_line, sys.stdout) if as_json else print_line
+    with (
+        contextlib.closing(CallTransport(coordinator, role, uid="")) as transport,
+        contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout),  # for pdb's prompts
+    ):
         try:
-            CallQueue(transport, None, _print_json_line if as_json else print_line).run(call)
+            CallQueue(transport, None, output).run(call)
         except RankError as error:
             if not isinstance(error.__cause__, CommandFailed):
                 raise
@@ -77,6 +83,6 @@ def _exit_code(coordinator: CoordinatorClient, role: str, call: Call, as_json: b
     return 0
 
 
-def _print_json_line(rank: int, line: str) -> None:
+def _print_json_line(file: TextIO, rank: int, line: str) -> None:
     stream = {"stream": "stderr"} if type(line) is StderrLine else {}
-    print(json.dumps({"rank": rank, "text": line.rstrip("\r\n"), **stream}), flush=True)
+    print(json.dumps({"rank": rank, "text": line.rstrip("\r\n"), **stream}), file=file, flush=True)

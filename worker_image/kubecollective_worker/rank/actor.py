@@ -91,7 +91,8 @@ class Rank:
 
     def join(self, info: RankInfo, master: Address, timeout: float) -> None:
         with _failing_as("RendezvousFailed", self._backend.known_obstacle):
-            self._core.join(info, master, timeout)
+            with self._timeouts.unlifted():
+                self._core.join(info, master, timeout)
             self._rank = info.rank
             self._store.use_for_rendezvous(info.host)
             if self._core.standalone:
