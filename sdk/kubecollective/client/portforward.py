@@ -10,11 +10,13 @@ Python, and lets two threads into one TLS connection at once.
 
 from __future__ import annotations
 
+import collections
 import selectors
 import socket
 import ssl
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from typing import Any
 
 import websocket
@@ -24,8 +26,9 @@ from kubecollective.client.kube_client import ApiError, KubeClient, error_messag
 from kubecollective.client.stream import frame_header
 from kubecollective_worker.contracts.tunnels import tune
 
-_DATA = b"\0"
-_CHANNELS = 2
+_DATA, _ERROR = b"\0", b"\1"
+_PORT_BYTES = 2
+_CONNECT_SECONDS = 20.0
 _CONTINUATION, _CLOSE, _PING, _PONG = 0x0, 0x8, 0x9, 0xA
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
@@ -40,11 +43,17 @@ class PortForward:
         self._sending = threading.Lock()
         #: How much of the present frame's data is still to be received.
         self._left = 0
+        #: That of the present message, which a proxy may have split into several frames.
+        self._channel = b""
+        self._port_bytes_left = collections.Counter({_DATA: _PORT_BYTES, _ERROR: _PORT_BYTES})
+        #: The latest ping, until it is answered.
+        self._ping: collections.deque[bytes] = collections.deque(maxlen=1)
         try:
             tune(self._socket)
             self._socket.setblocking(False)
-            for _ in range(_CHANNELS):
-                self._read(self._read_header()[1])
+            while self._port_bytes_left[_DATA]:
+                if not self._begin_frame():
+                    raise ConnectionError("the port-forward was closed")
         except BaseException:
             self.close()
             raise
@@ -52,22 +61,12 @@ class PortForward:
     def sendall(self, data: bytes | memoryview, /) -> None:
         with self._sending:
             self._write(b"".join([frame_header(len(data) + 1), _DATA, data]))
+        self._answer_ping()
 
     def recv_into(self, buffer: Any, /) -> int:
         while not self._left:
-            opcode, size = self._read_header()
-            if opcode == _CLOSE:
+            if not self._begin_frame():
                 return 0
-            if opcode == _PING:
-                self._answer_ping(self._read(size))
-            elif opcode == _PONG:
-                self._read(size)
-            elif opcode == _CONTINUATION or not size:
-                self._left = size
-            elif self._read(1) == _DATA:
-                self._left = size - 1
-            else:
-                raise ConnectionError(self._read(size - 1).decode(errors="replace"))
         size = self._receive_into(memoryview(buffer)[: self._left])
         self._left -= size
         return size
@@ -85,17 +84,36 @@ class PortForward:
     def close(self) -> None:
         self._socket.close()
 
-    def _read_header(self) -> tuple[int, int]:
+    def _begin_frame(self) -> bool:
+        """Read the next frame up to its data, if it has any. Return False if it is Close."""
         kind, size = self._read(2)
+        opcode = kind & 0xF
         if size >= 126:
             size = int.from_bytes(self._read(2 if size == 126 else 8), "big")
-        return kind & 0xF, size
+        if opcode in (_CLOSE, _PING, _PONG):
+            payload = self._read(size)
+            if opcode == _PING:
+                self._ping.append(payload)
+                self._answer_ping()
+            return opcode != _CLOSE
+        if opcode != _CONTINUATION:
+            self._channel = b""
+        if size and not self._channel:
+            self._channel, size = self._read(1), size - 1
+        skipped = len(self._read(min(size, self._port_bytes_left[self._channel])))
+        self._port_bytes_left[self._channel] -= skipped
+        self._left = size - skipped
+        if self._left and self._channel != _DATA:
+            raise ConnectionError(self._read(self._left).decode(errors="replace"))
+        return True
 
-    def _answer_ping(self, payload: bytes) -> None:
-        """Does not wait for a thread that is sending, which may be waiting for this one."""
-        if self._sending.acquire(blocking=False):
+    def _answer_ping(self) -> None:
+        """Leaves the answer to a thread that is sending, which may be waiting for this one."""
+        while self._ping and self._sending.acquire(blocking=False):
             try:
-                self._write(frame_header(len(payload), _PONG) + payload)
+                if self._ping:
+                    payload = self._ping.pop()
+                    self._write(frame_header(len(payload), _PONG) + payload)
             finally:
                 self._sending.release()
 
@@ -135,10 +153,21 @@ class PortForward:
 
 def _connect(kube: KubeClient, pod: str, port: int) -> socket.socket:
     url, headers = kube.url_and_headers(kube.path("pods", pod, "portforward"), {"ports": port})
+    opened: Future[websocket.WebSocket] = Future()
+
+    def open_websocket() -> None:
+        try:
+            address = ws_client.get_websocket_url(url)
+            opened.set_result(ws_client.create_websocket(kube.configuration, address, headers))
+        except Exception as error:
+            opened.set_exception(error)
+
+    # The library takes no timeout, and a dropped VPN or a stuck proxy never answers.
+    threading.Thread(target=open_websocket, name="port-forward", daemon=True).start()
+    if not wait([opened], _CONNECT_SECONDS).done:
+        raise TimeoutError("the Kubernetes API server did not answer")
     try:
-        opened = ws_client.create_websocket(
-            kube.configuration, ws_client.get_websocket_url(url), headers
-        )
+        connection = opened.result().sock
     except websocket.WebSocketBadStatusException as error:
         reason = error_message(error.status_code, error.resp_body or b"")
         if error.status_code in (401, 403):
@@ -148,5 +177,5 @@ def _connect(kube: KubeClient, pod: str, port: int) -> socket.socket:
         raise TimeoutError(str(error)) from None
     except websocket.WebSocketException as error:
         raise ConnectionError(str(error)) from None
-    connection: socket.socket = opened.sock
+    assert connection
     return connection

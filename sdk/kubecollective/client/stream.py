@@ -20,8 +20,8 @@ from kubecollective_worker.contracts.tunnels import tune
 
 _FINAL, _BINARY = 0x80, 0x2
 _MASKED = 0x80
-#: WebSocket masking keeps a web page from forging requests to a proxy. There is neither here, so
-#: the mask may be zero.
+#: WebSocket masking keeps a web page from forging requests to a proxy. No web page chooses
+#: these bytes, so the mask may be zero.
 _NO_MASK = bytes(4)
 _CHUNK_BYTES = 1 << 20
 
