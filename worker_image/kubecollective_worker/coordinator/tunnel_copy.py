@@ -17,6 +17,8 @@ from kubecollective_worker.contracts.tunnels import (
 )
 
 _KEEPALIVE_SECONDS = 15.0
+#: Linux has sent a packet so often after about a minute. It would go on for a quarter of an hour.
+_MOST_RETRIES = 8
 
 
 class TunnelCopy:
@@ -67,6 +69,18 @@ class TunnelCopy:
         size = KEEPALIVE
         while size != END:
             has_data = readable.poll(_KEEPALIVE_SECONDS * 1000)
+            if not has_data and any(map(_has_vanished, (self._client, self._pod))):
+                raise TimeoutError
             size = self._pod.recv_into(frame[LENGTH.size :]) if has_data else KEEPALIVE
             LENGTH.pack_into(frame, 0, size)
             self._client.sendall(frame[: LENGTH.size + max(size, 0)])
+
+
+def _has_vanished(connection: socket.socket) -> bool:
+    """Whether the peer has stopped acknowledging what is sent to it, as when its node is lost.
+
+    TCP's keepalive only covers a connection with nothing to send, and TCP_USER_TIMEOUT would also
+    end one whose peer is merely not reading.
+    """
+    _, _, retransmits, probes = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 4)
+    return max(retransmits, probes) >= _MOST_RETRIES
