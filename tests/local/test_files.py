@@ -4,9 +4,8 @@ import pytest
 
 import kubecollective as kc
 from hack.waiting import wait_for
-from kubecollective.client import transfers
-from kubecollective.client.coordinator import CoordinatorClient
 from kubecollective.client.tunnels import open_tunnel
+from tests.local.shared_group.test_files import plugin
 
 pytestmark = pytest.mark.slow
 
@@ -27,17 +26,24 @@ def test_a_job_finds_an_upload_and_its_kept_pods_have_its_results(
     with kc.local(spec) as group:
         assert group.upload(tmp_path / "question").pods == 2
         wait_for(lambda: group.status().phase == phase, "the job's end")
-        later = CoordinatorClient(group._coordinator.locator)
-        assert transfers.download(later, "", "answer", tmp_path).files == 1
+        monkeypatch.setenv("KUBECOLLECTIVE_LOCAL", str(group.folder))
+        done = plugin("cp", f"{group.name}:answer", ".", cwd=tmp_path)
+        assert (done.returncode, done.stderr) == (0, "")
     assert (tmp_path / "answer").read_text() == "hello"
 
 
-def test_an_open_tunnel_is_use_and_a_transfer_wakes_an_idle_group(tmp_path):
+def test_an_open_tunnel_is_use_and_a_transfer_wakes_an_idle_group(tmp_path, monkeypatch):
     def is_suspended():
         return group.status().phase == "Suspended"
 
     with kc.local({"workers": [{}], "idleSuspendSeconds": 3}) as group:
-        with open_tunnel(group._coordinator, "", 0, "echo", {}), pytest.raises(TimeoutError):
+        waiting = open_tunnel(
+            group._coordinator, "", 0, "read_files", {"path": ".", "folder_id": ""}
+        )
+        with waiting, pytest.raises(TimeoutError):
             wait_for(is_suspended, "a suspension", timeout=8)
         wait_for(is_suspended, "the suspension")
-        assert group.upload(__file__, to=tmp_path).files == 1
+        monkeypatch.setenv("KUBECOLLECTIVE_LOCAL", str(group.folder))
+        done = plugin("cp", __file__, f"{group.name}:{tmp_path}", cwd=tmp_path)
+        assert done.stderr.startswith(f"Waiting for {group.name}: Suspended")
+        assert done.stdout.startswith("Copied 1 file")

@@ -10,7 +10,7 @@ from pathlib import PurePosixPath
 from kubecollective.errors import Error
 from kubecollective_worker.host.files.source import FILE, FOLDER, Entry
 
-#: Each pod's entries, by its first rank, in the order of the ranks.
+#: Each pod's entries, by its first rank. Of files that differ, the first pod's keeps its name.
 Listings = Mapping[int, Sequence[Entry]]
 
 
@@ -20,7 +20,7 @@ class Copy:
     entry: Entry
     #: Its name here.
     name: str
-    #: Whether that has the rank in it, because a lower rank has other content under the plain one.
+    #: Whether that has the rank in it, because an earlier pod has other content under its own.
     renamed: bool = False
 
 

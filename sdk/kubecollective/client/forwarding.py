@@ -37,7 +37,7 @@ def forward(
             "forward it all the same, choose another local port"
         )
     with _listen(local_port) as listener:
-        open_tunnel(coordinator, role, rank, "echo", {}).close()  # A wrong rank fails here.
+        open_tunnel(coordinator, role, rank, "layout", {}).close()  # A wrong rank fails here.
         forwarder = _Forwarder(listener, coordinator, role, rank, port)
         try:
             yield f"http://{_HOST}:{listener.getsockname()[1]}"

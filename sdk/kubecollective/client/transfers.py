@@ -8,7 +8,7 @@ import itertools
 import os
 import socket
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -105,12 +105,14 @@ def download(
     Raises `PathNotFound` if no pod has it.
     """
     pods, arguments, to = PodTunnels(coordinator, role), _arguments(source, folder), _text(to)
-    listings, identities = _list(pods, pods.one_rank_each(rank), arguments)
+    listings, ranks_by_identity = _list(pods, pods.one_rank_each(rank), arguments)
     is_folder = next(iter(listings.values()))[0].kind == FOLDER
     path = place(Path(), to, own_name(_text(source)), is_folder)
-    if sources.identity(path) in identities:
-        return Transfer(str(path), 0, 0, 0)
-    copies = download_plan.plan(listings, _digests(pods, listings, arguments), path.name)
+    # A client in a pod may download onto that pod's own files. They keep their names, and stay.
+    own = ranks_by_identity.get(sources.identity(path))
+    listings = dict(sorted(listings.items(), key=lambda listing: listing[0] != own))
+    planned = download_plan.plan(listings, _digests(pods, listings, arguments), path.name)
+    copies = [copy for copy in planned if copy.rank != own or copy.entry.kind == FOLDER]
     wanted: dict[int, dict[str, Copy]] = {}
     with _local_errors():
         target = Target(path if is_folder else path.parent)
@@ -144,8 +146,8 @@ def download(
 
 def _list(
     pods: PodTunnels, ranks: Sequence[int], arguments: Mapping[str, Any]
-) -> tuple[Listings, Collection[str]]:
-    """The listings of the pods that have the path, and the identities of what they list."""
+) -> tuple[Listings, Mapping[str, int]]:
+    """The listings of the pods that have the path, and their ranks by the path's identity."""
 
     def ask(rank: int) -> tuple[Mapping[str, Any], list[Entry]]:
         with pods.open(rank, "list_files", arguments) as tunnel:
@@ -161,7 +163,7 @@ def _list(
         raise PathNotFound(f"{who} {answers[ranks[0]][0]['path']}")
     listings = {rank: answers[rank][1] for rank in first_with.values()}
     _warn_of_left_out(entry for entries in listings.values() for entry in entries)
-    return {r: list(filter(_is_copied, each)) for r, each in listings.items()}, first_with.keys()
+    return {r: list(filter(_is_copied, each)) for r, each in listings.items()}, first_with
 
 
 def _digests(
@@ -214,6 +216,8 @@ def _warn(what: str, names: Sequence[str]) -> None:
 
 
 def _arguments(path: PathLike, folder: PathLike | None) -> dict[str, Any]:
+    if folder is not None and not os.path.isdir(folder := os.path.expanduser(folder)):
+        raise Error(f"there is no folder {folder} here: name the one in which you start `run`")
     return {"path": _text(path), "folder_id": "" if folder is None else folder_id(folder)}
 
 

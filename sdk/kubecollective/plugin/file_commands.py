@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -59,14 +60,18 @@ def _cp(
             "Begin a local path that has a colon with ./"
         )
 
-    from kubecollective.client import transfers
+    from kubecollective.client import readiness, transfers
     from kubecollective.client.coordinator import CoordinatorClient
     from kubecollective_worker.contracts.limits import describe_size
     from kubecollective_worker.contracts.text import plain
 
     name, path = remote[1], remote[2] or "."
     resource, as_json = GlobalOptions(namespace, context, kubeconfig, output).open(cli, name)
-    coordinator, chosen = CoordinatorClient(resource), required_role(resource.read(), role)
+    group = resource.read()
+    coordinator, chosen = CoordinatorClient(resource), required_role(group, role)
+    is_settled = readiness.is_true(group, "Ready") or readiness.has_finished(group)
+    if not (is_settled or readiness.blocked_reason(group)):
+        print(f"Waiting for {name}: {readiness.describe_progress(group)}", file=sys.stderr)
     try:
         if remote_to:
             done = transfers.upload(coordinator, chosen, source, path, rank, folder)

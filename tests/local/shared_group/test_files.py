@@ -131,6 +131,8 @@ def test_bad_arguments_say_what_is_wrong(local_group, tmp_path):
         local_group.download(tmp_path / "absent", to=tmp_path / "out")
     with pytest.raises(kc.Error, match="no rank 7"):
         local_group.download(tmp_path, to=tmp_path / "out", rank=7)
+    with pytest.raises(kc.Error, match=r"there is no folder .*absent here"):
+        local_group.upload(__file__, folder=tmp_path / "absent")
     assert not list(tmp_path.iterdir())
     assert "exactly one of" in plugin("cp", "a", "b", cwd=tmp_path).stderr
 

@@ -6,12 +6,11 @@ table. The client reaches it by that name, with `client.tunnels.open_tunnel`.
 
 from __future__ import annotations
 
-from kubecollective_worker.agent.services import echo, files, port, prompt, shell
+from kubecollective_worker.agent.services import files, port, prompt, shell
 from kubecollective_worker.agent.services.base import Service
 
 SERVICES: dict[str, Service] = {
     "debugger": prompt.serve,
-    "echo": echo.serve,
     "hash_files": files.hash_files,
     "layout": files.layout,
     "list_files": files.list_files,

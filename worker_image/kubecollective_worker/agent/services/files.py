@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -17,11 +18,6 @@ from kubecollective_worker.host import rundir
 from kubecollective_worker.host.files import source, stream
 from kubecollective_worker.host.files.source import Entry
 from kubecollective_worker.host.files.target import Target, place
-
-_NOT_WRITABLE = (
-    "Copy to a path on a writable volume. For relative paths to lead there, make it the "
-    "`workingDir` of the container `worker`, in the role's template"
-)
 
 
 def layout(connection: Connection, arguments: Arguments, rank: ServedRank) -> None:
@@ -39,7 +35,10 @@ def list_files(connection: Connection, arguments: Arguments, rank: ServedRank) -
 def hash_files(connection: Connection, arguments: Arguments, rank: ServedRank) -> None:
     """Receive a list of entries, and send their digests."""
     root, entries = _root(arguments, rank), _receive_entries(connection)
-    _send(connection, stream.encode_list(source.digest(root / entry.name) for entry in entries))
+    digests = (source.digest(root / entry.name) for entry in entries)
+    with _reporting(connection):
+        for message in stream.encode_list(digests):  # Only sending notices that the client is gone.
+            connection.sendall(message)
 
 
 def read_files(connection: Connection, arguments: Arguments, rank: ServedRank) -> None:
@@ -62,9 +61,19 @@ def write_files(connection: Connection, arguments: Arguments, rank: ServedRank) 
                 stream.write_entry(target, entry["name"], entry, incoming.read)
         except Refused as refusal:
             if getattr(refusal.__cause__, "errno", 0) in (errno.EROFS, errno.EACCES):
-                raise Refused(f"{refusal}. {_NOT_WRITABLE}") from None
+                raise Refused(f"{refusal}. {_remedy(rank)}") from None
             raise
         connection.sendall(encode_message(None))
+
+
+def _remedy(rank: ServedRank) -> str:
+    """What to do about a path that cannot be written."""
+    if os.access(rank.folder, os.W_OK):
+        return f"Copy to a writable path, such as one in the working folder {rank.folder}"
+    return (
+        f"Copy to a writable path, such as one in {tempfile.gettempdir()}. For relative paths to "
+        "work, mount a volume in the role's template, as the `workingDir` of the container `worker`"
+    )
 
 
 def _base(arguments: Arguments, rank: ServedRank) -> Path:
