@@ -1,10 +1,15 @@
 """Groups in namespaces with quotas, limit ranges and strict security, and on small limits."""
 
+import filecmp
 import json
 
 import pytest
 
 import kubecollective as kc
+from kubecollective.client import transfers
+from kubecollective.client.cluster_resource import ClusterResource
+from kubecollective.client.coordinator import CoordinatorClient
+from kubecollective.client.kube_client import KubeClient
 from tests.e2e.inspection import logs, reason
 
 UID = 1000680000
@@ -37,7 +42,7 @@ def all_containers(pod):
 
 
 def test_a_job_runs_under_a_quota_as_an_assigned_user_on_a_read_only_root(
-    cluster, namespace, apply
+    cluster, namespace, apply, tmp_path
 ):
     cluster.kubectl(
         "label", "namespace", namespace, "pod-security.kubernetes.io/enforce=restricted"
@@ -82,6 +87,16 @@ def test_a_job_runs_under_a_quota_as_an_assigned_user_on_a_read_only_root(
     for pod in group.pods():
         assert pod["spec"]["imagePullSecrets"] == [{"name": "registry"}]
         assert not any("runAsUser" in c["securityContext"] for c in all_containers(pod))
+
+    files, scratch = (
+        CoordinatorClient(ClusterResource(KubeClient(namespace), group.name)),
+        variables["TMPDIR"],
+    )
+    with pytest.raises(kc.Error, match=f"such as one in {scratch}. .* `workingDir`"):
+        transfers.upload(files, "", __file__)
+    copy = transfers.upload(files, "", __file__, f"{scratch}/").path
+    back = transfers.download(files, "", copy, tmp_path).path
+    assert filecmp.cmp(back, __file__, shallow=False)
 
 
 @pytest.mark.slow
