@@ -116,7 +116,8 @@ def show(
 def describe(run: DetachedRun) -> str:
     """A run's state, as a sentence."""
     length = (seconds(run.completion_time) or time.time()) - seconds(run.start_time)
-    phrase = _PHRASES.get(run.state, f"is {run.state}").format(figures.duration(max(length, 1)))
+    took = f"{max(length, 0):.0f} s" if length < 100 else figures.duration(length)
+    phrase = _PHRASES[run.state].format(took) if run.state in _PHRASES else f"is {run.state}"
     when = f", {figures.age(run.completion_time)} ago" if run.completion_time else ""
     why = f": {run.message.rstrip('.')}" if run.message else ""
     return f"The detached run of `{run.command}` {phrase}{when}{why}."

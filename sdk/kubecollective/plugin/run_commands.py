@@ -69,7 +69,10 @@ def _logs(
     if not (pods or saved) and detached.is_shown(resource, group, options):
         raise typer.Exit(detached.show(resource, group, options, as_json))
     if not isinstance(resource, ClusterResource):
-        raise Error(f"group {name} is local: the process that started it gets its output")
+        raise Error(
+            f"group {name} is local: the process that started it gets its output. Here, `logs` "
+            "shows only a detached run"
+        )
     logs.show(resource, group, options, as_json)
     for run in () if follow else detached.of_role(group, options.role):
         detached.say(detached.describe(run))

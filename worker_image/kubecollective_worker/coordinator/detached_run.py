@@ -98,7 +98,8 @@ class DetachedRun:
         elif (result := future.result()).kind is ResultKind.DONE:
             self._end(RunState.SUCCEEDED, exit_code=0)
         else:
-            message = result.message[:MAX_MESSAGE]
+            # The later lines are about the warm ranks' state, which a command does not use.
+            message = result.message.partition("\n")[0][:MAX_MESSAGE]
             if result.exit_code is not None:
                 message = (
                     f"on rank {result.rank}, the command ended with exit code {result.exit_code}"
