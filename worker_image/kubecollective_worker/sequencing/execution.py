@@ -295,14 +295,15 @@ class CallExecution:
         self._output_task = asyncio.create_task(self._poll_output())
 
     async def _poll_output(self) -> None:
-        interval = self._output_interval
+        """Reads slow down gradually while the ranks are silent, so a first line comes soon."""
+        silence = 0.0
         while not self._result_or_epoch_done():
             before = self._output.offsets(self._called_ranks)
             await self._read_output(self.unfinished_ranks(), timeout=None)
-            if self._output.offsets(self._called_ranks) == before:
-                interval = min(2 * interval, self._timeouts.silent_interval)
-            else:
-                interval = self._output_interval
+            if self._output.offsets(self._called_ranks) != before:
+                silence = 0.0
+            interval = max(self._output_interval, min(silence / 2, self._timeouts.silent_interval))
+            silence += interval
             await asyncio.sleep(interval)
 
     async def _read_output(self, ranks: Sequence[int], timeout: float | None) -> None:
