@@ -22,6 +22,13 @@ from kubecollective_worker.host import package_folders, rundir
 from tests.package_index import served, wheel
 
 CREDENTIALS = "reader:s3cret"
+RAY_UTIL = """
+def register_serializer(kind, *, serializer, deserializer):
+    try:
+        import arrow
+    except ModuleNotFoundError:
+        pass
+"""
 both = pytest.mark.parametrize("tool", ["uv", "pip"])
 
 
@@ -40,6 +47,7 @@ class Pod:
         ]:
             zipfile.ZipFile(wheel(folder, name, version, **fields)).extractall(site)
         (site / "torch/__init__.py").write_text("import numbers2\n")
+        (site / "ray/util.py").write_text(RAY_UTIL)
         (site / "packaging").symlink_to(package_folder("packaging"))
         if "pip" in tools:
             (site / "pip").symlink_to(package_folder("pip"))
@@ -176,7 +184,9 @@ def test_a_torch_under_another_name_or_one_that_no_longer_imports_is_refused(pod
     wheel(pod.wheels, "numbers2", "2", files={"numbers2.py": "raise OSError('wrong ABI')"})
     assert "brings a torch of its own" in pod.failure("torch-fork")
     failure = pod.failure("numbers2==2")
-    assert "Ray or torch cannot be imported" in failure and "OSError: wrong ABI" in failure
+    assert "no rank could start" in failure and "OSError: wrong ABI" in failure
+    wheel(pod.wheels, "arrow", "1", files={"arrow.py": "raise ImportError('needs numbers2 3')"})
+    assert "ImportError: needs numbers2 3" in pod.failure("arrow"), "though it replaces nothing"
 
 
 def test_earlier_versions_stay_unless_a_requirement_needs_others(pod_with):

@@ -22,6 +22,13 @@ from kubecollective_worker.host import package_folders
 
 #: The folder comes first on the path, where these would hide what in site-packages hides them.
 _HIDDEN = {*sys.stdlib_module_names, "kubecollective", "kubecollective_worker", "sitecustomize"}
+#: What a rank imports as it starts. With its serializers, Ray loads pyarrow, pydantic and others.
+_START_OF_A_RANK = """
+import site, sys
+site.addsitedir(sys.argv[1])
+import ray.util, torch
+ray.util.register_serializer(type("Any", (), {}), serializer=repr, deserializer=repr)
+"""
 
 
 class Installation:
@@ -87,12 +94,19 @@ class Installation:
         return pins
 
     def _check_imports(self) -> None:
-        """A rank that cannot start would fail the whole group, and only at its next recovery."""
-        if (self._folder / HIDES_IMAGE).exists():
-            environment = {**os.environ, **package_folders.variables(self._folder, os.environ)}
-            code, words = installers.run([sys.executable, "-c", "import ray, torch"], environment)
-            if code:
-                raise InstallError(f"with these packages, Ray or torch cannot be imported\n{words}")
+        """A rank that cannot start would fail the whole group, and only at its next recovery.
+
+        A package that replaces nothing can do that too, if Ray or torch import it where it exists.
+        """
+        environment = {**os.environ, **package_folders.variables(self._folder, os.environ)}
+        argv = [sys.executable, "-c", _START_OF_A_RANK, str(self._folder)]
+        code, words = installers.run(argv, environment)
+        if code:
+            raise InstallError(
+                "with these packages no rank could start, because Ray or torch fails to load "
+                f"(exit code {code}). Also name a fitting version of the package that fails below, "
+                f"or use another image\n{words[-installers.MOST_CHARACTERS :]}"
+            )
 
     def _never_replaced(self, names: Sequence[str]) -> str:
         own = " and ".join(f"{n} {self._image.versions.get(n, '')}".strip() for n in names)

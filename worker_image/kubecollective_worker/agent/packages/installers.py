@@ -17,7 +17,7 @@ from pathlib import Path
 from kubecollective_worker.agent.packages.settings import Settings
 from kubecollective_worker.contracts.text import plain
 
-_MOST_CHARACTERS = 8000
+MOST_CHARACTERS = 8000
 #: pip prints one of these for each package of the image that it comes across.
 _CHATTER = re.compile("Requirement already satisfied|INFO: pip is looking at multiple versions")
 #: These would choose another Python, or show the installer other packages than the stand-ins.
@@ -51,7 +51,7 @@ class Installer(abc.ABC):
         if code:
             lines = self._settings.without_credentials(output).splitlines()
             words = "\n".join(line for line in lines if not _CHATTER.match(line))
-            raise InstallError(f"{self.name} ended with {code}\n{words[-_MOST_CHARACTERS:]}")
+            raise InstallError(f"{self.name} ended with {code}\n{words[-MOST_CHARACTERS:]}")
 
 
 class Uv(Installer):
