@@ -7,6 +7,7 @@ import importlib.metadata
 import site
 import sys
 from pathlib import Path
+from types import ModuleType
 
 from kubecollective_worker.host import package_folders
 
@@ -21,6 +22,8 @@ class RankPackages:
         self._link = package_folders.link()
         self._folder: Path | None = None
         self._use(package_folders.behind(self._link))
+        if self._folder:
+            _bind_imported_packages(self._link, self._folder)
 
     def follow(self) -> None:
         """Call it before the user's code runs. It says which imported modules are outdated."""
@@ -48,6 +51,13 @@ class RankPackages:
         importlib.invalidate_caches()
         if folder:
             site.addsitedir(new)  # for its .pth files
+
+
+def _bind_imported_packages(link: Path, folder: Path) -> None:
+    """Ray has imported some through the link, where their submodules may later be other ones."""
+    for module in list(sys.modules.values()):
+        if type(module) is ModuleType and isinstance(path := vars(module).get("__path__"), list):
+            path[:] = [entry.replace(f"{link}/", f"{folder}/", 1) for entry in path]
 
 
 def _distributions(folder: Path | None) -> _Distributions:
