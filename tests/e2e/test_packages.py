@@ -1,6 +1,5 @@
 """Packages in locked-down pods, with the image's pip, from a folder that the pods mount."""
 
-import importlib
 import os
 import tempfile
 from pathlib import Path
@@ -11,10 +10,6 @@ import kubecollective as kc
 from hack import paths
 from tests.e2e.test_locked_down import create, locked
 from tests.package_index import wheel
-
-
-def versions(ctx):
-    return [importlib.import_module(name).VERSION for name in ("kc_model", "kc_tool")]
 
 
 @pytest.mark.slow
@@ -59,7 +54,8 @@ def test_later_pods_get_the_same_versions_after_the_index_has_gained_newer_ones(
         group.kubectl("delete", "pod", group.pods(kind)[0]["metadata"]["name"], "--wait=false")
         assert group.wait_ready(after_epoch=epoch).packages == changed.packages
         with kc.connect("packages", namespace) as client:
-            assert client.run(versions) == [["1", "1"]]
+            for name in ("kc_model", "kc_tool"):
+                assert client.run(lambda ctx, name: __import__(name).VERSION, name) == ["1"]
 
 
 def condition(status):

@@ -83,6 +83,7 @@ async def test_a_caller_who_leaves_changes_nothing():
     adding.cancel()
     await asyncio.sleep(5 * INSTALL_SECONDS)
     assert in_force(group) == {()} and group.report.packages.lock == PackageLock()
+    assert len(group.calls("give_up_packages")) == 2, "each pod stops its installer"
 
 
 @on_virtual_time

@@ -194,6 +194,25 @@ class GroupPackages:
                 await asyncio.sleep(next(pauses))
 
     async def _change(self, from_spec: tuple[str, ...], added: tuple[str, ...]) -> None:
+        try:
+            lock = await self._stage(from_spec, added)
+        except (ChangeFailed, asyncio.CancelledError):
+            await _all(
+                monitor.while_it_answers(container.agent.give_up_packages(self.lock.pins(role)))
+                for role, monitor, container in self._pods()
+            )
+            raise
+        switches = [
+            monitor.while_it_answers(container.switch_packages(lock.pins(role)))
+            for role, monitor, container in self._pods()
+        ]
+        self.lock, self._starting = lock, False
+        if self._follows_spec():
+            self._spec_failure = ""
+        await asyncio.shield(critical_task(self._announce_after(switches)))
+
+    async def _stage(self, from_spec: tuple[str, ...], added: tuple[str, ...]) -> PackageLock:
+        """Resolve the requirements, and return once every pod can switch to the result."""
         resolved = await _all(self._resolve(role, from_spec + added) for role in self._monitors())
         lock = PackageLock(from_spec, added, tuple(each for each in resolved if each.pins))
         if why := lock_refusal(lock):
@@ -208,14 +227,7 @@ class GroupPackages:
         # Pods may come meanwhile. Nothing is awaited between the last look and the switch.
         while (rest := [pod for pod in self._pods() if pod[2] not in staged]) or self._launches:
             await (_all(stage(*pod) for pod in rest) if rest else asyncio.sleep(POLL_SECONDS))
-        switches = [
-            monitor.while_it_answers(container.switch_packages(lock.pins(role)))
-            for role, monitor, container in self._pods()
-        ]
-        self.lock, self._starting = lock, False
-        if self._follows_spec():
-            self._spec_failure = ""
-        await asyncio.shield(critical_task(self._announce_after(switches)))
+        return lock
 
     async def _announce_after(self, switches: Iterable[Awaitable[None]]) -> None:
         await asyncio.gather(*switches)

@@ -32,24 +32,30 @@ class PodPackages:
         # The coordinator takes a new agent's pod to have no packages, and the agent needs none.
         package_folders.switch_to(None)
         sys.path[:] = [entry for entry in sys.path if entry != str(package_folders.link())]
-        self._staging: dict[Path, asyncio.Task[object]] = {}
+        #: The installations that run, each by the folder that it fills if that is known.
+        self._running: dict[object, asyncio.Task[tuple[str, ...]]] = {}
 
     async def resolve(self, requirements: Sequence[str], prefer: Sequence[str]) -> tuple[str, ...]:
         """Return the pins of all that the image lacks for the requirements. They are then staged.
 
         `prefer` has earlier pins, which are kept if that is possible.
         """
-        return await _install({"requirements": requirements, "prefer": prefer})
+        return await self._start(object(), {"requirements": requirements, "prefer": prefer})
 
     async def stage(self, pins: Sequence[str]) -> None:
         """Install exactly these pins, where no process sees them yet."""
         folder = package_folders.of_pins(pins)
         if not pins or folder.exists():
             return
-        if folder not in self._staging:
-            task = self._staging[folder] = asyncio.ensure_future(_install({"pins": pins}))
-            task.add_done_callback(lambda _: self._staging.pop(folder))
-        await self._staging[folder]
+        await (self._running.get(folder) or self._start(folder, {"pins": pins}))
+
+    async def give_up(self, but: Sequence[str]) -> None:
+        """Stop every installation except that of these pins. A build can take all of the pod."""
+        kept = package_folders.of_pins(but)
+        tasks = [task for key, task in self._running.items() if key != kept]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
     def switch(self, pins: Sequence[str]) -> bool:
         """Put staged pins in force. Returns whether Ray and torch may now import other files."""
@@ -57,6 +63,11 @@ class PodPackages:
         new = package_folders.of_pins(pins) if pins else None
         package_folders.switch_to(new)
         return old != new and any(each and (each / HIDES_IMAGE).exists() for each in (old, new))
+
+    def _start(self, key: object, request: dict[str, Any]) -> asyncio.Task[tuple[str, ...]]:
+        task = self._running[key] = asyncio.ensure_future(_install(request))
+        task.add_done_callback(lambda _: self._running.pop(key))
+        return task
 
 
 async def _install(request: dict[str, Any]) -> tuple[str, ...]:
@@ -78,11 +89,13 @@ async def _install(request: dict[str, Any]) -> tuple[str, ...]:
 async def _run(work: Path) -> dict[str, Any]:
     process = Process([sys.executable, "-m", __package__], rundir.container_environment(), work)
     deadline = time.monotonic() + INSTALL_SECONDS
-    while (code := process.wait(0)) is None:
-        if time.monotonic() > deadline:
-            await asyncio.to_thread(process.stop, 0)
-            return {"failure": f"the installer did not finish within {INSTALL_SECONDS} s"}
-        await asyncio.sleep(_POLL_SECONDS)
+    try:
+        while (code := process.wait(0)) is None:
+            if time.monotonic() > deadline:
+                return {"failure": f"the installer did not finish within {INSTALL_SECONDS} s"}
+            await asyncio.sleep(_POLL_SECONDS)
+    finally:
+        await asyncio.to_thread(process.stop, 0)
     if code:
         return {"failure": f"the installation ended with {code}. Is the pod out of memory or disk?"}
     return dict(json.loads((work / ANSWER).read_text()))
