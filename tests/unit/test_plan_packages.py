@@ -40,6 +40,12 @@ def test_a_group_without_packages_shows_none():
     assert world.status.packages is None and world.status.condition(CONDITION) is None
 
 
+def test_a_group_with_cpu_pods_is_told_that_they_get_none(world):
+    assert "CPU pods" not in world.message(CONDITION)
+    world = reporting(World.ready(packages=["einops"], cpuPods={}), ("einops",), LOCK)
+    assert world.is_true(CONDITION) and "CPU pods have only" in world.message(CONDITION)
+
+
 def test_a_change_that_fails_keeps_the_pods_the_pins_and_ready(world):
     assert world.is_true(CONDITION)
     pods, before = list(world.pods), world.status

@@ -18,6 +18,9 @@ from kubecollective_worker.contracts.protocol import Report
 from kubecollective_worker.contracts.text import plain
 
 _INSTALLED = Cause("Installed", "The packages are installed. status.packages has their versions.")
+_INSTALLED_FOR_RANKS = Cause(
+    _INSTALLED.reason, f"{_INSTALLED.message} Tasks on the CPU pods have only those of the image."
+)
 _INSTALLING = Cause("InstallingPackages", "Installing the packages.")
 _NO_PODS = Cause("WaitingForPods", "The packages are installed when the group's pods run.")
 _EARLIER_RELEASE = Cause(
@@ -78,7 +81,7 @@ def with_condition(observed: Observation, status: GroupStatus) -> GroupStatus:
     if unchanged and observed.connection.report is None:
         return status
     cause = _cause(observed, status)
-    return conditions.put(status, kind, cause is _INSTALLED, cause, observed.now)
+    return conditions.put(status, kind, cause.reason == _INSTALLED.reason, cause, observed.now)
 
 
 def _cause(observed: Observation, status: GroupStatus) -> Cause:
@@ -89,7 +92,7 @@ def _cause(observed: Observation, status: GroupStatus) -> Cause:
         return _EARLIER_RELEASE
     stored, spec = status.packages, observed.group.spec
     if stored and (stored.from_spec, stored.spec_hash) == (spec.packages, names.spec_hash(spec)):
-        return _INSTALLED
+        return _INSTALLED_FOR_RANKS if spec.cpu_pods else _INSTALLED
     return _INSTALLING if report else _NO_PODS
 
 
