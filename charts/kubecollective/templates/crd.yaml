@@ -134,7 +134,7 @@ spec:
                     minItems: 1
                     type: array
               packages:
-                description: pip requirements, such as `einops==0.8.1`, that are installed for every rank on top of the image. A change needs no new pods.
+                description: pip requirements, such as `einops==0.8.1`, that are installed for every rank on top of the image. A change needs no new pods. CPU pods do not get them.
                 items:
                   maxLength: 400
                   type: string

@@ -125,7 +125,7 @@ class GroupSpec(Model):
 
     packages: list[PipRequirement] = Field(default_factory=list, max_length=MAX_REQUIREMENTS)
     """pip requirements, such as `einops==0.8.1`, that are installed for every rank on top of the
-    image. A change needs no new pods."""
+    image. A change needs no new pods. CPU pods do not get them."""
 
     workers: list[Role] = Field(min_length=1, max_length=MAX_ROLES)
     """The group's roles. Each is one `torch.distributed` world with its own ranks."""

@@ -361,6 +361,9 @@ class FakeAgent(FakeProcess):
             await self.runtime.index.download(self, pins)
             self.staged.add(pins)
 
+    async def give_up_packages(self, but):
+        pass
+
     async def switch_packages(self, pins):
         assert pins in self.staged
         changed, self.packages = set(pins) ^ set(self.packages), pins

@@ -226,6 +226,9 @@ class Agent(RankRequests):
     async def stage_packages(self, pins: Sequence[str]) -> None:
         await self._packages.stage(pins)
 
+    async def give_up_packages(self, but: Sequence[str]) -> None:
+        await self._packages.give_up(but)
+
     async def switch_packages(self, pins: Sequence[str]) -> bool:
         return self._packages.switch(pins)
 

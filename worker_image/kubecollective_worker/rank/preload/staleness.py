@@ -30,10 +30,14 @@ def of_own_code(edits: Mapping[str, tuple[bytes | None, bytes]]) -> str:
 def of_libraries(files: Iterable[str], since: float) -> str:
     """`files` are those of the preloaded modules."""
     folders = filter(record.holds_libraries, filter(os.path.isdir, sys.path))
+    packages = os.environ.get(package_folders.VARIABLE)
     for path in (*files, *folders):
         try:
-            # An installer may keep a file's time of modification, but cannot set this one.
-            if os.stat(path).st_ctime >= since:
+            # An installer may keep a file's mtime, but cannot set its ctime. None writes to the
+            # group's packages again, but uv changes their ctime when it links them elsewhere too.
+            stat = os.stat(path)
+            changed = stat.st_mtime if packages and path.startswith(packages) else stat.st_ctime
+            if changed >= since:
                 return f"{path} has changed"
         except NotADirectoryError:  # It is in a zip file.
             continue
