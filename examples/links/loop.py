@@ -32,7 +32,7 @@ def train(ctx):
 
 
 def send(ctx):
-    """Only rank 0 is in the link, because it has the whole model. With FSDP2, all would be."""
+    """Only rank 0 is in the link, because it has the whole model. For FSDP2, see gather_over."""
     return kc.send_weights(ctx.state["model"], ctx.link("weights")) if ctx.rank == 0 else None
 
 

@@ -15,9 +15,11 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import kubecollective as kc
-from kubecollective_worker.rank.weights import transfer, update
+from kubecollective_worker.contracts.errors import Interrupted
+from kubecollective_worker.rank.interrupts import Interrupts
+from kubecollective_worker.rank.weights import gather, transfer, update
 from kubecollective_worker.values.exchange import ValueExchange
-from tests.runtime.ray_backend.ranks import Ranks, error_of
+from tests.runtime.ray_backend.ranks import Ranks, error_of, until
 from tests.weights_models import before_message, build, differences, runs
 
 #: A row of one tensor is larger than this.
@@ -80,8 +82,12 @@ def test_a_parallel_model_arrives_whole(ranks, kind):
     assert ranks.run("aaaaa", share, backend="gloo")[4] == []
 
 
-@pytest.mark.parametrize("receivers", [1, 2, 4], ids=["sent to one", "sent to two", "broadcast"])
-def test_receivers_of_every_kind_get_the_same_version(ranks, receivers):
+@pytest.mark.parametrize(
+    ("backend", "receivers"), [("gloo", 1), ("gloo", 2), ("gloo", 4), ("ray", 2)]
+)
+def test_receivers_of_every_kind_get_the_same_version(ranks, backend, receivers):
+    """On Gloo, up to two are sent to directly, and more get a broadcast."""
+
     def share(rank):
         if rank == receivers:  # The sender need not be the link's rank 0.
             return send(build(1), dtype=torch.bfloat16, **SMALL), []
@@ -92,7 +98,7 @@ def test_receivers_of_every_kind_get_the_same_version(ranks, receivers):
         assert kc.weights_version(model) == version
         return version, differences(model, 1, torch.bfloat16)
 
-    results = ranks.run("a" * (receivers + 1), share, backend="gloo")
+    results = ranks.run("a" * (receivers + 1), share, backend=backend)
     assert results == [(results[0][0], [])] * (receivers + 1)
 
 
@@ -198,8 +204,105 @@ def test_a_shard_outside_the_link_is_named(ranks):
 
     sender, _, receiver = ranks.run("aaa", share, backend="gloo")
     assert sender == receiver
-    assert "remove `ranks`" in sender
+    assert "Remove `ranks`" in sender
+    assert "gather_over=ctx.group" in sender
     assert "embedding.weight: they hold 2114 of its 4214 elements" in sender
+
+
+def gathering(rank, members):
+    """Of five ranks, four are senders. Returns the link, or None outside it, and their group."""
+    link, senders = dist.new_group([*members, 4]), dist.new_group([0, 1, 2, 3])
+    return link if rank in (*members, 4) else None, senders
+
+
+@pytest.mark.parametrize(
+    ("kind", "members"),
+    [("fsdp", [0]), ("fsdp and tp", [1, 2]), ("hsdp", [0, 1]), ("pipeline", [3])],
+)
+def test_shards_outside_the_link_are_gathered(ranks, kind, members):
+    def share(rank):
+        (link, senders), model = gathering(rank, members), wrapped(kind, build(1))
+        versions = []
+        for options in ({}, {"dtype": torch.bfloat16, **SMALL}):
+            if rank < 4:
+                versions.append(kc.send_weights(model, link, gather_over=senders, **options))
+            else:
+                versions.append(kc.receive_weights(own := build(2, tied=False), link))
+                assert differences(own, 1, options.get("dtype")) == []
+        return versions
+
+    found = ranks.run("aaaaa", share, backend="gloo")
+    assert found == [[found[4][0], found[4][0] + 1]] * 5
+
+
+@pytest.mark.parametrize(
+    ("culprit", "words"),
+    [(0, "on the meta device"), (2, "on the meta device"), (4, "only the sender has it")],
+)
+def test_a_mistake_in_gathering_raises_everywhere_and_leaves_no_message(ranks, culprit, words):
+    def share(rank):
+        (link, senders), model = gathering(rank, [0]), wrapped("fsdp", build(1))
+
+        def step(model):
+            if rank == 4:
+                return kc.receive_weights(model, link)
+            return kc.send_weights(model, link, gather_over=senders)
+
+        model = build(2) if rank == 4 else model
+        wrong = changed(build(2), gate=None) if rank == 4 else build(1).to("meta")
+        message = error_of(step, wrong if rank == culprit else model)
+        step(model)
+        assert rank < 4 or differences(model, 1) == []
+        return message
+
+    for message in ranks.run("aaaaa", share, backend="gloo"):
+        assert words in message
+
+
+def test_what_an_aborted_gather_leaves_in_a_buffer_is_not_sent_on(ranks):
+    """As on NCCL, the receive ends with neither its data nor an error."""
+
+    def share(rank):
+        (link, senders), model = gathering(rank, [0]), wrapped("fsdp", build(1))
+        real = gather._Senders.receive
+
+        def lost(self, source, *tensors):
+            real(self, source, *map(torch.empty_like, tensors))
+
+        if rank == 4:
+            return error_of(kc.receive_weights, model := build(2), link), runs(model)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(gather._Senders, "receive", lost)
+            return error_of(kc.send_weights, model, link, gather_over=senders)
+
+    ranks.form("aaaaa", backend="gloo")
+    ranks[4].start(share, 4)
+    for message in ranks.each(share, only=range(4)):
+        assert "gather_over broke" in message
+    ranks[0].kill()  # As the link is ended after a failed call.
+    message, can_run = ranks[4].result()
+    assert message
+    assert not can_run
+
+
+def test_an_interrupt_waits_until_the_gathering_has_ended(ranks):
+    def share(rank):
+        (link, senders), model = gathering(rank, [0]), wrapped("fsdp", build(1))
+        if rank == 4:
+            return [kc.receive_weights(build(2), link)]
+        interrupts, hear, versions = Interrupts(), gather._Senders.hear, []
+
+        def work():
+            versions.append(kc.send_weights(model, link, gather_over=senders))
+            until(lambda: False)
+
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted):
+            patch.setattr(gather._Senders, "hear", lambda *args: interrupts.end(1) or hear(*args))
+            interrupts.run(work, epoch=1)
+        return versions
+
+    found = ranks.run("aaaaa", share, backend="gloo")
+    assert found == [found[4]] * 5
 
 
 def test_senders_that_cast_differently_are_refused(ranks):

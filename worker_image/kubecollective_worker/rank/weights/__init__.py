@@ -4,8 +4,8 @@
     tensors   finds a model's tensors, and the blocks of each that this rank holds
     plan      compares the ranks' models, and decides who sends what. It does no I/O
     transfer  the collectives on the link
+    gather    brings the shards of senders outside the link to one that is in it
     guard     keeps a model that holds half an update from running
 
-Each sender sends its own shards. No role's own process group is used, so a peer that dies
-leaves no rank waiting in one.
+Each sender in the link sends its own shards. Only `gather` uses a role's own process group.
 """

@@ -41,13 +41,28 @@ class Entry(NamedTuple):
 Entries = Mapping[str, Entry]
 
 
+class Source(NamedTuple):
+    """A rank that holds weights."""
+
+    #: The rank in the link that sends them.
+    sender: int
+    #: If they are first gathered from outside the link, the holder's rank in `gather_over`.
+    holder: int | None = None
+
+    def __str__(self) -> str:
+        if self.holder is None:
+            return f"the link's rank {self.sender}"
+        return f"rank {self.holder} of gather_over"
+
+
 class Piece(NamedTuple):
     """A part of a tensor that fits in a bucket."""
 
     name: str
     dtype: torch.dtype
     block: Block
-    #: The sender's block that it is cut from.
+    #: The source's own `first_name` for the tensor, and its block that this is cut from.
+    held_as: str
     within: Block
     #: Where its bytes lie in its message.
     start: int
@@ -56,9 +71,9 @@ class Piece(NamedTuple):
 
 @dataclass
 class Message:
-    """What one sender sends to all receivers at once."""
+    """What goes from one source to all receivers at once."""
 
-    sender: int
+    source: Source
     pieces: list[Piece] = field(default_factory=list)
 
     @property
@@ -67,18 +82,18 @@ class Message:
 
 
 class Plan:
-    """The senders' model as a whole. Both mappings are by rank in the link.
+    """The senders' model as a whole. The receivers are by their ranks in the link.
 
     Raises `ValueError` unless the senders hold all of it, and it fits each receiver's model.
     """
 
-    def __init__(self, senders: Mapping[int, Entries], receivers: Mapping[int, Entries]) -> None:
+    def __init__(self, senders: Mapping[Source, Entries], receivers: Mapping[int, Entries]) -> None:
         #: By name. Tied weights are sent once, under their `first_name`.
         self.entries: dict[str, Entry] = {}
-        #: By that name, who sends each block: the first rank that holds it.
-        self._owners: dict[str, dict[Block, int]] = defaultdict(dict)
-        for rank, entries in senders.items():
-            self._add(rank, entries)
+        #: By that name, the first source that holds each block, and what it calls the tensor.
+        self._owners: dict[str, dict[Block, tuple[Source, str]]] = defaultdict(dict)
+        for source, entries in senders.items():
+            self._add(source, entries)
         self._check_whole()
         ranks_by_problems = defaultdict(list)
         for rank, entries in receivers.items():
@@ -93,34 +108,35 @@ class Plan:
     def messages(self, bucket_bytes: int, alone_bytes: int) -> list[Message]:
         """None is larger than a bucket. A piece of `alone_bytes` or more has one to itself."""
         messages: list[Message] = []
-        filling: dict[int, Message] = {}
+        filling: dict[Source, Message] = {}
         for name, owners in self._owners.items():
             dtype = self.entries[name].dtype
-            for whole, sender in owners.items():
+            for whole, (source, held_as) in owners.items():
                 for block in _split(whole, bucket_bytes // dtype.itemsize):
                     size = math.prod(block.shape) * dtype.itemsize
-                    message = None if size >= alone_bytes else filling.get(sender)
+                    message = None if size >= alone_bytes else filling.get(source)
                     if message is None or _aligned(message.size) + size > bucket_bytes:
-                        messages.append(message := Message(sender))
+                        messages.append(message := Message(source))
                     if size < alone_bytes:
-                        filling[sender] = message
+                        filling[source] = message
                     start = _aligned(message.size)
-                    message.pieces.append(Piece(name, dtype, block, whole, start, start + size))
+                    piece = Piece(name, dtype, block, held_as, whole, start, start + size)
+                    message.pieces.append(piece)
         return messages
 
-    def _add(self, rank: int, entries: Entries) -> None:
+    def _add(self, source: Source, entries: Entries) -> None:
         for name, entry in entries.items():
             if name not in self.entries:
                 self.entries[name] = self.entries.get(entry.first_name, entry)
             known = self.entries[name]
             if (entry.shape, entry.dtype) != (known.shape, known.dtype):
                 raise ValueError(
-                    f"the senders disagree on {name}: the link's rank {rank} would send "
+                    f"the senders disagree on {name}: {source} would send "
                     f"{_describe(entry)}, and an earlier one {_describe(known)}"
                 )
             owners = self._owners[known.first_name]
             for block in entry.blocks:
-                owners.setdefault(block, rank)
+                owners.setdefault(block, (source, entry.first_name))
 
     def _check_whole(self) -> None:
         problems = []
@@ -130,8 +146,9 @@ class Plan:
                 problems.append(f"{name}: they hold {held} of its {size} elements")
         if problems:
             raise ValueError(
-                "the senders' shards do not make up the model. Every rank that holds a shard must "
-                f"be in the link, so remove `ranks` from the sending member:{_listed(problems)}"
+                "the senders' shards do not make up the model. Remove `ranks` from the link's "
+                "sending member. Or call kc.send_weights with gather_over=ctx.group on all ranks "
+                f"of the role, and with None for the link on those outside it:{_listed(problems)}"
             )
 
     def _mismatches(self, received: Entries) -> Iterator[str]:

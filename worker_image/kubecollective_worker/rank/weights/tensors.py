@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.distributed.tensor import DTensor, _utils
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from kubecollective_worker.rank.state.capture import memory_of
-from kubecollective_worker.rank.weights.plan import Block, Entry, Shape
+from kubecollective_worker.rank.weights.plan import Block, Entry, Piece, Shape
 
 #: The child in which `torch.compile` keeps the module that it wraps.
 _COMPILED = "_orig_mod"
@@ -34,6 +35,11 @@ class Tensors:
             self.entries[name] = Entry(tuple(tensor.shape), sent_as, first, (*self.blocks[first],))
         if not self.entries:
             raise ValueError("the model has no parameters or buffers")
+
+    def to_read(self, piece: Piece) -> list[torch.Tensor]:
+        """The one view that a sender reads a piece from."""
+        offset = map(operator.sub, piece.block.offset, piece.within.offset)
+        return [part(self.blocks[piece.held_as][piece.within], offset, piece.block.shape)]
 
 
 def to_send(model: Any, dtype: torch.dtype | None) -> Tensors:

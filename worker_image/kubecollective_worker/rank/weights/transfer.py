@@ -18,13 +18,15 @@ from kubecollective_worker.values.exchange import ValueExchange
 T = TypeVar("T")
 #: The parts of this rank's tensors that a piece is read from, or written to.
 Views = Callable[[Piece], list[torch.Tensor]]
-#: One of those, and the same values in a message.
+#: Fills a buffer with a message.
+Fetch = Callable[[Message, torch.Tensor], None]
+#: A view, and the same values in a message.
 _Copy = tuple[torch.Tensor, torch.Tensor]
 
 #: One is filled or emptied while the other is on the link.
 _BUCKETS = 2
 _MAX_RUNNING = 8
-_TAG = 0x6B77  # keeps these messages apart from the user's own
+TAG = 0x6B77  # keeps these messages apart from the user's own
 _EARLY = [backend for backend in backends.ALL if backend.returns_early]
 
 
@@ -52,7 +54,10 @@ class Transfer:
 
     def __init__(self, link: Any) -> None:
         if not isinstance(link, dist.ProcessGroup):
-            raise TypeError(f"the link must be a process group, from ctx.link(name), not {link!r}")
+            hint = ". Only a sender with gather_over may pass None" if link is None else ""
+            raise TypeError(
+                f"the link must be a process group, from ctx.link(name), not {link!r}{hint}"
+            )
         self._link, self._exchange = link, ValueExchange(link)
         self.rank = self._exchange.rank
         #: With its index, so that it equals that of a tensor.
@@ -86,8 +91,9 @@ class Transfer:
         receivers: Sequence[int],
         buckets: Sequence[torch.Tensor],
         views: Views,
+        fetch: Fetch | None = None,
     ) -> None:
-        """Carry the messages to the receivers.
+        """Carry the messages to the receivers. Those from outside the link come from `fetch`.
 
         A broadcast also reaches the other senders, which drop it. Gloo's root sends log2(ranks)
         copies of one, so to no more receivers than that, it is better to send directly.
@@ -97,10 +103,11 @@ class Transfer:
         receives, free = self.rank in receivers, list(buckets)
         running: deque[_Running] = deque()
         for message in messages:
-            sends = message.sender == self.rank
+            sends = message.source.sender == self.rank
             if direct and not (sends or receives):
                 continue
-            own = [views(piece) if sends or receives else [] for piece in message.pieces]
+            holds = sends and message.source.holder is None
+            own = [views(piece) if holds or receives else [] for piece in message.pieces]
             in_place = self._lies_as_sent(message, own[0])
             while len(running) == _MAX_RUNNING or not (in_place or free):
                 free += running.popleft().finish()
@@ -109,11 +116,13 @@ class Transfer:
                 copies = [(tied, own[0][0]) for tied in own[0][1:]]
             else:
                 used = [free.pop()]
-                data, copies = used[0][: message.size], _copies(message, own, used[0])
+                data, copies = used[0][: message.size], pair_up(message, own, used[0])
             while sends and copies:
                 tensor, in_message = copies.pop()
                 in_message.copy_(tensor)
-            works = self._begin(data, message.sender, receivers if direct else None)
+            if fetch and sends and not holds:
+                fetch(message, data)
+            works = self._begin(data, message.source.sender, receivers if direct else None)
             running.append(_Running(works, copies, used))
         while running:
             running.popleft().finish()
@@ -128,11 +137,12 @@ class Transfer:
     def _begin(self, data: torch.Tensor, sender: int, only_to: Sequence[int] | None) -> list[Any]:
         if only_to is None:
             options = dist.BroadcastOptions()
-            options.rootRank, options.asyncOp = sender, True
+            # `ray` would run it on a Python thread, which costs more than the overlap saves.
+            options.rootRank, options.asyncOp = sender, self._link.name() != "ray"
             return [self._link.broadcast([data], options)]
         if sender == self.rank:
-            return [self._link.send([data], receiver, _TAG) for receiver in only_to]
-        return [self._link.recv([data], sender, _TAG)]
+            return [self._link.send([data], receiver, TAG) for receiver in only_to]
+        return [self._link.recv([data], sender, TAG)]
 
     @contextlib.contextmanager
     def _checked(self) -> Iterator[None]:
@@ -145,7 +155,8 @@ class Transfer:
                     raise dist.DistBackendError(f"the link failed in an update of weights: {error}")
 
 
-def _copies(message: Message, own: list[list[torch.Tensor]], bucket: torch.Tensor) -> list[_Copy]:
+def pair_up(message: Message, own: list[list[torch.Tensor]], bucket: torch.Tensor) -> list[_Copy]:
+    """Each view of each piece, beside that piece's place in the bucket."""
     return [
         (tensor, bucket[piece.start : piece.end].view(piece.dtype).view(piece.block.shape))
         for piece, tensors in zip(message.pieces, own, strict=True)

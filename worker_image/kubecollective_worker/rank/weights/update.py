@@ -9,7 +9,6 @@
 from __future__ import annotations
 
 import numbers
-import operator
 import secrets
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -20,9 +19,9 @@ import torch
 
 from kubecollective_worker.contracts.limits import MIB
 from kubecollective_worker.contracts.ranks import name_ranks
-from kubecollective_worker.rank.weights import guard, tensors
-from kubecollective_worker.rank.weights.plan import Block, Entries, Piece, Plan
-from kubecollective_worker.rank.weights.transfer import Transfer, Views
+from kubecollective_worker.rank.weights import gather, guard, tensors
+from kubecollective_worker.rank.weights.plan import Entries, Plan, Source
+from kubecollective_worker.rank.weights.transfer import Fetch, Transfer, Views
 
 T = TypeVar("T")
 
@@ -47,6 +46,8 @@ class _Offer:
 
     sends: bool
     entries: Entries = field(default_factory=dict)
+    #: Those of the ranks outside the link that it sends for, by rank in `gather_over`.
+    gathered: Mapping[int, Entries] = field(default_factory=dict)
     min_version: int = 1
     bucket_bytes: int | None = None
     #: Why it cannot take part.
@@ -62,6 +63,7 @@ def send_weights(
     dtype: torch.dtype | None = None,
     min_version: int = 1,
     bucket_bytes: int | None = None,
+    gather_over: Any = None,
 ) -> int:
     """Send a model's weights to the ranks that call `receive_weights`, and return their version.
 
@@ -69,24 +71,31 @@ def send_weights(
     DDP, FSDP2 or tensor-parallel, or a state dict. Floating-point tensors are cast to `dtype`.
 
     The version is at least `min_version`, and above all that any rank of the link has seen on it.
-    No rank needs more extra memory than twice `bucket_bytes`.
+    Each rank allocates two buckets of `bucket_bytes`.
+
+    If ranks outside the link hold shards, give the role's process group as `gather_over`. All its
+    ranks then call this, and those outside the link pass None for `link`.
     """
 
-    def prepare(offer: _Offer) -> tensors.Tensors:
-        offer.min_version = max(offer.min_version, _integer("min_version", min_version, 0))
-        if bucket_bytes is not None:
-            offer.bucket_bytes = _integer("bucket_bytes", bucket_bytes, _MIN_BUCKET_BYTES)
-        return tensors.to_send(model, dtype)
+    def send(relay: gather.Relay | None) -> int:
+        def prepare(offer: _Offer) -> tensors.Tensors:
+            offer.min_version = max(offer.min_version, _integer("min_version", min_version, 0))
+            if bucket_bytes is not None:
+                offer.bucket_bytes = _integer("bucket_bytes", bucket_bytes, _MIN_BUCKET_BYTES)
+            own = tensors.to_send(model, dtype)
+            offer.gathered = relay.entries() if relay else {}
+            return own
 
-    def views(piece: Piece) -> list[torch.Tensor]:
-        offset = map(operator.sub, piece.block.offset, piece.within.offset)
-        return [tensors.part(blocks[piece.name][piece.within], offset, piece.block.shape)]
+        update = _Update(link, prepare, sends=True)
+        update.begin(lambda: None)
+        update.move(update.own.to_read, relay.fetch if relay else None)
+        return update.version
 
-    update = _Update(link, prepare, sends=True)
-    blocks = {name: each[0] for name, each in update.by_sent_name().items()}
-    update.begin(lambda: None)
-    update.move(views)
-    return update.version
+    if gather_over is None:
+        return send(None)
+    if link is None:
+        return gather.outside_link(gather_over, lambda: tensors.to_send(model, dtype))
+    return gather.inside_link(gather_over, send)
 
 
 def receive_weights(
@@ -113,10 +122,9 @@ def receive_weights(
         }
 
     update = _Update(link, prepare, sends=False)
-    own = {
-        name: [whole for blocks in each for whole in blocks.values()]
-        for name, each in update.by_sent_name().items()
-    }
+    own: dict[str, list[torch.Tensor]] = defaultdict(list)  # Several get what the sender has tied.
+    for name, blocks in update.own.blocks.items():
+        own[update.plan.entries[name].first_name] += blocks.values()
     copy = update.begin(allocate_copy)
     if copy:
         update.move(_views_of(copy))
@@ -124,6 +132,11 @@ def receive_weights(
             for name, (staged,) in copy.items():
                 for tensor in own[name]:
                     tensor.copy_(staged)
+            # The copies are only queued, and the model may run on another stream.
+            for gpu in {
+                tensor.device for each in own.values() for tensor in each if tensor.is_cuda
+            }:
+                torch.cuda.current_stream(gpu).synchronize()
     else:
         with guard.changing(model, update.version):
             update.move(_views_of(own))
@@ -141,12 +154,12 @@ class _Update:
         self._link_name = link.group_name.rpartition("/")[0]
         offer = _Offer(sends, min_version=_highest[self._link_name] + 1)
         try:
-            self._own = prepare(offer)
+            self.own = prepare(offer)
         except Exception as error:  # The others are waiting, and must raise too.
             offer.problem = f"{type(error).__name__}: {error}"
             self._transfer.all_gather(offer)
             raise
-        offer.entries, offer.token = self._own.entries, secrets.randbits(62) if sends else 0
+        offer.entries, offer.token = self.own.entries, secrets.randbits(62) if sends else 0
         offers = self._transfer.all_gather(offer)
         self.plan = _plan(offers)
         self.version = max(each.min_version for each in offers)
@@ -156,13 +169,6 @@ class _Update:
         self._receivers = [rank for rank, each in enumerate(offers) if not each.sends]
         self._token = first.token
 
-    def by_sent_name(self) -> dict[str, list[dict[Block, torch.Tensor]]]:
-        """The blocks of this rank's tensors. Several may get what the sender has tied."""
-        found = defaultdict(list)
-        for name, blocks in self._own.blocks.items():
-            found[self.plan.entries[name].first_name].append(blocks)
-        return found
-
     def begin(self, allocate: Callable[[], T]) -> T:
         """No weight moves before every rank has noted the version, so any survivor knows it."""
         _highest[self._link_name] = self.version
@@ -171,8 +177,8 @@ class _Update:
         )
         return allocated
 
-    def move(self, views: Views) -> None:
-        self._transfer.move(self._messages, self._receivers, self._buckets, views)
+    def move(self, views: Views, fetch: Fetch | None = None) -> None:
+        self._transfer.move(self._messages, self._receivers, self._buckets, views, fetch)
         self._transfer.confirm(self._token + 1, lambda: None)
 
 
@@ -180,7 +186,9 @@ def _plan(offers: list[_Offer]) -> Plan:
     if problem := next((each.problem for each in offers if each.problem), ""):
         ranks = name_ranks(rank for rank, each in enumerate(offers) if each.problem == problem)
         raise ValueError(f"no weight has changed, because the link's {ranks} raised {problem}")
-    senders = {rank: each.entries for rank, each in enumerate(offers) if each.sends}
+    senders = {Source(rank): each.entries for rank, each in enumerate(offers) if each.sends}
+    for rank, each in enumerate(offers):  # They come last, so only what the link lacks is gathered.
+        senders |= {Source(rank, holder): held for holder, held in each.gathered.items()}
     receivers = {rank: each.entries for rank, each in enumerate(offers) if not each.sends}
     if not (senders and receivers):
         missing = "receive_weights" if senders else "send_weights"
