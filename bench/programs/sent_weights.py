@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 
 import kubecollective as kc
 
@@ -47,28 +47,33 @@ def build(ctx: kc.Context, kind: str, dtype: str) -> int:
     return size
 
 
-def timed(ctx: kc.Context, name: str, raw: bool) -> float:
+def timed_update(ctx: kc.Context, name: str) -> float:
     """Seconds from when all the link's ranks are there, until all have everything."""
+    link = _link(ctx, name)
+    kc.barrier(group=ctx.group)
+    if link is not None:
+        kc.barrier(group=link)
+    start = time.perf_counter()
+    _update(ctx, link)
+    return 0.0 if link is None else time.perf_counter() - start
+
+
+def timed_broadcast(ctx: kc.Context, name: str) -> float:
     if (link := _link(ctx, name)) is None:
         return 0.0
     kc.barrier(group=link)
     start = time.perf_counter()
-    if raw:
-        dist.broadcast(ctx.state["raw"], group_src=0, group=link)
-        kc.barrier(group=link)
-    else:
-        _update(ctx, link)
+    dist.broadcast(ctx.state["raw"], group_src=0, group=link)
     return time.perf_counter() - start
 
 
-def extra_memory(ctx: kc.Context, name: str) -> int:
+def extra_memory(ctx: kc.Context, name: str, staging: str | None = None) -> int:
     """By how much one update raises the peak of resident memory, once all that is free is gone."""
-    if (link := _link(ctx, name)) is None:
-        return 0
+    link = _link(ctx, name)
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before = _memory("VmRSS")
-    _update(ctx, link)
+    _update(ctx, link, staging)
     return _memory("VmHWM") - before
 
 
@@ -77,11 +82,14 @@ def _link(ctx: kc.Context, name: str) -> Any:
     return None if left_out else ctx.link(name)
 
 
-def _update(ctx: kc.Context, link: Any) -> None:
-    if ctx.role == "trainer":
-        kc.send_weights(ctx.state["model"], link, dtype=SENT)
-    else:
-        kc.receive_weights(ctx.state["model"], link)
+def _update(ctx: kc.Context, link: Any, staging: str | None = None) -> None:
+    model = ctx.state["model"]
+    if ctx.role == "rollout":
+        kc.receive_weights(model, link, staging=staging)
+    elif isinstance(model, FSDPModule) and (link is None or link.size() <= ctx.world_size):
+        kc.send_weights(model, link, dtype=SENT, gather_over=ctx.group)
+    elif link is not None:
+        kc.send_weights(model, link, dtype=SENT)
 
 
 def _memory(field: str) -> int:
