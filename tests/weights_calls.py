@@ -16,19 +16,25 @@ def prepare(ctx, seed):
     """A call of its own, so that no rank waits on the link while another imports FSDP."""
     if ctx.role == "trainer":
         mesh = DeviceMesh.from_group(ctx.group, ctx.device.type)
-        ctx.state["model"] = fully_shard(build(seed).to(ctx.device), mesh=mesh)
-    elif "model" not in ctx.state:
-        ctx.state["model"] = build(0).to(ctx.device)
+        ctx.state["shared"] = fully_shard(build(seed).to(ctx.device), mesh=mesh)
+    elif "shared" not in ctx.state:
+        ctx.state["shared"] = build(0).to(ctx.device)
 
 
-def share(group, link, seed, dtype=torch.bfloat16, staging=None):
-    """Returns the version, which every rank has returned."""
+def share(group, link, seed, dtype=torch.bfloat16, staging=None, gather=False):
+    """Returns the version that every rank has returned. To `gather`, only rank 0 uses the link."""
 
     def send(ctx):
-        return kc.send_weights(ctx.state["model"], ctx.link(link), dtype=dtype, bucket_bytes=8192)
+        own = None if gather and ctx.rank else ctx.link(link)
+        options = {
+            "dtype": dtype,
+            "bucket_bytes": 8192,
+            "gather_over": ctx.group if gather else None,
+        }
+        return kc.send_weights(ctx.state["shared"], own, **options)
 
     def receive(ctx):
-        return kc.receive_weights(ctx.state["model"], ctx.link(link), staging=staging)
+        return kc.receive_weights(ctx.state["shared"], ctx.link(link), staging=staging)
 
     group.together({"trainer": prepare, "rollout": prepare}, seed, timeout=120)
     found = group.together({"trainer": send, "rollout": receive}, timeout=120)
@@ -37,16 +43,16 @@ def share(group, link, seed, dtype=torch.bfloat16, staging=None):
 
 
 def served(group, seed, dtype=torch.bfloat16):
-    """Of the only rollout rank: its version, whether it has that seed's weights, and if it runs."""
+    """Of rollout rank 0: its version, whether it has that seed's weights, and if it runs."""
 
     def describe(ctx):
-        model = ctx.state["model"]
+        model = ctx.state["shared"]
         return kc.weights_version(model), not differences(model, seed, dtype), runs(model)
 
     return group.role("rollout").run(describe, timeout=120)[0]
 
 
-def kill_in_update(group, role, rank, link, seed):
+def kill_in_update(group, role, rank, link, seed, **options):
     """The rank dies when some of its messages have arrived, and most have not."""
 
     def die():
@@ -56,7 +62,7 @@ def kill_in_update(group, role, rank, link, seed):
 
     group.role(role).rank(rank).run(lambda _: before_message(4, die), timeout=120)
     try:
-        share(group, link, seed)
+        share(group, link, seed, **options)
     except kc.GroupReformed:
         return
     except kc.RankError:  # A peer's error came first, so the next call is told.

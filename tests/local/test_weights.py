@@ -7,6 +7,9 @@ import kubecollective as kc
 from tests.link_calls import identify
 from tests.weights_calls import kill_in_update, served, share
 
+#: It starts a group of its own. test_links.py and the unit tests have the essentials.
+pytestmark = pytest.mark.slow
+
 MEMBERS = [{"role": "trainer"}, {"role": "rollout"}]
 SPEC = {
     "workers": [
@@ -32,7 +35,7 @@ def test_weights_arrive_with_the_next_version(group, link):
     assert served(group, 2) == (first + 1, True, True)
 
 
-@pytest.mark.parametrize("link", ["gloo", pytest.param("ray", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("link", ["gloo", "ray"])
 def test_a_sender_that_dies_leaves_a_model_that_refuses_to_run_until_the_next_update(group, link):
     version = share(group, link, 1)
     kill_in_update(group, "trainer", 1, link, 2)
@@ -41,7 +44,6 @@ def test_a_sender_that_dies_leaves_a_model_that_refuses_to_run_until_the_next_up
     assert served(group, 3) == (version + 2, True, True)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("link", ["gloo", "ray"])
 def test_a_receiver_that_dies_catches_up_and_costs_the_senders_nothing(group, link):
     version, trainers = share(group, link, 1), identify(group, "trainer")
