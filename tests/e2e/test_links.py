@@ -1,11 +1,13 @@
 """A link between nodes, and changes to its pods. tests/local has the rest about links."""
 
+import runpy
+
 import pytest
 
 import kubecollective as kc
 from hack.groups import on_each_node
 from tests.e2e.inspection import pod_of
-from tests.link_calls import SPEC, broadcaster, identify
+from tests.link_calls import EXAMPLE, SPEC, broadcaster, identify
 
 TRAINER, ROLLOUT = map(on_each_node, SPEC["workers"])
 
@@ -27,6 +29,11 @@ def client(group):
 def test_a_link_carries_values_between_nodes(group, client):
     assert len({pod.node for pod in group.status.workers[1].pods}) == 2
     assert client.together(broadcaster(), 7, timeout=60)["rollout"] == [7, 7]
+
+
+def test_the_example_sends_its_weights_between_nodes(client):
+    trained, served = runpy.run_path(str(EXAMPLE / "loop.py"))["loop"](client, steps=2)
+    assert served == trained == [trained[0]] * 2
 
 
 def test_members_can_build_a_communicator_of_their_own(client):

@@ -8,6 +8,7 @@ import pytest
 import kubecollective as kc
 from hack.waiting import wait_for
 from kubecollective_worker.host import procfs
+from tests import weights_calls
 from tests.link_calls import EXAMPLE, SPEC, broadcaster, identify
 from tests.local_groups import first_process, send_signal
 
@@ -162,6 +163,16 @@ def test_a_call_that_is_blocked_on_a_link_raises_when_a_peer_dies(group):
         assert identify(client, "trainer") == trainers
     failure = failure_once_ready(group, "RankDied")
     assert (failure.role, failure.rank) == ("rollout", 0)
+
+
+def test_fsdp_is_gathered_to_rank_0_and_outlives_a_receiver(client):
+    version = weights_calls.share(client, "weights", 1, gather=True)
+    assert weights_calls.served(client, 1) == (version, True, True)
+    trainers = identify(client, "trainer")
+    weights_calls.kill_in_update(client, "rollout", 0, "weights", 2, gather=True)
+    assert weights_calls.share(client, "weights", 3, gather=True) == version + 2
+    assert weights_calls.served(client, 3) == (version + 2, True, True)
+    assert identify(client, "trainer") == trainers
 
 
 def test_the_example_outlives_a_rollout_pod_and_ends_with_equal_weights(group, client):

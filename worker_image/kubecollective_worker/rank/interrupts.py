@@ -8,12 +8,13 @@ once, but lets a sleep run to its end.
 from __future__ import annotations
 
 import _thread
+import contextlib
 import ctypes
 import math
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import NamedTuple, TypeVar
 
@@ -26,6 +27,22 @@ _SIGNAL = signal.SIGRTMIN + 10
 #: A signal that comes just before a sleep begins does not end it, so until its handler has run,
 #: it is sent again after each of these pauses.
 _SIGNAL_PAUSES = (0.05, 0.2, 1.0)
+
+_thread_state = threading.local()
+
+
+@contextlib.contextmanager
+def deferred() -> Iterator[None]:
+    """On the main thread, an interrupt waits for this block, and a moment for the call to end too.
+
+    It is for an exchange that ends by itself, and in step, when one of its process groups does.
+    It cannot be nested.
+    """
+    _thread_state.deferred_until = math.inf
+    try:
+        yield
+    finally:
+        _thread_state.deferred_until = time.monotonic() + clean_up.SECONDS
 
 
 class _RunningWork(NamedTuple):
@@ -101,9 +118,10 @@ class Interrupts:
         signalled, self._signalled = self._signalled, None
         if not signalled or signalled is not self._running:
             return
-        self._first_handled = first = self._first_handled or time.monotonic()
-        if time.monotonic() > first + clean_up.SECONDS or not clean_up.is_under_way(frame):
-            raise Interrupted
+        if time.monotonic() > getattr(_thread_state, "deferred_until", 0.0):
+            self._first_handled = first = self._first_handled or time.monotonic()
+            if time.monotonic() > first + clean_up.SECONDS or not clean_up.is_under_way(frame):
+                raise Interrupted
         self._signalled = signalled
         _thread.start_new_thread(self._repeat_signal, (signalled,))  # `threading` takes locks.
 
