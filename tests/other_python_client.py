@@ -1,7 +1,5 @@
 """A user's script on another Python than its group. `other_python.py` runs it."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import dataclasses
@@ -36,13 +34,18 @@ class Shape(typing.NamedTuple):
         return self.rows * self.columns
 
 
+@typing.runtime_checkable
+class Sized(typing.Protocol):
+    def size(self) -> int: ...
+
+
 Pair = collections.namedtuple("Pair", "left right")
 
 
 @dataclasses.dataclass(frozen=True, order=True)
 class Base:
     steps: int
-    LIMIT: typing.ClassVar[int] = 100
+    LIMIT: "typing.ClassVar[int]" = 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,6 +102,10 @@ def longer(ctx, config, steps):
     return changed, repr(Base(1)), Base(1) < Base(2), Config(1) == Config(1), Pair(1, 2)
 
 
+def described(ctx, limit: int | None = None, base: typing.Optional["Base"] = None):
+    return typing.get_type_hints(Shape), isinstance(Shape(1), Sized), isinstance(1, Sized)
+
+
 def made_on_the_rank(ctx, source):
     variables = {}
     exec(source, variables)
@@ -128,6 +135,7 @@ assert [one.run(f) for f in [lambda ctx, i=i: i + SCALE for i in range(2)]] == [
 for _ in range(2):
     expected = Config(7, Mode.EXACT, [Shape(1), Shape(2, 5)])
     assert one.run(longer, Config(1), 7) == (expected, "Base(steps=1)", True, True, Pair(1, 2))
+assert one.run(described) == ({"rows": int, "columns": int}, True, False)
 with raises(kc.RankError, "TooLong: 101 steps") as caught:
     one.run(longer, Config(1), 101)
 assert type(caught[0].__cause__) is TooLong

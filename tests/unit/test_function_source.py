@@ -77,6 +77,11 @@ def test_a_function_whose_file_has_changed_is_refused_by_name(script):
         sent(old)
 
 
+def test_a_script_that_is_edited_and_run_again_sends_its_new_function(script):
+    assert sent(script("def train(): return 1")["train"])() == 1
+    assert sent(script("def train(): return 22")["train"])() == 22
+
+
 def test_a_function_that_has_arrived_can_travel_back_without_its_file(script, tmp_path):
     arrived = sent(script("\n\ndef f(x): return lambda: x")["f"])
     (tmp_path / "main.py").unlink()
@@ -139,3 +144,37 @@ def test_a_dataclass_keeps_a_hash_that_it_has_borrowed(script):
     cls = sent(script(source)["A"])
     assert cls() == cls()
     assert cls.__hash__ is object.__hash__
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "@dataclass\nclass A:\n a: int\n __match_args__ = ()\nf = lambda: A.__match_args__",
+        "@dataclass(match_args=False)\nclass A: a: int\nf = lambda: hasattr(A, '__match_args__')",
+        "@dataclass\nclass A: _a: int = 1\nA._a = 2\nf = lambda: A._a",
+        "@dataclass\nclass A: a: int\n@dataclass\nclass B(A): pass\nf = lambda: get_type_hints(B)",
+        "@dataclass\nclass A: a: int = 1\nclass B(A): a = property(lambda _: 2, lambda *_: None)\n"
+        "@dataclass\nclass C(B): pass\nf = lambda: C(3).a",
+        "@dataclass\nclass A: a: int = 1\n@dataclass\nclass B(A): a: ClassVar[int] = 2\n"
+        "f = lambda: repr(B())",
+        "@dataclass\nclass A:\n def __post_init__(self): self.kind = B.__name__\n"
+        "@dataclass\nclass B(A): pass\nf = lambda: A.__subclasses__()[0]().kind",
+        "A = namedtuple('A', 'a b')\nA.__new__.__defaults__ = (1, 2)\nf = lambda: A()",
+    ],
+)
+def test_a_generated_class_behaves_the_same_after_travelling(script, source):
+    imports = "from collections import *\nfrom dataclasses import *\nfrom typing import *\n"
+    function = script(imports + source)["f"]
+    assert sent(function)() == function()
+
+
+def test_a_wrapper_around_a_generated_method_is_refused_and_not_dropped(script):
+    source = """
+        import dataclasses, functools
+        @dataclasses.dataclass
+        class A: pass
+        generated = A.__init__
+        A.__init__ = functools.wraps(generated)(lambda self: print("made") or generated(self))
+    """
+    with pytest.raises(pickler.NoSource, match="__init__"):
+        sent(script(source)["A"])

@@ -21,14 +21,20 @@ def test_a_group_of_the_earlier_release_is_sent_no_cell():
     assert sent == [websocket.PING]
 
 
-@pytest.mark.parametrize("python", ["", "3.9"])
-def test_a_syntax_error_costs_no_call(python):
-    queue = mock.Mock(python=python)
+def test_a_syntax_error_costs_no_call():
+    queue = mock.Mock(python="3.9")
     with pytest.raises(CallRefused, match="does not compile"):
         cells.run(queue, "a ?? b", 1)
     queue.run.assert_not_called()
 
 
-def test_a_newer_python_judges_the_syntax_itself():
-    queue = mock.Mock(python="3.99", **{"run.return_value": ["1"]})
+@pytest.mark.parametrize("line", ["!pip install x", "%time f()", "a = !ls", "pip install x", "f?"])
+def test_ipythons_own_syntax_is_explained_whatever_the_groups_python(line):
+    with pytest.raises(CallRefused, match=r"plain Python.*group\.install"):
+        cells.run(mock.Mock(python="3.99"), f"import os\n{line}\n", 1)
+
+
+@pytest.mark.parametrize("python", ["", "3.99"])
+def test_a_python_that_may_be_newer_judges_the_syntax_itself(python):
+    queue = mock.Mock(python=python, **{"run.return_value": ["1"]})
     assert cells.run(queue, "a ?? b", 1) == {0: "1"}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 import sys
 import traceback
 import warnings
@@ -19,6 +20,8 @@ from kubecollective_worker.contracts.cells import Cell, compile_cell
 
 #: The roles that have run a cell of this process, since it last learnt that they lost their state.
 _used: weakref.WeakSet[CallQueue] = weakref.WeakSet()
+#: A line such as `!ls`, `%time f()`, `files = !ls`, `pip install einops` or `len?`.
+_IPYTHON_LINE = re.compile(r"\s*(([\w, ]+=\s*)?[!%]|pip install |[\w.]+\?+\s*$)")
 
 
 def run(
@@ -53,14 +56,17 @@ def run(
 
 def _check_syntax(cell: Cell, group_python: str) -> None:
     """Refuse a cell that does not compile, unless the group's Python may know newer syntax."""
-    if group_python and tuple(map(int, group_python.split("."))) > sys.version_info[:2]:
-        return
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The ranks print them.
             compile_cell(cell)
     except (SyntaxError, ValueError) as error:
         text = "".join(traceback.format_exception_only(error)).rstrip()
-        if (getattr(error, "text", None) or "").lstrip().startswith(("!", "%")):
-            text += "\nThe ranks run plain Python, without IPython's ! and % commands."
+        if _IPYTHON_LINE.match(getattr(error, "text", None) or ""):
+            text += (
+                "\nThe ranks run plain Python, without IPython's ! and % commands. In their place, "
+                "use group.install() in another cell, subprocess.run(), or %%time above %%ranks."
+            )
+        elif not group_python or tuple(map(int, group_python.split("."))) > sys.version_info[:2]:
+            return
         raise CallRefused(f"the cell was not run, because it does not compile:\n{text}") from None

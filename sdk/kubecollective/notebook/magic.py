@@ -80,7 +80,8 @@ class RanksMagic:
         """
         options = _Parser().parse(line)
         # IPython lets a whole cell be indented, and a notebook counts the magic's line as line 1.
-        source = "\n" + (textwrap.dedent(cell) if cell.startswith((" ", "\t")) else cell)
+        is_indented = cell.lstrip("\r\n").startswith((" ", "\t"))
+        source = "\n" + (textwrap.dedent(cell) if is_indented else cell)
         with _short_tracebacks():
             queue = _queue(self._find(options), options.role)
             number = len(self._shell.history_manager.input_hist_raw) - 1

@@ -45,9 +45,23 @@ def test_variables_last_and_equal_output_and_values_are_grouped(kernel, cell):
     assert cell(source) == kernels.Shown(printed, "[ranks 0-2] careful\n")
     assert cell("total").value == "[ranks 0-2] tensor(6)"
     assert cell("ctx.rank // 2").value == "[ranks 0-1] 0\n[rank 2] 1"
-    assert kernel.run("%%ranks group\n  n = total.item()\n  n").value == "[ranks 0-2] 6"
+    assert kernel.run("%%ranks group\n\n  n = total.item()\n  n").value == "[ranks 0-2] 6"
     assert cell("total;  # hidden").value is None
-    assert cell("import asyncio\nawait asyncio.sleep(0, 'done')").value == "[ranks 0-2] 'done'"
+
+
+def test_cells_share_one_event_loop_and_an_interrupted_one_does_not_go_on(cell):
+    source = """
+        import asyncio
+        queue = asyncio.Queue()
+        later = asyncio.create_task(queue.get())
+        await asyncio.create_task(asyncio.sleep(0, "slept"))
+    """
+    assert cell(source).value == "[ranks 0-2] 'slept'"
+    assert cell("await queue.put('lasted')\nawait later").value == "[ranks 0-2] 'lasted'"
+    assert "timed out" in cell("await queue.get()", "group --timeout 0.2").error
+    assert cell("await queue.put(1)\nawait asyncio.sleep(0)\nqueue.qsize()").value[-1] == "1"
+    error = cell("await asyncio.sleep(0)\n1 / 0").error
+    assert re.findall(r'File "(.{5}).*line (\d+)', error) == [("<cell", "3")]
 
 
 def test_a_group_is_given_by_name_or_as_a_role_and_ranks_can_be_chosen(kernel, cell):
@@ -124,6 +138,13 @@ def test_a_syntax_error_is_shown_while_the_ranks_are_busy(kernel, cell):
     assert re.search(r"does not compile:\n.*line 3\n +y = \(", error), error
     assert "without IPython's ! and % commands" in cell("!nvidia-smi").error
     assert kernel.run("busy.cancel()").value == "True"
+
+
+def test_a_syntax_error_in_a_clients_first_cell_comes_from_the_ranks(kernel, cell):
+    kernel.run("fresh = kc.connect()")
+    error = cell("y = (", "fresh").error
+    assert re.match(r"RankError: .*SyntaxError", error, re.DOTALL)
+    assert set(re.findall(r'File "(.{5})', error)) == {"<cell"}
 
 
 def test_output_appears_while_a_cell_runs_and_an_interrupt_reaches_the_ranks(kernel, cell):

@@ -48,7 +48,13 @@ _received: weakref.WeakKeyDictionary[CodeType, Source] = weakref.WeakKeyDictiona
 
 def find(code: CodeType) -> Source | None:
     """Return the source of this bytecode, or None if there is none that provably is."""
-    return _search(code, code.co_filename, _received.get(code))
+    filename, within = code.co_filename, _received.get(code)
+    if source := _search(code, filename, within):
+        return source
+    # The file may have been edited and run again, as with `%run`, since its lines were cached.
+    linecache.checkcache(filename)
+    _search.cache_clear()
+    return _search(code, filename, within)
 
 
 def load(*fields: object) -> CodeType:
@@ -121,13 +127,14 @@ def _parse(text: str) -> tuple[ast.Module, tuple[str, ...]]:
 
 
 def _functions(node: ast.AST, scopes: _Scopes) -> Iterator[tuple[_Function, _Scopes]]:
-    inside, body = scopes, []
+    inside = scopes
+    body: list[ast.AST] = []
     if isinstance(node, _Function):
         yield node, scopes
     if isinstance(node, _Function | ast.ClassDef):
         kind = "class" if isinstance(node, ast.ClassDef) else "def"
         inside = (*scopes, (kind, getattr(node, "name", "<lambda>")))
-        body = [node.body] if isinstance(node, ast.Lambda) else list[ast.AST](node.body)
+        body = [node.body] if isinstance(node, ast.Lambda) else list(node.body)
     for child in ast.iter_child_nodes(node):
         yield from _functions(child, inside if child in body else scopes)
 
@@ -172,7 +179,9 @@ def _compile(source: Source, imported: tuple[str, ...] = ()) -> CodeType:
             outer.name, outer.body, statement = name, [statement], outer
         module = ast.parse("".join(f"import {name}\n" for name in imported))
         module.body.append(statement)
-        code = compile(module, source.filename, "exec", source.future_flags, True, source.optimize)
+        code: CodeType = compile(
+            module, source.filename, "exec", source.future_flags, True, source.optimize
+        )
     # A definition is compiled after its decorators and defaults, and inside its type parameters.
     for name in (*(name for _, name in scopes), source.name):
         code = _last_code_in(code)

@@ -1,7 +1,8 @@
-"""Sends a script's or a notebook's dataclass, named tuple or enum to another version of Python.
+"""Sends a script's or a notebook's class to another version of Python.
 
-The standard library generates parts of these classes. Those have no source, and differ between
-versions. So they are left out of the pickle, and the reader's library generates its own.
+The standard library generates parts of a dataclass, a named tuple, an enum and a protocol. Those
+differ between versions, and most have no source. So they are left out of the pickle, and the
+reader's library generates its own.
 """
 
 from __future__ import annotations
@@ -9,15 +10,37 @@ from __future__ import annotations
 import collections
 import dataclasses
 import enum
-import inspect
+import sys
+import typing
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 #: The options of `dataclass` and of `field` that all supported versions of Python have.
 _CLASS_OPTIONS = ("init", "repr", "eq", "order", "unsafe_hash", "frozen")
 _FIELD_OPTIONS = ("default", "default_factory", "init", "repr", "hash", "compare", "kw_only")
-#: What a class has of its own, even if the generator sets it too.
-_NEVER_GENERATED = frozenset({"__module__", "__doc__", "__annotations__", "__post_init__"})
+#: For each kind of field, an annotation that gives it. The real one may be a string, which the
+#: reader could not look up.
+_FIELD_KINDS = {
+    "_FIELD": object,
+    "_FIELD_INITVAR": dataclasses.InitVar,
+    "_FIELD_CLASSVAR": typing.ClassVar,
+}
+#: Attributes that only their own version of Python understands.
+_OF_ONE_VERSION = frozenset(
+    {
+        "__annotate__",
+        "__annotate_func__",
+        "__annotations_cache__",
+        "__classdictcell__",
+        "__dataclass_fields__",
+        "__dataclass_params__",
+        "__firstlineno__",
+        "__non_callable_proto_members__",
+        "__protocol_attrs__",
+        "__static_attributes__",
+    }
+)
 #: What a dataclass may take from its base, as in `__hash__ = object.__hash__`.
 _BORROWED = frozenset({"__eq__", "__hash__", "__repr__"})
 
@@ -26,8 +49,15 @@ _Generator = tuple[Callable[..., None], tuple[Any, ...]]
 
 
 def without_generated(cls: type, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Rewrite what cloudpickle has reduced a class to. Other kinds of class stay as they are."""
+    """Rewrite what cloudpickle has reduced a class to."""
     make, arguments, (attributes, slots), _, _, set_state = reduced
+    attributes = {name: value for name, value in attributes.items() if name not in _OF_ONE_VERSION}
+    if annotations := _lazy_annotations(cls):
+        attributes["__annotations__"] = annotations
+    if getattr(attributes.get("__subclasshook__"), "__module__", None) == "typing":
+        del attributes["__subclasshook__"]  # Each subclass of `Protocol` is given one.
+    if vars(cls).get("_is_protocol"):
+        return make, arguments, (set_state, (attributes, slots)), None, None, restore_protocol
     if issubclass(cls, enum.Enum):  # Its constructor sets the names of the form `_name_`.
         own = {name: value for name, value in attributes.items() if not _is_enums_own(name)}
         return make, arguments, (own, slots), None, None, set_state
@@ -40,7 +70,7 @@ def without_generated(cls: type, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
         attributes.pop("__orig_bases__", None)
         arguments = (*arguments[:2], cls.__bases__, *arguments[3:])
     else:
-        return reduced
+        return make, arguments, (attributes, slots), None, None, set_state
     sample = type(cls.__name__, (), {})
     generate(sample, *options)
     own = {name: value for name, value in attributes.items() if not _has_same(sample, name, value)}
@@ -48,7 +78,7 @@ def without_generated(cls: type, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def restore(cls: type, state: tuple[Any, ...]) -> None:
-    """Pickles name this and the two `add_` functions, so they must not move."""
+    """Pickles name this and the next three functions, so they must not move."""
     generate, options, set_state, own = state
     # A class that comes back to where it was defined, or arrives again, has them already.
     if vars(cls).keys().isdisjoint({"__dataclass_fields__", "_fields"}):
@@ -56,23 +86,36 @@ def restore(cls: type, state: tuple[Any, ...]) -> None:
     set_state(cls, own)
 
 
+def restore_protocol(cls: type, state: tuple[Any, ...]) -> None:
+    set_state, own = state
+    set_state(cls, own)
+    # From Python 3.12 on, these two list the members, and the class had none when it was made.
+    type(cls).__init__(cls, cls.__name__, cls.__bases__, {})
+    if vars(cls).get("_is_runtime_protocol"):
+        typing.runtime_checkable(cls)
+
+
 def add_dataclass_methods(
     cls: type, options: dict[str, bool], fields: list[tuple[Any, ...]], has_post_init: bool
 ) -> None:
+    """Leave only what is generated. The class's own attributes are set afterwards."""
     cls.__annotations__ = {name: kind for name, kind, _, _ in fields}
     for name, _, _, field_options in fields:
         setattr(cls, name, dataclasses.field(**field_options))
-    if has_post_init and not hasattr(cls, "__post_init__"):
-        setattr(cls, "__post_init__", None)  # noqa: B010  # The real one is set afterwards.
-    dataclasses.dataclass(cls, **options)  # type: ignore[call-overload]
+    if has_post_init:
+        setattr(cls, "__post_init__", None)  # noqa: B010
+    dataclasses.dataclass(cls, match_args=False, **options)
     for name, _, annotation, _ in fields:
         vars(cls)["__dataclass_fields__"][name].type = annotation
+    for name in vars(cls).keys() & {"__post_init__", *cls.__annotations__}:
+        delattr(cls, name)
+    del cls.__annotations__
 
 
 def add_named_tuple_methods(cls: type, fields: tuple[str, ...], defaults: list[Any]) -> None:
     made = collections.namedtuple(cls.__name__, fields, rename=True, defaults=defaults)  # type: ignore[misc]
     for name, value in vars(made).items():
-        if name not in _NEVER_GENERATED:
+        if name not in ("__module__", "__doc__"):
             setattr(cls, name, value)
 
 
@@ -82,31 +125,44 @@ def _dataclass_generator(cls: type) -> _Generator:
     for name, field in vars(cls)["__dataclass_fields__"].items():
         given = {option: getattr(field, option) for option in _FIELD_OPTIONS}
         given = {key: value for key, value in given.items() if value is not dataclasses.MISSING}
-        # An annotation may be a string, which the reader could not look up.
-        kind = {"_FIELD": object, "_FIELD_INITVAR": dataclasses.InitVar}.get(field._field_type.name)
-        if kind:
-            fields.append((name, kind, field.type, given | {"metadata": dict(field.metadata)}))
+        kind = _FIELD_KINDS[field._field_type.name]
+        fields.append((name, kind, field.type, given | {"metadata": dict(field.metadata)}))
     options = {option: getattr(parameters, option) for option in _CLASS_OPTIONS}
     return add_dataclass_methods, (options, fields, hasattr(cls, "__post_init__"))
 
 
 def _named_tuple_generator(cls: type) -> _Generator:
-    attributes = vars(cls)
-    defaults = list(attributes["_field_defaults"].values())
-    return add_named_tuple_methods, (attributes["_fields"], defaults)
+    return add_named_tuple_methods, (vars(cls)["_fields"], list(cls.__new__.__defaults__ or ()))
+
+
+def _lazy_annotations(cls: type) -> dict[str, Any] | None:
+    """From Python 3.14 on, a class holds a function that computes its annotations."""
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        try:
+            return annotationlib.get_annotations(cls)
+        except NameError:
+            return annotationlib.get_annotations(cls, format=annotationlib.Format.STRING)
+    return None
 
 
 def _has_same(sample: type, name: str, value: Any) -> bool:
-    """Whether the generator makes this attribute, and the class's author has not replaced it."""
-    if name in _NEVER_GENERATED or name not in vars(sample) or not name.startswith("_"):
-        return False
-    generated = vars(sample)[name]
-    return type(generated) is type(value) and _instructions(generated) == _instructions(value)
+    """Whether the generator makes this method, and nobody has replaced or wrapped it."""
+    generated = _instructions(vars(sample).get(name))
+    return bool(generated) and generated == _instructions(value)
 
 
-def _instructions(method: Any) -> tuple[Any, ...] | None:
-    code = getattr(inspect.unwrap(getattr(method, "__func__", method)), "__code__", None)
-    return code and (code.co_code, code.co_names, code.co_varnames, code.co_consts)
+def _instructions(method: Any) -> list[tuple[Any, ...]]:
+    """Those of a method, and of each function that it wraps."""
+    function = getattr(method, "__func__", method)
+    if not isinstance(function, FunctionType):
+        return []
+    code, wrapped = function.__code__, getattr(function, "__wrapped__", None)
+    return [
+        (code.co_code, code.co_names, code.co_varnames, code.co_consts),
+        *_instructions(wrapped),
+    ]
 
 
 def _is_enums_own(name: str) -> bool:

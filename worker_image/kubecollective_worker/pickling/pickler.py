@@ -12,10 +12,11 @@ from __future__ import annotations
 import importlib
 import io
 import marshal
+import operator
 import pickle
 import sys
 from collections.abc import Callable
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, UnionType
 from typing import Any, ForwardRef
 
 from kubecollective_worker.contracts.calls import PYTHON
@@ -80,6 +81,9 @@ class _SourcePickler(_Pickler):
             return function_source.load, tuple(source)
         if type(value) is ForwardRef:  # An annotation in quotes holds its own bytecode.
             return ForwardRef, (value.__forward_arg__,)
+        if type(value) is UnionType and sys.version_info >= (3, 14):
+            # This version would subscript the class itself, which earlier ones do not allow.
+            return operator.getitem, (released_names.Reference("typing:Union"), value.__args__)
         reduced = super().reducer_override(value)
         if isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) == 6:
             return generated_methods.without_generated(value, reduced)
@@ -94,6 +98,8 @@ class _Unpickler(pickle.Unpickler):
             return released_names.resolve_name(path)
         if module == "pathlib._local":  # Where Python 3.13 alone has the classes of paths.
             module = "pathlib"
+        if (module, name) == ("annotationlib", "ForwardRef"):  # Its module from Python 3.14 on.
+            return ForwardRef
         for package in _PACKAGES:
             if module == package or module.startswith(f"{package}."):
                 module = cloudpickle.__name__ + module[len(package) :]

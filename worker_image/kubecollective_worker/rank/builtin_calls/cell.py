@@ -10,10 +10,12 @@ import __future__
 import asyncio
 import builtins
 import contextlib
+import functools
 import inspect
 import io
 import linecache
 import sys
+from collections.abc import Coroutine
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -49,16 +51,44 @@ def run_cell(ctx: Context, *fields: Any) -> str | None:
     lines = io.StringIO(cell.source, newline=None).readlines()
     linecache.cache[cell.filename] = (len(cell.source), None, lines, cell.filename)
     lazy_annotations = variables.get("annotations") is __future__.annotations
-    statements, last = compile_cell(cell, __future__.annotations.compiler_flag * lazy_annotations)
+    flags = __future__.annotations.compiler_flag * lazy_annotations
+    try:
+        statements, last = compile_cell(cell, flags)
+    except SyntaxError as error:
+        raise error.with_traceback(None) from None  # The compiler's frames tell the user nothing.
     with debugger.PostMortem() if cell.debug else contextlib.nullcontext():
-        _evaluate(statements, variables)
-        value = _evaluate(last, variables) if last else None
+        if _awaits(statements) or _awaits(last):
+            value = _run_on_loop(_evaluate(statements, last, variables))
+        else:
+            exec(statements, variables)
+            value = eval(last, variables) if last else None
     return None if value is None else _shortened(repr(value))
 
 
-def _evaluate(code: CodeType, variables: dict[str, Any]) -> Any:
-    result = eval(code, variables)
-    return asyncio.run(result) if code.co_flags & inspect.CO_COROUTINE else result
+def _awaits(code: CodeType | None) -> bool:
+    return bool(code and code.co_flags & inspect.CO_COROUTINE)
+
+
+async def _evaluate(statements: CodeType, last: CodeType | None, variables: dict[str, Any]) -> Any:
+    for code in filter(None, (statements, last)):
+        value = await eval(code, variables) if _awaits(code) else eval(code, variables)
+    return value
+
+
+@functools.cache
+def _loop() -> asyncio.AbstractEventLoop:
+    """One for all cells, since their variables may hold its tasks and connections."""
+    return asyncio.new_event_loop()
+
+
+def _run_on_loop(cell: Coroutine[Any, Any, Any]) -> Any:
+    task = _loop().create_task(cell)
+    try:
+        _loop().run_until_complete(asyncio.wait([task]))
+    finally:
+        if task.cancel():  # It was interrupted, and must not go on during a later cell.
+            _loop().run_until_complete(asyncio.wait([task]))
+    return task.result()
 
 
 def _shortened(text: str) -> str:
