@@ -7,6 +7,7 @@ import pytest
 
 import kubecollective as kc
 from hack.waiting import wait_for
+from kubecollective.notebook import cells
 from kubecollective_worker.process_groups import models
 from tests import weights_calls
 from tests.local_groups import (
@@ -156,6 +157,17 @@ def test_a_harmless_error_costs_no_state(trainer, mistake):
 
     with pytest.raises(kc.RankError, match=r"device type cpu|contiguous|dense|summ"):
         trainer.role.run(err, mistake, timeout=60)
+    trainer.unharmed()
+
+
+def test_a_cells_variables_outlast_a_typo(trainer):
+    queue = trainer.role._queue()
+    cells.run(queue, "import torch\ntotal = torch.tensor(ctx.rank + 1, device=ctx.device)", 1)
+    with pytest.raises(kc.RankError, match="totl"):
+        cells.run(queue, "torch.distributed.all_reduce(total)\ntotl", 2, timeout=60)
+    values = cells.run(queue, "torch.distributed.all_reduce(total)\ntotal", 3, timeout=60)
+    assert [re.sub(", device='cuda.*'", "", text) for text in values.values()] == ["tensor(6)"] * 2
+    cells.run(queue, "del total", 4)
     trainer.unharmed()
 
 

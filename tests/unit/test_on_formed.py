@@ -1,5 +1,7 @@
 """When the sequencer runs the function from `on_formed`, and when it has models reset."""
 
+import dataclasses
+
 import pytest
 
 from kubecollective.client.on_formed import pack_on_formed
@@ -67,6 +69,16 @@ async def test_a_failure_and_lost_state_cost_one_call_together():
     assert result.kind is ResultKind.REFORMED
     assert "has been removed: rank 0 raised ValueError: no" in result.message
     await role.assert_next_call_succeeds()
+
+
+@pytest.mark.parametrize(("python", "values"), [("3.4", (b"bytecode",)), ("3.5", ())])
+@in_event_loop
+async def test_its_pickled_exception_reaches_no_caller_with_another_python(python, values):
+    role = await running_again(caller_python="3.4")
+    outcome = RankOutcome(Reply(raised=dataclasses.replace(CAUSE, pickled=b"bytecode")))
+    await role.finish(outcome, outcome)
+    result = await role.submit(caller_python=python)
+    assert (result.kind, result.values) == (ResultKind.RAISED, values)
 
 
 @in_event_loop

@@ -48,6 +48,8 @@ class OnFormed:
         self._was_cut_short = False
         #: How the function has failed, until a caller has been told.
         self._failure: CallResult | None = None
+        #: The version of Python that its exception is pickled for. Bytecode can crash any other.
+        self._failure_python = ""
 
     @property
     def awaits_formation(self) -> bool:
@@ -81,7 +83,8 @@ class OnFormed:
         if refusal:
             return losses.with_note(refusal, f"The {what}: {failure.message}\n{failure.traceback}")
         message = f"this call was not run, because the {what}: {failure.message}"
-        return replace(failure, kind=ResultKind.RAISED, message=message)
+        values = failure.values if call.caller_python == self._failure_python else ()
+        return replace(failure, kind=ResultKind.RAISED, message=message, values=values)
 
     def begin(
         self,
@@ -117,4 +120,5 @@ class OnFormed:
                 result = replace(result, message=f"it timed out: {result.message}")
             logger.warning("The function given to on_formed has failed: %s", result.message)
             self._failure = result
+            self._failure_python = self._call.caller_python if self._call else ""
             self.remove()
