@@ -133,7 +133,7 @@ def test_a_container_starts_in_the_folder_or_says_that_it_has_none(tmp_path):
 
 def test_every_pod_but_the_head_mounts_the_parts_in_their_order():
     head, *others = builders.pods(builders.JOB, builders.ROLLOUT, cpuPods={}, code=CODE)
-    assert head == builders.pods(builders.JOB, builders.ROLLOUT)[0]
+    assert head == builders.pods(builders.JOB, builders.ROLLOUT, cpuPods={})[0]
     assert len(others) == 3
     for pod in others:
         (container,), volume = pod["containers"], pod["volumes"][-1]
