@@ -1,11 +1,15 @@
-"""A job that stops at a breakpoint outlasts every timeout, and can be reached meanwhile."""
+"""A job's breakpoint outlasts the timeouts for hangs, and hides no real hang."""
 
 import os
 import subprocess
 import time
 
+import pytest
+
 import kubecollective as kc
 from hack.waiting import wait_for
+
+pytestmark = pytest.mark.slow
 
 SECONDS = 2
 SCRIPT = f"""
@@ -46,3 +50,36 @@ def test_a_job_waits_at_its_breakpoint_until_someone_attaches(tmp_path, monkeypa
         assert "[rank 1] (Pdb) " in plugin("debug", typed="total += 40\nc\n")
         job.wait("Succeeded", timeout=60)
         wait_for(lambda: lines.count("total 42.0\n") == 2, "both ranks' results")
+
+
+def failed(tmp_path, monkeypatch, script, spec):
+    (tmp_path / "train.py").write_text(script)
+    monkeypatch.chdir(tmp_path)
+    workers = [{"ranksPerPod": 2, "command": ["python", "train.py"]}]
+    with kc.local({"workers": workers} | spec) as job:
+        return wait_for(lambda: (now := job.status()).phase == "Failed" and now, "a failure", 120)
+
+
+def test_a_forgotten_breakpoint_ends_with_run_seconds(tmp_path, monkeypatch):
+    status = failed(tmp_path, monkeypatch, "breakpoint()", {"timeouts": {"runSeconds": 5}})
+    assert "DeadlineExceeded" in [condition.reason for condition in status.conditions]
+    assert status.restarts == 0
+
+
+def test_a_hang_in_a_thread_ends_though_another_group_makes_progress(tmp_path, monkeypatch):
+    script = f"""
+import datetime, threading, time, torch, torch.distributed as dist
+
+dist.init_process_group("gloo")
+side = dist.new_group(timeout=datetime.timedelta(seconds={SECONDS}))
+if dist.get_rank() == 2:
+    breakpoint()
+if dist.get_rank() == 0:
+    threading.Thread(target=dist.barrier, args=(side,)).start()
+while True:
+    dist.barrier()
+    time.sleep(0.01 * dist.get_rank())
+"""
+    recovery = {"hangTimeoutSeconds": 2 * SECONDS, "maxRestarts": 0}
+    failure = failed(tmp_path, monkeypatch, script, {"recovery": recovery}).last_failure
+    assert (failure.reason, failure.rank) == ("Hang", 1)

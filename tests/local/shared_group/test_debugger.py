@@ -1,10 +1,12 @@
 """`breakpoint()` and `debug` in calls and under `run`, with the prompt at the caller."""
 
+import contextlib
 import datetime
 import io
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import textwrap
@@ -14,8 +16,10 @@ import pytest
 
 import kubecollective as kc
 from hack.waiting import wait_for
+from kubecollective_worker.contracts import debugger
 from kubecollective_worker.process_groups import kept_groups, timeouts
 from tests import kernels
+from tests.plugin_processes import Plugin
 
 
 @pytest.fixture
@@ -153,19 +157,50 @@ def test_run_prompts_at_the_plugin_and_respects_pythonbreakpoint(local_group, tm
     assert run("--", "env", "PYTHONBREAKPOINT=0") == "[rank 1] 1\n"
 
 
+def test_a_detached_run_waits_for_a_prompt_that_outlasts_a_killed_client(local_group, tmp_path):
+    script = "import os\nif os.environ['RANK'] == '1':\n    x = 1\n    breakpoint()\n    exit(x)\n"
+    (tmp_path / "train.py").write_text(script)
+    with contextlib.closing(Plugin(["kubectl-collective"], tmp_path)) as plugin:
+        plugin("run", "warm", "--detach", "--", "python", "train.py")
+        follower = plugin.start("logs", "warm", "-f")
+        assert "kubectl collective debug warm -r 1" in follower.stdout.readline()
+        with pexpect.spawn("kubectl-collective", ["debug", "warm"], timeout=60) as terminal:
+            for line in ("x = 42", ""):
+                terminal.expect_exact("[rank 1] (Pdb) ")
+                terminal.sendline(line)
+            terminal.kill(signal.SIGKILL)
+        subprocess.run(
+            ["kubectl-collective", "debug", "warm"], input=b"c\n", check=True, timeout=60
+        )
+        assert follower.wait(60) == 42
+
+
+def test_output_that_looks_like_a_notice_takes_no_input(group, type_in):
+    def imitate(ctx):
+        if ctx.rank == 0:
+            print(debugger.notice("stopped at a.py:1", "a command").decode(), flush=True)
+        elif ctx.rank == 1:
+            breakpoint()
+        return ctx.rank
+
+    type_in("c", "unread")
+    assert group.run(imitate, timeout=60) == [0, 1, 2]
+    assert sys.stdin.read() == "unread\n"
+
+
 def test_only_the_timeouts_that_the_user_did_not_choose_are_lifted(group):
-    def days(ctx):
+    def hours(ctx):
         import torch
         import torch.distributed as dist
 
-        made = [dist.new_group(), dist.new_group(timeout=datetime.timedelta(days=1))]
+        made = [dist.new_group(), dist.new_group(timeout=datetime.timedelta(hours=1))]
         backends = [each._get_backend(torch.device("cpu")) for each in (ctx.group, *made)]
-        found = [backend.options._timeout.days for backend in backends]
+        found = [backend.options._timeout.total_seconds() / 3600 for backend in backends]
         for each in made:
             dist.destroy_process_group(each)
         return found
 
-    assert group.run(days) == [[7, 7, 1]] * 3
+    assert group.run(hours) == [[12, 12, 1]] * 3
 
 
 def test_a_notebook_prompts_in_its_input_box_with_the_cells_source(local_group, tmp_path):

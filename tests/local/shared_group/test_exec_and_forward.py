@@ -3,6 +3,7 @@
 import http.server
 import json
 import os
+import shlex
 import socket
 import subprocess
 import threading
@@ -51,6 +52,20 @@ def test_exec_ends_its_processes_with_the_connection_though_input_is_unread(slee
         finally:
             plugin.kill()
     wait_for(lambda: sleepers() == 0, "its processes to end")
+
+
+def test_exec_without_bash_opens_sh_and_leaves_no_child_behind(group, sleepers):
+    def set_path(ctx, path):
+        before, os.environ["PATH"] = os.environ["PATH"], path
+        return before
+
+    path = group.rank(2).run(set_path, "/nowhere")
+    try:
+        typed = f"PATH={shlex.quote(path)}; sleep 619 & echo $0; exit 5"
+        done = subprocess.run(EXEC, input=typed, capture_output=True, text=True, timeout=60)
+    finally:
+        group.rank(2).run(set_path, path)
+    assert (done.returncode, done.stdout, sleepers()) == (5, "/bin/sh\n", 0)
 
 
 def test_exec_in_a_terminal_is_a_shell_with_resizing_and_ctrl_c(sleepers):

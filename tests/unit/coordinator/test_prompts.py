@@ -38,6 +38,19 @@ async def test_a_job_reports_its_breakpoint_at_once_and_stalls_only_after_it(mon
 
 
 @on_virtual_time
+async def test_a_breakpoint_that_follows_a_stall_is_a_new_stall():
+    group = await formed(job("trainer"))
+    stop_all(group, "trainer")
+    await asyncio.sleep(200)
+    first = group.role("trainer").progress.stall
+    group.ranks("trainer")[2].at_prompt = True
+    await asyncio.sleep(3)
+    second = group.role("trainer").progress.stall
+    assert second.message.startswith("At a breakpoint: rank 2.")
+    assert second.since - first.since > 100
+
+
+@on_virtual_time
 async def test_a_rank_that_dies_beside_a_prompt_is_still_a_failure():
     group = await formed(job())
     group.ranks()[0].at_prompt = True

@@ -10,6 +10,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from kubecollective_worker.agent.lifted_waits import LiftedWaits
 from kubecollective_worker.contracts.heartbeat import Fault, Join, RankExit, RankStack
 from kubecollective_worker.contracts.progress import RankProgress
 from kubecollective_worker.contracts.ranks import compact
@@ -42,6 +43,8 @@ class RankMonitor:
         self._tree = [] if job else [pid]
         #: The process that `_working_pid` found last.
         self._worker = pid
+        #: The descendants that it chose from.
+        self._below: list[int] = []
         self._operations_begun: int | None = 0
         self.begin_epoch()
 
@@ -49,6 +52,7 @@ class RankMonitor:
         """Forget the OOM kills and stalls of earlier epochs, which explain nothing in this one."""
         self._oom_kills = cgroup.oom_kills()
         self._stall: tuple[object, float] | None = None
+        self._lifted_waits = LiftedWaits()
         #: How long the rank had been creating one process group, at the last `stalled_seconds`.
         self.joining_seconds = 0.0
         #: Its step and its count of operations, and since when they are so.
@@ -105,7 +109,15 @@ class RankMonitor:
         if self.exit:
             return 0.0
         pid = self._working_pid()
-        answer = await ask_probe(pid, ["progress"])
+        tree = (self.pid, *self._below)
+        pids = {pid, *(each for each in tree if rundir.process_file(each, "lifted").exists())}
+        asked = await asyncio.gather(*(ask_probe(each, ["progress"]) for each in pids))
+        answers = dict(zip(pids, asked, strict=True))
+        overdue = self._lifted_waits.overdue_seconds(answers, time.monotonic())
+        return max(self._follow(pid, answers[pid]), overdue)
+
+    def _follow(self, pid: int, answer: Any) -> float:
+        """Note the progress of the process that runs the user's code, and return its wait."""
         if answer is None:  # No answer this time is no sign of progress.
             return 0.0
         self.joining_seconds = answer["join"]["seconds"] if answer["join"] else 0.0
@@ -124,7 +136,7 @@ class RankMonitor:
         return self._call[1] if self._call[0] == call else None
 
     async def stacks(self) -> RankStack:
-        pid = self._working_pid()
+        pid = self._lifted_waits.overdue_pid or self._working_pid()
         answer = await ask_probe(pid, ["stack"]) or {"frames": await _dumped_frames(pid)}
         frames = [stack.Frame(*frame) for frame in answer["frames"]]
         groups, join = answer.get("waiting_in", {}), answer.get("join")
@@ -172,10 +184,10 @@ class RankMonitor:
         return left_groups or script_ended or bool(notes)
 
     def _working_pid(self) -> int:
-        below = subreaper.descendants(self.pid) if procfs.has_children(self.pid) else []
+        self._below = subreaper.descendants(self.pid) if procfs.has_children(self.pid) else []
         if self.job:
-            self._tree = below
-        self._worker = working_pid(self.pid, below)
+            self._tree = self._below
+        self._worker = working_pid(self.pid, self._below)
         return self._worker
 
     def _why_no_stack(self) -> str:

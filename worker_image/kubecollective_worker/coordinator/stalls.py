@@ -23,6 +23,7 @@ from kubecollective_worker.coordinator.role_runner import RoleRunner
 REPORT_SECONDS = 120.0
 REPORT_STEPS = 10
 _LOOK_SECONDS = 1.0
+_AT_BREAKPOINT = "At a breakpoint: "
 
 
 async def watch(roles: Callable[[], Iterable[RoleRunner]]) -> NoReturn:
@@ -42,8 +43,9 @@ def _report_prompts(role: RoleRunner) -> None:
     report = None
     if ranks := [rank for _, rank in prompts.waiting([role])]:
         command = attach_command(role.name, min(ranks), os.environ)
-        message = f"At a breakpoint: {name_ranks(ranks)[:200]}. For a prompt, run: {command}"
-        since = role.training.stall.since if role.training.stall else time.time()
+        message = f"{_AT_BREAKPOINT}{name_ranks(ranks)[:200]}. For a prompt, run: {command}"
+        last = role.training.stall  # After any other stall this is a new one, with its own Event.
+        since = last.since if last and last.message.startswith(_AT_BREAKPOINT) else time.time()
         report = StallReport(since, message[:MAX_MESSAGE], "")
     role.training.set_stall(report)
 

@@ -6,7 +6,7 @@ import os
 import threading
 from pathlib import Path
 
-from kubecollective_worker.host import rundir
+from kubecollective_worker.host import procfs, rundir
 
 _KIND = "prompt-"
 
@@ -21,6 +21,8 @@ def of_rank(rank: int) -> list[Path]:
 
 
 def waiting_ranks() -> tuple[int, ...]:
+    """A process that is killed at its prompt leaves its socket, and may remain as a zombie."""
     names = (name.partition(f".{_KIND}") for name in os.listdir(rundir.path()))
-    alive = (rank for thread, _, rank in names if rank and os.path.exists(f"/proc/{thread}"))
-    return tuple(sorted({int(rank) for rank in alive if rank.isdecimal()}))
+    found = ((thread, rank) for thread, _, rank in names if thread.isdecimal() and rank.isdecimal())
+    alive = {int(rank) for thread, rank in found if procfs.state(int(thread)) != "dead"}
+    return tuple(sorted(alive))

@@ -1,15 +1,18 @@
 """Lifts torch's timeout for collectives, so that ranks can wait for one that is in a debugger.
 
 A collective keeps the timeout with which it began, and the peers of a rank begin theirs just as it
-stops. So this is done when a process group is made. Hang detection, which knows of prompts, then
-sets the only limit. Gloo's sends and receives, which it does not see, keep their timeout.
+stops. So this is done when a process group is made, and only where the agent can see the group's
+collectives: `agent.lifted_waits` enforces the timeout instead, and the coordinator knows of
+prompts. Gloo's sends and receives, which the agent does not see, keep their timeout.
 """
 
 from __future__ import annotations
 
 import contextlib
-import re
+import io
+import os
 import sys
+import tokenize
 import weakref
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -19,9 +22,13 @@ from typing import Any
 from torch.distributed import constants
 from torch.distributed import distributed_c10d as c10d
 
-#: In milliseconds it still fits a 32-bit integer.
-LIFTED = timedelta(days=7)
-_BREAKPOINT = re.compile(rb"^[^#\n]*(?<![.\w])breakpoint\(", re.MULTILINE)
+from kubecollective_worker import backends
+from kubecollective_worker.backends import recorder
+from kubecollective_worker.backends.base import named_groups
+from kubecollective_worker.host import rundir
+
+#: A breakpoint can wait for a night. A hang that the agent cannot see lasts no longer than that.
+LIFTED = timedelta(hours=12)
 
 #: For each lifted group, the timeouts that its `_parts` had.
 _before_lifting: weakref.WeakKeyDictionary[Any, list[timedelta | None]]
@@ -29,10 +36,29 @@ _before_lifting = weakref.WeakKeyDictionary()
 
 
 def lift(group: Any) -> None:
+    """Raise the group's timeout to `LIFTED`, if the agent would see it hang."""
     parts = _parts(group)
-    _before_lifting.setdefault(group, [_timeout(part) for part in parts])
-    for part in parts:
-        _set_timeout(part, LIFTED)
+    has_probe = rundir.process_file(os.getpid(), "sock").exists()  # A forked child has none.
+    if not (has_probe and all(map(_is_counted, parts))):
+        return
+    try:
+        rundir.process_file(os.getpid(), "lifted").touch()
+    except OSError:
+        return
+    timeouts = [_timeout(part) for part in parts]
+    _before_lifting.setdefault(group, timeouts)
+    for part, timeout in zip(parts, timeouts, strict=True):
+        if not timeout or timeout < LIFTED:
+            _set_timeout(part, LIFTED)
+
+
+def own_seconds() -> dict[str, float]:
+    """By name, the timeout that each lifted group would have otherwise."""
+    return {
+        name: max(filter(None, timeouts), default=constants.default_pg_timeout).total_seconds()
+        for name, group in named_groups().items()
+        if (timeouts := _before_lifting.get(group))
+    }
 
 
 @contextlib.contextmanager
@@ -88,9 +114,31 @@ class BreakpointSearch:
                 if isinstance(file, str) and file not in self._searched:
                     self._searched.add(file)
                     if self._is_users(file) and not file.endswith(".so"):
-                        text = Path(file).read_bytes()
-                        self._found |= b"breakpoint(" in text and bool(_BREAKPOINT.search(text))
+                        self._found |= calls_breakpoint(Path(file).read_bytes())
         return self._found
+
+
+def calls_breakpoint(source: bytes) -> bool:
+    """Comments, strings and methods of that name do not count."""
+    if b"breakpoint(" not in source:
+        return False
+    try:
+        words = [token.string for token in tokenize.tokenize(io.BytesIO(source).readline)]
+    except (SyntaxError, ValueError, tokenize.TokenError):
+        return False
+    return any(
+        before not in (".", "def") and (word, after) == ("breakpoint", "(")
+        for before, word, after in zip(words, words[1:], words[2:], strict=False)
+    )
+
+
+def _is_counted(part: Any) -> bool:
+    """Whether `progress.pending` knows the collectives of this backend."""
+    if hasattr(part, "collective_seconds"):  # The ray backend counts them itself.
+        return True
+    with contextlib.suppress(AttributeError, RuntimeError):
+        return bool(part.name().startswith(backends.NAMES)) and recorder.is_on(part.name())
+    return False
 
 
 def _parts(group: Any) -> list[Any]:

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Mapping
 
 from kubecollective_worker.host import rundir
-from kubecollective_worker.process_groups import joining, progress
+from kubecollective_worker.process_groups import joining, progress, timeouts
 from kubecollective_worker.rank import stack
 from kubecollective_worker.rank.training import sampler, tracker
 from kubecollective_worker.rank.training.profiler import ProfileError
@@ -48,7 +48,8 @@ def _progress(pending: object) -> dict[str, object]:
     steps.poll()
     # If steps are not counted, nobody can tell that the rank is idle.
     begun = sum(progress.entered(progress.groups()).values()) if steps.on else None
-    return {"pending": pending, "begun": begun, **_joins()}
+    lifted = timeouts.own_seconds() if pending else {}
+    return {"pending": pending, "lifted": lifted, "begun": begun, **_joins()}
 
 
 def _profile(seconds: float, patience: float) -> dict[str, str]:

@@ -8,6 +8,7 @@ import fcntl
 import io
 import os
 import select
+import shutil
 import struct
 import sys
 import termios
@@ -49,7 +50,8 @@ def serve(connection: Connection, arguments: Arguments, rank: ServedRank) -> Non
             for descriptor in set(streams):
                 theirs.callback(os.close, descriptor)
             starter = [sys.executable, "-I", "-S", with_streams.__file__, *map(str, streams)]
-            argv = [*starter, *(arguments["command"] or ["bash"])]
+            default = shutil.which("bash", path=environment.get("PATH")) or "/bin/sh"
+            argv = [*starter, *(arguments["command"] or [default])]
             process = Process(argv, environment, folder, pass_fds=streams)
             stopping.callback(process.stop, _GRACE_SECONDS)
         connection.confirm()

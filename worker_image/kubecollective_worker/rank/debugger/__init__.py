@@ -30,6 +30,11 @@ def install(info: RankInfo) -> None:
     os.environ[RANK_VARIABLE] = f"{info.role}/{info.rank}"
 
 
+def takes_breakpoints() -> bool:
+    """In a rank actor: whether `breakpoint()` opens this debugger."""
+    return os.environ.get("PYTHONBREAKPOINT") == HOOK
+
+
 def set_trace(*, header: str | None = None) -> None:
     """As `pdb.set_trace`."""
     stop_in(sys._getframe(1), *_own_rank(), header=header)
