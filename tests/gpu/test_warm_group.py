@@ -1,5 +1,6 @@
 """Two trainer ranks and an inference rank with a link between them, all on NCCL."""
 
+import io
 import json
 import re
 
@@ -8,7 +9,7 @@ import pytest
 import kubecollective as kc
 from hack.waiting import wait_for
 from kubecollective.notebook import cells
-from kubecollective_worker.process_groups import models
+from kubecollective_worker.process_groups import models, timeouts
 from tests import weights_calls
 from tests.local_groups import (
     RECOVERY,
@@ -174,6 +175,22 @@ def test_a_cells_variables_outlast_a_typo(trainer):
 def test_the_fabric_check_leaves_the_group_as_it_was(group, trainer):
     report = json.loads(plugin(group, "check", "--role=trainer", "--max-bytes=65536", "-o=json"))
     assert (report["backend"], report["sweep"][-1]["bytes"]) == ("nccl", 65536)
+    trainer.unharmed()
+
+
+def test_a_rank_at_a_prompt_is_no_hang_for_the_peer_in_its_collective(trainer, monkeypatch):
+    def step(ctx):
+        import torch
+
+        total = torch.ones(1, device=ctx.device)
+        if ctx.rank == 1:
+            breakpoint()
+        torch.distributed.all_reduce(total)
+        return total.item(), ctx.group._get_backend(ctx.device).options._timeout
+
+    wait = f"import time; time.sleep({RECOVERY['hangTimeoutSeconds'] + 2})"
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"{wait}\ntotal += 40\nc\n"))
+    assert trainer.role.run(step, timeout=60) == [(42, timeouts.LIFTED)] * 2
     trainer.unharmed()
 
 

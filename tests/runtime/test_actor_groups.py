@@ -165,6 +165,8 @@ def test_bad_requests_are_refused_and_harm_no_group(actors):
             kc.destroy_collective_group(bad)
     with pytest.raises(kc.CallRefused, match="that it is in"):
         inside([a], lambda: group.run(total))
+    with pytest.raises(kc.CallRefused, match="needs a CollectiveGroup"):
+        group.debug(total)
     assert group.run(total) == [3, 3]
 
 

@@ -78,7 +78,7 @@ def _training_events(before: GroupStatus, after: GroupStatus) -> list[StatusEven
     elif old.straggler and not new.straggler and goes_on:
         message = f"The others no longer wait for rank {old.straggler.rank}."
         events.append(StatusEvent("StragglerEnded", message))
-    if new.stall and not old.stall:
+    if new.stall and not (old.stall and old.stall.since == new.stall.since):
         events.append(StatusEvent("Stall", new.stall.message, warning=True))
     elif old.stall and not new.stall and goes_on:
         events.append(StatusEvent("StallEnded", "The job makes progress again."))

@@ -238,6 +238,14 @@ def test_a_straggler_and_a_stall_have_an_event_when_they_come_and_when_they_go()
     assert job.world.events[2].message == "No rank moves"
 
 
+def test_a_stall_that_takes_the_place_of_another_has_an_event():
+    job = Job()
+    job.world.events.clear()
+    for age, message in [(120, "No rank moves"), (0, "At a breakpoint"), (0, "And another rank")]:
+        job.report(step=60, stall=StallReport(1_000_000 - age, message))
+    assert [event.message for event in job.world.events] == ["No rank moves", "At a breakpoint"]
+
+
 def test_a_straggler_does_not_outlive_its_coordinator():
     job = Job()
     job.report(step=5, straggler=StragglerReport(3, "pod-1", "node-1", 0.22, job.world.now))

@@ -49,6 +49,13 @@ def variables(environment: Mapping[str, str] = os.environ) -> dict[str, str]:
     return size | ({_TIMING_VARIABLE: "1"} if timing else {})
 
 
+def is_on(implementation: str) -> bool:
+    """Whether its recorder is sure to be on. Only NCCL reads the second variable."""
+    names = _SIZE_VARIABLES if implementation.startswith("nccl") else _SIZE_VARIABLES[:1]
+    sizes = list(filter(None, map(os.environ.get, names)))
+    return bool(sizes) and all(size.isdecimal() and int(size) > 0 for size in sizes)
+
+
 def attach(group: Any) -> Any:
     """Record a group that torch did not make. Keep the result, and `remove()` it in the end.
 

@@ -62,7 +62,7 @@ class Rank:
         if (code := rundir.submitted_code()).exists():  # The role's actor class may be in it.
             sys.path.append(str(code))
         self._progress, self._store, self._timeouts = progress, store, timeouts
-        timeouts.lift_new_groups(lambda group: self._detects_hangs() and timeouts.is_default(group))
+        timeouts.lift_new_groups(lambda group: self._may_lift() and timeouts.is_default(group))
         torch_hooks.install(self._steps)
         reservation = Reservation(self._wait_for_gpus)
         self._links = links.RankLinks(reservation)
@@ -123,7 +123,7 @@ class Rank:
             self._links.belong_to(info, links)
             self._links.begin_call("", {})
             debugger.install(info)
-            if self._detects_hangs():
+            if self._may_lift():
                 self._timeouts.lift(self._core.prepare(info).group)
             self._core.enter(info)
             return self._core.prepare(info).keeps_groups
@@ -175,6 +175,9 @@ class Rank:
     def _detects_hangs(self) -> bool:
         communicator = self._core.communicator
         return bool(communicator and communicator.counted)
+
+    def _may_lift(self) -> bool:
+        return self._detects_hangs() and debugger.takes_breakpoints()
 
     def _wait_for_gpus(self) -> None:
         if communicator := self._core.communicator:
