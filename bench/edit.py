@@ -58,11 +58,12 @@ def main() -> None:
     ):
         pod = group.wait_ready().workers[0].pods[0].name
         run_edit(group, Path(folder), 0)  # The first start is cold, and notes the imports.
+        cold = torchrun_edit(group, pod, 0)  # Not counted: it shares the CPU with the preloading.
         ours: list[float] = []
         theirs: list[float] = []
         for number in range(1, ROUNDS + 1):
-            # The next processes take about as long to preload as the script takes to import.
-            time.sleep(1.5 * theirs[-1] if theirs else 12)
+            # The time for an edit. Preloading ends within it, and so does not slow torchrun down.
+            time.sleep(theirs[-1] if theirs else cold)
             theirs.append(torchrun_edit(group, pod, number))
             ours.append(run_edit(group, Path(folder), number))
     measure = "Saving an edit, to the first line after the imports"

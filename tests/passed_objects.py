@@ -56,6 +56,7 @@ def check_all(group):
     finally:
         gc.enable()
         group.run(lambda ctx: gc.enable())
+    in_a_cycle(group)
 
 
 def after_success(group):
@@ -109,6 +110,31 @@ def large_arguments(group):
         group.run(fail, bytes(SIZE))
 
 
+def in_a_cycle(group):
+    def leave_in_cycle(ctx, cycle):
+        cycle.append(cycle)
+        gc.collect(1)  # From now on, only a full collection finds it.
+
+    with freed_afterwards("an argument that the ranks left in a cycle"):
+        group.run(leave_in_cycle, [put()])
+
+
+def dataset_shards(group):
+    def rows(ctx, shards):
+        return sum(len(batch["data"]) for batch in shards[ctx.rank].iter_batches(batch_size=None))
+
+    def dataset():
+        return ray.data.from_numpy_refs([put() for _ in range(ranks)])
+
+    ranks = len(group.run(lambda ctx: None))
+    with freed_afterwards("the shards"):
+        assert group.run(rows, dataset().split(ranks)) == [SIZE] * ranks
+    with freed_afterwards("the streamed shards"):
+        assert sum(group.run(rows, dataset().streaming_split(ranks))) == ranks * SIZE
+
+
 if __name__ == "__main__":
     ray.init(logging_level="ERROR")
-    check_all(kc.connect())
+    with kc.connect() as connected:
+        check_all(connected)
+        dataset_shards(connected)

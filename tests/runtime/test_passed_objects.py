@@ -13,7 +13,13 @@ def group():
     class Empty:
         pass
 
-    ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=400 * MIB)
+    ray.init(
+        "local",
+        num_cpus=0,
+        include_dashboard=False,
+        object_store_memory=400 * MIB,
+        _system_config={"free_objects_period_milliseconds": 10},
+    )
     try:
         actors = [ray.remote(Empty).options(num_cpus=0).remote() for _ in range(2)]
         yield kc.create_collective_group(actors, "gloo")
@@ -31,16 +37,3 @@ def test_one_rank_may_return_more_than_its_share(group):
     assert list(map(len, results)) == [70 * MIB, 0]
     with pytest.raises(kc.RankError, match="the ranks' results are 140 MiB"):
         group.run(lambda ctx: bytes(70 * MIB))
-
-
-def test_the_shards_of_a_dataset_are_freed(group):
-    def rows(ctx, shards):
-        return sum(len(batch["data"]) for batch in shards[ctx.rank].iter_batches(batch_size=None))
-
-    def dataset():
-        return ray.data.from_numpy_refs([passed_objects.put() for _ in range(2)])
-
-    with passed_objects.freed_afterwards("the shards"):
-        assert group.run(rows, dataset().split(2)) == [passed_objects.SIZE] * 2
-    with passed_objects.freed_afterwards("the streamed shards"):
-        assert sum(group.run(rows, dataset().streaming_split(2))) == 2 * passed_objects.SIZE

@@ -8,7 +8,7 @@ import inspect
 import shlex
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import urlencode
 
@@ -26,7 +26,6 @@ from kubecollective.plugin.logs import LogLine, LogOptions
 from kubecollective.plugin.run import Run
 from kubecollective_worker.contracts import runs, websocket
 from kubecollective_worker.contracts.runs import RunReport, RunState
-from kubecollective_worker.contracts.text import plain
 
 _ANSWER_SECONDS = 30.0
 #: The ranks take up to their grace period to stop, and a blocked one is then replaced.
@@ -47,10 +46,8 @@ _PHRASES = {
 
 def start(resource: GroupResource, run: Run) -> None:
     """Hand a run to the coordinator. One of an earlier release lacks the route, and refuses."""
-    shown = plain(shlex.join(run.command)).replace("\n", " ")
-    if len(shown) > runs.MAX_COMMAND:
-        shown = shown[: runs.MAX_COMMAND - 3] + "..."
-    path = f"{runs.START_PATH}?{urlencode({'role': run.role, 'id': run.id, 'command': shown})}"
+    query = {"role": run.role, "id": run.id, "command": command_line(run.command)}
+    path = f"{runs.START_PATH}?{urlencode(query)}"
     with contextlib.closing(
         CallTransport(CoordinatorClient(resource), run.role, "", path)
     ) as transport:
@@ -59,6 +56,12 @@ def start(resource: GroupResource, run: Run) -> None:
         for _ in poll_ticks(_STATUS_SECONDS):
             if any(each.id == run.id for each in resource.read().status.runs or ()):
                 break
+
+
+def command_line(command: Sequence[str]) -> str:
+    """A command as one short line, which is safe to print on other people's terminals."""
+    line = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in shlex.join(command))
+    return line if len(line) <= runs.MAX_COMMAND else line[: runs.MAX_COMMAND - 3] + "..."
 
 
 def of_role(group: CollectiveGroup, role: str) -> list[DetachedRun]:

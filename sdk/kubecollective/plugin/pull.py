@@ -32,8 +32,8 @@ def fetch(coordinator: CoordinatorClient, role: str, folder: Path, paths: Sequen
     for path in paths:
         try:
             # With the dot, a name that begins with a tilde is no home folder.
-            to = folder.resolve() / path
-            done = transfers.download(coordinator, role, f"./{path}", to, folder=folder)
+            source, to = f"./{path}", folder.resolve() / path
+            done = transfers.download(coordinator, role, source, to, folder=folder, keep_newer=True)
         except (Error, OSError) as error:
             print(f"error: {path} was not pulled: {error}", file=sys.stderr)
             complete = False

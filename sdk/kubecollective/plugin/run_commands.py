@@ -123,7 +123,8 @@ def _run(
     if as_json:
         print_json({"role": chosen, "id": wanted.id})
     else:
-        print(f"Detached. To follow it: kubectl collective logs {name} -f")
+        which = f" --role {chosen}" if len(group.spec.workers) > 1 else ""
+        print(f"Detached. To follow it: kubectl collective logs {name}{which} -f")
 
 
 def _check_pull(paths: list[Path], detach: bool, name: str) -> None:

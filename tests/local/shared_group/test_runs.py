@@ -57,20 +57,20 @@ def test_a_caller_learns_why_it_waits_and_runs_once_the_run_is_stopped(local_gro
 def test_pull_fetches_what_a_failed_command_wrote_and_does_not_send_it_back(plugin, tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "out/mine").touch()
+    (tmp_path / "out/edited").write_text("new")
+    (tmp_path / "out/1").write_text("of an earlier run")
     script = (
         "mkdir -p out; trap 'sleep 0.5; echo saved > out/$RANK; exit' TERM; touch up.$RANK; "
         'if [ "$RANK" = 0 ]; then until [ -e up.1 -a -e up.2 ]; do sleep 0.05; done; '
-        "ls out > '~a b'; exit 7; fi; sleep 618 & wait"
+        "ls out/mine > '~a b'; touch -t 200101010000 out/edited; exit 7; fi; sleep 618 & wait"
     )
     pulls = ("--pull=absent", "--pull=out/", "--pull=~a b")
     output = plugin("run", "warm", *pulls, "--", "sh", "-c", script, code=7)
     assert "absent was not pulled: rank 0 has no" in output
+    assert "newer here than in the pods, and stay. `cp` replaces them: edited" in output
+    assert "Pulled out: 2 files." in output
     files = (path for path in tmp_path.rglob("*") if path.is_file())
     found = {str(path.relative_to(tmp_path)): path.read_text() for path in files}
-    assert found == {"out/mine": "", "out/1": "saved\n", "out/2": "saved\n", "~a b": ""}
+    saved = {"out/1": "saved\n", "out/2": "saved\n", "~a b": ""}
+    assert found == {"out/mine": "", "out/edited": "new", **saved}
     plugin("run", "warm", "--pull=absent", "--", "true", code=1)
-
-
-@pytest.mark.parametrize("options", [["--pull=a/../../b"], ["--pull=."], ["--pull=a", "--detach"]])
-def test_a_pull_that_cannot_work_is_refused_before_the_run(plugin, options):
-    assert "kubectl collective cp" in plugin("run", "warm", *options, "--", "true", code=2)

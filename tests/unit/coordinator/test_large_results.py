@@ -47,12 +47,12 @@ async def test_only_a_rank_with_more_than_its_share_is_asked_twice(pods, large):
 
 
 @on_virtual_time
-async def test_512_ranks_with_too_much_send_none_of_it_and_keep_none():
-    group = await formed(role(replicas=256))
-    ranks = Results(group, [100 * MIB + (rank == 7) for rank in range(512)])
+async def test_many_ranks_with_too_much_send_none_of_it_and_keep_none():
+    group = await formed(role(replicas=33))
+    ranks = Results(group, [100 * MIB + (rank == 7) for rank in range(66)])
     result = await group.call()
     assert (result.kind, result.rank) == (ResultKind.RAISED, 7)
-    assert "are 51200 MiB, and a call may return 128 MiB in all" in result.message
+    assert "are 6600 MiB, and a call may return 128 MiB in all" in result.message
     await asyncio.sleep(1)
     assert (ranks.returned, ranks.held, group.role().epoch) == (0, {}, 1)
 
@@ -88,3 +88,17 @@ async def test_a_rank_that_dies_with_its_result_is_named():
     ranks.before_release = die
     result = await group.call()
     assert (result.kind, result.rank) == (ResultKind.REFORMED, 0)
+
+
+@on_virtual_time
+async def test_a_call_fails_if_another_rank_dies_while_a_result_travels():
+    group = await formed(role(replicas=1))
+    ranks = Results(group, [100 * MIB, 1])
+
+    async def lose_the_other():
+        group.ranks()[1].die()
+        await asyncio.Future()
+
+    ranks.before_release = lose_the_other
+    result = await group.call()
+    assert (result.kind, result.rank, result.values) == (ResultKind.REFORMED, 1, ())

@@ -88,9 +88,11 @@ class _OnLoad:
 
 
 def _store_name() -> str:
+    """A driver that goes on to another cluster may get the same worker id, but not node id."""
     import ray
 
-    return f"{_STORE_PREFIX}{ray.get_runtime_context().get_worker_id()}"
+    context = ray.get_runtime_context()
+    return f"{_STORE_PREFIX}{context.get_node_id()}:{context.get_worker_id()}"
 
 
 @functools.lru_cache(maxsize=1)

@@ -21,20 +21,20 @@ class IdleCollection:
         self._timer: threading.Timer | None = None
 
     def call_began(self, payload: bytes) -> None:
-        self._cancel()
+        """Waits for a collection that has begun, so that no finalizer runs beside the call."""
+        if self._timer:
+            self._timer.cancel()
+            self._timer.join()
+            self._timer = None
         self._due = self._due or ray_references.are_in(payload)
 
     def call_ended(self) -> None:
-        self._cancel()
-        if self._due and gc.isenabled():
+        if self._due and not self._timer:
             self._timer = threading.Timer(_IDLE_SECONDS, self._collect)
             self._timer.daemon = True
             self._timer.start()
 
-    def _cancel(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-
     def _collect(self) -> None:
         self._due = False
-        gc.collect()
+        if gc.isenabled():
+            gc.collect()
