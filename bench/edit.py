@@ -63,7 +63,7 @@ def main() -> None:
         theirs: list[float] = []
         for number in range(1, ROUNDS + 1):
             # The time for an edit. Preloading ends within it, and so does not slow torchrun down.
-            time.sleep(theirs[-1] if theirs else cold)
+            time.sleep(1.5 * (theirs[-1] if theirs else cold))
             theirs.append(torchrun_edit(group, pod, number))
             ours.append(run_edit(group, Path(folder), number))
     measure = "Saving an edit, to the first line after the imports"
