@@ -172,6 +172,34 @@ def test_a_cells_variables_outlast_a_typo(trainer):
     trainer.unharmed()
 
 
+@pytest.mark.parametrize("busy_rank", [0, 1], ids=["its own GPU is busy", "another GPU is busy"])
+def test_one_rank_returns_more_than_its_share(trainer, busy_rank, capsys):
+    def produce(ctx):
+        import time
+
+        import torch
+
+        ctx.state["produced"] = ctx.state.get("produced", 0) + 1
+        print("producing")
+        time.sleep(0.5 * (ctx.rank != busy_rank))  # Meanwhile the other's collective waits.
+        total = torch.ones(1, device=ctx.device)
+        torch.distributed.all_reduce(total)
+        return total, b"x" * (65 * 2**20 * (ctx.rank == 0))
+
+    results = trainer.role.run(produce, timeout=60)
+    assert [(total.item(), len(data)) for total, data in results] == [(2, 65 * 2**20), (2, 0)]
+    assert capsys.readouterr().out.count("producing") == 2
+    assert trainer.role.run(lambda ctx: ctx.state.pop("produced")) == [1, 1]
+    trainer.unharmed()
+
+
+def test_a_detached_run_leaves_the_group_as_it_was(group, trainer, tmp_path):
+    options = ("--role=trainer", f"--folder={tmp_path}", "--detach")
+    assert "--role trainer -f" in plugin(group, "run", *options, "--", "printenv", "RANK")
+    assert sorted(plugin(group, "logs", "-f").splitlines()) == ["[rank 0] 0", "[rank 1] 1"]
+    trainer.unharmed()
+
+
 def test_the_fabric_check_leaves_the_group_as_it_was(group, trainer):
     report = json.loads(plugin(group, "check", "--role=trainer", "--max-bytes=65536", "-o=json"))
     assert (report["backend"], report["sweep"][-1]["bytes"]) == ("nccl", 65536)

@@ -98,10 +98,12 @@ def download(
     to: PathLike = ".",
     rank: int | None = None,
     folder: PathLike | None = None,
+    keep_newer: bool = False,
 ) -> Transfer:
     """Copy a file or a folder from the pod of one rank, or merge those of all the role's pods.
 
     With `folder`, a relative `source` is in the pods' copy of that local folder, where `run` works.
+    With `keep_newer`, a file stays as it is if it has changed here later than in its pod.
     Raises `PathNotFound` if no pod has it.
     """
     pods, arguments, to = PodTunnels(coordinator, role), _arguments(source, folder), _text(to)
@@ -114,6 +116,7 @@ def download(
     planned = download_plan.plan(listings, _digests(pods, listings, arguments), path.name)
     copies = [copy for copy in planned if copy.rank != own or copy.entry.kind == FOLDER]
     wanted: dict[int, dict[str, Copy]] = {}
+    kept: list[str] = []
     with _local_errors():
         target = Target(path if is_folder else path.parent)
         target.folder("")
@@ -132,7 +135,11 @@ def download(
             _send(tunnel, stream.encode_list(copy.entry for copy in missing.values()))
             for entry in stream.read_list(tunnel.receive):
                 name = missing.pop(entry["name"]).name
-                stream.write_entry(target, name, entry, tunnel.receive, pods.count)
+                if keep_newer and target.has_changed_since(name, entry["time"]):
+                    stream.skip_file(tunnel.receive, pods.count)
+                    kept.append(name)
+                else:
+                    stream.write_entry(target, name, entry, tunnel.receive, pods.count)
         return count - len(missing)
 
     size = sum(copy.entry.size for copy in copies)
@@ -141,7 +148,8 @@ def download(
     _warn("the pods have different files of one name, so these are named for their rank", renamed)
     removed = [copy.name for missing in wanted.values() for copy in missing.values()]
     _warn("these were removed before their turn came", removed)
-    return Transfer(str(path), sum(counts.values()), pods.counted, len(counts))
+    _warn("these are newer here than in the pods, and stay. `cp` replaces them", sorted(kept))
+    return Transfer(str(path), sum(counts.values()) - len(kept), pods.counted, len(counts))
 
 
 def _list(

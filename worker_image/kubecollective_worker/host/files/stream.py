@@ -96,6 +96,12 @@ def write_entry(
         target.link(name, entry["link"])
 
 
+def skip_file(receive: Receive, on_bytes: OnBytes) -> None:
+    """Read the rest of a file whose entry was just read, and write nothing."""
+    for _ in _chunks(receive, on_bytes):
+        pass
+
+
 def _chunks(receive: Receive, on_bytes: OnBytes) -> Iterator[bytes]:
     while left := read(receive):
         while left:

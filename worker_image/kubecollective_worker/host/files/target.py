@@ -87,6 +87,12 @@ class Target:
             with contextlib.suppress(OSError):  # A mounted bucket may keep no times.
                 os.utime(draft, ns=(mtime_ns, mtime_ns))
 
+    def has_changed_since(self, name: str, mtime_ns: int) -> bool:
+        try:
+            return self._replaceable(name).lstat().st_mtime_ns > mtime_ns
+        except FileNotFoundError:
+            return False
+
     def _checked(self, name: str) -> Path:
         """The path of a name whose parent `folder` has made. So no link or `..` leads to it."""
         parent, slash, last = name.rpartition("/")

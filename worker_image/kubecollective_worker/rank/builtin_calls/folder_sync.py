@@ -1,7 +1,7 @@
 """The copy, in a pod, of the folder that `kubectl collective run` was started in.
 
 The copy stays between runs, so that what a command wrote, such as a checkpoint, is there for the
-next. Only files that an earlier run sent are ever removed.
+next. Only files that an earlier run sent, and that nothing has rewritten since, are ever removed.
 """
 
 from __future__ import annotations
@@ -27,15 +27,24 @@ def synchronize(folder: Path, files: Mapping[str, File]) -> None:
     manifest = folder.with_suffix(".json")
     before = set(json.loads(manifest.read_text())) if manifest.exists() else set()
     for name in before - files.keys():
-        if not any((folder / parent).is_symlink() for parent in PurePosixPath(name).parents):
+        linked = any((folder / parent).is_symlink() for parent in PurePosixPath(name).parents)
+        if not (linked or _is_rewritten(folder / name, manifest)):
             _remove(folder / name)
             _prune(folder, PurePosixPath(name).parent)
     draft = manifest.with_suffix(".new")
     draft.write_text(json.dumps(sorted(files)))
     draft.replace(manifest)
-    for name, file in files.items():
-        _make_parents(folder, PurePosixPath(name))
-        _write(folder / name, file)
+    try:
+        for name, file in files.items():
+            _make_parents(folder, PurePosixPath(name))
+            _write(folder / name, file)
+    finally:
+        manifest.touch()
+
+
+def _is_rewritten(path: Path, manifest: Path) -> bool:
+    """The manifest's time is when the last of its files was written."""
+    return path.is_file() and path.lstat().st_mtime_ns > manifest.stat().st_mtime_ns
 
 
 def _make_parents(folder: Path, name: PurePosixPath) -> None:
