@@ -83,6 +83,7 @@ def step(ctx, number, where="", ranks=()):
     loss = model(torch.randn(4, WIDTH, generator=data).to(ctx.device)).square().mean()
     _raise_if(where == "before backward")
     loss.backward()
+    _raise_if(where == "before step")
     optimizer.step()
     optimizer.zero_grad()
     return loss.item()

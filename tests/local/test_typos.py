@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 import kubecollective as kc
 from kubecollective_worker.pickling import pickler
+from kubecollective_worker.process_groups import verification
 from tests import typo_cases
 from tests.local_groups import RECOVERY, RoleUnderTest, send_signal
 from tests.typo_cases import assert_typos_change_nothing, keeps_groups
@@ -51,6 +52,42 @@ def test_a_static_graph_survives_a_typo_in_its_first_step(group, typo):
 
 
 @keeps_groups
+def test_ddp_survives_a_typo_that_lets_only_some_ranks_arrange_their_buckets(group):
+    """That takes two broadcasts in the second step, and rank 2's do not pass through rank 3."""
+    assert_typos_change_nothing(group, "ddp", {1: ("before forward", [3])})
+
+
+@keeps_groups
+def test_a_model_is_lost_if_half_of_its_mesh_has_stepped(group):
+    group.run(typo_cases.build, "tensor parallel", timeout=120)
+    with pytest.raises(kc.RankError, match="modle"):
+        group.run(typo_cases.step, 0, "in backward", [1], timeout=60)
+    with pytest.raises(kc.RankError, match=r"no longer exists.*weights disagree"):
+        group.run(typo_cases.step, 0, timeout=60)
+
+
+@keeps_groups
+def test_groups_that_were_lost_stay_so_through_a_failed_formation(group):
+    def lose(ctx):
+        check = verification.check_values
+
+        def check_and_fail(*args):
+            verification.check_values = check
+            check(*args)
+            raise RuntimeError("once")
+
+        verification.check_values = check_and_fail
+        ctx.state["pid"] = os.getpid()
+        dist.destroy_process_group()
+        dist.barrier()
+
+    with pytest.raises(kc.RankError, match="Default process group"):
+        group.run(lose, timeout=60)
+    found = group.run(lambda ctx: (ctx.state["pid"] == os.getpid(), ctx.groups_kept), timeout=120)
+    assert found == [(True, False)] * 4
+
+
+@keeps_groups
 def test_a_hang_on_a_kept_subgroup_is_found_and_blamed(group):
     def add(ctx, skips=None, raises=None):
         if ctx.rank == raises:
@@ -75,6 +112,7 @@ def test_on_formed_rebuilds_a_model_after_a_rank_is_killed(group):
         if not ctx.groups_kept or "training" not in ctx.state:
             typo_cases.build(ctx, "tensor parallel")
 
+    group.run(lambda ctx: ctx.state.clear(), timeout=60)
     group.on_formed(rebuild, timeout=120)
     first = [group.run(typo_cases.step, number, timeout=60) for number in range(2)]
     workers = RoleUnderTest(group)

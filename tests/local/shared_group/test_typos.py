@@ -82,6 +82,44 @@ def test_a_typo_outside_a_step_on_all_ranks_leaves_the_gradients(group):
 
 
 @keeps_groups
+def test_a_static_graph_goes_on_averaging_what_the_failed_call_had_frozen(group):
+    def freeze(ctx):
+        ctx.state["training"][0].module[0].requires_grad_(False)
+        return 1 / ctx.rank, dist.barrier()
+
+    def thaw(ctx):
+        layer = ctx.state["training"][0].module[0]
+        assert not layer.weight.requires_grad
+        layer.requires_grad_()
+        typo_cases.step(ctx, 0)
+        return layer.weight.tolist()
+
+    group.run(typo_cases.build, "ddp, static", timeout=60)
+    with pytest.raises(kc.RankError, match="ZeroDivisionError"):
+        group.run(freeze, timeout=60)
+    first, *others = group.run(thaw, timeout=60)
+    assert others == [first] * 2
+
+
+def test_the_error_says_that_only_some_ranks_have_stepped(group):
+    group.run(typo_cases.build, "ddp", timeout=60)
+    with pytest.raises(kc.RankError, match=r"modle\nOnly some ranks.*weights disagree"):
+        group.run(typo_cases.step, 0, "before step", [1], timeout=60)
+
+
+@keeps_groups
+def test_a_model_whose_ranks_have_stepped_unevenly_is_not_kept(group):
+    def steps(ctx):
+        return [typo_cases.step(ctx, number, "before step", [1]) for number in range(2)]
+
+    group.run(typo_cases.build, "ddp", timeout=60)
+    with pytest.raises(kc.RankError, match="modle"):
+        group.run(steps, timeout=60)
+    with pytest.raises(kc.RankError, match=r"no longer exists.*weights disagree"):
+        group.run(typo_cases.step, 0, timeout=60)
+
+
+@keeps_groups
 def test_subgroups_are_kept_and_one_that_was_half_made_is_not_in_the_way(group):
     def make(ctx, typo=False):
         ctx.state["pair"] = dist.new_group([2, 0])

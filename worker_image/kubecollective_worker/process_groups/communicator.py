@@ -16,6 +16,7 @@ from kubecollective_worker import backends, ray_backend
 from kubecollective_worker.backends import cuda, recorder, sockets
 from kubecollective_worker.backends.base import GroupOptions, named_groups
 from kubecollective_worker.backends.interfaces import interface_variables
+from kubecollective_worker.contracts.calls import Keeping
 from kubecollective_worker.contracts.errors import FormationError
 from kubecollective_worker.contracts.protocol import VerificationReport
 from kubecollective_worker.contracts.ranks import Address, RankInfo
@@ -78,11 +79,12 @@ class Communicator:
         #: From `join` on. The others wait for `open_store`, so that must not start CUDA first.
         self.device: Any = None
         self.tracker = Tracker(info.world_size)
-        self.keeps_groups = (
-            keep_groups and not standalone and self.backend.reconnects and kept_groups.SUPPORTED
+        #: `join` completes it.
+        self.keeping = Keeping(
+            keep_groups and not standalone and self.backend.reconnects and kept_groups.is_possible()
         )
-        #: Whether `join` has connected the last epoch's process groups again.
-        self.groups_kept = False
+        #: Whether the user's code has been given the group.
+        self.entered = False
         self._link = link
         self._standalone = Standalone() if standalone else None
         self._keep_process = keep_process
@@ -121,7 +123,7 @@ class Communicator:
         else:
             self.tracker.follow_default_group()
             self._variables.enter_context(variables)  # The user's subgroups need them too.
-            if self.keeps_groups:
+            if self.keeping.possible:
                 self._resume_or_create(own_store, limit)
             else:
                 self._create_default_group(own_store, limit)
@@ -165,7 +167,9 @@ class Communicator:
             return
         self._variables.close()
         lasting_store.close()
-        if not (self.keeps_groups and kept_groups.suspend(group, self.info)):
+        # To keep the new groups of a failed formation would hide that the user's were lost.
+        is_users = self.entered or self.keeping.kept
+        if not (self.keeping.possible and is_users and kept_groups.suspend(group, self.info)):
             _destroy_default_group()
         for backend in backends.ALL:  # The next epoch's groups will have the same names.
             backend.recorder.ignore_unfinished()
@@ -183,8 +187,8 @@ class Communicator:
 
     def _resume_or_create(self, own_store: Any, timeout: timedelta) -> None:
         lasting_store.forward_to(own_store)
-        self.groups_kept = kept_groups.resume(self.info, own_store)
-        if self.groups_kept:
+        self.keeping = kept_groups.resume(self.info, own_store)
+        if self.keeping.kept:
             self.tracker.add_kept_groups()
         else:
             _destroy_default_group()
@@ -192,7 +196,7 @@ class Communicator:
             lasting_store.expose(dist.group.WORLD)
 
     def _kept_subgroups(self) -> list[Any]:
-        groups = sorted(named_groups().items()) if self.groups_kept else []
+        groups = sorted(named_groups().items()) if self.keeping.kept else []
         return [group for _, group in groups if group is not self.group]
 
 

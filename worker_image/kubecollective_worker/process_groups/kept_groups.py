@@ -3,16 +3,17 @@
 Models, device meshes and compiled code hold a process group or its name, and die with it. Gloo can
 give a group new connections in place. So at the end of an epoch its groups are only suspended. In
 the next rendezvous each rank says what it holds. If all have the same place as before, they connect
-those groups again. If any is a new process, all destroy theirs.
+those groups again. If any is a new process, or their weights disagree, all destroy theirs.
 """
 
 from __future__ import annotations
 
 import json
+import os
 import time
 import traceback
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch.distributed as dist
@@ -20,8 +21,9 @@ from torch.distributed import distributed_c10d as c10d
 
 from kubecollective_worker.backends import blocked_calls
 from kubecollective_worker.backends.base import named_groups
+from kubecollective_worker.contracts.calls import Keeping, OptimizerSteps, stepped_unevenly
 from kubecollective_worker.contracts.ranks import RankInfo
-from kubecollective_worker.process_groups import lasting_store, models
+from kubecollective_worker.process_groups import lasting_store, models, optimizer_steps
 
 #: torch 2.14 and 2.15 can reconfigure a group too, but have not been tested.
 SUPPORTED = models.SUPPORTED and hasattr(dist, "_reconfigure")
@@ -43,9 +45,19 @@ class Held:
     #: Each group's members, and this rank's handle for connecting it again, by its name.
     members: Mapping[str, Sequence[int]]
     handles: Mapping[str, str]
+    #: As `models.bucket_layout`, by the group's name.
+    buckets: Mapping[str, str] = field(default_factory=dict)
+    #: The fields of `OptimizerSteps`. None if the rank has no DDP or FSDP2 model.
+    steps: Sequence[Any] | None = None
 
 
 _held: Held | None = None
+
+
+def is_possible() -> bool:
+    """Gloo can be told to connect each pair at its first use, and then hangs when reconnected."""
+    lazy = os.environ.get("TORCH_GLOO_LAZY_INIT", "0").lower() in ("1", "t", "true", "y", "yes")
+    return SUPPORTED and not lazy
 
 
 def suspend(world: Any, info: RankInfo) -> bool:
@@ -59,6 +71,8 @@ def suspend(world: Any, info: RankInfo) -> bool:
         return False
     try:
         models.reset(named_groups())
+        buckets = {name: models.bucket_layout(group) for name, group in groups.items()}
+        steps = optimizer_steps.in_call() if models.exist(groups) else None
     except Exception:  # A model in an unknown state must fail at its next use.
         traceback.print_exc()
         return False
@@ -66,30 +80,35 @@ def suspend(world: Any, info: RankInfo) -> bool:
     c10d._world.pg_coalesce_state.clear()
     members = {name: dist.get_process_group_ranks(group) for name, group in groups.items()}
     handles = {name: group.get_reconfigure_handle() for name, group in groups.items()}
-    _held = Held(info.epoch, info.rank, info.world_size, c10d._world.group_count, members, handles)
+    made = c10d._world.group_count
+    _held = Held(info.epoch, info.rank, info.world_size, made, members, handles, buckets, steps)
     c10d._world.group_count = 0  # That tells a diagnosis that this rank has yet to join.
     return True
 
 
-def resume(info: RankInfo, store: Any) -> bool:
+def resume(info: RankInfo, store: Any) -> Keeping:
     """Connect the suspended groups again, if all ranks can. All must call this, new ones too."""
     global _held
     own, _held = _held, None
     store.set(f"held/{info.rank}", json.dumps(own and asdict(own)))
     if own is None:
-        return False
+        return Keeping(possible=True)
     c10d._world.group_count = 1
     said = map(json.loads, store.multi_get([f"held/{rank}" for rank in range(info.world_size)]))
     held = [Held(**fields) for fields in said if fields]
     if len(held) < info.world_size or not (handles := agreed_handles(held, info.rank)):
-        return False
+        return Keeping(possible=True)
+    if stepped_unevenly([OptimizerSteps(*each.steps) for each in held if each.steps]):
+        return Keeping(possible=True, uneven_steps=True)
     _destroy_all_but(list(handles))
     c10d._world.group_count = max(each.groups_made for each in held)
     groups = named_groups()
     for name, members in handles.items():
         dist._reconfigure(info.epoch, members, groups[name]).wait()
         lasting_store.expose(groups[name])
-    return True
+        if len({held[member].buckets[name] for member in own.members[name]}) > 1:
+            models.replace_reducers(groups[name])
+    return Keeping(possible=True, kept=True)
 
 
 def agreed_handles(held: Sequence[Held], rank: int) -> dict[str, list[str]]:

@@ -7,6 +7,7 @@ all ranks must reset a model, or none. The gradients go too: each rank has a dif
 from __future__ import annotations
 
 import functools
+import hashlib
 import importlib
 import sys
 import traceback
@@ -20,7 +21,8 @@ from torch.nn.parallel import DistributedDataParallel
 #: This reads private fields of both, as they are from this version on.
 SUPPORTED = torch.__version__ >= (2, 16)
 
-_replicated: weakref.WeakSet[Any] = weakref.WeakSet()
+#: Each DDP model, with what its reducer was built from: its parameters, their sparsity and names.
+_replicated: weakref.WeakKeyDictionary[Any, tuple[Any, Any, Any]] = weakref.WeakKeyDictionary()
 
 
 @functools.cache
@@ -33,7 +35,7 @@ def install() -> None:
     @functools.wraps(build_reducer)
     def build_and_note(self: Any, *args: Any, **kwargs: Any) -> None:
         build_reducer(self, *args, **kwargs)
-        _replicated.add(self)
+        _replicated[self] = args[:3]
 
     DistributedDataParallel._ddp_init_helper = build_and_note
 
@@ -52,7 +54,7 @@ def reset(groups: Mapping[str, Any]) -> None:
     """Reset the models on these process groups. None of their collectives may be under way."""
     for model in _ddp_models(groups):
         model._update_process_group(model.process_group)  # This resets its reducer.
-        if model.static_graph:
+        if model.static_graph:  # It learns from its first step, and cannot forget half of one.
             _replace_reducer(model)
         model.require_forward_param_sync = True
         model.zero_grad()
@@ -60,6 +62,31 @@ def reset(groups: Mapping[str, Any]) -> None:
         for parameters in _parameter_groups(root):
             parameters._all_gather_result = None  # Waiting for one that has failed would raise.
         root._reset_iter_state()
+
+
+def exist(groups: Mapping[str, Any]) -> bool:
+    """Whether there is a model on these process groups."""
+    return bool(_ddp_models(groups) or _fsdp_roots(groups))
+
+
+def bucket_layout(group: Any) -> str:
+    """A digest of where the DDP models on this group put each gradient for their all-reduces.
+
+    DDP arranges that anew in its second step, and some ranks can finish doing so without the rest.
+    They would then add one parameter's gradient to another's.
+    """
+    digest = hashlib.blake2b(digest_size=8)
+    for model in _ddp_models({"": group}):
+        numbers = {id(each): number for number, each in enumerate(_replicated[model][0])}
+        for bucket in model.reducer._get_zeros_like_grad_buckets():
+            digest.update(repr([numbers[id(each)] for each in bucket.parameters()]).encode())
+    return digest.hexdigest()
+
+
+def replace_reducers(group: Any) -> None:
+    """Give the DDP models on this group the bucket layout with which they began."""
+    for model in _ddp_models({"": group}):
+        _replace_reducer(model)
 
 
 def forget_meshes() -> None:
@@ -78,13 +105,22 @@ def _ddp_models(groups: Mapping[str, Any]) -> list[Any]:
 
 
 def _replace_reducer(model: Any) -> None:
-    """A static graph's reducer learns from its first step, and cannot forget half of one."""
+    """The new one has the same parameters, even those that the failed call has left frozen."""
+    parameters, sparse, names = _replicated[model]
     model._remove_autograd_hooks()
-    parameters, sparse = model._build_params_for_reducer()
-    names = model._build_debug_param_to_name_mapping(parameters)
-    model._ddp_init_helper(parameters, sparse, names, True)
-    model.static_graph = False
-    model._set_static_graph()
+    frozen = [each.requires_grad_() for each in parameters if not each.requires_grad]
+    try:
+        model._ddp_init_helper(parameters, sparse, names, model.static_graph)
+    finally:
+        for each in frozen:
+            each.requires_grad_(False)
+    if model.static_graph:
+        model.static_graph = False
+        model._set_static_graph()
+    if model._require_manual_backward_finalization:
+        model.require_manual_backward_finalization = True
+    if any(hasattr(each, "_in_backward_optimizers") for each in parameters):
+        model.reducer._set_optimizer_in_backward()
     hooks, model._comm_hooks = model._comm_hooks, []
     for hook, state in hooks:
         model.register_comm_hook(state, hook)

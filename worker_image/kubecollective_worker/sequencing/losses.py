@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from kubecollective_worker.contracts.calls import CallResult, RankException
+from kubecollective_worker.contracts.calls import CallResult, Keeping, RankException
 from kubecollective_worker.sequencing.interface import EpochEnd, Formation
 
 _ON_FORMED = "or have group.on_formed(rebuild) do that each time"
@@ -17,6 +17,10 @@ _REBUILD = (
 )
 _NEW_STEP = "DDP and FSDP2 models lose their gradients: begin the step again"
 MID_STEP = f"It failed inside a forward or backward pass, so {_NEW_STEP}."
+UNEVEN_STEPS = (
+    "Only some ranks had finished their optimizer's step, so if they train one model, their "
+    "weights disagree: load a checkpoint."
+)
 _MAY_LOSE = "may lose their process groups, and on NCCL also their processes and ctx.state"
 #: For a caller who cannot wait to learn whether the ranks are in step.
 UNDECIDED = f"Unless all ranks now stop, having begun the same collectives, they {_MAY_LOSE}."
@@ -26,10 +30,11 @@ def with_note(result: CallResult, note: str) -> CallResult:
     return replace(result, message=f"{result.message}\n{note}") if note else result
 
 
-def of_epoch(epoch_end: EpochEnd | None, cause: str) -> str:
+def of_epoch(epoch_end: EpochEnd | None, cause: str, keeping: Keeping | None = None) -> str:
     """What is lost with an epoch. `epoch_end` is None if it is about to end.
 
     `cause` is a clause. If it is empty, the call did not end the epoch, and `epoch_end` says why.
+    `keeping` is that of the next epoch, if that has formed.
     """
     because = cause and f", because {cause}"
     if epoch_end and not cause:
@@ -38,17 +43,21 @@ def of_epoch(epoch_end: EpochEnd | None, cause: str) -> str:
         return f"The ranks {_MAY_LOSE}{because}."
     if epoch_end.state_lost:
         return f"The ranks get new processes{because}. {STATE}."
-    return of_groups(epoch_end, because)
+    return of_groups(epoch_end, because, keeping)
 
 
-def of_groups(epoch_end: EpochEnd, because: str = "") -> str:
+def of_groups(epoch_end: EpochEnd, because: str = "", keeping: Keeping | None = None) -> str:
     """What becomes of the process groups, in ranks that keep their processes."""
-    if epoch_end.groups_kept:
+    if keeping.kept if keeping else epoch_end.may_keep_groups:
         return (
-            f"The ranks connect again{because}. They keep their process groups and their models, "
-            f"but {_NEW_STEP}."
+            f"The ranks connect again{because}. They keep their process groups and their models"
+            f"{'' if keeping else ' if they can'}, but {_NEW_STEP}."
         )
-    return f"The ranks have lost their process groups{because}. {_REBUILD}"
+    return f"The ranks have lost their process groups{because}. {_how_to_rebuild(keeping)}"
+
+
+def _how_to_rebuild(keeping: Keeping | None) -> str:
+    return f"{_REBUILD} {UNEVEN_STEPS}" if keeping and keeping.uneven_steps else _REBUILD
 
 
 def behind(error: RankException, formation: Formation) -> str:
@@ -56,7 +65,7 @@ def behind(error: RankException, formation: Formation) -> str:
     if error.lost_group and formation.cause:
         return (
             "It used a process group that no longer exists. The ranks last formed again in epoch "
-            f"{formation.epoch}{the_cause(formation.cause)}. {_REBUILD}"
+            f"{formation.epoch}{the_cause(formation.cause)}. {_how_to_rebuild(formation.keeping)}"
         )
     if error.missing_state and formation.state_cause:
         return (
