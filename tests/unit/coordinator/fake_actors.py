@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass, replace
 
 from kubecollective_worker.agent.actor import BLOCKED_SECONDS, HEARTBEAT_SECONDS
-from kubecollective_worker.contracts.calls import OutputChunk, RankOutcome, Reply
+from kubecollective_worker.contracts.calls import Keeping, OutputChunk, RankOutcome, Reply
 from kubecollective_worker.contracts.errors import FormationError
 from kubecollective_worker.contracts.heartbeat import Heartbeat, Join, RankExit, RankStack
 from kubecollective_worker.contracts.progress import JobEnd, RankProgress
@@ -153,6 +153,7 @@ class FakeRank(FakeProcess):
             ranks = (p for p in self.runtime.processes if isinstance(p, FakeRank) and p.alive)
             same = (p for p in ranks if p.step == "enter" and p.role.name == self.role.name)
             assert all(p.info.epoch == info.epoch for p in same), "two attempts run at once"
+        return Keeping()
 
     async def execute(self, epoch, call, request, ended_links):
         """The function that it runs returns the rank and the request's payload."""

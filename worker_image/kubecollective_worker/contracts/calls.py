@@ -9,7 +9,7 @@ Whatever a user made travels as bytes. Only clients and ranks unpickle it, never
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
@@ -102,6 +102,36 @@ class RankException:
     exit_code: int | None = None
 
 
+class OptimizerSteps(NamedTuple):
+    """How many steps one rank's optimizers have begun and ended in a call."""
+
+    call_id: str = ""
+    begun: int = 0
+    ended: int = 0
+
+
+def stepped_unevenly(ranks: Collection[OptimizerSteps]) -> bool:
+    """Whether a call has left some of these ranks' optimizers behind, or inside a step.
+
+    If it has not reached them all, then none has come through a collective to its step.
+    """
+    if len(ranks) < 2 or len({each.call_id for each in ranks}) > 1:
+        return False
+    return len({count for each in ranks for count in (each.begun, each.ended)}) > 1
+
+
+@dataclass(frozen=True)
+class Keeping:
+    """What becomes of a role's process groups, and of their models, from one epoch to the next."""
+
+    #: Whether the role's backend and torch can keep them.
+    possible: bool = False
+    #: Whether this epoch has those of the last.
+    kept: bool = False
+    #: Whether they were given up because only some ranks had stepped their optimizer.
+    uneven_steps: bool = False
+
+
 @dataclass(frozen=True)
 class Reply:
     """The function's result or exception on one rank. It has neither if it was interrupted."""
@@ -117,6 +147,7 @@ class Reply:
     mid_step: bool = False
     #: The size of a result that the rank holds back. `result` is then empty.
     held_bytes: int = 0
+    steps: OptimizerSteps = field(default_factory=OptimizerSteps)
 
 
 class ResultKind(str, Enum):

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from kubecollective_worker.agent.actor import GracePeriods
 from kubecollective_worker.agent.job_starter import Launch
-from kubecollective_worker.contracts.calls import OutputChunk, RankOutcome, Request
+from kubecollective_worker.contracts.calls import Keeping, OutputChunk, RankOutcome, Request
 from kubecollective_worker.contracts.heartbeat import Heartbeat, RankStack
 from kubecollective_worker.contracts.lease import Lease
 from kubecollective_worker.contracts.progress import JobEnd, SampledLine
@@ -141,7 +141,7 @@ class RankHandle(Protocol):
         self, info: RankInfo, nodes: list[str], least: int
     ) -> Awaitable[tuple[int, SlowNode | None]]: ...
 
-    def enter(self, info: RankInfo, links: list[str]) -> Awaitable[bool]: ...
+    def enter(self, info: RankInfo, links: list[str]) -> Awaitable[Keeping]: ...
 
     def execute(
         self, epoch: int, call: int, request: Request, ended_links: Mapping[str, int]

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import NoReturn, TypeVar
 
 from kubecollective_worker.agent.job_starter import Launch
+from kubecollective_worker.contracts.calls import Keeping
 from kubecollective_worker.contracts.heartbeat import Fault, Heartbeat, RankExit, RankStack
 from kubecollective_worker.contracts.progress import RankProgress
 from kubecollective_worker.contracts.protocol import (
@@ -98,8 +99,8 @@ class Epoch:
         self.unhealthy: dict[str, PodHealth] = {}
         #: Whether the user's code has been started.
         self.launched = False
-        #: Whether the ranks' process groups can go on to the next epoch. Known after `enter`.
-        self.keeps_groups = False
+        #: Known after `enter`.
+        self.keeping = Keeping()
         self.launch_of_job: Launch | None = None
         #: By the loop's clock, until when a rank of the group has waited at a debugger's prompt.
         self.prompt_until = -math.inf
@@ -200,7 +201,7 @@ class Epoch:
         """Have each rank build its actor, or call `on_formed` on the one that it has."""
 
         async def enter(info: RankInfo) -> None:
-            self.keeps_groups = await self.actors[info.rank].enter(info, self._links(info))
+            self.keeping = await self.actors[info.rank].enter(info, self._links(info))
             self._process(info).has_actor = True
 
         self.launched = True

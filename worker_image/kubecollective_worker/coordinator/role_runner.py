@@ -163,8 +163,8 @@ class RoleRunner:
         self.calls_ended()
         epoch = await self.ready()
         self._in_call = True
-        causes = (self._causes.cause, self._causes.state_cause)
-        return Formation(epoch.number, len(epoch.rank_infos), epoch.state_epoch, *causes)
+        size, causes = len(epoch.rank_infos), (self._causes.cause, self._causes.state_cause)
+        return Formation(epoch.number, size, epoch.state_epoch, *causes, epoch.keeping)
 
     def calls_ended(self) -> None:
         """No call runs now, so this is the time for a planned change of members."""
@@ -259,9 +259,9 @@ class RoleRunner:
             failure.reason if failure else "Succeeded" if step is Step.SUCCEEDED else "Stopped"
         )
         self.training.epoch_ended(epoch, outcome, failure)
-        lost, kept = ending.state_lost or self._replaces_all, epoch.keeps_groups and not requested
-        kept = kept and step not in state_machine.FINAL
-        epoch.ending.set_result(EpochEnd(failure, lost, cause, kept))
+        lost = ending.state_lost or self._replaces_all
+        may_keep = epoch.keeping.possible and not (requested or step in state_machine.FINAL)
+        epoch.ending.set_result(EpochEnd(failure, lost, cause, may_keep))
 
     def _choose_members(self, may_grow: bool = False, why: tuple[str, str] | None = None) -> None:
         """Tell the state machine the members. `why` has a planned change's reason and clause."""

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from kubecollective_worker import backends
 from kubecollective_worker.backends import recorder
-from kubecollective_worker.contracts.calls import RankOutcome, Request
+from kubecollective_worker.contracts.calls import Keeping, RankOutcome, Request
 from kubecollective_worker.contracts.errors import FormationError, Interrupted
 from kubecollective_worker.contracts.protocol import DesiredRole, VerificationReport
 from kubecollective_worker.contracts.ranks import Address, RankInfo
@@ -55,7 +55,12 @@ class Rank:
         self._packages = RankPackages()
         self._steps = of_process()
         with _failing_as("NoTorch"), _hidden_from_garbage_collector():
-            from kubecollective_worker.process_groups import progress, store, timeouts
+            from kubecollective_worker.process_groups import (
+                optimizer_steps,
+                progress,
+                store,
+                timeouts,
+            )
             from kubecollective_worker.rank import collectives, core, executor, links, probe
             from kubecollective_worker.rank.training import torch_hooks
 
@@ -64,6 +69,7 @@ class Rank:
         self._progress, self._store, self._timeouts = progress, store, timeouts
         timeouts.lift_new_groups(lambda group: self._may_lift() and timeouts.is_default(group))
         torch_hooks.install(self._steps)
+        optimizer_steps.install()
         reservation = Reservation(self._wait_for_gpus)
         self._links = links.RankLinks(reservation)
         tracker = collectives.CallCollectives(check_links=self._links.check)
@@ -113,11 +119,8 @@ class Rank:
                 info, lambda own: qualification.qualify(info, own.group, own.device, nodes, least)
             )
 
-    def enter(self, info: RankInfo, links: list[str]) -> bool:
-        """Build the user's actor, or run its `on_formed`. `links` are those of this rank.
-
-        Returns whether its process groups can go on to the next epoch.
-        """
+    def enter(self, info: RankInfo, links: list[str]) -> Keeping:
+        """Build the user's actor, or run its `on_formed`. `links` are those of this rank."""
         with _failing_as("ActorFailed"):
             self._packages.follow()
             self._links.belong_to(info, links)
@@ -126,7 +129,7 @@ class Rank:
             if self._may_lift():
                 self._timeouts.lift(self._core.prepare(info).group)
             self._core.enter(info)
-            return self._core.prepare(info).keeps_groups
+            return self._core.prepare(info).keeping
 
     def execute(
         self, epoch: int, call: int, request: Request, ended_links: Mapping[str, int]

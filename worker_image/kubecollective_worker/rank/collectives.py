@@ -12,7 +12,7 @@ import torch.distributed as dist
 from kubecollective_worker import backends
 from kubecollective_worker.contracts.calls import Tally
 from kubecollective_worker.contracts.ranks import RankInfo
-from kubecollective_worker.process_groups import gpus, models, progress
+from kubecollective_worker.process_groups import gpus, models, optimizer_steps, progress
 from kubecollective_worker.process_groups.tracking import Tracker
 
 #: The record of a collective's end may lag by a moment.
@@ -40,6 +40,7 @@ class CallCollectives:
 
     def begin(self, info: RankInfo, call_id: str) -> None:
         self._tracker.begin_call(call_id)
+        optimizer_steps.begin_call(call_id)
         self._before = progress.entered(self.groups())
         self.gpu_busy = bool(info.gpus)
 

@@ -101,6 +101,7 @@ class RankCore:
         def work(communicator: Communicator) -> None:
             self._begin_work()
             self._executor.formed(communicator)
+            communicator.entered = True
             self._end_work()
 
         with origins.running(origins.Origin(origins.FORMATION)):

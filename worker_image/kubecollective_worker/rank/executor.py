@@ -32,6 +32,7 @@ from kubecollective_worker.contracts.limits import MAX_RESULT_BYTES, result_refu
 from kubecollective_worker.contracts.protocol import DEVICE_FAILED, WRONG_VALUES
 from kubecollective_worker.contracts.ranks import RankInfo
 from kubecollective_worker.pickling import pickler
+from kubecollective_worker.process_groups import optimizer_steps
 from kubecollective_worker.process_groups.communicator import Communicator
 from kubecollective_worker.process_groups.origins import FORMATION
 from kubecollective_worker.rank import builtin_calls, debugger, exceptions
@@ -82,7 +83,7 @@ class Executor:
             self.context = Context(info, device, actor=self._instance, _find_link=self._links)
         context = self.context
         context.seat, context.device, context._group = info, device, group
-        context.groups_kept = communicator.groups_kept
+        context.groups_kept = communicator.keeping.kept
         self._held = b""
         self._code.activate(frozenset(), {})
         self._collectives.formed(communicator.tracker)
@@ -121,7 +122,8 @@ class Executor:
                 stream.flush()
         made = dist.distributed_c10d._world.group_count
         groups = tuple(self._collectives.groups())
-        return Reply(result, self._raised, groups, made, self._mid_step, held_bytes=len(self._held))
+        steps = optimizer_steps.in_call()
+        return Reply(result, self._raised, groups, made, self._mid_step, len(self._held), steps)
 
     def outcome(
         self, reply: Reply | None, printed: OutputChunk, counted: bool, threads_left: bool

@@ -14,11 +14,14 @@ from typing import Any
 
 from kubecollective_worker.contracts.calls import (
     CallResult,
+    Keeping,
     LinkUse,
     RankOutcome,
     Request,
     ResultKind,
+    stepped_unevenly,
 )
+from kubecollective_worker.contracts.errors import RoleUnavailable
 from kubecollective_worker.contracts.ranks import name_ranks
 from kubecollective_worker.sequencing import large_results, losses, pairing, policy
 from kubecollective_worker.sequencing.interface import EpochEnd, Formation, Ranks
@@ -43,6 +46,8 @@ class CallTimeouts:
     rank_death: float = 30.0
     #: How long an error is held back to learn what the failure has cost.
     losses: float = 5.0
+    #: How much of that it waits for the next epoch, to learn whether the process groups were kept.
+    formation: float = 2.0
     #: After a call has failed, how long the work that it queued on the GPUs may take to end.
     gpu_drain: float = 30.0
     #: How often output is read while a call prints, and while it is silent. A read costs CPU
@@ -88,6 +93,8 @@ class CallExecution:
         self._out_of_step = ""
         #: Why a rank that has not returned is already known to be out of step.
         self._ahead = ""
+        #: That of the next epoch, if it has formed in time.
+        self._keeping: Keeping | None = None
         self._error_timer: asyncio.TimerHandle | None = None
         self._rank_futures: list[asyncio.Future[Any]] = []
         #: In order of arrival.
@@ -115,14 +122,21 @@ class CallExecution:
         if self._error is None or self._future.done():
             return
         if self._epoch_end.done():
-            note = losses.of_epoch(self._epoch_end.result(), self._out_of_step)
+            note = losses.of_epoch(self._epoch_end.result(), self._out_of_step, self._keeping)
         elif not (self._out_of_step or self._all_returned()):
             note = losses.UNDECIDED
         else:
             why = self._out_of_step or self._why_out_of_step()
-            note = why and losses.of_epoch(None, why)
-            note = note or (losses.MID_STEP if self.left_mid_step() else "")
+            note = losses.of_epoch(None, why) if why else self._note_on_models()
         self._future.set_result(losses.with_note(self._error, note))
+
+    def _note_on_models(self) -> str:
+        steps = [each.reply.steps for each in self._outcomes.values() if each.reply]
+        notes = {
+            losses.MID_STEP: self.left_mid_step(),
+            losses.UNEVEN_STEPS: stepped_unevenly(steps),
+        }
+        return " ".join(note for note, applies in notes.items() if applies)
 
     async def run(self, request: Request, unwind_seconds: float) -> bool:
         """Run the call, set its result, and clean up. Return whether it succeeded on every rank."""
@@ -146,6 +160,7 @@ class CallExecution:
                 await self._report_failure()
                 await self._clean_up(request, unwind_seconds)
                 succeeded = False
+            await self._await_keeping()
             self.report_error()
             await self._release_results(request, wanted=False)
             return succeeded
@@ -277,6 +292,15 @@ class CallExecution:
         if not self._epoch_end.done():
             self._ranks.abandon(self._epoch, cause)
             await self._wait_until(self._epoch_end.done)
+
+    async def _await_keeping(self) -> None:
+        """Only the next formation shows whether all ranks could keep their process groups."""
+        if self._future.done() or not self._epoch_end.done():
+            return
+        if (ended := self._epoch_end.result()).may_keep_groups and not ended.state_lost:
+            with contextlib.suppress(asyncio.TimeoutError, RoleUnavailable):
+                formation = await asyncio.wait_for(self._ranks.formed(), self._timeouts.formation)
+                self._keeping = formation.keeping
 
     def _hold(self, error: CallResult) -> None:
         """Report the error at the end of the clean-up, or if that takes too long, before."""

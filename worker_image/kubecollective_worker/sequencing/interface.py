@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from kubecollective_worker.contracts.calls import OutputChunk, RankOutcome
+from kubecollective_worker.contracts.calls import Keeping, OutputChunk, RankOutcome
 from kubecollective_worker.contracts.protocol import FailureReport
 
 #: Takes the outcomes of some ranks, in order of arrival. None is for a rank that has failed.
@@ -30,6 +30,7 @@ class Formation:
     cause: str = ""
     #: Why processes were replaced for `state_epoch`, in the same form.
     state_cause: str = ""
+    keeping: Keeping = field(default_factory=Keeping)
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,8 @@ class EpochEnd:
     state_lost: bool
     #: Why, if nothing failed, as a clause with no full stop.
     cause: str = ""
-    #: Whether the process groups go on to the next epoch, provided that all processes do.
-    groups_kept: bool = False
+    #: Whether the ranks will try to keep their process groups. The next `Formation` has the result.
+    may_keep_groups: bool = False
 
 
 class Ranks(Protocol):
