@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import time
 from dataclasses import replace
 from datetime import timedelta
@@ -92,8 +91,7 @@ class Communicator:
         self._store: Any = None
         self._master: Address | None = None
         self._join_seconds = 0.0
-        for name, value in (interface_variables(info.host) | recorder.variables()).items():
-            os.environ.setdefault(name, value)
+        environment.set_defaults(interface_variables(info.host) | recorder.variables())
 
     def open_store(self) -> Address:
         """Listen on a free port. It is held from here on, so nobody can take it in between."""

@@ -25,7 +25,7 @@ from kubecollective_worker.contracts.ranks import Address, RankInfo
 from kubecollective_worker.contracts.snapshots import SNAPSHOTS_VARIABLE
 from kubecollective_worker.fabric import qualification
 from kubecollective_worker.fabric.findings import SlowNode
-from kubecollective_worker.host import orphans, rundir
+from kubecollective_worker.host import environment, orphans, rundir
 from kubecollective_worker.process_groups import gpus
 from kubecollective_worker.rank import debugger, output, torchrun
 from kubecollective_worker.rank.packages import RankPackages
@@ -104,7 +104,7 @@ class Rank:
             if self._core.standalone:
                 self._progress.track_standalone(self._core.prepare(info).group)
             else:
-                os.environ.update(torchrun.identity(info, master))
+                environment.update(torchrun.identity(info, master))
 
     def verify(self, info: RankInfo, measure: bool) -> VerificationReport | None:
         with _failing_as("VerificationFailed", self._backend.known_obstacle):
@@ -158,14 +158,13 @@ class Rank:
         os.environ.pop("OMP_NUM_THREADS", None)
         inherited = rundir.container_environment()
         if "OMP_NUM_THREADS" in inherited:
-            os.environ["OMP_NUM_THREADS"] = inherited["OMP_NUM_THREADS"]
+            environment.update({"OMP_NUM_THREADS": inherited["OMP_NUM_THREADS"]})
         defaults = torchrun.defaults(self._role.ranks_per_pod) | recorder.variables()
         for backend in backends.ALL:  # A link or a subgroup may have any.
             defaults |= backend.rank_variables
-        for name, value in defaults.items():
-            os.environ.setdefault(name, value)
+        environment.set_defaults(defaults)
         if self._role.snapshot_memory:
-            os.environ[SNAPSHOTS_VARIABLE] = "1"
+            environment.update({SNAPSHOTS_VARIABLE: "1"})
         self._backend.trace_connections(rundir.process_file(os.getpid(), "trace"))
 
     def _pending(self) -> dict[str, int]:

@@ -13,7 +13,7 @@ from types import FrameType, TracebackType
 from kubecollective_worker.backends import error_text
 from kubecollective_worker.contracts.errors import Interrupted
 from kubecollective_worker.contracts.ranks import RankInfo
-from kubecollective_worker.host import rundir
+from kubecollective_worker.host import environment, rundir
 
 HOOK = f"{__name__}.set_trace"
 #: "ROLE/RANK". The processes that a rank actor starts inherit it.
@@ -26,8 +26,8 @@ def install(info: RankInfo) -> None:
     """In a rank actor: replace Ray's PYTHONBREAKPOINT by the pod's own, or else by ours."""
     if RANK_VARIABLE not in os.environ:
         chosen = rundir.container_environment().get("PYTHONBREAKPOINT", "")
-        os.environ["PYTHONBREAKPOINT"] = HOOK if chosen in _NO_CHOICE else chosen
-    os.environ[RANK_VARIABLE] = f"{info.role}/{info.rank}"
+        environment.update({"PYTHONBREAKPOINT": HOOK if chosen in _NO_CHOICE else chosen})
+    environment.update({RANK_VARIABLE: f"{info.role}/{info.rank}"})
 
 
 def takes_breakpoints() -> bool:
