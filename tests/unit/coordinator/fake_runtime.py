@@ -12,7 +12,8 @@ from kubecollective_worker.coordinator.actor_runtime import (
     RayNode,
 )
 from kubecollective_worker.coordinator.node_cache import NodeCache
-from tests.unit.coordinator.fake_actors import FakeAgent, FakeRank, FakeRelay
+from tests.unit.coordinator.fake_actors import FakeRank, FakeRelay
+from tests.unit.coordinator.fake_agent import FakeAgent
 from tests.unit.coordinator.fake_index import FakeIndex
 from tests.unit.coordinator.virtual_time import now
 

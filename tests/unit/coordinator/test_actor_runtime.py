@@ -17,7 +17,8 @@ from kubecollective_worker.coordinator.node_cache import POLL_SECONDS, NodeCache
 from kubecollective_worker.coordinator.relay import Relay
 from kubecollective_worker.host.critical_task import critical_task
 from kubecollective_worker.rank.actor import Rank
-from tests.unit.coordinator.fake_actors import FakeAgent, FakeRank
+from tests.unit.coordinator.fake_actors import FakeRank
+from tests.unit.coordinator.fake_agent import FakeAgent
 from tests.unit.coordinator.fake_runtime import FakeRuntime
 from tests.unit.coordinator.virtual_time import on_virtual_time
 

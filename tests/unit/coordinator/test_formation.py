@@ -13,7 +13,8 @@ from kubecollective_worker.contracts.errors import FormationError
 from kubecollective_worker.contracts.protocol import Step, VerificationReport, placement_digest
 from kubecollective_worker.coordinator.state_machine import FORMING, Reset
 from kubecollective_worker.fabric.findings import SlowNode
-from tests.unit.coordinator.fake_actors import BLOCK, FakeAgent
+from tests.unit.coordinator.fake_actors import BLOCK
+from tests.unit.coordinator.fake_agent import FakeAgent
 from tests.unit.coordinator.scripted_group import ScriptedGroup, formed, role
 from tests.unit.coordinator.virtual_time import now, on_virtual_time
 

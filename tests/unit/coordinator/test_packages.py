@@ -8,7 +8,7 @@ import pytest
 from kubecollective_worker.contracts.packages import PackageLock, RolePins
 from kubecollective_worker.contracts.protocol import Step
 from kubecollective_worker.coordinator.packages import ChangeFailed
-from tests.unit.coordinator.fake_actors import FakeAgent
+from tests.unit.coordinator.fake_agent import FakeAgent
 from tests.unit.coordinator.fake_index import INSTALL_SECONDS
 from tests.unit.coordinator.scripted_group import ScriptedGroup, formed, job, pooled, role
 from tests.unit.coordinator.virtual_time import on_virtual_time

@@ -13,7 +13,8 @@ from kubecollective_worker.coordinator.container_actors import ContainerActors
 from kubecollective_worker.coordinator.link_runner import LinkRunner
 from kubecollective_worker.coordinator.role_runner import RoleRunner
 from kubecollective_worker.coordinator.state_machine import Reset
-from tests.unit.coordinator.fake_actors import BLOCK, FakeAgent, FakeRank
+from tests.unit.coordinator.fake_actors import BLOCK, FakeRank
+from tests.unit.coordinator.fake_agent import FakeAgent
 from tests.unit.coordinator.scripted_group import ScriptedGroup, job, role
 from tests.unit.coordinator.virtual_time import on_virtual_time
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from kubecollective_worker.contracts.protocol import Step
 from kubecollective_worker.contracts.snapshots import Stop
 from kubecollective_worker.coordinator import copies
-from tests.unit.coordinator.fake_actors import FakeAgent
+from tests.unit.coordinator.fake_agent import FakeAgent
 from tests.unit.coordinator.scripted_group import formed, job, pooled, role
 from tests.unit.coordinator.virtual_time import on_virtual_time
 

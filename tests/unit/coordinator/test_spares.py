@@ -20,7 +20,8 @@ from kubecollective_worker.coordinator.fence import Fence
 from kubecollective_worker.coordinator.membership import GROW_AFTER_SECONDS, STABLE_SECONDS
 from kubecollective_worker.coordinator.pod_monitor import PodMonitor
 from kubecollective_worker.coordinator.spare import RECHECK_SECONDS
-from tests.unit.coordinator.fake_actors import IMPORT_SECONDS, FakeAgent, FakeJob
+from tests.unit.coordinator.fake_actors import IMPORT_SECONDS, FakeJob
+from tests.unit.coordinator.fake_agent import FakeAgent
 from tests.unit.coordinator.scripted_group import ScriptedGroup, formed, job, pooled, role
 from tests.unit.coordinator.test_training import train
 from tests.unit.coordinator.virtual_time import now, on_virtual_time
