@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from bench.coordinator.channel import Channel
-from kubecollective_worker.contracts.calls import OutputChunk, RankOutcome
+from kubecollective_worker.contracts.calls import Keeping, OutputChunk, RankOutcome
 from kubecollective_worker.contracts.heartbeat import Fault, Heartbeat, RankExit, RankStack
 from kubecollective_worker.contracts.progress import JobEnd, SampledLine
 from kubecollective_worker.contracts.protocol import MAX_LOG_TAIL, VerificationReport
@@ -72,6 +72,9 @@ class Rank(_Actor):
     async def verify(self, info: RankInfo, *_: object) -> VerificationReport:
         self._rank = info.rank
         return VerificationReport(1.0, 0.001, 10**9, hang_detection=True)
+
+    async def enter(self, *_: object) -> Keeping:
+        return Keeping()
 
     async def execute(self, *_: object) -> RankOutcome:
         return await self._pods.on_call(self._rank)

@@ -74,7 +74,7 @@ class GroupResource(abc.ABC):
             if coordinator and group.spec.release_after_finished_seconds:
                 return self._location(coordinator, group.metadata.uid, "it has finished")
             raise GroupUnavailable(
-                f"group {self.name} has {group.status.phase.lower()}, and its pods are released. "
+                f"group {self.name} is {group.status.phase}, and its pods are released. "
                 "To keep a job's pods for a while, set spec.releaseAfterFinishedSeconds"
             )
         reachable = coordinator and not readiness.is_failed_or_deleting(group)
