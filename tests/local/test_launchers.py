@@ -10,7 +10,8 @@ import sys, torch, torch.distributed as dist
 dist.init_process_group("gloo")
 total = torch.ones(1)
 dist.all_reduce(total)
-print(sys.argv[1], "trained with", int(total))
+# One write: under torchrun, two unbuffered processes share a file.
+sys.stdout.write(f"{sys.argv[1]} trained with {int(total)}\\n")
 """
 
 

@@ -16,3 +16,10 @@ def local_group():
     with kc.local(spec, name="warm") as group, pytest.MonkeyPatch.context() as patch:
         patch.setenv("KUBECOLLECTIVE_LOCAL", str(group.folder))
         yield group
+
+
+@pytest.fixture
+def group(local_group):
+    """A new client. `local_group`'s own next call raises if an earlier test has reset the ranks."""
+    with kc.connect(output=None) as client:
+        yield client

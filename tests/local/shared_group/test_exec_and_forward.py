@@ -21,12 +21,6 @@ EXEC = ["kubectl-collective", "exec", "warm", "-r", "2"]
 
 
 @pytest.fixture
-def group(local_group):
-    with kc.connect(output=None) as client:
-        yield client
-
-
-@pytest.fixture
 def sleepers(local_group):
     return lambda: list(processes(local_group.folder).values()).count("sleep 619")
 

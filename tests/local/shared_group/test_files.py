@@ -39,41 +39,41 @@ def sparse(tmp_path):
     return path
 
 
-def test_a_folder_comes_back_as_it_was(local_group, tmp_path):
+def test_a_folder_comes_back_as_it_was(group, tmp_path):
     (source := tmp_path / "data").joinpath("a/empty").mkdir(parents=True)
     for name in ["a/large", "-rf $(x) 'é'\n", os.fsdecode(b"\xff"), "n" * 255]:
         (source / name).write_bytes(os.urandom(3_000_001 if name == "a/large" else 9))
     (source / "run.sh").touch(0o700)
     (source / "a/latest").symlink_to("../run.sh")
-    sent = local_group.upload(source, to=tmp_path / "in/pod")
+    sent = group.upload(source, to=tmp_path / "in/pod")
     assert sent == kc.Transfer(str(tmp_path / "in/pod"), files=5, size=3_000_028, pods=1)
     for _ in range(2):
-        got = local_group.role("worker").download(sent.path, to=tmp_path / "back", rank=2)
+        got = group.role("worker").download(sent.path, to=tmp_path / "back", rank=2)
         assert (got.files, got.size) == (5, 3_000_028)
         assert tree(tmp_path / "back") == tree(source)
 
 
-def test_a_relative_path_is_where_a_call_opens_it(local_group, tmp_path):
+def test_a_relative_path_is_where_a_call_opens_it(group, tmp_path):
     (tmp_path / "x").write_text("hello")
-    working_folder = local_group.rank(0).run(lambda _: os.getcwd())
+    working_folder = group.rank(0).run(lambda _: os.getcwd())
     relative = os.path.relpath(tmp_path / "data", working_folder)
-    local_group.upload(tmp_path / "x", to=f"{relative}/")
-    assert local_group.run(lambda _: os.listdir(relative)) == [["x"]] * 3
+    group.upload(tmp_path / "x", to=f"{relative}/")
+    assert group.run(lambda _: os.listdir(relative)) == [["x"]] * 3
 
 
-def test_a_folder_is_not_copied_onto_itself(local_group, tmp_path):
+def test_a_folder_is_not_copied_onto_itself(group, tmp_path):
     with (tmp_path / "log").open("w") as log:
-        local_group.upload(tmp_path, to=tmp_path)
-        local_group.download(tmp_path, to=tmp_path)
+        group.upload(tmp_path, to=tmp_path)
+        group.download(tmp_path, to=tmp_path)
         log.write("still this file")
     assert (tmp_path / "log").read_text() == "still this file"
 
 
-def test_what_would_lead_outside_is_left_out_with_a_warning(local_group, tmp_path, capsys):
+def test_what_would_lead_outside_is_left_out_with_a_warning(group, tmp_path, capsys):
     (source := tmp_path / "data").mkdir()
     (source / "up").symlink_to("..")
     os.mkfifo(source / "pipe")
-    for copy in (local_group.upload, local_group.download):
+    for copy in (group.upload, group.download):
         copy(source, to=tmp_path / "copy")
         assert tree(tmp_path / "copy") == {}
         said = capsys.readouterr().err
@@ -81,19 +81,19 @@ def test_what_would_lead_outside_is_left_out_with_a_warning(local_group, tmp_pat
         assert "devices are left out: pipe\n" in said
 
 
-def test_a_pods_refusal_ends_an_upload_at_once(local_group, tmp_path, sparse):
+def test_a_pods_refusal_ends_an_upload_at_once(group, tmp_path, sparse):
     (tmp_path / "in-the-way/sparse").mkdir(parents=True)
     with pytest.raises(kc.Error, match=r"on rank 0, .*sparse is a folder"):
-        local_group.upload(sparse, to=tmp_path / "in-the-way")
+        group.upload(sparse, to=tmp_path / "in-the-way")
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 @pytest.mark.parametrize("words", [("sparse", "warm:{}/out/old"), ("warm:{}/sparse", "out/old")])
-def test_a_broken_transfer_leaves_the_old_file(local_group, tmp_path, sparse, words, stop):
+def test_a_broken_transfer_leaves_the_old_file(group, tmp_path, sparse, words, stop):
     (out := tmp_path / "out").mkdir()
     (out / "old").write_text("old")
 
-    agent = local_group.rank(0).run(lambda _: json.loads((rundir.path() / "agent").read_text()))
+    agent = group.rank(0).run(lambda _: json.loads((rundir.path() / "agent").read_text()))
 
     def is_being_written():
         tables = [f"/proc/{pid}/fd" for pid in (process.pid, agent[0][0])]
@@ -111,7 +111,7 @@ def test_a_broken_transfer_leaves_the_old_file(local_group, tmp_path, sparse, wo
     assert {path.name: path.read_text() for path in out.iterdir()} == {"old": "old"}
 
 
-def test_cp_reaches_the_folder_in_which_run_works(local_group, tmp_path):
+def test_cp_reaches_the_folder_in_which_run_works(group, tmp_path):
     (project := tmp_path / "project").mkdir()
     (tmp_path / "input").write_text("hello")
     assert not plugin("cp", "--folder", ".", "../input", "warm:", cwd=project).returncode
@@ -124,20 +124,20 @@ def test_cp_reaches_the_folder_in_which_run_works(local_group, tmp_path):
     assert copy.read_text() == "hello"
 
 
-def test_bad_arguments_say_what_is_wrong(local_group, tmp_path):
+def test_bad_arguments_say_what_is_wrong(group, tmp_path):
     with pytest.raises(kc.Error, match=r"cannot read .*absent: No such file"):
-        local_group.upload(tmp_path / "absent")
+        group.upload(tmp_path / "absent")
     with pytest.raises(kc.Error, match=r"rank 0 has no .*absent"):
-        local_group.download(tmp_path / "absent", to=tmp_path / "out")
+        group.download(tmp_path / "absent", to=tmp_path / "out")
     with pytest.raises(kc.Error, match="no rank 7"):
-        local_group.download(tmp_path, to=tmp_path / "out", rank=7)
+        group.download(tmp_path, to=tmp_path / "out", rank=7)
     with pytest.raises(kc.Error, match=r"there is no folder .*absent here"):
-        local_group.upload(__file__, folder=tmp_path / "absent")
+        group.upload(__file__, folder=tmp_path / "absent")
     assert not list(tmp_path.iterdir())
     assert "exactly one of" in plugin("cp", "a", "b", cwd=tmp_path).stderr
 
 
-def test_only_a_terminal_gets_a_progress_bar(local_group, tmp_path):
+def test_only_a_terminal_gets_a_progress_bar(group, tmp_path):
     (tmp_path / "[red]x").write_bytes(bytes(2 << 20))
     words = ["cp", "[red]x", f"warm:{tmp_path}/copy"]
     piped = plugin(*words, cwd=tmp_path)

@@ -15,12 +15,6 @@ from tests.plugin_processes import Plugin
 
 
 @pytest.fixture
-def group(local_group):
-    with kc.connect(output=None) as client:
-        yield client
-
-
-@pytest.fixture
 def plugin(local_group, tmp_path):
     with contextlib.closing(Plugin(["kubectl-collective"], tmp_path)) as plugin:
         yield plugin

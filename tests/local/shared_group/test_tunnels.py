@@ -26,7 +26,7 @@ def echo(group, rank=0):
         yield tunnel
 
 
-def test_a_tunnel_opens_while_its_rank_holds_the_gil(local_group, tmp_path):
+def test_a_tunnel_opens_while_its_rank_holds_the_gil(group, tmp_path):
     def hold(ctx, fifo):
         import ctypes
 
@@ -35,39 +35,39 @@ def test_a_tunnel_opens_while_its_rank_holds_the_gil(local_group, tmp_path):
                 ctypes.PyDLL(None).read(pipe.fileno(), ctypes.create_string_buffer(1), 1)
 
     os.mkfifo(fifo := tmp_path / "fifo")
-    call = local_group.submit(hold, fifo)
-    with fifo.open("w"), echo(local_group, 2) as tunnel:
+    call = group.submit(hold, fifo)
+    with fifo.open("w"), echo(group, 2) as tunnel:
         tunnel.send(b"hello")
         assert tunnel.receive() == b"hello"
     call.result()
 
 
-def test_both_directions_flow_at_once_and_end_separately(local_group):
+def test_both_directions_flow_at_once_and_end_separately(group):
     data = os.urandom(32 << 20)
-    with ThreadPoolExecutor() as pool, echo(local_group) as tunnel:
+    with ThreadPoolExecutor() as pool, echo(group) as tunnel:
         pool.submit(lambda: (tunnel.send(data), tunnel.half_close()))
         assert b"".join(iter(tunnel.receive, b"")) == data
         assert tunnel.receive() == b""
 
 
-def test_closing_ends_a_blocked_receive(local_group):
+def test_closing_ends_a_blocked_receive(group):
     with ThreadPoolExecutor() as pool:
-        with echo(local_group) as tunnel:
+        with echo(group) as tunnel:
             receiving = pool.submit(tunnel.receive)
         with pytest.raises(OSError):
             receiving.result(30)
 
 
-def test_many_tunnels_leave_no_socket_in_the_coordinator_or_the_agent(local_group):
+def test_many_tunnels_leave_no_socket_in_the_coordinator_or_the_agent(group):
     def held():
         """The open ends of the connections to the coordinator."""
         ends = [(each.laddr, each.raddr) for each in psutil.net_connections() if each.pid]
         return {pair for pair in ends if port in (address[1] for address in pair if address)}
 
     def open_one(_):
-        return open_tunnel(local_group._coordinator, "", 0, "read_files", nothing)
+        return open_tunnel(group._coordinator, "", 0, "read_files", nothing)
 
-    address = local_group.rank(0).run(lambda _: os.environ["KUBECOLLECTIVE_COORDINATOR"])
+    address = group.rank(0).run(lambda _: os.environ["KUBECOLLECTIVE_COORDINATOR"])
     port, nothing = int(address.rpartition(":")[2]), {"path": ".", "folder_id": ""}
     before = held()
     with ThreadPoolExecutor(20) as pool, ExitStack() as stack:
@@ -87,6 +87,6 @@ def test_many_tunnels_leave_no_socket_in_the_coordinator_or_the_agent(local_grou
         ("", 0, "of-a-later-release", "runs an earlier release"),
     ],
 )
-def test_a_refusal_says_why(local_group, role, rank, service, said):
+def test_a_refusal_says_why(group, role, rank, service, said):
     with pytest.raises(kc.Error, match=said):
-        open_tunnel(local_group._coordinator, role, rank, service, {})
+        open_tunnel(group._coordinator, role, rank, service, {})
