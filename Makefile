@@ -72,7 +72,8 @@ quick-local: setup
 	$(ISOLATED) pytest -m 'not slow' tests/local/shared_group
 
 suite-unit: setup ## Run the tests that start neither Ray nor Kubernetes
-	$(BIN)/python -m hack.isolated --if-possible python -m pytest tests/unit tests/compatibility/offline
+	$(BIN)/python -m hack.isolated --if-possible python -m pytest -m 'not slow' tests/unit \
+	  tests/compatibility/offline
 
 suite-local: setup ## Run the tests on kc.local with Gloo
 	$(ISOLATED) pytest -m 'not slow' tests/local
@@ -125,7 +126,7 @@ soak: setup ## Deal random faults to a warm group and a job, and check the value
 	$(BIN)/python -m bench.soak $(ARGS)
 
 test-slow: setup ## Run the longest tests, and find a slow node among three
-	$(ISOLATED) pytest -m slow tests/local
+	$(ISOLATED) pytest -m slow tests/unit tests/local
 	$(ON_CLUSTER) pytest -m slow tests/e2e
 	$(BIN)/python -m pytest tests/fabric
 

@@ -12,6 +12,7 @@ from hack.once import digest, locked
 _FOR_TESTS = (
     "hypothesis",
     "packaging",
+    "pexpect",
     "pytest",
     "pytest-timeout",
     "cryptography",

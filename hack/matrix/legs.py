@@ -53,10 +53,14 @@ _CORE = (
     *_unit("interrupts", "job_exit", "local_spec", "logs", "multi_role", "own_code", "pairing"),
     *_unit("plugin_output", "pod_log", "process", "rank_environment", "rank_links", "ray_backend"),
     *_unit("released_names", "sequencer", "stack", "upload", "value_exchange", "versions"),
-    *_unit("function_source", "remote_pdb", "weights"),
+    *_unit("environment", "files", "function_source", "on_formed", "remote_pdb", "weights"),
     "tests/local/shared_group/test_calls.py",
+    "tests/local/shared_group/test_exec_and_forward.py",
+    "tests/local/shared_group/test_files.py",
     "tests/local/shared_group/test_other_python.py",
     "tests/local/shared_group/test_plugin.py",
+    "tests/local/shared_group/test_runs.py",
+    "tests/local/shared_group/test_typos.py",
     "tests/local/test_jobs.py",
     "tests/local/test_launchers.py",
     "tests/local/test_recovery.py",
@@ -73,7 +77,6 @@ _NOT_ON_OLDEST_TORCH = (
     "--deselect=tests/unit/test_pairing.py::test_a_backward_pass_keeps",
     # Its FSDP2 on Gloo adds gradients up, so they depend on the world size.
     f"{_RESTORING}::test_training_goes_on_within_rounding_at_any_size[fsdp]",
-    f"{_RESTORING}::test_a_checkpoint_in_a_folder_is_loaded_at_another_size",
 )
 
 

@@ -70,6 +70,7 @@ def test_one_process_goes_on_in_the_same_shuffled_order(pods, step):
     assert min(rest) > step and rest == {n: each for n, each in expected.items() if n >= min(rest)}
 
 
+@pytest.mark.slow
 def test_a_larger_world_goes_on_at_the_same_sample_of_the_epoch(pods):
     pods.attempt([0, 1], fitting(fail_after=2, size=2))
     rest, *_ = pods.attempt([0, 1, 2], fitting(size=3))

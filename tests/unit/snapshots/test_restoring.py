@@ -130,6 +130,7 @@ def test_parts_of_two_steps_are_never_mixed(pods):
     assert pods.attempt([0, 1], counting(3)) == [(1, [3]), (1, [6])]
 
 
+@pytest.mark.slow
 def test_a_snapshot_whose_copy_fails_does_not_count_and_the_one_before_stays(pods):
     def cut_off(rank, store):
         if rank == 1:
@@ -149,6 +150,7 @@ def test_a_snapshot_whose_copy_fails_does_not_count_and_the_one_before_stays(pod
     assert pods.attempt([0, 2], counting(4)) == [(3, [4]), (3, [8])]
 
 
+@pytest.mark.slow
 def test_another_run_and_another_state_start_from_nothing(pods):
     def two_phases(rank, store):
         return [counting(steps)(rank, store)[0] for steps in (2, 5)]
@@ -236,6 +238,7 @@ def test_a_job_is_told_when_one_state_will_displace_another(pods, mebibytes, war
 
 
 @pytest.mark.parametrize("kind", ["ddp random", "fsdp random"])
+@pytest.mark.slow
 def test_the_newer_of_a_checkpoint_and_a_snapshot_wins(pods, tmp_path, kind):
     def save_at(step):
         return lambda state, _: state.save() if state.step + 1 == step else None
@@ -257,6 +260,7 @@ def test_the_newer_of_a_checkpoint_and_a_snapshot_wins(pods, tmp_path, kind):
     assert made[0] == 7 and torch.equal(weights, expected)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_in_a_folder_is_loaded_at_another_size(pods, tmp_path):
     expected = pods.attempt([0], training("fsdp", 8))[0][1]
     pods.new_run()
@@ -268,6 +272,7 @@ def test_a_checkpoint_in_a_folder_is_loaded_at_another_size(pods, tmp_path):
     torch.testing.assert_close(weights, expected, rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_after_two_restores_that_fail_it_falls_back(pods):
     def script(fails):
         class Picky:
@@ -296,6 +301,7 @@ def test_after_two_restores_that_fail_it_falls_back(pods):
 
 
 @pytest.mark.parametrize(("copies", "least_pods", "needed"), [(2, 3, 17), (1, 3, 13), (2, 2, 25)])
+@pytest.mark.slow
 def test_state_that_does_not_fit_fails_at_the_first_step_and_the_advice_is_enough(
     pods, copies, least_pods, needed
 ):
