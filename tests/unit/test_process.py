@@ -125,13 +125,14 @@ def test_the_tree_ends_when_its_owners_whole_process_group_is_killed():
     wait_for(lambda: procfs.gone(daemon), "the daemon to end", 10, 0.01)
 
 
-#: Prints whether its helper was still there when it had saved.
+#: Prints whether its helper was still there when it had saved. The signal may land inside `print`,
+#: so its handler cannot call that.
 TRAINER = """
 import os, signal, subprocess, time
 helper = subprocess.Popen(["sleep", "60"])
 def save(*_):
     time.sleep(0.3)
-    print("helper lives" if helper.poll() is None else "helper is dead", flush=True)
+    os.write(1, b"helper lives\\n" if helper.poll() is None else b"helper is dead\\n")
     os._exit(0)
 signal.signal(signal.SIGTERM, save)
 print(os.getpid(), flush=True)
