@@ -153,7 +153,8 @@ def test_the_kustomize_example_shows_no_drift_through_a_groups_life(simulation, 
         ("Failed", lambda it: None),
     ):
         simulation.wait_for_phase(phase, "training", "shared")
-        assert simulation.cluster.kubectl("diff", *example, check=False) == ""
+        # kubectl reads the object twice, and shows a status written in between. Drift would last.
+        wait_for(lambda: not simulation.cluster.kubectl("diff", *example, check=False), "no drift")
         simulation.with_coordinator("training", "shared", do)
 
     versions = simulation.history["training", "shared"]
