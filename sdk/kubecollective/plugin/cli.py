@@ -29,6 +29,7 @@ from kubecollective.plugin import (
     training_commands,
 )
 from kubecollective.plugin.options import (
+    EXIT_TIMED_OUT,
     GlobalOptions,
     Kubeconfig,
     KubeContext,
@@ -46,8 +47,6 @@ from kubecollective.plugin.options import (
 )
 from kubecollective.version import __version__
 
-#: The same exit code as timeout(1).
-_EXIT_TIMED_OUT = 124
 _EXIT_SLOW_NODE = 3
 
 
@@ -310,4 +309,4 @@ def main() -> None:
         app(normalize_short_options(sys.argv[1:]), prog_name="kubectl collective")
     except (Error, OSError, ValueError) as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(_EXIT_TIMED_OUT if isinstance(error, TimeoutError) else 1)
+        sys.exit(EXIT_TIMED_OUT if isinstance(error, TimeoutError) else 1)

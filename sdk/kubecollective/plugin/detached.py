@@ -23,6 +23,7 @@ from kubecollective.client.stream import Stream
 from kubecollective.errors import Error, GroupUnavailable
 from kubecollective.plugin import figures
 from kubecollective.plugin.logs import LogLine, LogOptions
+from kubecollective.plugin.options import EXIT_TIMED_OUT
 from kubecollective.plugin.run import Run
 from kubecollective_worker.contracts import runs, websocket
 from kubecollective_worker.contracts.runs import RunReport, RunState
@@ -32,7 +33,6 @@ _ANSWER_SECONDS = 30.0
 _STOP_SECONDS = 120.0
 #: How long `start` waits for the operator. `logs` finds a run by the status.
 _STATUS_SECONDS = 5.0
-_EXIT_TIMED_OUT = 124
 _PHRASES = {
     RunState.QUEUED.value: "has waited for {} behind other calls, or for the ranks",
     RunState.RUNNING.value: "has been running for {}",
@@ -113,7 +113,7 @@ def show(
         say("To follow what the ranks print from now on, add --pods.")
     if run.exit_code is not None:
         return run.exit_code
-    return _EXIT_TIMED_OUT if run.state == RunState.TIMED_OUT else 1
+    return EXIT_TIMED_OUT if run.state == RunState.TIMED_OUT else 1
 
 
 def describe(run: DetachedRun) -> str:

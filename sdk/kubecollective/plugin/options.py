@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from kubecollective.api import CollectiveGroup
     from kubecollective.client.group_resource import GroupResource
 
+#: The same exit code as timeout(1).
+EXIT_TIMED_OUT = 124
+
 _UNITS = {"h": 3600, "m": 60, "s": 1, "ms": 0.001, "": 1}
 _DURATION_PART = r"(\d+(?:\.\d+)?)(h|ms|m|s|$)"
 

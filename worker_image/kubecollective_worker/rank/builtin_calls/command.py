@@ -26,7 +26,7 @@ _starter = functools.cache(Starter)
 def run_command(
     ctx: Context, argv: Sequence[str], folder_id: str, files: Mapping[str, File], run_id: str
 ) -> None:
-    folder = rundir.path() / "folders" / folder_id
+    folder = rundir.sent_folder(folder_id)
     if ctx.local_rank == 0:
         synchronize(folder, files)
     with contextlib.ExitStack() as stack:
