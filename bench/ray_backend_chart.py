@@ -7,8 +7,7 @@ Figures = dict[str, dict[str, float]]  # seconds, by size in bytes and then by c
 _LINES = {  # label, colour, dashes
     "ray": ("ray", "#0072b2", "none"),
     "gloo": ("Gloo", "#d55e00", "7 3"),
-    "mpi": ("Open MPI", "#009e73", "3 3"),
-    "add": ("one add", "#888888", "1 3"),
+    "through Ray": ("ray, through Ray", "#888888", "3 3"),
 }
 _DECADES = ["1 µs", "10 µs", "100 µs", "1 ms", "10 ms", "100 ms", "1 s"]
 _TICKS = [4, 256, 4 << 10, 256 << 10, 4 << 20, 64 << 20]

@@ -1,9 +1,6 @@
 """What the ranks run for the weights benchmark."""
 
-import ctypes
-import re
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +9,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
 import kubecollective as kc
+from bench import peak_memory
 
 WIDTH, KEYS, HIDDEN, WORDS, LAYERS = 1024, 256, 2816, 32_000, 12
 SENT = torch.bfloat16
@@ -68,13 +66,9 @@ def timed_broadcast(ctx: kc.Context, name: str) -> float:
 
 
 def extra_memory(ctx: kc.Context, name: str, staging: str | None = None) -> int:
-    """By how much one update raises the peak of resident memory, once all that is free is gone."""
+    """By how much one update raises the peak of resident memory."""
     link = _link(ctx, name)
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before = _memory("VmRSS")
-    _update(ctx, link, staging)
-    return _memory("VmHWM") - before
+    return peak_memory.extra_bytes(lambda: _update(ctx, link, staging))
 
 
 def _link(ctx: kc.Context, name: str) -> Any:
@@ -90,8 +84,3 @@ def _update(ctx: kc.Context, link: Any, staging: str | None = None) -> None:
         kc.send_weights(model, link, dtype=SENT, gather_over=ctx.group)
     elif link is not None:
         kc.send_weights(model, link, dtype=SENT)
-
-
-def _memory(field: str) -> int:
-    (kibibytes,) = re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
-    return int(kibibytes) * 1024

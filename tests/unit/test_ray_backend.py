@@ -12,8 +12,8 @@ from kubecollective_worker import ray_backend
 from kubecollective_worker.contracts.ranks import name_ranks
 from kubecollective_worker.ray_backend import agreement, ipc, segment
 from kubecollective_worker.ray_backend.group_state import GroupState, PeerExit
-from kubecollective_worker.ray_backend.inter_pod import tree
 from kubecollective_worker.ray_backend.layout import Layout
+from kubecollective_worker.ray_backend.tree import tree
 
 
 @pytest.mark.parametrize("pods", range(2, 35))

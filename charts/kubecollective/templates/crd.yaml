@@ -805,6 +805,9 @@ spec:
                     masterAddress:
                       type: string
                       description: The rendezvous address, on the link's rank 0, as `ip:port`.
+                    transport:
+                      type: string
+                      description: 'On the `ray` backend, what carries its tensors between pods: `Gloo` or `Ray`.'
                 type: array
               verification:
                 type: object
@@ -821,7 +824,7 @@ spec:
                     description: The bus bandwidth of a large all-reduce, in bytes per second.
                   transport:
                     type: string
-                    description: 'The transport between hosts, as NCCL names it: `IB` for InfiniBand and RoCE, `Socket` for TCP, `MNNVL`, or a plugin''s name. Several are joined by commas. Absent on one host, and on the other backends.'
+                    description: The transport between hosts. NCCL has `IB` for InfiniBand and RoCE, `Socket` for TCP, `MNNVL`, or a plugin's name. The `ray` backend has `Gloo` or `Ray` between pods. Several are joined by commas. Absent on one host, and on the `gloo` backend.
               lastFailure:
                 type: object
                 description: 'The root cause of the latest failure: the rank that failed first, and not the ranks that failed because of it.'

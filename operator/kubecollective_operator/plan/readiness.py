@@ -280,6 +280,7 @@ def _link_statuses(
                 ready=state.step is Step.READY and roles <= verified_roles,
                 epoch=state.epoch,
                 master_address=state.master_address[:64] or None,
+                transport=state.transport[:64] or None,
             )
         )
     return found

@@ -126,6 +126,9 @@ class LinkStatus(Model):
     master_address: str | None = None
     """The rendezvous address, on the link's rank 0, as `ip:port`."""
 
+    transport: str | None = None
+    """On the `ray` backend, what carries its tensors between pods: `Gloo` or `Ray`."""
+
 
 class Verification(Model):
     first_collective_seconds: float | None = None
@@ -138,9 +141,9 @@ class Verification(Model):
     """The bus bandwidth of a large all-reduce, in bytes per second."""
 
     transport: str | None = None
-    """The transport between hosts, as NCCL names it: `IB` for InfiniBand and RoCE, `Socket` for
-    TCP, `MNNVL`, or a plugin's name. Several are joined by commas. Absent on one host, and on the
-    other backends."""
+    """The transport between hosts. NCCL has `IB` for InfiniBand and RoCE, `Socket` for TCP,
+    `MNNVL`, or a plugin's name. The `ray` backend has `Gloo` or `Ray` between pods. Several are
+    joined by commas. Absent on one host, and on the `gloo` backend."""
 
 
 class Failure(Model):

@@ -103,7 +103,8 @@ def _condition_row(condition: Condition) -> tuple[str, ...]:
 
 
 def _link_row(link: LinkStatus) -> tuple[str, ...]:
-    return link.name, str(link.ready), str(link.world_size), link.backend, str(link.epoch)
+    backend = f"{link.backend} through {link.transport}" if link.transport else link.backend
+    return link.name, str(link.ready), str(link.world_size), backend, str(link.epoch)
 
 
 def _measurements(verification: Verification) -> str:

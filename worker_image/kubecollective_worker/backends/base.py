@@ -42,6 +42,8 @@ class Backend(abc.ABC):
     survives_abort: ClassVar[bool] = True
     #: An aborted group can get new connections, so what holds it works in the next epoch too.
     reconnects: ClassVar[bool] = False
+    #: Each of its groups has a `chosen_transport`, which may differ from the last epoch's.
+    chooses_transport: ClassVar[bool] = False
     #: The variable that chooses its network interface, and the format that selects exactly one.
     interface_variable: ClassVar[tuple[str, str] | None] = None
     #: The environment for a warm rank, whose hangs and GPU errors the runtime itself handles.
@@ -105,6 +107,10 @@ class Backend(abc.ABC):
     def trace_connections(self, file: Path) -> None:
         """Have the library log how it connects to `file`. Call it before the library is used."""
         return
+
+    def chosen_transport(self, group: Any) -> str:
+        """What all ranks of the process group have agreed to use between pods, or nothing."""
+        return ""
 
     def transports(self) -> set[str]:
         """The networks that this process uses to reach other hosts. This ends the tracing."""

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from kubecollective_worker.backends import sockets
@@ -23,6 +24,10 @@ _WORKER_THREAD = "pt_gloo_runloop"
 _IDLE_LOOKS = 3
 _EXIT_SECONDS = 10.0
 
+_lock = threading.Lock()
+#: The event loops that were made in `standalone_loops`.
+_standalone: set[str] = set()
+
 
 class Gloo(Backend):
     """Nothing in torch frees a thread that waits in Gloo, so to abort is to shut its sockets."""
@@ -33,11 +38,6 @@ class Gloo(Backend):
     interface_variable = ("GLOO_SOCKET_IFNAME", "{}")
     recorder = FlightRecorder("gloo")
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        #: The event loops of the groups from `create_group`.
-        self._standalone_loops: set[str] = set()
-
     def create_group(
         self, options: GroupOptions, on_abort: Callable[[Callable[[], None]], None]
     ) -> Any:
@@ -46,14 +46,9 @@ class Gloo(Backend):
         gloo = dist.ProcessGroupGloo
         own = set_common_options(gloo._Options(), options)
         interfaces = filter(None, os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
-        # A device starts its loop at once, so the loop is known before it has any connection.
-        with self._lock:
-            before = sockets.gloo_loops().keys()
+        with standalone_loops(on_abort):
             devices = [gloo.create_device(interface=interface) for interface in interfaces]
             own._devices = devices or [gloo.create_default_device()]
-            loops = sockets.gloo_loops().keys() - before
-            self._standalone_loops = (self._standalone_loops & before) | loops
-        on_abort(lambda: _shut(loops.__contains__))
         own._threads = 2 * len(own._devices)
         group = dist.ProcessGroup(options.store, options.rank, options.size)
         implementation = gloo(options.store, options.rank, options.size, own)
@@ -62,8 +57,8 @@ class Gloo(Backend):
 
     def abort_named_groups(self) -> None:
         """Abort the default group and those made from it, even one that is still connecting."""
-        with self._lock:
-            _shut(lambda loop: loop not in self._standalone_loops)
+        with _lock:
+            _shut(lambda loop: loop not in _standalone)
 
     def before_exit(self) -> None:
         """Wait until Gloo's threads have released the tensors of their last collectives.
@@ -77,6 +72,21 @@ class Gloo(Backend):
         while idle_looks < _IDLE_LOOKS and time.monotonic() < deadline:
             time.sleep(0.001)
             idle_looks = idle_looks + 1 if all(map(procfs.sleeps, workers)) else 0
+
+
+@contextlib.contextmanager
+def standalone_loops(on_abort: Callable[[Callable[[], None]], None]) -> Iterator[None]:
+    """The Gloo devices made in this block outlive an abort of torch's default process group.
+
+    A device starts its loop at once, so the loop is known before it has any connection.
+    """
+    with _lock:
+        before = sockets.gloo_loops().keys()
+        yield
+        loops = sockets.gloo_loops().keys() - before
+        _standalone.intersection_update(before)
+        _standalone.update(loops)
+    on_abort(lambda: _shut(loops.__contains__))
 
 
 def _worker_threads() -> set[int]:

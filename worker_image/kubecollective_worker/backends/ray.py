@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from kubecollective_worker import ray_backend
+from kubecollective_worker.backends import gloo
 from kubecollective_worker.backends.base import Backend, GroupOptions, named_groups
 from kubecollective_worker.backends.recorder import Counts, Timings
 
@@ -14,11 +16,15 @@ class Ray(Backend):
     """It counts its own collectives, and needs no flight recorder."""
 
     name = "ray"
+    chooses_transport = True
 
     def create_group(
         self, options: GroupOptions, on_abort: Callable[[Callable[[], None]], None]
     ) -> Any:
-        group = ray_backend.create(options.store, options.rank, options.size, options.timeout)
+        loops = functools.partial(gloo.standalone_loops, on_abort)
+        group = ray_backend.create(
+            options.store, options.rank, options.size, options.timeout, loops
+        )
         on_abort(lambda: ray_backend.abort(group))
         return group
 
@@ -26,6 +32,9 @@ class Ray(Backend):
         for group in named_groups().values():
             if group.name() == self.name:
                 ray_backend.abort(group)
+
+    def chosen_transport(self, group: Any) -> str:
+        return group.transport or ""
 
     def counts(self) -> Mapping[Hashable, Counts]:
         return {name: Counts(*counts) for name, counts in ray_backend.progress().items()}

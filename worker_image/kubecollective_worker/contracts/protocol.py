@@ -252,7 +252,7 @@ class VerificationReport:
     bus_bandwidth: int
     #: Whether every rank's collectives were seen to be counted. None from an older runtime.
     hang_detection: bool | None = None
-    #: The networks that NCCL uses between hosts, as it names them.
+    #: What carries tensors between hosts: NCCL's networks, or the `ray` backend's choice.
     transports: tuple[str, ...] = ()
 
 
@@ -370,6 +370,8 @@ class LinkReport:
     master_address: str = ""
     #: Why its last formation failed.
     trouble: str = ""
+    #: Between pods, on the `ray` backend.
+    transport: str = ""
 
 
 @dataclass(frozen=True)

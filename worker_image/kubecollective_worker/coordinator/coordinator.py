@@ -183,7 +183,7 @@ class Coordinator:
             last_failure=state.last_failure,
             roles=tuple(self._role_report(name, role) for name, role in state.roles.items()),
             links=tuple(
-                LinkReport(name, link.step, link.epoch, link.master, link.error)
+                LinkReport(name, link.step, link.epoch, link.master, link.error, link.transport)
                 for name, link in state.links.items()
             ),
             idle=self._idle,

@@ -114,7 +114,7 @@ class LinkRunner:
             (ports,) = await gather_by_rank(
                 {0: first.ask("open_link", asdict(first.info), seconds=seconds)}
             )
-            await gather_by_rank(
+            transport, *_ = await gather_by_rank(
                 {
                     member.info.rank: member.join(
                         asdict(member.info),
@@ -130,7 +130,8 @@ class LinkRunner:
             error = ascii(f"its rank {failed.error.rank}: {failed}")[1:-1]
             self._send(LinkBroken(self.name, epoch, error[:MAX_MESSAGE]))
         else:
-            self._send(LinkFormed(self.name, epoch, str(Address(first.info.host, ports[0]))))
+            master = str(Address(first.info.host, ports[0]))
+            self._send(LinkFormed(self.name, epoch, master, transport))
 
     async def _reserve_gpus(self, epoch: int) -> None:
         async def ask_all(step: str) -> list[bool]:

@@ -79,6 +79,7 @@ class RoleRunner:
         self._snapshots = RoleSnapshots(self.pool)
         #: Whether each epoch needs new processes for all ranks.
         self._replaces_all = not backends.named(role.backend).survives_abort
+        self._always_measures = backends.named(role.backend).chooses_transport
         self._causes = RoleCauses(role.name, recoveries, self._replaces_all)
         self.training = RoleTraining(lambda: send(state_machine.Tick()))  # for a new report
         self._state = state_machine.RoleState()
@@ -387,7 +388,8 @@ class RoleRunner:
             case Step.RENDEZVOUS:
                 master = await epoch.rendezvous()
             case Step.VERIFYING:
-                verification = await epoch.verify(measure=role.verified_on != role.membership)
+                new_pods = role.verified_on != role.membership
+                verification = await epoch.verify(measure=new_pods or self._always_measures)
             case Step.LAUNCHING if self.spec.command:
                 await epoch.clear()
                 await self.pool.until_others_stop()

@@ -74,6 +74,7 @@ class LinkState:
     failures_in_a_row: int = 0
     not_before: float = 0.0
     master: str = ""
+    transport: str = ""
     #: Why its last formation failed.
     error: str = ""
 
@@ -147,6 +148,7 @@ class LinkFormed:
     link: str
     epoch: int
     master: str
+    transport: str = ""
 
 
 @dataclass(frozen=True)
@@ -331,7 +333,9 @@ def _apply_to_link(state: State, event: LinkFormed | LinkBroken, now: float) -> 
     if link is None or link.epoch != event.epoch or link.step is Step.WAITING:
         return state
     if isinstance(event, LinkFormed):
-        link = LinkState(Step.READY, link.epoch, link.role_epochs, master=event.master)
+        link = LinkState(
+            Step.READY, link.epoch, link.role_epochs, master=event.master, transport=event.transport
+        )
     elif event.error:
         link = LinkState(
             epoch=link.epoch,
@@ -340,7 +344,7 @@ def _apply_to_link(state: State, event: LinkFormed | LinkBroken, now: float) -> 
             error=event.error,
         )
     else:
-        link = replace(link, step=Step.WAITING, master="")
+        link = replace(link, step=Step.WAITING, master="", transport="")
     return replace(state, links={**state.links, event.link: link})
 
 
@@ -350,7 +354,7 @@ def _update_link(state: State, desired: DesiredLink, now: float) -> State:
     role_epochs = tuple(role.epoch for role in roles) if verified else ()
     link = state.links[desired.name]
     if link.step is not Step.WAITING and link.role_epochs != role_epochs:
-        link = replace(link, step=Step.WAITING, master="")
+        link = replace(link, step=Step.WAITING, master="", transport="")
     epoch = _next_epoch(state)
     if link.step is Step.WAITING and verified and epoch and now >= link.not_before:
         link = replace(link, step=Step.RENDEZVOUS, epoch=epoch, role_epochs=role_epochs)

@@ -75,6 +75,8 @@ class Communicator:
         self.group: Any = None
         #: Whether `verify` saw the group's collectives being counted, as hang detection needs.
         self.counted = False
+        #: What `verify` found to be in use between pods, on a backend that chooses that itself.
+        self.transport = ""
         #: From `join` on. The others wait for `open_store`, so that must not start CUDA first.
         self.device: Any = None
         self.tracker = Tracker(info.world_size)
@@ -136,10 +138,12 @@ class Communicator:
             verification.check_values(group, device, self.info.epoch)
         first = self._join_seconds + time.perf_counter() - start
         self.counted = verification.was_counted(self.backend, before)
+        self.transport = self.backend.chosen_transport(self.group)
         measured = verification.measure(self.group, device, first) if measure else None
         if measure and self.backend.needs_gpu:
             cuda.release_memory()
-        return measured and replace(measured, hang_detection=self.counted)
+        chosen = (self.transport,) if self.transport else ()
+        return measured and replace(measured, hang_detection=self.counted, transports=chosen)
 
     def abort(self) -> None:
         """Make all that waits on a peer raise, where that is safe. Any thread may call this."""

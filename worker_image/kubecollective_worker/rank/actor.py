@@ -109,8 +109,10 @@ class Rank:
     def verify(self, info: RankInfo, measure: bool) -> VerificationReport | None:
         with _failing_as("VerificationFailed", self._backend.known_obstacle):
             measured = self._core.verify(info, measure)
-            transports = tuple(sorted(self._backend.transports()))
-            return measured and dataclasses.replace(measured, transports=transports)
+            traced = tuple(sorted(self._backend.transports()))
+            return measured and dataclasses.replace(
+                measured, transports=measured.transports + traced
+            )
 
     def qualify(self, info: RankInfo, nodes: list[str], least: int) -> tuple[int, SlowNode | None]:
         """Measure the bus bandwidth, and if it is below `least`, search for a slow node."""

@@ -169,7 +169,8 @@ class RankLinks:
 
     def _join(
         self, fields: dict[str, Any], master: tuple[str, int, int], offset: int, timeout: float
-    ) -> None:
+    ) -> str:
+        """Return the transport that the link has chosen, if its backend chooses one."""
         info, (host, port, own_port) = RankInfo(**fields), master
         link = self._link(info)
         try:
@@ -193,6 +194,7 @@ class RankLinks:
             )
             self._changed.notify_all()
         self._reservation.release(info.role, info.epoch)
+        return link.communicator.transport
 
     def _link(self, info: RankInfo) -> _RankLink:
         self.end(info.role, info.epoch - 1)

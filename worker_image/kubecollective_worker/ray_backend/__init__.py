@@ -1,4 +1,4 @@
-"""The `ray` backend of torch.distributed: shared memory inside a pod, Ray between pods.
+"""The `ray` backend of torch.distributed: shared memory inside a pod, Gloo or Ray between pods.
 
 A "pod" here is any set of ranks that can share memory. Its lowest rank is its "leader".
 
@@ -8,20 +8,25 @@ A collective goes down through these modules:
     observer           tells the runtime of each operation, so that it can check their pairing
     work               its `Work` handles, and the queue that orders asynchronous collectives
     operations         validates the tensors, and gets their raw memory from `staging`
-    collectives        each algorithm: check that ranks agree (`agreement`), then move the data
+    collectives        checks that ranks agree (`agreement`), and chooses an algorithm
+    tree               between pods: the check, and small data with it
+    ring, all_to_all   between pods: large data, in `pieces` that a `pipeline` overlaps
     intra_pod          the steps inside a pod, through shared memory (`segment`, `semaphore`)
-    inter_pod          the steps between leaders, over a tree or a ring, as messages
+    channel            the messages between pods: through Ray, or in `gloo_channel`, through Gloo
 
-A message, from `send` or from `inter_pod`, goes through these:
+A message from `send`, or from the channel through Ray, goes through these:
 
     transport          matches sends with receives, between any two ranks
     ipc                carries chunks between the processes of one pod
+    direct_messages    carries them between pods through Gloo; without Gloo, the next two do
     gateway            a thread in the leader, which sends chunks to other pods through Ray
     relay              a Ray actor in each pod, which receives them
 
-`rendezvous` builds all of this when a group forms, with `descriptor_server`. `layout` says which
-ranks share a pod, and `group_state` which have exited. `ray_collective` adapts the backend to
-`ray.util.collective`.
+The last two always carry the notices of exits, since a closed connection does not say why.
+
+`rendezvous` builds all of this when a group forms, with `descriptor_server`. `transport_choice`
+decides whether there is a `gloo_mesh`. `layout` says which ranks share a pod, and `group_state`
+which have exited. `ray_collective` adapts the backend to `ray.util.collective`.
 
 Importing this package imports neither torch nor Ray. A relay runs without torch, and a group
 that fits in one pod runs without Ray.
@@ -29,6 +34,7 @@ that fits in one pod runs without Ray.
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import sys
 from collections import deque
@@ -36,6 +42,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .gloo_mesh import LoopScope
     from .process_group import RayProcessGroup
 
 __all__ = ["LATEST_COLLECTIVES", "abort", "create", "progress", "register"]
@@ -56,13 +63,19 @@ def register() -> None:
         ray_collective.register()
 
 
-def create(store: Any, rank: int, world_size: int, timeout: timedelta) -> RayProcessGroup:
+def create(
+    store: Any,
+    rank: int,
+    world_size: int,
+    timeout: timedelta,
+    loop_scope: LoopScope = contextlib.nullcontext,
+) -> RayProcessGroup:
     """Form a group with the other ranks that call this with the same c10d store."""
     from .process_group import RayProcessGroup
-    from .rendezvous import join, store_exchange
+    from .rendezvous import join, meet_in_store
 
-    exchange = store_exchange(store, rank, world_size, timeout)
-    return RayProcessGroup(store, join(exchange, rank, timeout.total_seconds()))
+    meeting = meet_in_store(store, rank, world_size, timeout)
+    return RayProcessGroup(store, join(meeting, rank, timeout.total_seconds(), loop_scope))
 
 
 def abort(group: RayProcessGroup | None = None) -> None:

@@ -1,19 +1,23 @@
 """The collective algorithms on raw memory: check agreement, then move data in and between pods.
 
-Between pods, small data is sent along with the agreement check, so it costs one trip through Ray.
+Between pods, small data is sent along with the agreement check, so it costs one trip.
 """
 
 import pickle
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from . import agreement
+from . import agreement, tree
+from .all_to_all import AllToAll
+from .channel import Channel
 from .group_state import GroupState
-from .inter_pod import InterPodCollectives
 from .intra_pod import IntraPodCollectives, Transfer
 from .ipc import Bytes
 from .layout import Layout
+from .pieces import split_buffer
+from .pipeline import Pipeline
 from .reduction import Reduction
+from .ring import Ring
 
 SMALL_BYTES = 256 << 10
 _EMPTY = memoryview(bytearray())
@@ -35,12 +39,15 @@ class Collectives:
         layout: Layout,
         state: GroupState,
         intra_pod: IntraPodCollectives,
-        inter_pod: InterPodCollectives | None,
+        channel: Channel | None,
     ) -> None:
+        """A group in one pod has no `channel`."""
         self._layout = layout
         self._state = state
         self._intra_pod = intra_pod
-        self._inter_pod = inter_pod  # None except on the leaders of a group with several pods
+        self.channel = channel
+        self._pipeline = Pipeline(channel.best_bytes if channel else 0)
+        self._ring = channel and Ring(layout, intra_pod, channel, self._pipeline)
         # Up to this size every rank reduces all the data itself, which needs only one barrier.
         # Each rank then reads every other's data, so in one pod the limit falls as ranks grow.
         self._small_bytes = (
@@ -54,52 +61,34 @@ class Collectives:
         """Return every rank's picklable `payload`, in rank order."""
         return [pickle.loads(each) for each in self._agree(call, pickle.dumps(payload))]
 
-    def reduce(self, call: bytes, data: memoryview, wanted: bool, reduction: Reduction) -> None:
-        """Replace `data` with the reduction, on the ranks where it is `wanted`."""
-        intra_pod, size = self._intra_pod, len(data)
-        if size <= self._small_bytes:
+    def reduce(self, call: bytes, data: memoryview, root: int | None, reduction: Reduction) -> None:
+        """Replace `data` with the reduction on `root`, or if that is None, on all ranks."""
+        wanted = root is None or root == self._layout.rank
+        if len(data) <= self._small_bytes:
             result = self._reduce_small(call, data, reduction)
             if wanted:
                 data[:] = result
-        elif not self._layout.multi_pod:
-            self._agree(call)
-            intra_pod.reduce(data, data if wanted else None, reduction)
         else:
             self._agree(call)
-            into = data if wanted else None
-            total = (into or _allocate(size)) if self._inter_pod else None
-            intra_pod.reduce(data, total, reduction)
-            if self._inter_pod and total:
-                self._inter_pod.all_reduce(total, reduction)
-            intra_pod.exchange([Transfer(0, size, total, into)])
+            if not self._ring:
+                self._intra_pod.reduce(data, data if wanted else None, reduction)
+            elif root is None:
+                self._ring.all_reduce(data, reduction)
+            else:
+                self._ring.reduce_scatter(only_for(self._layout, root, data), data, reduction)
         if wanted:
             reduction.finish(data, self._layout.world_size)
 
     def reduce_scatter(
         self, call: bytes, parts: Sequence[memoryview], into: memoryview, reduction: Reduction
     ) -> None:
-        layout, intra_pod, sizes = self._layout, self._intra_pod, [len(part) for part in parts]
-        if not layout.multi_pod:
-            self._agree(call)
-            intra_pod.reduce_scatter(parts, into, reduction)
-        elif sum(sizes) <= SMALL_BYTES:
+        layout, sizes = self._layout, [len(part) for part in parts]
+        if layout.multi_pod and sum(sizes) <= SMALL_BYTES:
             result = self._reduce_small(call, memoryview(b"".join(parts)), reduction)
             into[:] = split_buffer(memoryview(result), sizes)[layout.rank]
         else:
             self._agree(call)
-            segments, totals = self._allocate_by_rank(sizes)
-            for rank, part in enumerate(parts):
-                intra_pod.reduce(part, totals.get(rank), reduction)
-            if self._inter_pod:
-                self._inter_pod.reduce_scatter(segments, reduction)
-            intra_pod.exchange(
-                [
-                    Transfer(
-                        0, sizes[rank], totals.get(rank), into if rank == layout.rank else None
-                    )
-                    for rank in layout.pod_ranks
-                ]
-            )
+            (self._ring or self._intra_pod).reduce_scatter(parts, into, reduction)
         reduction.finish(into, layout.world_size)
 
     def broadcast(self, call: bytes, data: memoryview, root: int) -> None:
@@ -108,35 +97,23 @@ class Collectives:
             data[:] = self._agree(call, data if layout.rank == root else b"")[root]
             return
         self._agree(call)
-        root_pod = layout.pod_of[root]
-        if layout.pod == root_pod:
-            self._intra_pod.exchange(
-                [Transfer(layout.pod_ranks.index(root), len(data), data, data)]
-            )
-        if self._inter_pod:
-            self._inter_pod.broadcast(data, root_pod)
-        if layout.pod != root_pod:
-            self._intra_pod.exchange([Transfer(0, len(data), data, data)])
+        if self._ring:
+            self._ring.all_gather(only_for(layout, root, data))
+        else:
+            self._intra_pod.exchange([Transfer(root, len(data), data, data)])
 
     def all_gather(self, call: bytes, data: memoryview, into: Sequence[memoryview]) -> None:
-        layout, sizes = self._layout, [len(each) for each in into]
-        if layout.multi_pod and sum(sizes) <= SMALL_BYTES:
+        if self._layout.multi_pod and sum(map(len, into)) <= SMALL_BYTES:
             for each, payload in zip(into, self._agree(call, data), strict=True):
                 each[:] = payload
             return
         self._agree(call)
-        self._intra_pod.exchange(
-            [Transfer(i, sizes[rank], data, into[rank]) for i, rank in enumerate(layout.pod_ranks)]
-        )
-        if layout.multi_pod:
-            segments, staged = self._allocate_by_rank(sizes)
-            if self._inter_pod:
-                for rank in layout.pod_ranks:
-                    staged[rank][:] = into[rank]
-                self._inter_pod.all_gather(segments)
-            remote = [rank for rank, pod in layout.pod_of.items() if pod != layout.pod]
+        if self._ring:
+            into[self._layout.rank][:] = data
+            self._ring.all_gather(into)
+        else:
             self._intra_pod.exchange(
-                [Transfer(0, sizes[r], staged.get(r), into[r]) for r in remote]
+                [Transfer(rank, len(each), data, each) for rank, each in enumerate(into)]
             )
 
     def all_to_all(
@@ -146,56 +123,19 @@ class Collectives:
 
         This also implements gather and scatter, which leave most of the buffers empty.
         """
-        layout, me = self._layout, self._layout.rank
         sizes = self.all_gather_object(call, ([len(s) for s in sends], [len(r) for r in receives]))
         agreement.check_sizes(self._state.entered, sizes)
-
-        # Each rank starts with the rank after it, so that all have something to read at once.
-        local = layout.pod_ranks
-        receives[me][:] = sends[me]
-        self._intra_pod.exchange(
-            [
-                Transfer(i, sizes[a][0][b], sends[b], receives[a] if b == me else None)
-                for i, a in enumerate(local)
-                for b in local[i + 1 :] + local[:i]
-            ]
-        )
-        if not layout.multi_pod:
-            return
-
-        others = [(pod, ranks) for pod, ranks in enumerate(layout.pods) if pod != layout.pod]
-        outgoing_pairs = {pod: [(a, b) for a in local for b in ranks] for pod, ranks in others}
-        incoming_pairs = {pod: [(a, b) for a in ranks for b in local] for pod, ranks in others}
-        size = {
-            (a, b): sizes[a][0][b]
-            for p, _ in others
-            for a, b in outgoing_pairs[p] + incoming_pairs[p]
-        }
-        outgoing, outgoing_parts = self._allocate_by_pod(outgoing_pairs, size)
-        incoming, incoming_parts = self._allocate_by_pod(incoming_pairs, size)
-        self._intra_pod.exchange(
-            [
-                Transfer(local.index(a), size[a, b], sends[b], outgoing_parts.get((a, b)))
-                for pairs in outgoing_pairs.values()
-                for a, b in pairs
-            ]
-        )
-        if self._inter_pod:
-            self._inter_pod.all_to_all(outgoing, incoming)
-        self._intra_pod.exchange(
-            [
-                Transfer(
-                    0, size[a, b], incoming_parts.get((a, b)), receives[a] if b == me else None
-                )
-                for pairs in incoming_pairs.values()
-                for a, b in pairs
-            ]
-        )
+        sent = [each for each, _ in sizes]
+        exchange = AllToAll(self._layout, self._intra_pod, sent, sends, receives)
+        if self.channel:
+            exchange.across_pods(self.channel, self._pipeline)
+        else:
+            exchange.within_pod()
 
     def flush(self) -> None:
-        """Wait until everything that this rank sent to other pods has arrived."""
-        if self._inter_pod:
-            self._inter_pod.flush()
+        """Wait until everything that this rank sent to other pods is sure to arrive."""
+        if self.channel:
+            self.channel.flush()
 
     def _agree(self, call: bytes, payload: Bytes | None = None) -> Sequence[Bytes]:
         """Raise unless every rank made this call. Given a `payload`, return each rank's."""
@@ -222,7 +162,7 @@ class Collectives:
             self._check_agreement(calls)
         reduced = (
             self._intra_pod.reduce_published(len(data), reduction)
-            if agreed and self._inter_pod
+            if agreed and self._layout.index == 0
             else _EMPTY
         )
         contribution = _Contribution(calls, {}, bytearray(reduced))
@@ -248,8 +188,8 @@ class Collectives:
                 reduction.fold([total, reduction.view(memoryview(right.reduced))], total)
             return _Contribution(calls, left.payloads | right.payloads, left.reduced)
 
-        if self._inter_pod:
-            contribution = self._inter_pod.merge(contribution, merge)
+        if self.channel and self._layout.index == 0:
+            contribution = tree.merge_all(self._layout, self.channel, contribution, merge)
             if self._intra_pod.size > 1:
                 self._intra_pod.all_gather_bytes(pickle.dumps(contribution))
         else:
@@ -261,36 +201,7 @@ class Collectives:
         if len(calls) > 1:
             raise agreement.disagreement(f"collective {self._state.entered}", calls)
 
-    def _allocate_by_rank(
-        self, sizes: Sequence[int]
-    ) -> tuple[list[memoryview], dict[int, memoryview]]:
-        """On a leader, allocate `sizes[rank]` bytes for each rank. Return views by pod and rank."""
-        segments, parts = self._allocate_by_pod(dict(enumerate(self._layout.pods)), sizes)
-        return list(segments.values()), parts
 
-    def _allocate_by_pod(
-        self, keys: dict[int, list[Any]], sizes: Any
-    ) -> tuple[dict[int, memoryview], dict[Any, memoryview]]:
-        """On a leader, allocate a buffer for each pod, with `sizes[key]` bytes for each key.
-
-        Return the buffers by pod, and their parts by key.
-        """
-        if not self._inter_pod:
-            return {}, {}
-        flat = [key for each in keys.values() for key in each]
-        memory = _allocate(sum(sizes[key] for key in flat))
-        segments = split_buffer(memory, [sum(sizes[key] for key in each) for each in keys.values()])
-        parts = split_buffer(memory, [sizes[key] for key in flat])
-        return dict(zip(keys, segments, strict=True)), dict(zip(flat, parts, strict=True))
-
-
-def _allocate(size: int) -> memoryview:
-    return memoryview(bytearray(size))
-
-
-def split_buffer(memory: memoryview, sizes: Sequence[int]) -> list[memoryview]:
-    parts = []
-    for size in sizes:
-        parts.append(memory[:size])
-        memory = memory[size:]
-    return parts
+def only_for(layout: Layout, rank: int, memory: memoryview) -> list[memoryview]:
+    """A buffer for each rank: `memory` for `rank`, and empty ones for the others."""
+    return [memory if each == rank else _EMPTY for each in range(layout.world_size)]

@@ -9,7 +9,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 POLL_SECONDS = 0.02  # how often a blocked rank checks for exits and timeouts
-_GRACE_SECONDS = 2.0  # to finish the current collective, when a lost pod's count is unknown
+#: Bytes and notices of exits take different ways between pods. This is how long one may follow the
+#: other: to finish a collective when a lost pod's count is unknown, or to learn why a rank is gone.
+_GRACE_SECONDS = 2.0
 
 
 class PeerExit(NamedTuple):
@@ -39,7 +41,8 @@ class GroupState:
             self.exited = {**self.exited, rank: peer_exit}  # readers need no lock
 
     def peer_gone_error(self, rank: int) -> RuntimeError:
-        return RuntimeError(f"A peer is gone: rank {rank} {self.exited[rank].reason}.")
+        reason = self.exited[rank].reason if rank in self.exited else "closed its connection"
+        return RuntimeError(f"A peer is gone: rank {rank} {reason}.")
 
     def check_usable(self) -> None:
         if self.broken:
@@ -56,6 +59,22 @@ class GroupState:
                 missed = self.entered > peer_exit.completed
             if missed:
                 raise self.peer_gone_error(rank)
+
+    def check_lost_connection(self, peer: int, since: float) -> None:
+        """In a collective whose connection to `peer` has ended, raise once the cause is known.
+
+        The peer may have failed only because another rank died, so the first exit is named.
+        """
+        self.check_collective()
+        if self.gives_up_on(peer, since):
+            lost = (rank for rank, each in self.exited.items() if each.completed is None)
+            raise self.peer_gone_error(next(lost, peer))
+
+    def gives_up_on(self, peer: int, disconnected_at: float | None) -> bool:
+        """Whether the peer has both exited and disconnected, or did one of these a while ago."""
+        exited_at = self._noticed[peer][1] if peer in self.exited else None
+        times = [when for when in (exited_at, disconnected_at) if when is not None]
+        return len(times) == 2 or any(time.monotonic() > when + _GRACE_SECONDS for when in times)
 
     def wait(self, attempt: Callable[[], bool], describe_awaited: Callable[[], str]) -> None:
         """Inside a collective, repeat `attempt` until it succeeds. Raise on an exit or a timeout.

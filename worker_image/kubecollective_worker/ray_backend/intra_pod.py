@@ -17,8 +17,8 @@ from kubecollective_worker.contracts.ranks import name_ranks
 from .group_state import GroupState
 from .ipc import Bytes, SharedResources
 from .reduction import Reduction
-from .segment import ENTERED, HEADER_BYTES, SLOT_BYTES
-from .semaphore import Semaphore
+from .segment import CORE, ENTERED, HEADER_BYTES, SLOT_BYTES
+from .semaphore import Semaphore, current_core
 
 # Waking from sleep takes longer than a small collective, so a rank with its own core spins first.
 _SPIN_SECONDS = 200e-6
@@ -51,7 +51,11 @@ class IntraPodCollectives:
         self._slots = [[region.slots[parity] for region in regions] for parity in range(2)]
         self._parity = 0
         self._rounds = [  # of a dissemination barrier
-            (regions[(self.index + (1 << step)) % self.size].arrivals[step].post, arrival)
+            (
+                regions[(self.index + (1 << step)) % self.size].arrivals[step].post,
+                arrival,
+                regions[(self.index - (1 << step)) % self.size].counters,
+            )
             for step, arrival in enumerate(regions[self.index].arrivals)
         ]
         self._others = [(self.index + step) % self.size for step in range(1, self.size)]
@@ -62,9 +66,10 @@ class IntraPodCollectives:
 
     def barrier(self) -> int:
         """Wait for all ranks of the pod, and return the parity of the slots that are readable."""
-        for post, arrival in self._rounds:
+        self.counters[CORE] = current_core()
+        for post, arrival, sender in self._rounds:
             post()
-            if arrival.try_wait() and not self._spin_for(arrival):
+            if arrival.try_wait() and not self._spin_for(arrival, sender):
                 self._state.wait(arrival.sleep, self._describe_awaited)
         parity = self._parity
         self._parity = parity ^ 1
@@ -168,25 +173,44 @@ class IntraPodCollectives:
                     into[start + own : start + own + share] = result
 
     def reduce_scatter(
-        self, parts: Sequence[memoryview], into: memoryview, reduction: Reduction
+        self,
+        parts: Sequence[memoryview],
+        into: memoryview | None,
+        reduction: Reduction,
+        partial: memoryview | None = None,
     ) -> None:
-        """Give rank i the reduction of all ranks' `parts[i]`."""
-        me, share = self.index, _share_bytes(self.size)
+        """Give rank i the reduction of its `partial` result, if any, and all ranks' `parts[i]`.
+
+        There may be fewer parts than ranks. `into` may be the rank's own part, or `partial`.
+        """
+        me = self.index
+        own = parts[me] if me < len(parts) else memoryview(b"")
+        if self.size == 1:
+            if own and into is not None:
+                operands = [reduction.view(each) for each in (partial, own) if each]
+                reduction.fold(operands, reduction.view(into))
+            return
+        share = _share_bytes(len(parts))
+        others = [(parts[other], other * share) for other in self._others if other < len(parts)]
         for start in range(0, max(map(len, parts)), share):
-            slot = self._slots[self._parity][me]
-            for other in self._others:
-                part = parts[other][start : start + share]
-                slot[other * share : other * share + len(part)] = part
+            slot, stop = self._slots[self._parity][me], start + share
+            for whole, offset in others:
+                part = whole[start:stop]
+                slot[offset : offset + len(part)] = part
             parity = self.barrier()
-            if mine := parts[me][start : start + share]:
+            if into is not None and (mine := own[start:stop]):
                 views = self._tensor_views(reduction, me * share, len(mine))
                 operands = views[parity].copy()
                 operands[me] = reduction.view(mine)
-                reduction.fold(operands, views[-1][0])  # not straight `into`, which may be a part
-                into[start : start + share] = self._scratch[: len(mine)]
+                if partial:
+                    operands.insert(0, reduction.view(partial[start:stop]))
+                reduction.fold(operands, reduction.view(into[start:stop]), scratch=views[-1][0])
 
-    def _spin_for(self, arrival: Semaphore) -> bool:
-        """Spin on `arrival`, only briefly after repeated failures: the peer may need this core."""
+    def _spin_for(self, arrival: Semaphore, sender: memoryview) -> bool:
+        """Spin on `arrival`, unless that would keep the rank with these counters from running."""
+        if sender[CORE] == self.counters[CORE]:
+            return False
+        # Repeated failures mean that some other process needs a core, so spin only briefly.
         brief = self._failed_spins > 1 and self._failed_spins % _FULL_SPIN_EVERY
         arrived = arrival.spin(self._spin / 20 if brief else self._spin)
         self._failed_spins = 0 if arrived else self._failed_spins + 1

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from kubecollective_worker.contracts.ranks import name_ranks
+
 
 class Layout:
     """The ranks grouped into pods by locality, as seen from `rank`.
@@ -21,3 +23,6 @@ class Layout:
         self.pod_ranks = self.pods[self.pod]  # the ranks of this pod, this one included
         self.index = self.pod_ranks.index(rank)  # in the pod; 0 for the leader
         self.multi_pod = len(self.pods) > 1
+
+    def name_pod_of(self, rank: int) -> str:
+        return f"the pod of {name_ranks(self.pods[self.pod_of[rank]])}"

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 
 from .agreement import describe, header
-from .collectives import Collectives, split_buffer
+from .collectives import Collectives, only_for
 from .layout import Layout
+from .pieces import split_buffer
 from .reduction import Reduction, reduction
-from .staging import TensorStaging
+from .staging import TensorStaging, address
 
 #: A prepared collective, ready to run.
 Operation = Callable[[Collectives], None]
@@ -36,7 +37,7 @@ def reduce(
     call, reducer = _reduce_header(op, tensor.dtype, tensor.numel(), root)
     wanted = root is None or _check_root(layout, root) == layout.rank
     data = staging.memory(tensor, True, wanted)
-    return lambda group: group.reduce(call, data, wanted, reducer)
+    return lambda group: group.reduce(call, data, root, reducer)
 
 
 def all_reduce_coalesced(
@@ -49,7 +50,7 @@ def all_reduce_coalesced(
 
     def run(group: Collectives) -> None:
         joined = memoryview(bytearray().join(parts))
-        group.reduce(call, joined, True, reducer)
+        group.reduce(call, joined, None, reducer)
         for part, result in zip(
             parts, split_buffer(joined, [len(part) for part in parts]), strict=True
         ):
@@ -83,16 +84,17 @@ def reduce_scatter(
     parts, counts = _stage_parts(layout, staging, inputs, output, write=False)
     call = header(f"reduce_scatter({reducer.name}, {describe(counts, output.dtype)})")
     into = staging.memory(output, read=False)
+    own = parts.pop(layout.rank)  # which can be reduced in place
+    parts = _apart_from([into], parts)
+    parts.insert(layout.rank, own)
     return lambda group: group.reduce_scatter(call, parts, into, reducer)
 
 
 def gather(
     layout: Layout, staging: TensorStaging, outputs: Any, tensor: Any, root: int
 ) -> Operation:
-    sends, receives = (
-        _buffer_for_rank(layout, root, staging.memory(tensor, write=False)),
-        _empty_buffers(layout),
-    )
+    sends = only_for(layout, _check_root(layout, root), staging.memory(tensor, write=False))
+    receives = [_EMPTY] * layout.world_size
     if layout.rank == root:
         receives, _ = _stage_parts(layout, staging, outputs, tensor, write=True)
     call = header(f"gather({tensor.dtype}, to rank {root})")
@@ -102,10 +104,8 @@ def gather(
 def scatter(
     layout: Layout, staging: TensorStaging, output: Any, inputs: Any, root: int
 ) -> Operation:
-    sends, receives = (
-        _empty_buffers(layout),
-        _buffer_for_rank(layout, root, staging.memory(output, read=False)),
-    )
+    sends = [_EMPTY] * layout.world_size
+    receives = only_for(layout, _check_root(layout, root), staging.memory(output, read=False))
     if layout.rank == root:
         sends, _ = _stage_parts(layout, staging, inputs, output, write=False)
     call = header(f"scatter({output.dtype}, from rank {root})")
@@ -120,6 +120,7 @@ def all_to_all(
     receives = [
         staging.memory(tensor, read=False) for tensor in _check_one_per_rank(layout, outputs)
     ]
+    sends = _apart_from(receives, sends)
     return lambda group: group.all_to_all(call, sends, receives)
 
 
@@ -132,12 +133,9 @@ def all_to_all_single(
     in_rows: list[int],
 ) -> Operation:
     call = header(f"all_to_all({_common_dtype([output, tensor])})")
-    if tensor.numel() and tensor.data_ptr() == output.data_ptr():
-        tensor = tensor.clone()  # in place, a part could be overwritten before it is sent
-    sends = split_buffer(staging.memory(tensor, write=False), _split_bytes(layout, tensor, in_rows))
-    receives = split_buffer(
-        staging.memory(output, read=False), _split_bytes(layout, output, out_rows)
-    )
+    source, target = staging.memory(tensor, write=False), staging.memory(output, read=False)
+    sends = split_buffer(_apart_from([target], [source])[0], _split_bytes(layout, tensor, in_rows))
+    receives = split_buffer(target, _split_bytes(layout, output, out_rows))
     return lambda group: group.all_to_all(call, sends, receives)
 
 
@@ -243,12 +241,10 @@ def _check_root(layout: Layout, root: int) -> int:
     return root
 
 
-def _empty_buffers(layout: Layout) -> list[memoryview]:
-    return [_EMPTY] * layout.world_size
-
-
-def _buffer_for_rank(layout: Layout, rank: int, memory: memoryview) -> list[memoryview]:
-    """A buffer for each rank: `memory` for `rank`, and empty ones for the others."""
-    buffers = _empty_buffers(layout)
-    buffers[_check_root(layout, rank)] = memory
-    return buffers
+def _apart_from(outputs: Sequence[memoryview], inputs: Sequence[memoryview]) -> list[memoryview]:
+    """The inputs, with a copy of each that an output could overwrite before it has been sent."""
+    written = {address(output) for output in outputs if output}
+    return [
+        memoryview(bytearray(each)) if each and address(each) in written else each
+        for each in inputs
+    ]

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from . import LATEST_COLLECTIVES, device_backend, operations
+from . import LATEST_COLLECTIVES, device_backend, gloo_mesh, operations
 from .agreement import Disagreement, describe, header
 from .observer import Observer, observed_collective, observed_message
 from .rendezvous import GroupComponents
@@ -51,6 +51,9 @@ class RayProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def __init__(self, store: Any, components: GroupComponents) -> None:
         super().__init__(components.layout.rank, components.layout.world_size)
         self.observer: Observer | None = None
+        channel = components.collectives.channel
+        #: What carries its tensors between pods: "Gloo" or "Ray", or None in one pod.
+        self.transport = channel and channel.name
         self._store = store
         self._components: GroupComponents | None = components
         self._layout = components.layout
@@ -436,6 +439,7 @@ def _shut_down_all() -> None:
         group.shutdown()
     if gateway := sys.modules.get(f"{__package__}.gateway"):
         gateway.finish_all()
+    gloo_mesh.finish_all()
 
 
 def _invalidate_all_after_fork() -> None:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from ray.util.collective.collective_group.base_collective_group import BaseGroup
 
 from .process_group import RayProcessGroup
-from .rendezvous import join
+from .rendezvous import Meeting, join
 from .rendezvous_store import RendezvousStore
 
 _RENDEZVOUS_SECONDS = 120.0
@@ -37,8 +37,9 @@ class RayGroup(BaseGroup):  # type: ignore[misc]
         def exchange(step: str, value: Any) -> Any:
             return ray.get(store.exchange.remote(step, rank, value), timeout=_RENDEZVOUS_SECONDS)
 
+        meeting = self._meeting = Meeting(exchange, _GlooStore(store))  # torch keeps it weakly
         try:
-            self._group = RayProcessGroup(None, join(exchange, rank, _RENDEZVOUS_SECONDS))
+            self._group = RayProcessGroup(None, join(meeting, rank, _RENDEZVOUS_SECONDS))
             self._group.setGroupName(group_name)
             self.barrier()  # after this, no rank needs the store
         finally:
@@ -87,6 +88,26 @@ class RayGroup(BaseGroup):  # type: ignore[misc]
 
     def recv(self, tensor: Any, recv_options: Any) -> None:
         self._group.recv(_tensors(tensor), recv_options.src_rank).wait()
+
+
+class _GlooStore(dist.Store):  # type: ignore[misc]
+    """The part of a c10d store with which Gloo connects."""
+
+    def __init__(self, actor: Any) -> None:
+        super().__init__()
+        self._actor = actor
+
+    def set(self, key: str, value: bytes) -> None:
+        self._actor.put.remote(key, value)
+
+    def get(self, key: str) -> Any:
+        try:
+            return ray.get(self._actor.get.remote(key), timeout=_RENDEZVOUS_SECONDS)
+        except ray.exceptions.RayError as error:
+            raise RuntimeError(f"a rank did not publish its address: {error}") from error
+
+    def wait(self, keys: list[str], timeout: Any = None) -> None:
+        """Nothing to do: `get` waits."""
 
 
 def _rendezvous_store(name: str, world_size: int, rank: int) -> Any:

@@ -30,17 +30,23 @@ class Reduction(NamedTuple):
         """View `memory`, which must not be empty, as a tensor outside autograd."""
         return torch.frombuffer(memory, dtype=self.dtype)
 
-    def fold(self, operands: Sequence[torch.Tensor], out: torch.Tensor) -> None:
-        """Reduce `operands` into `out`, which may be one of the first two.
+    def fold(
+        self,
+        operands: Sequence[torch.Tensor],
+        out: torch.Tensor,
+        scratch: torch.Tensor | None = None,
+    ) -> None:
+        """Reduce `operands` into `out`, which may be one of the first two, or with `scratch`, any.
 
         The order is always left to right, so the result is reproducible bit for bit.
         """
         if len(operands) == 1:
             out.copy_(operands[0])
             return
-        self.combine(operands[0], operands[1], out=out)
-        for operand in operands[2:]:
-            self.combine(out, operand, out=out)
+        total = operands[0]
+        for operand in operands[1:-1]:
+            total = self.combine(total, operand, out=out if scratch is None else scratch)
+        self.combine(total, operands[-1], out=out)
 
     def finish(self, memory: memoryview, world_size: int) -> None:
         """Turn the sum into a mean, if the op is AVG."""

@@ -1,28 +1,29 @@
-"""Forms a group: finds the ranks that share a pod, connects them, and links pods through Ray."""
+"""Forms a group: finds the ranks that share a pod, connects them, and links the pods."""
 
 import contextlib
 import json
 import os
-from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch.distributed as dist
+
 from kubecollective_worker.contracts.ranks import name_ranks
 
-from . import segment
+from . import segment, transport_choice
+from .channel import Channel, RayChannel
 from .collectives import Collectives
 from .descriptor_server import DescriptorEndpoint, DescriptorServer, fetch_resources
+from .gloo_channel import GlooChannel
+from .gloo_mesh import LoopScope
 from .group_state import GroupState
-from .inter_pod import InterPodCollectives
 from .intra_pod import IntraPodCollectives
 from .layout import Layout
 from .transport import PointToPointTransport
+from .transport_choice import Exchange
 
 LOCALITY_VARIABLE = "KUBECOLLECTIVE_LOCALITY"
-
-#: Publishes this rank's JSON value for a step, and returns every rank's.
-Exchange = Callable[[str, Any], list[Any]]
 
 
 class GroupComponents(NamedTuple):
@@ -35,8 +36,15 @@ class GroupComponents(NamedTuple):
     collectives: Collectives
 
 
-def store_exchange(store: Any, rank: int, world_size: int, timeout: timedelta) -> Exchange:
-    """An `Exchange` through a c10d store."""
+class Meeting(NamedTuple):
+    """How the ranks of a group that is forming tell each other things."""
+
+    exchange: Exchange
+    #: A c10d store for Gloo, which no earlier group has used.
+    store: Any
+
+
+def meet_in_store(store: Any, rank: int, world_size: int, timeout: timedelta) -> Meeting:
     if not 0 <= rank < world_size:
         raise ValueError(f"rank must be from 0 to {world_size - 1}, not {rank}")
     # torch uses the same prefix again after destroy_process_group, so old keys may be there.
@@ -53,7 +61,7 @@ def store_exchange(store: Any, rank: int, world_size: int, timeout: timedelta) -
             raise
         return [json.loads(each) for each in store.multi_get(keys)]
 
-    return exchange
+    return Meeting(exchange, dist.PrefixStore(f"ray/{formation}/gloo", store))
 
 
 def locality() -> str:
@@ -68,15 +76,18 @@ def locality() -> str:
     return "/".join(map(str, parts))
 
 
-def join(exchange: Exchange, rank: int, timeout: float) -> GroupComponents:
+def join(
+    meeting: Meeting, rank: int, timeout: float, loop_scope: LoopScope = contextlib.nullcontext
+) -> GroupComponents:
     """Form the group with the other ranks. If any rank fails to, all raise."""
+    exchange = meeting.exchange
     with contextlib.ExitStack() as cleanup:
         with contextlib.closing(DescriptorServer(timeout)) as server:
             peers = exchange("peers", [locality(), *server.endpoint])
             layout = Layout([peer[0] for peer in peers], rank)
             ranks, multi_pod = layout.pod_ranks, layout.multi_pod
             endpoint = DescriptorEndpoint(*peers[ranks[0]][1:])
-            relay, failure = None, None
+            relay, failure, only_ray = None, None, False
             try:
                 if layout.index:
                     resources, readers = fetch_resources(
@@ -91,12 +102,18 @@ def join(exchange: Exchange, rank: int, timeout: float) -> GroupComponents:
                     resources, readers = server.serve(ranks, multi_pod)
                 for reader in readers:
                     cleanup.callback(reader.close)
+                only_ray = transport_choice.requires_ray()
             except Exception as error:  # publish it, or the other ranks would wait
                 failure = _describe_failure(rank, layout, error)
 
-        outcomes = exchange("outcomes", {"failure": failure, "relay": relay and relay.name})
+        outcomes = exchange(
+            "outcomes", {"failure": failure, "relay": relay and relay.name, "only_ray": only_ray}
+        )
         if failures := [outcome["failure"] for outcome in outcomes if outcome["failure"]]:
             raise RuntimeError(f"The ray backend cannot form its group: {failures[0]}.")
+        mesh = None
+        if multi_pod and not any(outcome["only_ray"] for outcome in outcomes):
+            mesh = transport_choice.connect(layout, exchange, meeting.store, timeout, loop_scope)
         cleanup.pop_all()
 
     gateway = None
@@ -111,15 +128,12 @@ def join(exchange: Exchange, rank: int, timeout: float) -> GroupComponents:
     intra_pod = IntraPodCollectives(
         resources, state, process_count=sum(len(each) + multi_pod for each in pods_on_machine)
     )
-    transport = PointToPointTransport(layout, state, resources, readers[0], gateway)
-    inter_pod = InterPodCollectives(layout, state, transport) if gateway else None
-    return GroupComponents(
-        layout,
-        state,
-        intra_pod.counters,
-        transport,
-        Collectives(layout, state, intra_pod, inter_pod),
-    )
+    transport = PointToPointTransport(layout, state, resources, readers[0], gateway, mesh)
+    channel: Channel | None = None
+    if multi_pod:
+        channel = GlooChannel(layout, state, mesh) if mesh else RayChannel(layout, state, transport)
+    collectives = Collectives(layout, state, intra_pod, channel)
+    return GroupComponents(layout, state, intra_pod.counters, transport, collectives)
 
 
 def _describe_failure(rank: int, layout: Layout, error: Exception) -> str:

@@ -4,6 +4,7 @@ It dies with rank 0, so it is never stale. It has a module to itself so that it 
 """
 
 import asyncio
+import collections
 from typing import Any
 
 
@@ -11,6 +12,7 @@ class RendezvousStore:
     def __init__(self, world_size: int) -> None:
         self._world_size = world_size
         self._steps: dict[str, tuple[dict[int, Any], asyncio.Event]] = {}
+        self._values: dict[str, asyncio.Future[bytes]] = collections.defaultdict(asyncio.Future)
 
     async def exchange(self, step: str, rank: int, value: Any) -> list[Any]:
         """Publish a rank's value for `step`, and return all ranks' values once all are in."""
@@ -20,3 +22,10 @@ class RendezvousStore:
             complete.set()
         await complete.wait()
         return [values[each] for each in range(self._world_size)]
+
+    async def put(self, key: str, value: bytes) -> None:
+        self._values[key].set_result(value)
+
+    async def get(self, key: str) -> bytes:
+        """Wait for the key's value."""
+        return await self._values[key]

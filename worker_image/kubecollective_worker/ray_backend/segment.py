@@ -21,6 +21,7 @@ _RANK_CHUNK_BYTES = 128 << 10
 
 # Indexes into `RankRegion.counters`. Peers rely on them only after the rank's inbox has closed.
 ENTERED, COMPLETED, STATE = range(3)
+CORE = 3  # the core on which the rank entered its latest barrier, which is only a hint
 # The values of the STATE counter.
 PRESENT, DESTROYED, BROKEN = range(3)
 

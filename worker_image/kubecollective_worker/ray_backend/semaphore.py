@@ -17,6 +17,8 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc_keeping_gil = ctypes.PyDLL(None)  # for calls that never block: regaining the GIL can take ms
 _Timespec = ctypes.c_long * 2
 
+current_core: Callable[[], int] = _libc_keeping_gil.sched_getcpu
+
 
 class Semaphore:
     """A view of one semaphore. `post` and `try_wait` are the C functions: 0 means success."""

@@ -62,3 +62,8 @@ class TensorStaging:
         if write:
             self._outputs.append((tensor, copy))
         return copy
+
+
+def address(memory: memoryview) -> int:
+    """Where `memory`, which must not be empty, begins."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))

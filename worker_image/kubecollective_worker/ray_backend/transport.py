@@ -3,6 +3,8 @@
 A thread drains the rank's inbox continuously, so a send never waits for its receive and the relay
 never waits for a slow rank. A message goes straight into the buffer of a receive that is already
 posted, and is kept in memory otherwise. The same thread records the exits of other ranks.
+
+Between pods a message goes through `direct_messages`, or without a mesh, through the gateway.
 """
 
 from __future__ import annotations
@@ -16,6 +18,8 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, cast
 
+from .direct_messages import DirectMessages
+from .gloo_mesh import Mesh
 from .group_state import GroupState, PeerExit
 from .ipc import Bytes, ChunkMetadata, Inbox, Outbox, SharedResources
 from .layout import Layout
@@ -25,6 +29,8 @@ if TYPE_CHECKING:
     from .gateway import Gateway, RelayCall
 
 _CHUNKS_IN_FLIGHT = 4
+#: The tag with which a rank asks another to start receiving its direct messages.
+_LISTEN = ("listen",)
 
 
 @dataclass(eq=False)
@@ -73,11 +79,14 @@ class PointToPointTransport:
         resources: SharedResources,
         reader: socket.socket,
         gateway: Gateway | None,
+        mesh: Mesh | None,
     ) -> None:
         self._layout = layout
         self._state = state
         self._resources = resources
         self._gateway = gateway
+        self._mesh = mesh
+        self._direct = DirectMessages(state, mesh, self._store_chunk) if mesh else None
 
         self._send_lock = threading.Lock()
         self._outbox = Outbox(resources)
@@ -99,10 +108,13 @@ class PointToPointTransport:
 
     def send(self, destination: int, tag: Hashable, data: memoryview, content: str = "") -> None:
         """Send a message. Return once it is sure to arrive, even if this process exits."""
-        check = self._timeout_check(destination)
         self._state.check_usable()
         if destination in self._state.exited:
             raise self._state.peer_gone_error(destination)
+        if self._direct and self._layout.pod_of[destination] != self._layout.pod:
+            self._send_direct(self._direct, destination, tag, data, content)
+            return
+        check = self._timeout_check(destination)
         for client, call in self.start_send(destination, tag, data, content):
             while not client.wait_done(call):
                 check()
@@ -111,29 +123,8 @@ class PointToPointTransport:
         self, destination: int, tag: Hashable, data: memoryview, content: str = ""
     ) -> list[RelayCall]:
         """Copy the message out of `data`, and return the Ray calls that are still in flight."""
-        layout, check = self._layout, self._timeout_check(destination)
-        pod = layout.pod_of[destination]
-        gateway = self._gateway if pod != layout.pod else None
-        index = layout.pod_ranks.index(destination) if pod == layout.pod else -1
-        chunk_bytes = RELAY_CHUNK_BYTES if gateway else self._outbox.capacity
-        calls: list[RelayCall] = []
         with self._send_lock:
-            self._sent[destination] += 1
-            fields = (layout.rank, destination, tag, self._sent[destination], content, len(data))
-            for offset in range(0, len(data) or 1, chunk_bytes):
-                metadata, chunk = (
-                    ChunkMetadata(*fields, offset),
-                    data[offset : offset + chunk_bytes],
-                )
-                if gateway:
-                    calls.append(gateway.send(pod, metadata, chunk))
-                    while len(calls) > _CHUNKS_IN_FLIGHT:
-                        if calls[0][0].wait_done(calls[0][1]):
-                            del calls[0]
-                        check()
-                elif not self._outbox.post(index, metadata, [chunk], check):
-                    raise RuntimeError(f"A peer is gone: rank {destination} cannot be reached.")
-        return calls
+            return self._send_chunks(self._number(destination, tag, data, content), data)
 
     def post_recv(self, request: RecvRequest) -> RecvRequest:
         """Post a receive. It finishes at once if its message is here or its sender is gone."""
@@ -153,15 +144,20 @@ class PointToPointTransport:
         return request
 
     def leave(self, status: int, reason: str) -> None:
-        """Take this rank out of the group, and fail its receives. Only the first call counts."""
+        """Take this rank out of the group, and fail its receives. Only the first reason counts.
+
+        Once it has returned, nothing reads or writes the memory of this rank's operations.
+        """
+        failed = []
         with self._lock:
-            if self._state.broken:
-                return
-            self._state.broken = reason
-            self._resources.segment.regions[self._resources.index].counters[STATE] = status
-            self._inbox.hang_up()
-            failed = self._posted + [m.request for m in self._arriving.values() if m.request]
-            self._posted, self._arriving, self._unmatched = [], {}, []
+            if not self._state.broken:
+                self._state.broken = reason
+                self._resources.segment.regions[self._resources.index].counters[STATE] = status
+                self._inbox.hang_up()
+                failed = self._posted + [m.request for m in self._arriving.values() if m.request]
+                self._posted, self._arriving, self._unmatched = [], {}, []
+        if self._mesh:
+            self._mesh.close()
         for request in failed:
             request.error = RuntimeError(reason)
             request.finish()
@@ -169,6 +165,47 @@ class PointToPointTransport:
     def join(self) -> None:
         if threading.current_thread() is not self._thread:
             self._thread.join()
+
+    def _number(
+        self, destination: int, tag: Hashable, data: memoryview, content: str
+    ) -> ChunkMetadata:
+        self._sent[destination] += 1
+        number = self._sent[destination]
+        return ChunkMetadata(self._layout.rank, destination, tag, number, content, len(data))
+
+    def _send_chunks(self, message: ChunkMetadata, data: memoryview) -> list[RelayCall]:
+        layout, destination = self._layout, cast(int, message.destination)
+        pod, check = layout.pod_of[destination], self._timeout_check(destination)
+        gateway = self._gateway if pod != layout.pod else None
+        index = layout.pod_ranks.index(destination) if pod == layout.pod else -1
+        chunk_bytes = RELAY_CHUNK_BYTES if gateway else self._outbox.capacity
+        calls: list[RelayCall] = []
+        for offset in range(0, len(data) or 1, chunk_bytes):
+            metadata, chunk = message._replace(offset=offset), data[offset : offset + chunk_bytes]
+            if gateway:
+                calls.append(gateway.send(pod, metadata, chunk))
+                while len(calls) > _CHUNKS_IN_FLIGHT:
+                    if calls[0][0].wait_done(calls[0][1]):
+                        del calls[0]
+                    check()
+            elif not self._outbox.post(index, metadata, [chunk], check):
+                raise RuntimeError(f"A peer is gone: rank {destination} cannot be reached.")
+        return calls
+
+    def _send_direct(
+        self, direct: DirectMessages, to: int, tag: Hashable, data: memoryview, content: str
+    ) -> None:
+        with self._send_lock:
+            if not direct.has_sent_to(to):
+                self._send_chunks(ChunkMetadata(self._layout.rank, to, _LISTEN), data[:0])
+            try:
+                message = self._number(to, tag, data, content)
+                stored = direct.send(message, data, self._timeout_check(to))
+            except BaseException as error:  # Only leaving takes `data` back from Gloo.
+                self.leave(BROKEN, f"The group failed earlier: {error or repr(error)}")
+                raise
+        if not stored:
+            raise self._state.peer_gone_error(to)
 
     def _timeout_check(self, destination: int) -> Callable[[], None]:
         """A function that raises once the group is broken or the send has timed out."""
@@ -186,21 +223,33 @@ class PointToPointTransport:
             while not self._state.broken:
                 closed = self._inbox.wait()
                 for metadata, data, chunk_buffer in self._inbox.drain():
-                    with self._lock:
-                        if self._state.broken:
-                            return
-                        done = self._handle_chunk(metadata, data)
-                        if chunk_buffer:
-                            chunk_buffer.free.post()
-                    for request in done:
-                        request.finish()
+                    self._store_chunk(metadata, data, chunk_buffer and chunk_buffer.free.post)
                 for index in closed:
                     with self._lock:
                         done = self._handle_hang_up(index)
                     for request in done:
                         request.finish()
-        except Exception as error:  # such as no memory for a message; fail all who wait
-            self.leave(BROKEN, f"Rank {self._layout.rank} can no longer receive: {error!r}")
+        except Exception as error:
+            self._stop_receiving(error)
+
+    def _store_chunk(
+        self, metadata: ChunkMetadata, data: Bytes, then: Callable[[], object] | None
+    ) -> None:
+        """Store a chunk, and call `then` before any receive can end with it."""
+        try:
+            with self._lock:
+                if self._state.broken:
+                    return
+                done = self._handle_chunk(metadata, data)
+                if then:
+                    then()
+            for request in done:
+                request.finish()
+        except Exception as error:  # such as no memory for a message
+            self._stop_receiving(error)
+
+    def _stop_receiving(self, error: Exception) -> None:
+        self.leave(BROKEN, f"Rank {self._layout.rank} can no longer receive: {error!r}")
 
     def _handle_chunk(self, metadata: ChunkMetadata, data: Bytes) -> list[RecvRequest]:
         """Store one chunk or exit notice, and return the receives that it completes or fails."""
@@ -208,6 +257,9 @@ class PointToPointTransport:
         if metadata.destination is None:
             return self._record_exit(*cast("tuple[Sequence[int], PeerExit]", metadata.tag))
         if source in self._state.exited:
+            return []
+        if self._direct and metadata.tag == _LISTEN:
+            self._direct.listen(source)
             return []
         if source not in self._arriving:
             self._received[source] += 1
