@@ -84,9 +84,9 @@ def two_pods_of_two(cluster: Cluster) -> Figures:
             measure = f"all-reduce of {size_name(int(size))}, 2 pods of 2 ranks"
             compare(measure, times, 0.6 if int(size) >= 256 * KIB else 0.8)
             compare("  through Ray", times | {"ray": times["through Ray"]}, None)
-        for size in (64 * KIB, 16 * MIB):
-            for kind, times in group.run(ranks.operations_in_group, size, timeout=600)[0].items():
-                compare(f"{kind} of {size_name(size)}, 2 pods of 2 ranks", times, None)
+        for each in (64 * KIB, 16 * MIB):
+            for kind, times in group.run(ranks.operations_in_group, each, timeout=600)[0].items():
+                compare(f"{kind} of {size_name(each)}, 2 pods of 2 ranks", times, None)
         compare("DDP step, 2 pods of 2 ranks", group.run(ranks.ddp_step_in_group)[0], None)
         report_memory(*(group.run(ranks.extra_memory, size, timeout=600) for size in MEMORY_SIZES))
     return figures

@@ -65,6 +65,7 @@ _CORE = (
     "tests/local/test_launchers.py",
     "tests/local/test_recovery.py",
     "tests/local/test_snapshots.py::test_a_job_is_the_same_bit_for_bit_after_ranks_and_pods_are_killed",
+    "tests/runtime/ray_backend/test_between_pods.py",  # It relies on how Gloo closes connections.
     "tests/runtime/test_pairing.py",
     "-m=not slow",
     "--deselect=tests/local/shared_group/test_calls.py::test_eight_callers",  # 10,000 calls

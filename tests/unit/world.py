@@ -184,7 +184,7 @@ class FakeCoordinator:
             roles = (replace(roles[0], attempts=self.attempts, progress=self.progress), *roles[1:])
         applied = state.desired.digest if state.desired else ""
         links = tuple(
-            LinkReport(name, link.step, link.epoch, link.master, link.error)
+            LinkReport(name, link.step, link.epoch, link.master, link.error, link.transport)
             for name, link in state.links.items()
         )
         return Report(

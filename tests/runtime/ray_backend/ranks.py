@@ -1,5 +1,6 @@
 """A pool of rank processes for tests, forked from one that has already imported torch."""
 
+import contextlib
 import itertools
 import multiprocessing
 import os
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from kubecollective_worker import ray_backend
+from kubecollective_worker.ray_backend import transport_choice
 from kubecollective_worker.ray_backend.rendezvous import LOCALITY_VARIABLE
 
 _context = multiprocessing.get_context("forkserver")
@@ -26,7 +28,9 @@ class Process:
 
     def __init__(self, environment=()):
         self._pipe, theirs = _context.Pipe()
-        self.process = _context.Process(target=_serve, args=(theirs, dict(environment)))
+        # Ray reads this variable when it is imported, which the fork server has done.
+        context = multiprocessing.get_context("spawn") if "RAY_USE_TLS" in environment else _context
+        self.process = context.Process(target=_serve, args=(theirs, dict(environment)))
         self.process.start()
         theirs.close()
         self.busy = False
@@ -53,7 +57,10 @@ class Process:
 
 
 class Ranks:
-    """A pool of rank processes, reused between tests. A layout like "aab" gives each one's pod."""
+    """A pool of rank processes, reused between tests.
+
+    A layout like "aab" gives each one's pod. With a capital, a rank asks to go through Ray.
+    """
 
     def __init__(self, environment=()):
         self._environment = environment
@@ -93,9 +100,36 @@ class Ranks:
             self._processes.popitem()[1].kill()
 
 
+@contextlib.contextmanager
+def ray_node(environment=()):
+    """Run a Ray cluster of one node, and yield the environment in which a rank joins it."""
+
+    def start():
+        import ray
+
+        context = ray.init(
+            "local", num_cpus=0, include_dashboard=False, object_store_memory=100 << 20
+        )
+        return context.address_info["gcs_address"]
+
+    def stop():
+        import ray
+
+        ray.shutdown()
+
+    owner = Process(environment)
+    try:
+        yield {**dict(environment), "RAY_ADDRESS": owner.call(start)}
+    finally:
+        if not owner.busy:
+            owner.call(stop)
+        owner.kill()
+
+
 def join(rank, layout, path, backend, timeout):
     leave(rank)
-    os.environ[LOCALITY_VARIABLE] = layout[rank]
+    os.environ[LOCALITY_VARIABLE] = layout[rank].lower()
+    os.environ[transport_choice.VARIABLE] = "ray" if layout[rank].isupper() else ""
     ray_backend.register()
     dist.init_process_group(
         backend,
@@ -110,6 +144,12 @@ def leave(rank):
     if dist.is_initialized():
         dist.destroy_process_group()
     dist.distributed_c10d._world.group_count = 0  # which a failed init leaves behind
+
+
+def cut_into(size):
+    """Make the default group's messages between pods this small, so that a test has many."""
+    if channel := dist.group.WORLD._components.collectives.channel:
+        channel.best_bytes = size
 
 
 def error_of(function, *args, **kwargs):

@@ -1,4 +1,4 @@
-"""Seeded random calls give what Gloo gives, for every way of spreading 1 to 5 ranks over pods."""
+"""Seeded random calls give what Gloo gives, for every way of spreading 1 to 6 ranks over pods."""
 
 import hashlib
 import math
@@ -8,7 +8,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from kubecollective_worker.ray_backend.agreement import header
+from kubecollective_worker.ray_backend.gloo_mesh import FRAME_BYTES
+from tests.runtime.ray_backend.ranks import cut_into
+
 LAYOUTS = ["a", "aa", "aaa", "aaaa", "aaaaa", "ab", "aabb", "abca", "abbcb", "abcde"]
+LAYOUTS += ["aaabb", "abcabc", "AB", "AABB", "ABBCB"]
 INTEGERS = [torch.uint8, torch.int8, torch.int32, torch.int64]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 KINDS = [
@@ -26,6 +31,8 @@ KINDS = [
 ]
 # Empty, tiny, either side of the one-barrier limit, and several chunks with a ragged end.
 SHAPES = [(0,), (), (1,), (7,), (3, 5), (2, 3, 4), (65536,), (65537,), (311, 1013)]
+# Between pods: ragged pieces, which several ranks carry, and pieces that hold several parts.
+PIECE_BYTES = [100_032, 300_032, 1 << 20]
 
 
 def random_case(seed, size):
@@ -48,6 +55,7 @@ def random_case(seed, size):
         "rows": [[rng.randrange(3) for _ in range(size)] for _ in range(size)],
         "strides": rng.choice(["dense", "dense", "gaps", "transposed"]),
         "async_op": rng.random() < 0.3,
+        "piece_bytes": rng.choice(PIECE_BYTES),
     }
 
 
@@ -116,6 +124,7 @@ def test_random_calls_give_what_gloo_gives(ranks, layout):
             case = random_case(seed, len(layout))
             # Gloo gets dense tensors: it mishandles some strides, and refuses others.
             expected = perform(case, seed, gloo, "dense")
+            cut_into(case["piece_bytes"])
             actual = perform(case, seed, None, case["strides"])
             rounding = {} if case["op"] == "AVG" else {"rtol": 0, "atol": 0}
             torch.testing.assert_close(actual, expected, msg=f"{seed}: {case}", **rounding)
@@ -124,11 +133,11 @@ def test_random_calls_give_what_gloo_gives(ranks, layout):
     ranks.run(layout, compare, range(first, first + 10 * len(KINDS)))
 
 
-@pytest.mark.parametrize("layout", ["aaa", "abca", "abbcb"])
-def test_every_rank_gets_the_same_bits_run_after_run(ranks, layout):
+@pytest.mark.parametrize("layout", ["aaa", "abca", "abbcb", "aabb", "abcabc"])
+def test_every_rank_gets_the_same_bits_run_after_run_on_either_transport(ranks, layout):
     def digests(rank):
         found = []
-        for count in (1000, 1_500_001):
+        for count in (1000, 700_001, 4_500_001):
             every = [
                 torch.randn(count, generator=torch.Generator().manual_seed(each))
                 for each in range(len(layout))
@@ -139,10 +148,11 @@ def test_every_rank_gets_the_same_bits_run_after_run(ranks, layout):
             found.append(hashlib.sha256(tensor.numpy()).hexdigest())
         return tuple(found)
 
-    assert len({*ranks.run(layout, digests), *ranks.run(layout, digests)}) == 1
+    runs = [ranks.run(each, digests) for each in (layout, layout, layout.upper())]
+    assert len({found for run in runs for found in run}) == 1
 
 
-@pytest.mark.parametrize("layout", ["aaa", "aba"])
+@pytest.mark.parametrize("layout", ["aaa", "aba", "abc", "ABA"])
 def test_uneven_in_place_sparse_and_inference_tensors_give_the_right_values(ranks, layout):
     def check(rank):
         parts = [torch.empty(each * 50_000) for each in range(3)]
@@ -156,6 +166,17 @@ def test_uneven_in_place_sparse_and_inference_tensors_give_the_right_values(rank
         in_place = torch.arange(3.0).repeat_interleave(200_000) + 10 * rank
         dist.all_to_all_single(in_place, in_place)
         assert in_place.equal(torch.arange(3.0).repeat_interleave(200_000) * 10 + rank)
+
+        cut_into(100_032)
+        same = torch.arange(200_000.0)
+        dist.reduce_scatter(same, [same] * 3)
+        assert same.equal(3 * torch.arange(200_000.0))
+
+        rotated = [torch.full((200_000,), 10.0 * rank + each) for each in range(3)]
+        dist.all_to_all(rotated, rotated[1:] + rotated[:1])
+        assert [each.unique().item() for each in rotated] == [
+            10 * each + (rank + 1) % 3 for each in range(3)
+        ]
 
         sparse = torch.eye(4)[rank].to_sparse() * 2
         dist.all_reduce(sparse)
@@ -173,3 +194,33 @@ def test_uneven_in_place_sparse_and_inference_tensors_give_the_right_values(rank
         assert source.sum() == (600_000 if rank == 1 else 200_000)
 
     ranks.run(layout, check)
+
+
+@pytest.mark.parametrize("layout", ["aab", "AAB"])
+def test_messages_of_every_size_keep_their_order_and_need_no_receive_yet(ranks, layout):
+    counts = [0, 1, 16_384, 16_385, 524_288, 524_289, 1_500_001, 3]
+
+    def send(rank):
+        for count in counts:
+            dist.send(torch.arange(count, dtype=torch.int32) + rank, 2)
+
+    def receive(rank):
+        for source in (1, 0):
+            for count in counts:
+                dist.recv(received := torch.empty(count, dtype=torch.int32), source)
+                assert received.equal(torch.arange(count, dtype=torch.int32) + source)
+
+    ranks.form(layout)
+    ranks.each(send, only=[0, 1])
+    ranks.each(receive, only=[2])
+
+
+@pytest.mark.parametrize("layout", ["ab", "abc"])
+def test_an_agreement_that_is_larger_than_a_frame_arrives_whole(ranks, layout):
+    def gather(rank):
+        collectives = dist.group.WORLD._components.collectives
+        for size in (FRAME_BYTES // 2, *range(FRAME_BYTES - 400, FRAME_BYTES, 23), 3 << 20):
+            values = [bytes([each + 1]) * (size if each else 5) for each in range(len(layout))]
+            assert collectives.all_gather_object(header("test"), values[rank]) == values
+
+    ranks.run(layout, gather)

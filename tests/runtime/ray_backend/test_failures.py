@@ -45,7 +45,7 @@ MISMATCHED_CALLS = {
 }
 
 
-@pytest.mark.parametrize("layout", ["aaaa", "aabb", "aabc"])
+@pytest.mark.parametrize("layout", ["aaaa", "aabb", "aabc", "AABC"])
 def test_mismatched_calls_are_named_on_every_rank_and_leave_the_group_usable(ranks, layout):
     def disagree(rank, mismatched):
         tensor = torch.ones(4)
@@ -63,7 +63,7 @@ def test_mismatched_calls_are_named_on_every_rank_and_leave_the_group_usable(ran
         assert ranks.each(total) == [4] * 4
 
 
-@pytest.mark.parametrize("layout", ["aaa", "aab"])
+@pytest.mark.parametrize("layout", ["aaa", "aab", "AAB"])
 def test_sizes_that_do_not_match_are_named(ranks, layout):
     def scatter(rank):
         parts = [torch.ones(2)] * 3 if rank == 0 else None
@@ -81,7 +81,9 @@ def test_sizes_that_do_not_match_are_named(ranks, layout):
     assert "rank 1 sent 2 x float32, but rank 2 expected 2 x int32" in received
 
 
-@pytest.mark.parametrize(("layout", "killed"), [("aaa", 0), ("aabb", 3), ("aabb", 2)])
+@pytest.mark.parametrize(
+    ("layout", "killed"), [("aaa", 0), ("aabb", 3), ("aabb", 2), ("AABB", 3), ("AABB", 2)]
+)
 def test_killing_a_rank_unblocks_the_others_which_can_form_again(ranks, layout, killed):
     def fork_a_child(rank):  # as a DataLoader does; it must not keep the rank's sockets open
         if not (child := os.fork()):
@@ -104,7 +106,7 @@ def test_killing_a_rank_unblocks_the_others_which_can_form_again(ranks, layout, 
     assert ranks.run(layout, total) == [len(layout)] * len(layout)
 
 
-@pytest.mark.parametrize("layout", ["aaa", "aab"])
+@pytest.mark.parametrize("layout", ["aaa", "aab", "AAB"])
 def test_an_abort_unblocks_the_rank_and_its_peers(ranks, layout):
     def abort_when_blocked(rank):
         seen = []
@@ -140,7 +142,8 @@ def test_a_timeout_names_the_absent_rank_and_waiting_for_it_costs_little(ranks):
     assert used < 0.25
 
 
-def test_ranks_can_still_send_and_receive_after_their_leaders_leave(ranks):
+@pytest.mark.parametrize("layout", ["aabb", "AABB"])
+def test_ranks_can_still_send_and_receive_after_their_leaders_leave(ranks, layout):
     def send_and_receive(rank):
         tensor = torch.full((700_000,), float(rank))
         if rank == 1:
@@ -150,7 +153,7 @@ def test_ranks_can_still_send_and_receive_after_their_leaders_leave(ranks):
         assert dist.recv(tensor) == 1
         return tensor.mean().item()
 
-    ranks.run("aabb", total)
+    ranks.run(layout, total)
     ranks.each(leave, only=[0, 2])  # the leaders
     assert ranks.each(send_and_receive, only=[1, 3]) == [1, 1]
     assert "left the group" in ranks[3].call(total_error, 3)

@@ -52,6 +52,7 @@ def test_training_gives_the_losses_that_it_gives_on_gloo(ranks, wrapper):
     assert expected[0][-1] < expected[0][0]
     assert ranks.run("aa", train, wrapper) == expected
     assert ranks.run("ab", train, wrapper) == expected
+    assert ranks.run("AB", train, wrapper) == expected
 
 
 def test_ray_util_collective_takes_the_backend_by_name(driver):
@@ -77,6 +78,7 @@ def test_ray_util_collective_takes_the_backend_by_name(driver):
                 collective.reducescatter(share, parts, "pair")
                 collective.broadcast(copy, 1, "pair")
                 (collective.recv if rank else collective.send)(share, 1 - rank, "pair")
+                assert collective.get_group_handle("pair")._group.transport == "Gloo"
                 collective.destroy_collective_group("pair")
                 return [array[0] for array in (total, least, copy, *parts, share)]
 

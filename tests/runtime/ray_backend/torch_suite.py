@@ -1,6 +1,6 @@
 """Runs the backend tests in torch's wheel against the ray backend.
 
-    python -m hack.isolated python -m tests.runtime.ray_backend.torch_suite [PATTERN]
+    python -m hack.isolated python -m tests.runtime.ray_backend.torch_suite [--pods N] [PATTERN]
 
 The suite is imported as if for Gloo, so that it selects every test that Gloo gets, and is then
 pointed at ours. A test that fails is run on Gloo too, and counts only if it passes there.
@@ -8,6 +8,7 @@ pointed at ours. A test that fails is run on Gloo too, and counts only if it pas
 
 import argparse
 import collections
+import contextlib
 import multiprocessing
 import os
 import re
@@ -19,6 +20,8 @@ import unittest
 import torch.distributed as dist
 
 from kubecollective_worker import ray_backend
+from kubecollective_worker.ray_backend.rendezvous import LOCALITY_VARIABLE
+from tests.runtime.ray_backend.ranks import ray_node
 
 WORLD_SIZE = 8  # the least at which the suite runs its tests of subgroups
 _SECONDS = 120
@@ -37,8 +40,8 @@ class _AlsoGloo(str):
 
 
 class Suite:
-    def __init__(self, world_size=WORLD_SIZE):
-        self._world_size = world_size
+    def __init__(self, world_size=WORLD_SIZE, pods=1):
+        self._world_size, self._pods = world_size, pods
         os.environ.update(BACKEND="gloo", WORLD_SIZE=str(world_size), OMP_NUM_THREADS="1")
         os.environ["INIT_METHOD"] = "file://"  # each test gets its own; some run only with a file
         import torch._dynamo  # noqa: F401 - once here, and not in every rank
@@ -97,6 +100,7 @@ class Suite:
         os.dup2(output, 1)
         os.dup2(output, 2)
         os.environ.update(BACKEND=backend, TEMP_DIR=folder)
+        os.environ[LOCALITY_VARIABLE] = str(rank * self._pods // self._world_size)
         self._module.BACKEND = backend
         self._module.INIT_METHOD = f"file://{folder}/another-store"
         pipe, _unused = multiprocessing.Pipe()
@@ -107,9 +111,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for names")
     parser.add_argument("--world-size", type=int, default=WORLD_SIZE)
+    parser.add_argument("--pods", type=int, default=1, help="how many to split the ranks into")
     options = parser.parse_args()
-    suite, counts = Suite(options.world_size), collections.Counter()
-    for name in filter(re.compile(options.pattern).search, suite.names):
+    with ray_node() if options.pods > 1 else contextlib.nullcontext({}) as environment:
+        os.environ.update(environment)
+        _run_all(Suite(options.world_size, options.pods), options.pattern)
+
+
+def _run_all(suite, pattern):
+    counts = collections.Counter()
+    for name in filter(re.compile(pattern).search, suite.names):
         outcome, output = suite.run(name, "ray")
         if outcome == "failed" and suite.run(name, "gloo")[0] != "passed":
             outcome = "failed on Gloo too"

@@ -187,6 +187,7 @@ class FakeRank(FakeProcess):
                 return [20000 + info["epoch"], 30000 + info["epoch"]]
             case "join_link", (info, master, _, _):
                 await self._join_link(info, master, blocked=effect is BLOCK)
+                return "Gloo" if info["backend"] == "ray" else ""
             case "end_link", (name, epoch):
                 self.ended_links[name] = max(epoch, self.ended_links.get(name, 0))
                 if name in self.links and self.links[name]["epoch"] <= epoch:

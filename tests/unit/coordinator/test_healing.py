@@ -112,6 +112,17 @@ async def test_the_fabric_is_measured_again_only_on_other_containers():
 
 
 @on_virtual_time
+async def test_the_ray_backend_reports_its_transport_in_every_epoch():
+    group = await formed(role(backend="ray"))
+    group.ranks()[0].die()
+    await group.until_formed_again()
+    assert {call.args[0].epoch: call.args[1] for call in group.calls("verify")} == {
+        1: True,
+        2: True,
+    }
+
+
+@on_virtual_time
 async def test_a_call_names_the_rank_that_died_in_it_and_the_next_is_told_of_the_lost_state():
     group = await formed()
     for rank in range(4):

@@ -47,6 +47,15 @@ async def test_a_link_numbers_its_ranks_in_the_order_of_its_members():
 
 
 @on_virtual_time
+async def test_a_link_on_the_ray_backend_reports_its_transport_while_it_is_formed():
+    group = await formed(*ROLES, links=links("ray"))
+    assert link(group).transport == "Gloo"
+    group.ranks("rollout")[0].die()
+    await group.until(lambda: link(group).step is Step.WAITING)
+    assert link(group).transport == ""
+
+
+@on_virtual_time
 async def test_a_link_ends_with_one_role_and_forms_again_while_the_other_keeps_its_epoch():
     group = await formed(*ROLES, links=links())
     trainer, first = group.role("trainer"), link(group).epoch

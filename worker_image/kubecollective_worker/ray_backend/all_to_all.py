@@ -42,7 +42,8 @@ class AllToAll:
             ]
         )
 
-    def across_pods(self, channel: Channel, pipeline: Pipeline) -> None:
+    def across_pods(self, pipeline: Pipeline) -> None:
+        channel = pipeline.channel
         if channel.direct:
             pod_of, pod = self._layout.pod_of, self._layout.pod
             sends, receives = (
@@ -93,7 +94,7 @@ class AllToAll:
         received = incoming.place(buffers[1]) if leads else None
         self._intra_pod.exchange(
             [
-                Transfer(ranks.index(part.owner), part.size, part.data, into)  # type: ignore[arg-type]
+                Transfer(ranks.index(part.owner), part.size, part.data, into)
                 for part, into in outgoing.unpacked(sent)
             ]
         )

@@ -34,8 +34,9 @@ class Channel(Protocol):
     name: str
     #: Whether any rank may use it. If not, only leaders do.
     direct: bool
-    #: The size of message beyond which it gets no faster.
+    #: The size of message, and the number of them at once, beyond which it gets no faster.
     best_bytes: int
+    best_in_flight: int
 
     def start(self, sends: Sequence[Message], receives: Sequence[Message]) -> Wait:
         """Start messages whose sizes both ends know. Leave their memory alone until the wait."""
@@ -53,6 +54,7 @@ class RayChannel:
     name = "Ray"
     direct = False
     best_bytes = RELAY_CHUNK_BYTES
+    best_in_flight = 4
 
     def __init__(self, layout: Layout, state: GroupState, transport: PointToPointTransport) -> None:
         self._layout = layout
@@ -94,10 +96,11 @@ class RayChannel:
 
     def _wait(self, requests: Sequence[RecvRequest]) -> None:
         for request in requests:
+            source = cast(int, request.source)
             self._state.wait(
                 functools.partial(request.pending.acquire, timeout=POLL_SECONDS),
-                functools.partial(self._layout.name_pod_of, cast(int, request.source)),
+                functools.partial(self._layout.name_pod_of, source),
             )
             if request.error:
-                self._state.check_collective()  # it names the first rank to exit, not the last
-                raise request.error
+                self._state.check_collective()  # which names the first rank to exit
+                raise self._state.blame(source) if source in self._state.exited else request.error

@@ -31,6 +31,10 @@ class _Contribution(NamedTuple):
     reduced: bytearray  # the partial result of a small reduction
 
 
+#: A `_Contribution` as a plain tuple, which pickles several times faster.
+_Fields = tuple[dict[bytes, list[int]], dict[int, Bytes], bytearray]
+
+
 class Collectives:
     """One rank's collectives. Not thread-safe. `call` is the header from `agreement.header`."""
 
@@ -46,8 +50,8 @@ class Collectives:
         self._state = state
         self._intra_pod = intra_pod
         self.channel = channel
-        self._pipeline = Pipeline(channel.best_bytes if channel else 0)
-        self._ring = channel and Ring(layout, intra_pod, channel, self._pipeline)
+        self._pipeline = pipeline = channel and Pipeline(channel)
+        self._ring = pipeline and Ring(layout, intra_pod, pipeline)
         # Up to this size every rank reduces all the data itself, which needs only one barrier.
         # Each rank then reads every other's data, so in one pod the limit falls as ranks grow.
         self._small_bytes = (
@@ -127,8 +131,8 @@ class Collectives:
         agreement.check_sizes(self._state.entered, sizes)
         sent = [each for each, _ in sizes]
         exchange = AllToAll(self._layout, self._intra_pod, sent, sends, receives)
-        if self.channel:
-            exchange.across_pods(self.channel, self._pipeline)
+        if self._pipeline:
+            exchange.across_pods(self._pipeline)
         else:
             exchange.within_pod()
 
@@ -179,21 +183,21 @@ class Collectives:
     ) -> _Contribution:
         """Merge all pods' contributions on the leaders, and share the result within each pod."""
 
-        def merge(left: _Contribution, right: _Contribution) -> _Contribution:
-            calls = {
-                c: left.calls.get(c, []) + right.calls.get(c, []) for c in left.calls | right.calls
-            }
-            if len(calls) == 1 and reduction and left.reduced:
-                total = reduction.view(memoryview(left.reduced))
-                reduction.fold([total, reduction.view(memoryview(right.reduced))], total)
-            return _Contribution(calls, left.payloads | right.payloads, left.reduced)
+        def merge(left: _Fields, right: _Fields) -> _Fields:
+            (calls, payloads, reduced), (other_calls, other_payloads, other_reduced) = left, right
+            calls = {c: calls.get(c, []) + other_calls.get(c, []) for c in calls | other_calls}
+            if len(calls) == 1 and reduction and reduced:
+                total = reduction.view(memoryview(reduced))
+                reduction.fold([total, reduction.view(memoryview(other_reduced))], total)
+            return calls, payloads | other_payloads, reduced
 
         if self.channel and self._layout.index == 0:
-            contribution = tree.merge_all(self._layout, self.channel, contribution, merge)
+            merged = tree.merge_all(self._layout, self.channel, (*contribution,), merge)
             if self._intra_pod.size > 1:
-                self._intra_pod.all_gather_bytes(pickle.dumps(contribution))
+                self._intra_pod.all_gather_bytes(pickle.dumps(merged))
         else:
-            contribution = pickle.loads(self._intra_pod.all_gather_bytes(b"")[0])
+            merged = pickle.loads(self._intra_pod.all_gather_bytes(b"")[0])
+        contribution = _Contribution(*merged)
         self._check_agreement(contribution.calls)
         return contribution
 

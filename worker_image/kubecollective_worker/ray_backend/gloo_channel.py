@@ -20,6 +20,7 @@ class GlooChannel:
     name = "Gloo"
     direct = True
     best_bytes = 4 << 20
+    best_in_flight = 2
 
     def __init__(self, layout: Layout, state: GroupState, mesh: Mesh) -> None:
         self._layout = layout
@@ -55,8 +56,9 @@ class GlooChannel:
 
     def _wait(self, batch: Batch) -> None:
         def attempt() -> bool:
-            if batch.failed_at:
-                self._state.check_lost_connection(batch.peer, batch.failed_at)
+            if batch.failed_at and self._state.gives_up_on(batch.peer, batch.failed_at):
+                self._state.check_collective()  # which names the first rank to exit
+                raise self._state.blame(batch.peer)
             return batch.poll()
 
         self._state.wait(attempt, lambda: self._layout.name_pod_of(batch.peer))

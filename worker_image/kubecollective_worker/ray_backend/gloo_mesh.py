@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import enum
+import itertools
 import os
 import queue
 import threading
@@ -22,6 +23,7 @@ import torch
 import torch.distributed as dist
 
 from .group_state import POLL_SECONDS
+from .layout import Layout
 
 #: Gloo ends a process that is sent more than its receive holds, but lets a message be shorter.
 #: So a message of unknown size starts with a frame of at most a known size.
@@ -34,12 +36,12 @@ _EXIT_SECONDS = 1.0
 
 
 class Tag(enum.IntEnum):
-    """Gloo pairs the sends and receives of two ranks in order, for each tag."""
+    """Gloo pairs the sends and receives of two ranks in order, for each tag.
 
-    COLLECTIVE = enum.auto()
-    MESSAGE = enum.auto()
-    ACKNOWLEDGEMENT = enum.auto()
-    NEVER_SENT = enum.auto()
+    Each stands for two of Gloo's: this number towards a lower rank, and the next towards a higher.
+    """
+
+    COLLECTIVE, MESSAGE, ACKNOWLEDGEMENT, NEVER_SENT = range(0, 8, 2)
 
 
 class Operation(NamedTuple):
@@ -60,27 +62,31 @@ class Mesh:
     """One rank's connections. Any thread may use them."""
 
     def __init__(
-        self, store: Any, rank: int, size: int, address: str, seconds: float, scope: LoopScope
+        self, layout: Layout, store: Any, address: str, seconds: float, scope: LoopScope
     ) -> None:
         """Listen on `address`, and connect to the ranks that use the same, unused, `store`."""
         gloo = dist.ProcessGroupGloo
         options = gloo._Options()
         with scope():
-            options._devices = [gloo.create_device(hostname=address, lazy_init=False)]
+            device = gloo.create_device(hostname=address, lazy_init=False)
+        # Gloo does not read a connection while it writes to it, and a ring of two pods does both.
+        # So they get one for each direction: torch makes one for each device, and chooses by tag.
+        options._devices = [device] * (2 if len(layout.pods) == 2 else 1)
         options._threads = 1  # for its own collectives, which are not used
         options._timeout = timedelta(seconds=seconds)
-        self._group = gloo(store, rank, size, options)
-        self._peers = [peer for peer in range(size) if peer != rank]
+        self._group = gloo(store, layout.rank, layout.world_size, options)
+        self._rank = layout.rank
+        self._peers = [peer for peer in range(layout.world_size) if peer != layout.rank]
         self._waiters: list[Waiter] = []
         self._closing = threading.Lock()
         _meshes.add(self)
 
     def send(self, peer: int, tag: Tag, data: memoryview) -> Operation:
         """Gloo sends once the peer has posted its receive. `data` must not be empty."""
-        return self._post("send", peer, tag, data)
+        return self._post("send", peer, tag + (self._rank < peer), data)
 
     def receive(self, peer: int, tag: Tag, into: memoryview) -> Operation:
-        return self._post("recv", peer, tag, into)
+        return self._post("recv", peer, tag + (peer < self._rank), into)
 
     def new_waiter(self) -> Waiter:
         """A waiter that ends when the mesh closes."""
@@ -97,13 +103,14 @@ class Mesh:
         that is still connected, so each is tried.
         """
         with self._closing:
-            for peer in self._peers:
-                self.receive(peer, Tag.NEVER_SENT, memoryview(bytearray(1))).wait(0.001)
+            for peer, direction in itertools.product(self._peers, range(2)):
+                byte = memoryview(bytearray(1))
+                self._post("recv", peer, Tag.NEVER_SENT + direction, byte).wait(0.001)
             self._group = None
             for waiter in self._waiters:
                 waiter.stop()
 
-    def _post(self, method: str, peer: int, tag: Tag, memory: memoryview) -> Operation:
+    def _post(self, method: str, peer: int, tag: int, memory: memoryview) -> Operation:
         if (group := self._group) is not None:
             with contextlib.suppress(RuntimeError):
                 tensor = torch.frombuffer(memory, dtype=torch.uint8)

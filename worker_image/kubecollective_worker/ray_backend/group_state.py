@@ -20,6 +20,7 @@ class PeerExit(NamedTuple):
     completed: int | None  # its count of collectives; None if its whole pod is unreachable
     reason: str  # completes the sentence "rank 3 ..."
     clean: bool = False  # it destroyed the group, and did not die or fail
+    cause: str = ""  # the exit that made it fail, such as "rank 2 died"
 
 
 class GroupState:
@@ -31,6 +32,7 @@ class GroupState:
         self.entered = 0
         self.completed = 0
         self.broken: str | None = None  # why this rank can no longer use the group
+        self.cause = ""  # the exit that failed this rank's collective, as in `PeerExit`
         self.exited: dict[int, PeerExit] = {}
         # For each exited rank: `entered`, and the time, when this rank learned of the exit.
         self._noticed: dict[int, tuple[int, float]] = {}
@@ -41,8 +43,15 @@ class GroupState:
             self.exited = {**self.exited, rank: peer_exit}  # readers need no lock
 
     def peer_gone_error(self, rank: int) -> RuntimeError:
-        reason = self.exited[rank].reason if rank in self.exited else "closed its connection"
-        return RuntimeError(f"A peer is gone: rank {rank} {reason}.")
+        return RuntimeError(f"A peer is gone: {self._describe_exit(rank)}.")
+
+    def blame(self, rank: int) -> RuntimeError:
+        """The error of a collective that fails because `rank` is gone. Peers learn the cause."""
+        if rank in self.exited and self.exited[rank].completed is None:
+            # Its whole pod is lost, as happens when the leader dies, and that is recorded first.
+            rank = next(each for each, how in self.exited.items() if how.completed is None)
+        self.cause = self._describe_exit(rank)
+        return self.peer_gone_error(rank)
 
     def check_usable(self) -> None:
         if self.broken:
@@ -58,17 +67,7 @@ class GroupState:
             else:
                 missed = self.entered > peer_exit.completed
             if missed:
-                raise self.peer_gone_error(rank)
-
-    def check_lost_connection(self, peer: int, since: float) -> None:
-        """In a collective whose connection to `peer` has ended, raise once the cause is known.
-
-        The peer may have failed only because another rank died, so the first exit is named.
-        """
-        self.check_collective()
-        if self.gives_up_on(peer, since):
-            lost = (rank for rank, each in self.exited.items() if each.completed is None)
-            raise self.peer_gone_error(next(lost, peer))
+                raise self.blame(rank)
 
     def gives_up_on(self, peer: int, disconnected_at: float | None) -> bool:
         """Whether the peer has both exited and disconnected, or did one of these a while ago."""
@@ -89,3 +88,8 @@ class GroupState:
                     f"The timeout of {self.timeout:g} s passed while rank {self.rank} waited in "
                     f"collective {self.entered} for {describe_awaited()}."
                 )
+
+    def _describe_exit(self, rank: int) -> str:
+        if (peer_exit := self.exited.get(rank)) is None:
+            return f"rank {rank} closed its connection"
+        return peer_exit.cause or f"rank {rank} {peer_exit.reason}"

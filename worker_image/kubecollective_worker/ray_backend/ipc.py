@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .group_state import POLL_SECONDS, PeerExit
-from .segment import BROKEN, COMPLETED, DESTROYED, PRESENT, STATE, ChunkBuffer, Segment
+from .segment import BROKEN, CAUSE_BYTES, COMPLETED, DESTROYED, PRESENT, STATE, ChunkBuffer, Segment
 
 _INLINE_BYTES = 8192  # a chunk up to this size is sent inside the datagram
 _EXIT_REASONS = {PRESENT: "died", DESTROYED: "left the group", BROKEN: "was aborted or failed"}
@@ -53,10 +53,15 @@ class SharedResources:
 
     def peer_exit(self, index: int) -> PeerExit:
         """The exit of the rank at `index`, read from shared memory once its inbox has hung up."""
-        counters = self.segment.regions[index].counters
-        return PeerExit(
-            counters[COMPLETED], _EXIT_REASONS[counters[STATE]], counters[STATE] == DESTROYED
-        )
+        region = self.segment.regions[index]
+        state, cause = region.counters[STATE], bytes(region.cause).rstrip(b"\0").decode()
+        return PeerExit(region.counters[COMPLETED], _EXIT_REASONS[state], state == DESTROYED, cause)
+
+    def publish_exit(self, state: int, cause: str) -> None:
+        """Leave what `peer_exit` reads. Call it before hanging up this rank's inbox."""
+        region, text = self.segment.regions[self.index], cause.encode()[:CAUSE_BYTES]
+        region.counters[STATE] = state
+        region.cause[: len(text)] = text
 
 
 class Outbox:

@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+ALL_RANKS = -1
+
 
 class Part(NamedTuple):
     """Bytes that a collective moves, as one rank sees them. All ranks agree on owner and size."""
 
-    #: The rank that sends them, or that a reduction gives them to. None stands for all ranks.
-    owner: int | None
+    #: The rank that sends them, or that a reduction gives them to, which may be `ALL_RANKS`.
+    owner: int
     size: int
     #: What this rank contributes, and where it wants the result. They may be the same object.
     data: memoryview | None

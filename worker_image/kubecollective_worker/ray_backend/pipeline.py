@@ -1,18 +1,15 @@
 """Overlaps the stages of a large collective, by keeping a few stripes of it in flight."""
 
 import collections
-import functools
 import mmap
 from collections.abc import Callable, Iterable, Iterator
 
-from .channel import Wait
+from .channel import Channel, Wait
 
 #: Two blocks of scratch memory.
 Buffers = tuple[memoryview, memoryview]
 #: The steps of one stripe. Each does some work in the pod, starts messages, and yields their wait.
 Steps = Iterator[Wait]
-
-_STRIPES_IN_FLIGHT = 4
 
 
 class Pipeline:
@@ -22,15 +19,12 @@ class Pipeline:
     ranks of a pod reach their barriers in the same order, and pods their messages.
     """
 
-    def __init__(self, buffer_bytes: int) -> None:
-        self._buffer_bytes = buffer_bytes
-
-    @functools.cached_property
-    def _buffers(self) -> list[Buffers]:
+    def __init__(self, channel: Channel) -> None:
         def allocate() -> memoryview:  # A page costs memory only once it is used.
-            return memoryview(mmap.mmap(-1, self._buffer_bytes, mmap.MAP_PRIVATE))
+            return memoryview(mmap.mmap(-1, channel.best_bytes, mmap.MAP_PRIVATE))
 
-        return [(allocate(), allocate()) for _ in range(_STRIPES_IN_FLIGHT)]
+        self.channel = channel
+        self._buffers = [(allocate(), allocate()) for _ in range(channel.best_in_flight)]
 
     def run(self, stripes: Iterable[Callable[[Buffers], Steps]]) -> None:
         waiting: collections.deque[tuple[Steps, Buffers, Wait]] = collections.deque()

@@ -6,21 +6,22 @@ broadcast are the same two, with every segment but the root's empty. So a pod se
 the tensor's size, however many pods there are.
 
 The first ranks of each pod are its *carriers*, and carrier i talks to carrier i of the next pod. A
-*stripe* has one piece of each segment for each carrier. The pod reduces a piece just before it is
-sent on, and shares it as soon as it has arrived, so memory use does not grow with the tensor.
+*stripe* has one piece of each segment for each carrier. Pieces are never made smaller to employ
+more carriers, since another message costs more than that saves. The pod reduces a piece just before
+it is sent on, and shares it as soon as it has arrived, so memory use does not grow with the tensor.
 
-How the data is cut changes no result. An element's operands are combined from the pod after its
-segment's, round the ring, and by rank within each pod.
+How the data is cut into pieces changes no result, so both channels give the same bits. An element's
+operands are combined from the pod after its segment's, round the ring, and by rank within each pod.
 """
 
 import functools
 import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
 
-from .channel import Channel, Wait
+from .channel import Wait
 from .intra_pod import IntraPodCollectives, Transfer
 from .layout import Layout
-from .pieces import Part, Piece, aligned, cut
+from .pieces import ALL_RANKS, Part, Piece, aligned, cut
 from .pipeline import Buffers, Pipeline, Steps
 from .reduction import Reduction
 
@@ -28,16 +29,14 @@ from .reduction import Reduction
 Stripe = Sequence[Sequence[Piece]]
 
 _MAX_CARRIERS = 4
-_MIN_PIECE_BYTES = 1 << 20  # Below this, another message costs more than another carrier saves.
+_SWAP_BYTES = 4 << 20
 
 
 class Ring:
-    def __init__(
-        self, layout: Layout, intra_pod: IntraPodCollectives, channel: Channel, pipeline: Pipeline
-    ) -> None:
+    def __init__(self, layout: Layout, intra_pod: IntraPodCollectives, pipeline: Pipeline) -> None:
         self._layout = layout
         self._intra_pod = intra_pod
-        self._channel = channel
+        self._channel = channel = pipeline.channel
         self._pipeline = pipeline
         self._carriers = min(_MAX_CARRIERS, *map(len, layout.pods)) if channel.direct else 1
 
@@ -46,9 +45,14 @@ class Ring:
             result = yield from self._reduce(stripe, buffers, reduction)
             yield from self._gather(stripe, buffers, result, shared=False)
 
-        size = aligned(len(data) / len(self._layout.pods))
-        segments = [data[pod * size :][:size] for pod in range(len(self._layout.pods))]
-        self._run([[Part(None, len(each), each, each)] for each in segments], steps)
+        pods = len(self._layout.pods)
+        if pods == 2 and len(data) <= _SWAP_BYTES:
+            whole = [[Part(ALL_RANKS, len(data), data, data)]]
+            self._run(whole, functools.partial(self._swap, reduction))
+            return
+        size = aligned(len(data) / pods)
+        segments = [data[pod * size :][:size] for pod in range(pods)]
+        self._run([[Part(ALL_RANKS, len(each), each, each)] for each in segments], steps)
 
     def reduce_scatter(
         self, parts: Sequence[memoryview], into: memoryview, reduction: Reduction
@@ -72,7 +76,7 @@ class Ring:
             pieces, ranks = stripe[self._layout.pod], self._layout.pod_ranks
             self._intra_pod.exchange(
                 [
-                    Transfer(ranks.index(part.owner), part.size, part.data, part.into)  # type: ignore[arg-type]
+                    Transfer(ranks.index(part.owner), part.size, part.data, part.into)
                     for piece in pieces
                     for part in piece.parts
                 ]
@@ -88,12 +92,8 @@ class Ring:
     def _run(
         self, segments: Sequence[Sequence[Part]], steps: Callable[[Stripe, Buffers], Steps]
     ) -> None:
-        largest = max(sum(part.size for part in segment) for segment in segments)
-        each_carrier = max(_MIN_PIECE_BYTES, aligned(largest / self._carriers))
-        limit = min(self._channel.best_bytes, each_carrier)
-
         def for_carriers(segment: Sequence[Part]) -> Iterator[list[Piece]]:
-            pieces = cut(segment, limit)
+            pieces = cut(segment, self._channel.best_bytes)
             return iter(lambda: list(itertools.islice(pieces, self._carriers)), [])
 
         stripes = itertools.zip_longest(*map(for_carriers, segments), fillvalue=())
@@ -137,6 +137,19 @@ class Ring:
             block = arriving
         self._share(self._behind(stripe, len(stripe) - 1), block)
 
+    def _swap(self, reduction: Reduction, stripe: Stripe, buffers: Buffers) -> Steps:
+        """An all-reduce of two pods: the same bytes in one hop instead of two, with more adding."""
+        (pieces,) = stripe
+        own = self._own(pieces)
+        ours, theirs = own and own.packed(), own and buffers[0][: own.size]
+        if self._intra_pod.size > 1:
+            self._reduce_in_pod(pieces, None, ours, reduction)
+        yield self._pass_on(ours, theirs)
+        if ours and theirs:
+            operands = [reduction.view(ours), reduction.view(theirs)]
+            reduction.fold(operands[::-1] if self._layout.pod else operands, operands[0])
+        self._share(pieces, ours)
+
     def _reduce_in_pod(
         self,
         pieces: Sequence[Piece],
@@ -164,7 +177,7 @@ class Ring:
 
     def _transfers(
         self, pieces: Sequence[Piece], block: memoryview | None
-    ) -> Iterator[tuple[int | None, Transfer]]:
+    ) -> Iterator[tuple[int, Transfer]]:
         for carrier, piece in enumerate(pieces):
             for part, data in piece.unpacked(block if carrier == self._layout.index else None):
                 yield part.owner, Transfer(carrier, part.size, data, part.into)

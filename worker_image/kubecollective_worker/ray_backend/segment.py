@@ -15,6 +15,7 @@ from .semaphore import Semaphore
 
 DIRECTORY = "/dev/shm"
 HEADER_BYTES = 256
+CAUSE_BYTES = 128
 SLOT_BYTES = 512 << 10  # both slots of a rank fit in a core's second-level cache
 RELAY_CHUNK_BYTES = 1 << 20
 _RANK_CHUNK_BYTES = 128 << 10
@@ -38,6 +39,7 @@ class RankRegion:
     """One rank's part of the segment. Only that rank writes to it, except for the semaphores."""
 
     counters: memoryview
+    cause: memoryview  # `PeerExit.cause`, padded with zeros
     arrivals: list[Semaphore]  # one for each round of the barrier
     headers: list[memoryview]  # two, like the slots, used alternately
     slots: list[memoryview]
@@ -59,6 +61,7 @@ class Segment:
     def _region(self, rounds: int) -> RankRegion:
         return RankRegion(
             counters=self._take(semaphore.SIZE).cast("q"),
+            cause=self._take(CAUSE_BYTES),
             arrivals=[self._semaphore() for _ in range(rounds)],
             headers=[self._take(HEADER_BYTES) for _ in range(2)],
             slots=[self._take(SLOT_BYTES) for _ in range(2)],
@@ -73,7 +76,8 @@ class Segment:
 
 
 def size(ranks: int, multi_pod: bool) -> int:
-    region_bytes = semaphore.SIZE * (1 + _barrier_rounds(ranks)) + 2 * (HEADER_BYTES + SLOT_BYTES)
+    region_bytes = semaphore.SIZE * (1 + _barrier_rounds(ranks)) + CAUSE_BYTES
+    region_bytes += 2 * (HEADER_BYTES + SLOT_BYTES)
     buffer_sizes = [count for outbox in _outbox_sizes(ranks, multi_pod) for count in outbox]
     return ranks * region_bytes + sum(buffer_sizes) + len(buffer_sizes) * semaphore.SIZE
 

@@ -23,7 +23,7 @@ from .gloo_mesh import Mesh
 from .group_state import GroupState, PeerExit
 from .ipc import Bytes, ChunkMetadata, Inbox, Outbox, SharedResources
 from .layout import Layout
-from .segment import BROKEN, RELAY_CHUNK_BYTES, STATE
+from .segment import BROKEN, RELAY_CHUNK_BYTES
 
 if TYPE_CHECKING:
     from .gateway import Gateway, RelayCall
@@ -152,7 +152,7 @@ class PointToPointTransport:
         with self._lock:
             if not self._state.broken:
                 self._state.broken = reason
-                self._resources.segment.regions[self._resources.index].counters[STATE] = status
+                self._resources.publish_exit(status, self._state.cause)
                 self._inbox.hang_up()
                 failed = self._posted + [m.request for m in self._arriving.values() if m.request]
                 self._posted, self._arriving, self._unmatched = [], {}, []

@@ -46,7 +46,7 @@ def connect(
         with contextlib.ExitStack() as cleanup:
             try:
                 seconds, address = min(timeout, _CONNECT_SECONDS), addresses[layout.pod]
-                mesh = Mesh(store, layout.rank, layout.world_size, address, seconds, scope)
+                mesh = Mesh(layout, store, address, seconds, scope)
                 cleanup.callback(mesh.close)
             except RuntimeError as error:
                 failure = f"Gloo could not connect rank {layout.rank}: {error}"

@@ -1,0 +1,224 @@
+"""What Gloo alone does not give between pods: blame, abort, and nothing left behind."""
+
+import functools
+import gc
+import itertools
+import os
+import signal
+import sys
+import threading
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from bench import peak_memory, ray_backend_ranks
+from kubecollective_worker import ray_backend
+from kubecollective_worker.backends import ALL, named, sockets
+from kubecollective_worker.backends.base import GroupOptions
+from tests.runtime.ray_backend.ranks import error_of, until
+from tests.runtime.ray_backend.test_failures import FOREVER, total, total_error
+
+MIB = 1 << 20
+
+
+def at_message(number, before=None, after=None):
+    """Act just before or after this rank starts its nth step that has a large message."""
+    channel, steps = dist.group.WORLD._components.collectives.channel, itertools.count(1)
+    original = channel.start
+
+    def start(sends, receives):
+        due = any(len(data) >= MIB for _, data in [*sends, *receives]) and next(steps) == number
+        if due and before:
+            before()
+        wait = original(sends, receives)
+        if due and after:
+            after()
+        return wait
+
+    channel.start = start
+
+
+def signal_self(number):
+    return lambda: os.kill(os.getpid(), number)
+
+
+def large_error(rank):
+    return error_of(dist.all_reduce, torch.ones(16 * MIB))
+
+
+@pytest.mark.parametrize(
+    ("layout", "killed"), [("ab", 1), ("aabb", 3), ("aabb", 0), ("abcd", 2), ("ABC", 1)]
+)
+def test_a_rank_that_dies_among_large_messages_is_named_by_all(ranks, layout, killed):
+    ranks.form(layout, timeout=FOREVER)
+    ranks[killed].call(at_message, 3, None, signal_self(signal.SIGKILL))
+    ranks[killed].start(large_error, killed)
+    for error in ranks.each(large_error, only=set(range(len(layout))) - {killed}):
+        assert f"A peer is gone: rank {killed} died" in error
+    assert ranks.run(layout, total) == [len(layout)] * len(layout)
+
+
+@pytest.mark.parametrize("layout", ["abb", "ABB"])
+def test_a_pod_that_stops_among_large_messages_is_named_at_the_timeout(ranks, layout):
+    ranks.form(layout, timeout=FOREVER)
+    ranks[0].call(lambda: dist.group.WORLD.set_timeout(timedelta(seconds=2)))
+    ranks[1].call(at_message, 3, None, signal_self(signal.SIGSTOP))
+    for rank in (1, 2):
+        ranks[rank].start(large_error, rank)
+    try:
+        error = ranks[0].call(large_error, 0)
+    finally:
+        os.kill(ranks[1].process.pid, signal.SIGCONT)
+    assert "waited in collective 1 for the pod of ranks 1-2" in error
+    assert all("peer is gone: rank 0 was aborted" in ranks[rank].result() for rank in (1, 2))
+
+
+def test_a_send_to_a_stopped_rank_times_out_and_one_to_a_dead_rank_names_it(ranks):
+    def send(rank):
+        dist.group.WORLD.set_timeout(timedelta(seconds=1 if rank else FOREVER))
+        return error_of(dist.send, torch.ones(4 * MIB), 2)
+
+    ranks.form("abc")
+    os.kill(ranks[2].process.pid, signal.SIGSTOP)
+    ranks[0].start(send, 0)
+    try:
+        assert ranks[1].call(send, 1) == "Timed out: rank 2 is not accepting messages."
+    finally:
+        ranks[2].kill()
+    assert "A peer is gone: rank 2 died" in ranks[0].result()
+
+
+@pytest.mark.parametrize("closes", [True, False], ids=["as it is", "if the mesh stayed open"])
+def test_after_an_abort_nothing_writes_to_the_tensor(ranks, closes, tmp_path):
+    """Rank 0 posts its receive and gives up, and only then does rank 1 send."""
+
+    def receive_and_abort():
+        mesh = sys.mesh = dist.group.WORLD._components.transport._mesh
+        if not closes:
+            mesh.close = lambda: None
+        at_message(1, after=ray_backend.abort)
+        sys.tensor = torch.zeros(MIB)
+        return error_of(dist.broadcast, sys.tensor, 1)
+
+    def send_late():
+        dist.group.WORLD._state.check_collective = lambda: None  # as if Ray's notice were slow
+        at_message(1, before=lambda: until((tmp_path / "aborted").exists))
+        return error_of(dist.broadcast, torch.ones(MIB), 1)
+
+    def written(expected):
+        until(lambda: bool(sys.tensor.all()) == expected)
+        type(sys.mesh).close(sys.mesh)
+        return bool(sys.tensor.any())
+
+    ranks.form("ab", timeout=FOREVER)
+    ranks[1].start(send_late)
+    assert "aborted" in ranks[0].call(receive_and_abort)
+    (tmp_path / "aborted").touch()
+    ranks[1].result()
+    assert ranks[0].call(written, not closes) == (not closes)
+
+
+@pytest.mark.parametrize("layout", ["ab", "AB"])
+def test_nothing_from_an_earlier_group_on_the_same_store_arrives(ranks, layout):
+    def twice(rank, path):
+        store, received = dist.FileStore(path, 2), torch.zeros(MIB)
+        for epoch in (1, 2):
+            group = ray_backend.create(store, rank, 2, timedelta(seconds=FOREVER))
+            if rank:
+                group.send([torch.full((MIB,), float(epoch))], 0).wait()
+            elif epoch == 2:
+                group.recv([received], 1).wait()
+            if epoch == 1 and rank:  # Its peer never enters this one.
+                group.allreduce(torch.full((8,), 100.0))
+                until(lambda state=group._state: state.entered)
+            store.set(f"{epoch}/{rank}", "")
+            store.wait([f"{epoch}/0", f"{epoch}/1"])
+            if epoch == 1:
+                group.abort()
+            else:
+                group.allreduce(small := torch.ones(8)).wait()
+            group.shutdown()
+        return received.unique().tolist(), small.unique().tolist()
+
+    ranks.form(layout)
+    assert ranks.each(twice, ranks.new_store()) == [([2], [2]), ([0], [2])]
+
+
+def test_a_rank_may_exit_as_soon_as_its_own_part_has_ended(ranks):
+    def send_and_exit():
+        dist.broadcast(torch.ones(4 * MIB), 1)
+        dist.send(torch.full((4 * MIB,), 2.0), 0)
+        os._exit(0)
+
+    def receive():
+        dist.broadcast(first := torch.zeros(4 * MIB), 1)
+        until(lambda: dist.group.WORLD._state.exited)
+        dist.recv(second := torch.zeros(4 * MIB), 1)
+        return first.unique().tolist(), second.unique().tolist()
+
+    ranks.form("ab")
+    ranks[1].start(send_and_exit)
+    assert ranks[0].call(receive) == ([1], [2])
+
+
+def test_destroyed_groups_leave_no_thread_or_socket(ranks):
+    def count(rank):
+        def used():
+            gc.collect()
+            names = [each.name for each in threading.enumerate()]
+            loops = sockets.gloo_loops()
+            return names.count("ray-waiter") + names.count("ray-receiver"), len(loops)
+
+        before, group = used(), dist.new_group()
+        dist.send(torch.ones(1), 1 - rank, group)
+        dist.recv(torch.ones(1), 1 - rank, group)
+        assert all(now > then for now, then in zip(used(), before, strict=True))
+        dist.barrier()
+        dist.destroy_process_group(group)
+        del group
+        until(lambda: all(now <= then for now, then in zip(used(), before, strict=True)))
+
+    for rank in range(2):  # An earlier test's threads could end meanwhile.
+        ranks[rank].kill()
+    ranks.run("ab", count)
+
+
+def test_a_forked_child_that_frees_the_group_leaves_the_parents_connections_alone(ranks):
+    def fork(rank):
+        if not (child := os.fork()):
+            gc.collect()
+            os._exit(0 if "forked" in total_error(rank) else 1)
+        return os.waitpid(child, 0)[1], total(rank)
+
+    assert ranks.run("ab", fork) == [(0, 2)] * 2
+
+
+def test_a_link_outlives_an_abort_of_the_default_group(ranks):
+    def abort_default_group(rank, path):
+        options = GroupOptions("link", dist.FileStore(path, 2), rank, 2, None, timedelta(60))
+        link = named("ray").create_group(options, lambda abort: None)
+        for backend in ALL:
+            backend.abort_named_groups()
+        link.allreduce(tensor := torch.ones(1)).wait()
+        link.shutdown()
+        return link.transport, tensor.item(), "aborted" in total_error(rank)
+
+    assert ranks.run("ab", abort_default_group, ranks.new_store()) == [("Gloo", 2, True)] * 2
+
+
+@pytest.mark.parametrize("layout", ["aabb", "AAB"])
+def test_memory_does_not_grow_with_the_tensor(ranks, layout):
+    def extra(rank):
+        calls = ray_backend_ranks.operations(96 * MIB)
+        del calls["send and back"]
+        whole = [torch.ones(12 * MIB) for _ in range(2)]
+        calls["a copy"] = lambda _: dist.group.WORLD.allreduce_coalesced(whole).wait()
+        return [
+            kind
+            for kind, call in calls.items()
+            if peak_memory.extra_bytes(functools.partial(call, None)) > 48 * MIB
+        ]
+
+    assert ranks.run(layout, extra) == [["a copy"]] * len(layout)
