@@ -75,10 +75,10 @@ def test_a_role_and_a_link_go_through_ray_if_their_pods_cannot_reach_each_other(
         return tensor.unique().tolist()
 
     roles = [on_each_node({"role": "two", "replicas": 2}), {"role": "one"}]
-    link = {"name": "both", "members": [{"role": "two"}, {"role": "one"}]}
+    link = {"name": "both", "backend": "ray", "members": [{"role": "two"}, {"role": "one"}]}
     env = [{"name": "GLOO_SOCKET_IFNAME", "value": interface}]
     spec = {"backend": "ray", "env": env, "workers": roles, "links": [link]}
-    status = apply("reach", spec | {"recovery": {"standby": False}}).wait_ready(timeout=240)
+    status = apply("reach", spec | {"recovery": {"standby": False}}).wait_ready()
     assert (status.verification.transport, status.links[0].transport) == (transport, transport)
     with kc.connect("reach", namespace) as client:
         sums = client.together({"two": add, "one": add}, timeout=60)

@@ -2,15 +2,14 @@
 
 import contextlib
 import logging
-import os
 import socket
-import subprocess
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from bench import ray_backend_ranks
+from hack.cluster import pki
 from kubecollective_worker.backends import sockets
 from kubecollective_worker.host import environment
 from kubecollective_worker.ray_backend import relay, transport_choice
@@ -127,17 +126,10 @@ def test_a_cluster_with_rays_tls_keeps_it_and_opens_no_connection_of_gloos(tmp_p
         transport, sent = bytes_through_ray(rank)
         return transport, sent > 4 * MIB, sockets.gloo_loops()
 
-    key, certificate = tmp_path / "key", tmp_path / "certificate"
-    subprocess.run(
-        [
-            *("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=ray"),
-            *("-addext", "subjectAltName=DNS:localhost,IP:127.0.0.1"),
-            *("-keyout", key, "-out", certificate),
-        ],
-        check=True,
-        capture_output=True,
-    )
-    tls = {"RAY_USE_TLS": "1", "RAY_TLS_SERVER_KEY": os.fspath(key)}
-    tls |= dict.fromkeys(["RAY_TLS_SERVER_CERT", "RAY_TLS_CA_CERT"], os.fspath(certificate))
+    for name, text in pki.generate().items():
+        (tmp_path / name).write_text(text)
+    files = {"CA_CERT": "ca.crt", "SERVER_CERT": "api.crt", "SERVER_KEY": "api.key"}
+    tls = {f"RAY_TLS_{name}": str(tmp_path / file) for name, file in files.items()}
+    tls["RAY_USE_TLS"] = "1"
     with ray_node(tls) as variables, contextlib.closing(Ranks(variables)) as pool:
         assert pool.run("ab", use) == [("Ray", True, {})] * 2
