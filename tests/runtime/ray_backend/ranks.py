@@ -149,6 +149,7 @@ def leave(rank):
 def cut_into(size):
     """Make the default group's messages between pods this small, so that a test has many."""
     if channel := dist.group.WORLD._components.collectives.channel:
+        assert size <= type(channel).best_bytes, "its buffers hold no more"
         channel.best_bytes = size
 
 

@@ -172,6 +172,19 @@ def test_uneven_in_place_sparse_and_inference_tensors_give_the_right_values(rank
         dist.reduce_scatter(same, [same] * 3)
         assert same.equal(3 * torch.arange(200_000.0))
 
+        whole = torch.arange(600_064.0)
+        dist.reduce_scatter_single(shifted := whole[64:200_064], whole[:600_000])
+        assert shifted.equal(3 * torch.arange(600_000.0).chunk(3)[rank])
+
+        mine = torch.full((200_000,), float(rank))
+        gathered = [mine, mine.clone(), mine.clone()] if rank == 1 else None
+        dist.gather(mine, gathered, 1)
+        assert rank != 1 or [each.unique().item() for each in gathered] == [0, 1, 2]
+
+        mine = torch.full((200_000,), 7.0)
+        dist.scatter(mine, [mine, mine + 1, mine + 2] if rank == 1 else None, 1)
+        assert mine.unique().item() == 7 + rank
+
         rotated = [torch.full((200_000,), 10.0 * rank + each) for each in range(3)]
         dist.all_to_all(rotated, rotated[1:] + rotated[:1])
         assert [each.unique().item() for each in rotated] == [

@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -15,8 +16,9 @@ import torch.distributed as dist
 
 from bench import peak_memory, ray_backend_ranks
 from kubecollective_worker import ray_backend
-from kubecollective_worker.backends import ALL, named, sockets
-from kubecollective_worker.backends.base import GroupOptions
+from kubecollective_worker.backends import ALL
+from kubecollective_worker.host import sockets
+from kubecollective_worker.ray_backend import gloo_mesh
 from tests.runtime.ray_backend.ranks import error_of, until
 from tests.runtime.ray_backend.test_failures import FOREVER, total, total_error
 
@@ -163,29 +165,73 @@ def test_a_rank_may_exit_as_soon_as_its_own_part_has_ended(ranks):
     assert ranks[0].call(receive) == ([1], [2])
 
 
+def threads_and_loops():
+    gc.collect()
+    own = ("ray-waiter", "ray-receiver", "ray-callbacks")
+    return {each for each in threading.enumerate() if each.name in own} | set(sockets.gloo_loops())
+
+
 def test_destroyed_groups_leave_no_thread_or_socket(ranks):
     def count(rank):
-        def used():
-            gc.collect()
-            names = [each.name for each in threading.enumerate()]
-            loops = sockets.gloo_loops()
-            return names.count("ray-waiter") + names.count("ray-receiver"), len(loops)
-
-        before, group = used(), dist.new_group()
+        before, group = threads_and_loops(), dist.new_group()
         dist.send(torch.ones(1), 1 - rank, group)
         dist.recv(torch.ones(1), 1 - rank, group)
-        assert all(now > then for now, then in zip(used(), before, strict=True))
+        assert len(threads_and_loops() - before) == 5
         dist.barrier()
         dist.destroy_process_group(group)
         del group
-        until(lambda: all(now <= then for now, then in zip(used(), before, strict=True)))
+        until(lambda: threads_and_loops() <= before)
 
-    for rank in range(2):  # An earlier test's threads could end meanwhile.
-        ranks[rank].kill()
     ranks.run("ab", count)
 
 
-def test_a_forked_child_that_frees_the_group_leaves_the_parents_connections_alone(ranks):
+def test_a_thread_that_gloo_forgets_in_the_middle_of_a_message_ends_by_itself(ranks):
+    def post(method, peer, tensor):
+        mesh = dist.group.WORLD._components.transport._mesh
+        return method(mesh, peer, gloo_mesh.Tag.COLLECTIVE, memoryview(tensor.numpy()).cast("B"))
+
+    def receive_a_part():
+        assert threads_and_loops() - sys.before
+        tensor, waiter = (
+            torch.zeros(64 * MIB),
+            dist.group.WORLD._components.transport._mesh.new_waiter(),
+        )
+        with mock.patch.object(gloo_mesh, "outlasting", return_value=3):
+            waiter.watch([post(gloo_mesh.Mesh.receive, 1, tensor)], FOREVER)
+        until(lambda: tensor[0])
+        ray_backend.abort()
+        dist.destroy_process_group()
+        until(lambda: threads_and_loops() <= sys.before)
+
+    def send():
+        post(gloo_mesh.Mesh.send, 0, torch.ones(64 * MIB)).wait(3)
+
+    ranks[0].call(lambda: setattr(sys, "before", threads_and_loops()))
+    ranks.form("ab")
+    ranks[1].start(send)
+    ranks[0].call(receive_a_part)
+    ranks[1].result()
+
+
+@pytest.mark.parametrize("layout", ["ab", "AB"])
+def test_the_callback_of_a_receive_may_send(ranks, layout):
+    def answer(rank):
+        def reply(_):
+            dist.send(question + 10, 1 - rank, tag=1)
+
+        question, answered = torch.zeros(1), torch.zeros(1)
+        replied = dist.irecv(question, 1 - rank).get_future().then(reply)
+        dist.barrier()
+        dist.send(torch.tensor([float(rank)]), 1 - rank)
+        dist.recv(answered, 1 - rank, tag=1)
+        replied.wait()
+        return answered.item()
+
+    ranks.form(layout, timeout=30)
+    assert ranks.each(answer) == [10, 11]
+
+
+def test_a_forked_child_leaves_the_parents_connections_alone(ranks):
     def fork(rank):
         if not (child := os.fork()):
             gc.collect()
@@ -195,10 +241,9 @@ def test_a_forked_child_that_frees_the_group_leaves_the_parents_connections_alon
     assert ranks.run("ab", fork) == [(0, 2)] * 2
 
 
-def test_a_link_outlives_an_abort_of_the_default_group(ranks):
+def test_an_independent_group_with_any_timeout_outlives_an_abort_of_the_default_one(ranks):
     def abort_default_group(rank, path):
-        options = GroupOptions("link", dist.FileStore(path, 2), rank, 2, None, timedelta(60))
-        link = named("ray").create_group(options, lambda abort: None)
+        link = ray_backend.create(dist.FileStore(path, 2), rank, 2, timedelta(days=200 * 365))
         for backend in ALL:
             backend.abort_named_groups()
         link.allreduce(tensor := torch.ones(1)).wait()

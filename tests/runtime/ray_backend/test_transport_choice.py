@@ -10,8 +10,9 @@ import torch.distributed as dist
 
 from bench import ray_backend_ranks
 from hack.cluster import pki
-from kubecollective_worker.backends import sockets
-from kubecollective_worker.host import environment
+from kubecollective_worker.host import environment, sockets
+from kubecollective_worker.rank.state import checkpoints
+from kubecollective_worker.rank.state.world import World
 from kubecollective_worker.ray_backend import relay, transport_choice
 from tests.runtime.ray_backend.ranks import Ranks, error_of, ray_node
 
@@ -67,6 +68,17 @@ def test_one_rank_that_asks_for_ray_decides_for_all(ranks):
 def test_the_setting_is_read_as_people_type_it(ranks, value, transport):
     found = ranks.run("ab", new_group_with, {transport_choice.VARIABLE: value})
     assert found == [(transport, [])] * 2
+
+
+@pytest.mark.parametrize(("layout", "backend"), [("ab", "gloo"), ("AB", "ray")])
+def test_a_state_and_its_checkpoints_stay_on_ray_with_the_tensors(ranks, tmp_path, layout, backend):
+    def save(rank):
+        world = World()
+        checkpoints._save({"model": torch.nn.Linear(2, 2)}, tmp_path, world)
+        return dist.get_backend(world.group), world.decide(rank, lambda ranks: ranks[::-1])
+
+    assert ranks.run(layout, save) == [(backend, 1), (backend, 0)]
+    assert checkpoints._Saved(tmp_path).world_size == 2
 
 
 def test_a_misspelled_setting_is_an_error_on_every_rank(ranks):

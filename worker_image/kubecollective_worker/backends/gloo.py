@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from kubecollective_worker.backends import sockets
 from kubecollective_worker.backends.base import (
     Backend,
     GroupOptions,
@@ -17,16 +15,12 @@ from kubecollective_worker.backends.base import (
     set_common_options,
 )
 from kubecollective_worker.backends.recorder import FlightRecorder
-from kubecollective_worker.host import procfs
+from kubecollective_worker.host import procfs, sockets
 
 _WORKER_THREAD = "pt_gloo_runloop"
 #: A thread that waits for the GIL also sleeps, so one look proves little.
 _IDLE_LOOKS = 3
 _EXIT_SECONDS = 10.0
-
-_lock = threading.Lock()
-#: The event loops that were made in `standalone_loops`.
-_standalone: set[str] = set()
 
 
 class Gloo(Backend):
@@ -46,9 +40,10 @@ class Gloo(Backend):
         gloo = dist.ProcessGroupGloo
         own = set_common_options(gloo._Options(), options)
         interfaces = filter(None, os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
-        with standalone_loops(on_abort):
+        with sockets.standalone_loops() as loops:
             devices = [gloo.create_device(interface=interface) for interface in interfaces]
             own._devices = devices or [gloo.create_default_device()]
+        on_abort(lambda: sockets.shut_loops(loops))
         own._threads = 2 * len(own._devices)
         group = dist.ProcessGroup(options.store, options.rank, options.size)
         implementation = gloo(options.store, options.rank, options.size, own)
@@ -57,8 +52,7 @@ class Gloo(Backend):
 
     def abort_named_groups(self) -> None:
         """Abort the default group and those made from it, even one that is still connecting."""
-        with _lock:
-            _shut(lambda loop: loop not in _standalone)
+        sockets.shut_other_loops()
 
     def before_exit(self) -> None:
         """Wait until Gloo's threads have released the tensors of their last collectives.
@@ -74,21 +68,6 @@ class Gloo(Backend):
             idle_looks = idle_looks + 1 if all(map(procfs.sleeps, workers)) else 0
 
 
-@contextlib.contextmanager
-def standalone_loops(on_abort: Callable[[Callable[[], None]], None]) -> Iterator[None]:
-    """The Gloo devices made in this block outlive an abort of torch's default process group.
-
-    A device starts its loop at once, so the loop is known before it has any connection.
-    """
-    with _lock:
-        before = sockets.gloo_loops().keys()
-        yield
-        loops = sockets.gloo_loops().keys() - before
-        _standalone.intersection_update(before)
-        _standalone.update(loops)
-    on_abort(lambda: _shut(loops.__contains__))
-
-
 def _worker_threads() -> set[int]:
     """The threads that run Gloo's collectives.
 
@@ -102,9 +81,3 @@ def _worker_threads() -> set[int]:
     started = (each for each in threading.enumerate() if type(each).__name__ != "_DummyThread")
     # After a fork, this thread's `native_id` may still be its parent's.
     return threads.keys() - {threading.get_native_id(), *(each.native_id for each in started)}
-
-
-def _shut(chosen: Callable[[str], bool]) -> None:
-    for loop, connections in sockets.gloo_loops().items():
-        if chosen(loop):
-            sockets.shut(connections)

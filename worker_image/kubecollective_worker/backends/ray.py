@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from kubecollective_worker import ray_backend
-from kubecollective_worker.backends import gloo
 from kubecollective_worker.backends.base import Backend, GroupOptions, named_groups
 from kubecollective_worker.backends.recorder import Counts, Timings
 
@@ -21,10 +19,7 @@ class Ray(Backend):
     def create_group(
         self, options: GroupOptions, on_abort: Callable[[Callable[[], None]], None]
     ) -> Any:
-        loops = functools.partial(gloo.standalone_loops, on_abort)
-        group = ray_backend.create(
-            options.store, options.rank, options.size, options.timeout, loops
-        )
+        group = ray_backend.create(options.store, options.rank, options.size, options.timeout)
         on_abort(lambda: ray_backend.abort(group))
         return group
 

@@ -12,14 +12,14 @@ import torch
 import torch.distributed as dist
 
 from kubecollective_worker import backends, ray_backend
-from kubecollective_worker.backends import cuda, recorder, sockets
+from kubecollective_worker.backends import cuda, recorder
 from kubecollective_worker.backends.base import GroupOptions, named_groups
 from kubecollective_worker.backends.interfaces import interface_variables
 from kubecollective_worker.contracts.calls import Keeping
 from kubecollective_worker.contracts.errors import FormationError
 from kubecollective_worker.contracts.protocol import VerificationReport
 from kubecollective_worker.contracts.ranks import Address, RankInfo
-from kubecollective_worker.host import environment
+from kubecollective_worker.host import environment, sockets
 from kubecollective_worker.process_groups import (
     kept_groups,
     lasting_store,

@@ -34,7 +34,6 @@ that fits in one pod runs without Ray.
 
 from __future__ import annotations
 
-import contextlib
 import importlib.util
 import sys
 from collections import deque
@@ -42,7 +41,6 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .gloo_mesh import LoopScope
     from .process_group import RayProcessGroup
 
 __all__ = ["LATEST_COLLECTIVES", "abort", "create", "progress", "register"]
@@ -63,19 +61,13 @@ def register() -> None:
         ray_collective.register()
 
 
-def create(
-    store: Any,
-    rank: int,
-    world_size: int,
-    timeout: timedelta,
-    loop_scope: LoopScope = contextlib.nullcontext,
-) -> RayProcessGroup:
+def create(store: Any, rank: int, world_size: int, timeout: timedelta) -> RayProcessGroup:
     """Form a group with the other ranks that call this with the same c10d store."""
     from .process_group import RayProcessGroup
     from .rendezvous import join, meet_in_store
 
     meeting = meet_in_store(store, rank, world_size, timeout)
-    return RayProcessGroup(store, join(meeting, rank, timeout.total_seconds(), loop_scope))
+    return RayProcessGroup(store, join(meeting, rank, timeout.total_seconds()))
 
 
 def abort(group: RayProcessGroup | None = None) -> None:

@@ -8,7 +8,7 @@ Ray, that a first message is coming.
 import pickle
 from collections.abc import Callable
 
-from .gloo_mesh import FRAME_BYTES, Mesh, Tag, Waiter, outlasting, start_thread
+from .gloo_mesh import FOREVER, FRAME_BYTES, Mesh, Tag, Waiter, outlasting, start_thread
 from .group_state import GroupState
 from .ipc import Bytes, ChunkMetadata
 
@@ -17,12 +17,11 @@ Deliver = Callable[[ChunkMetadata, Bytes, Callable[[], object] | None], None]
 
 _INLINE_BYTES = 64 << 10  # a message up to this size goes in one frame with its metadata
 _CHUNK_BYTES = 2 << 20
-_FOREVER = 10 * 365 * 86400.0
 _ONE_BYTE = memoryview(bytearray(1))
 
 
 class DirectMessages:
-    """One rank's messages to and from other pods. Only one thread may send at a time."""
+    """One rank's messages to and from other pods. One thread at a time may send to each rank."""
 
     def __init__(self, state: GroupState, mesh: Mesh, deliver: Deliver) -> None:
         self._state = state
@@ -65,7 +64,7 @@ class DirectMessages:
 
     def _receive_from(self, source: int) -> None:
         frame = memoryview(bytearray(FRAME_BYTES))
-        while self._mesh.receive(source, Tag.MESSAGE, frame).wait(_FOREVER):
+        while self._mesh.receive(source, Tag.MESSAGE, frame).wait(FOREVER):
             fields, inline = pickle.loads(frame)
             if not self._receive_message(ChunkMetadata(*fields), inline):
                 return

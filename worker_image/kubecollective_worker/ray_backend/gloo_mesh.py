@@ -1,16 +1,15 @@
 """Gloo's connections between all ranks of a group. They only move bytes, with sends and receives.
 
 A thread that waits in Gloo cannot be interrupted, and Gloo does not wake it if the connection ends
-in the middle of a message. So a `Waiter` thread waits there, and the caller polls that.
+in the middle of a message. So a `Waiter` thread waits there, and the caller polls that. A forgotten
+thread, and with it Gloo's event loop, lasts until its `outlasting` timeout.
 """
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import enum
 import itertools
-import os
 import queue
 import threading
 import time
@@ -22,6 +21,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from kubecollective_worker.host import sockets
+
 from .group_state import POLL_SECONDS
 from .layout import Layout
 
@@ -29,19 +30,24 @@ from .layout import Layout
 #: So a message of unknown size starts with a frame of at most a known size.
 FRAME_BYTES = 320 << 10
 
-#: Entered while Gloo's event loop is made, for a caller that must tell it from other loops.
-LoopScope = Callable[[], contextlib.AbstractContextManager[object]]
+#: The longest wait. Gloo counts nanoseconds, which would overflow after some centuries.
+FOREVER = 10 * 365 * 86400.0
 
 _EXIT_SECONDS = 1.0
 
 
 class Tag(enum.IntEnum):
-    """Gloo pairs the sends and receives of two ranks in order, for each tag.
-
-    Each stands for two of Gloo's: this number towards a lower rank, and the next towards a higher.
-    """
+    """Gloo pairs the sends and receives of two ranks in order, for each tag."""
 
     COLLECTIVE, MESSAGE, ACKNOWLEDGEMENT, NEVER_SENT = range(0, 8, 2)
+
+    def between(self, source: int, destination: int) -> int:
+        """The number for Gloo, which is odd or even by the direction. That chooses a connection.
+
+        An acknowledgement takes that of its message. So the request for it arrives before the
+        message does, and it is written at once.
+        """
+        return self + ((source < destination) != (self is Tag.ACKNOWLEDGEMENT))
 
 
 class Operation(NamedTuple):
@@ -61,13 +67,11 @@ class Operation(NamedTuple):
 class Mesh:
     """One rank's connections. Any thread may use them."""
 
-    def __init__(
-        self, layout: Layout, store: Any, address: str, seconds: float, scope: LoopScope
-    ) -> None:
+    def __init__(self, layout: Layout, store: Any, address: str, seconds: float) -> None:
         """Listen on `address`, and connect to the ranks that use the same, unused, `store`."""
         gloo = dist.ProcessGroupGloo
         options = gloo._Options()
-        with scope():
+        with sockets.standalone_loops():  # Only `close` may end its connections.
             device = gloo.create_device(hostname=address, lazy_init=False)
         # Gloo does not read a connection while it writes to it, and a ring of two pods does both.
         # So they get one for each direction: torch makes one for each device, and chooses by tag.
@@ -79,17 +83,16 @@ class Mesh:
         self._peers = [peer for peer in range(layout.world_size) if peer != layout.rank]
         self._waiters: list[Waiter] = []
         self._closing = threading.Lock()
-        _meshes.add(self)
 
     def send(self, peer: int, tag: Tag, data: memoryview) -> Operation:
         """Gloo sends once the peer has posted its receive. `data` must not be empty."""
-        return self._post("send", peer, tag + (self._rank < peer), data)
+        return self._post("send", peer, tag.between(self._rank, peer), data)
 
     def receive(self, peer: int, tag: Tag, into: memoryview) -> Operation:
-        return self._post("recv", peer, tag + (peer < self._rank), into)
+        return self._post("recv", peer, tag.between(peer, self._rank), into)
 
     def new_waiter(self) -> Waiter:
-        """A waiter that ends when the mesh closes."""
+        """A waiter that is stopped when the mesh closes."""
         with self._closing:
             self._waiters.append(waiter := Waiter())
             if self._group is None:
@@ -167,17 +170,16 @@ class Waiter:
             batch._wait()
 
 
-_meshes: weakref.WeakSet[Mesh] = weakref.WeakSet()
 _threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 def outlasting(timeout: float) -> float:
     """Gloo's timeout, for a wait that has one of its own. It only frees a forgotten thread."""
-    return 2 * timeout + 60
+    return min(2 * timeout + 60, FOREVER)
 
 
 def start_thread(name: str, target: Callable[..., None], *args: object) -> None:
-    """Start a thread that waits in Gloo, and ends by itself once its mesh is closed."""
+    """Start a thread that may wait in Gloo, for `finish_all` to know."""
     thread = threading.Thread(target=target, args=args, name=name, daemon=True)
     thread.start()
     _threads.add(thread)
@@ -188,12 +190,3 @@ def finish_all() -> None:
     deadline = time.monotonic() + _EXIT_SECONDS
     for thread in list(_threads):
         thread.join(max(0, deadline - time.monotonic()))
-
-
-def _keep_in_child() -> None:
-    """A child must never free a mesh. That would wait for threads which only the parent has."""
-    for mesh in list(_meshes):
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(mesh))
-
-
-os.register_at_fork(after_in_child=_keep_in_child)

@@ -4,6 +4,7 @@ Each function checks its arguments and stages its tensors, and raises ValueError
 does not communicate: that happens when the returned operation runs.
 """
 
+import bisect
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ from .collectives import Collectives, only_for
 from .layout import Layout
 from .pieces import split_buffer
 from .reduction import Reduction, reduction
-from .staging import TensorStaging, address
+from .staging import TensorStaging, span
 
 #: A prepared collective, ready to run.
 Operation = Callable[[Collectives], None]
@@ -84,9 +85,7 @@ def reduce_scatter(
     parts, counts = _stage_parts(layout, staging, inputs, output, write=False)
     call = header(f"reduce_scatter({reducer.name}, {describe(counts, output.dtype)})")
     into = staging.memory(output, read=False)
-    own = parts.pop(layout.rank)  # which can be reduced in place
-    parts = _apart_from([into], parts)
-    parts.insert(layout.rank, own)
+    parts = _apart_from(layout, only_for(layout, layout.rank, into), parts)
     return lambda group: group.reduce_scatter(call, parts, into, reducer)
 
 
@@ -98,7 +97,7 @@ def gather(
     if layout.rank == root:
         receives, _ = _stage_parts(layout, staging, outputs, tensor, write=True)
     call = header(f"gather({tensor.dtype}, to rank {root})")
-    return lambda group: group.all_to_all(call, sends, receives)
+    return _all_to_all(layout, call, sends, receives)
 
 
 def scatter(
@@ -109,7 +108,7 @@ def scatter(
     if layout.rank == root:
         sends, _ = _stage_parts(layout, staging, inputs, output, write=False)
     call = header(f"scatter({output.dtype}, from rank {root})")
-    return lambda group: group.all_to_all(call, sends, receives)
+    return _all_to_all(layout, call, sends, receives)
 
 
 def all_to_all(
@@ -120,8 +119,7 @@ def all_to_all(
     receives = [
         staging.memory(tensor, read=False) for tensor in _check_one_per_rank(layout, outputs)
     ]
-    sends = _apart_from(receives, sends)
-    return lambda group: group.all_to_all(call, sends, receives)
+    return _all_to_all(layout, call, sends, receives)
 
 
 def all_to_all_single(
@@ -134,9 +132,9 @@ def all_to_all_single(
 ) -> Operation:
     call = header(f"all_to_all({_common_dtype([output, tensor])})")
     source, target = staging.memory(tensor, write=False), staging.memory(output, read=False)
-    sends = split_buffer(_apart_from([target], [source])[0], _split_bytes(layout, tensor, in_rows))
+    sends = split_buffer(source, _split_bytes(layout, tensor, in_rows))
     receives = split_buffer(target, _split_bytes(layout, output, out_rows))
-    return lambda group: group.all_to_all(call, sends, receives)
+    return _all_to_all(layout, call, sends, receives)
 
 
 def coalesced(
@@ -241,10 +239,30 @@ def _check_root(layout: Layout, root: int) -> int:
     return root
 
 
-def _apart_from(outputs: Sequence[memoryview], inputs: Sequence[memoryview]) -> list[memoryview]:
-    """The inputs, with a copy of each that an output could overwrite before it has been sent."""
-    written = {address(output) for output in outputs if output}
+def _all_to_all(
+    layout: Layout, call: bytes, sends: Sequence[memoryview], receives: Sequence[memoryview]
+) -> Operation:
+    sends = _apart_from(layout, receives, sends)
+    return lambda group: group.all_to_all(call, sends, receives)
+
+
+def _apart_from(
+    layout: Layout, outputs: Sequence[memoryview], inputs: Sequence[memoryview]
+) -> list[memoryview]:
+    """Each rank's input, as a copy if an output overlaps it and could change it before it is sent.
+
+    This rank's own input needs no copy if it is exactly its own output.
+    """
+    written = sorted(span(each) for each in outputs if each)
+
+    def is_safe(rank: int, memory: memoryview) -> bool:
+        start, stop = span(memory)
+        if rank == layout.rank and (start, stop) == span(outputs[rank]):
+            return True
+        before = bisect.bisect_left(written, (stop,))
+        return not before or written[before - 1][1] <= start
+
     return [
-        memoryview(bytearray(each)) if each and address(each) in written else each
-        for each in inputs
+        each if is_safe(rank, each) else memoryview(bytearray(each))
+        for rank, each in enumerate(inputs)
     ]

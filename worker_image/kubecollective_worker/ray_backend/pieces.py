@@ -17,9 +17,9 @@ class Part(NamedTuple):
     into: memoryview | None
 
     def slice(self, start: int, stop: int) -> "Part":
-        data = self.data and self.data[start:stop]
-        into = data if self.into is self.data else self.into and self.into[start:stop]
-        return Part(self.owner, min(stop, self.size) - start, data, into)
+        data, into = (None if each is None else each[start:stop] for each in (self.data, self.into))
+        size = min(stop, self.size) - start
+        return Part(self.owner, size, data, data if self.into is self.data else into)
 
 
 class Piece(NamedTuple):
@@ -35,7 +35,8 @@ class Piece(NamedTuple):
 
     def place(self, buffer: memoryview) -> memoryview:
         """Where this rank should put the result: straight where it is wanted, or in `buffer`."""
-        return (len(self.parts) == 1 and self.parts[0].into) or buffer[: self.size]
+        into = self.parts[0].into if len(self.parts) == 1 else None
+        return buffer[: self.size] if into is None else into
 
     def unpacked(self, block: memoryview | None) -> Iterable[tuple[Part, memoryview | None]]:
         """Each part, with its bytes in the block if this rank has that."""

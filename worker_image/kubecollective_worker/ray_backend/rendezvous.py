@@ -16,7 +16,6 @@ from .channel import Channel, RayChannel
 from .collectives import Collectives
 from .descriptor_server import DescriptorEndpoint, DescriptorServer, fetch_resources
 from .gloo_channel import GlooChannel
-from .gloo_mesh import LoopScope
 from .group_state import GroupState
 from .intra_pod import IntraPodCollectives
 from .layout import Layout
@@ -76,9 +75,7 @@ def locality() -> str:
     return "/".join(map(str, parts))
 
 
-def join(
-    meeting: Meeting, rank: int, timeout: float, loop_scope: LoopScope = contextlib.nullcontext
-) -> GroupComponents:
+def join(meeting: Meeting, rank: int, timeout: float) -> GroupComponents:
     """Form the group with the other ranks. If any rank fails to, all raise."""
     exchange = meeting.exchange
     with contextlib.ExitStack() as cleanup:
@@ -113,7 +110,7 @@ def join(
             raise RuntimeError(f"The ray backend cannot form its group: {failures[0]}.")
         mesh = None
         if multi_pod and not any(outcome["only_ray"] for outcome in outcomes):
-            mesh = transport_choice.connect(layout, exchange, meeting.store, timeout, loop_scope)
+            mesh = transport_choice.connect(layout, exchange, meeting.store, timeout)
         cleanup.pop_all()
 
     gateway = None

@@ -102,7 +102,11 @@ class Ring:
     def _reduce(
         self, stripe: Stripe, buffers: Buffers, reduction: Reduction
     ) -> Generator[Wait, None, memoryview | None]:
-        """The steps of a reduce-scatter. Return this carrier's piece of the pod's segment."""
+        """The steps of a reduce-scatter. Return this carrier's piece of the pod's segment.
+
+        The pod adds its operands to the `partial` result where that arrived. The `total` is sent on
+        from there, while the next partial result arrives in the other buffer.
+        """
         partial = None
         for step in range(1, len(stripe)):
             pieces, upcoming = self._behind(stripe, step), self._own(self._behind(stripe, step + 1))

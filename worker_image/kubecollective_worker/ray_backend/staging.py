@@ -64,6 +64,7 @@ class TensorStaging:
         return copy
 
 
-def address(memory: memoryview) -> int:
-    """Where `memory`, which must not be empty, begins."""
-    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+def span(memory: memoryview) -> tuple[int, int]:
+    """The addresses at which `memory` begins and ends."""
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory)) if memory else 0
+    return start, start + len(memory)

@@ -10,6 +10,7 @@ Between pods a message goes through `direct_messages`, or without a mesh, throug
 from __future__ import annotations
 
 import collections
+import queue
 import socket
 import sys
 import threading
@@ -19,7 +20,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, cast
 
 from .direct_messages import DirectMessages
-from .gloo_mesh import Mesh
+from .gloo_mesh import Mesh, start_thread
 from .group_state import GroupState, PeerExit
 from .ipc import Bytes, ChunkMetadata, Inbox, Outbox, SharedResources
 from .layout import Layout
@@ -86,9 +87,10 @@ class PointToPointTransport:
         self._resources = resources
         self._gateway = gateway
         self._mesh = mesh
-        self._direct = DirectMessages(state, mesh, self._store_chunk) if mesh else None
+        self._direct = DirectMessages(state, mesh, self._store_direct) if mesh else None
 
         self._send_lock = threading.Lock()
+        self._direct_locks = [threading.Lock() for _ in range(layout.world_size)]
         self._outbox = Outbox(resources)
         self._sent: collections.Counter[int] = collections.Counter()
 
@@ -104,7 +106,10 @@ class PointToPointTransport:
         ]
         self._inbox = Inbox(resources, reader, others)
         self._thread = threading.Thread(target=self._serve, name="ray-transport", daemon=True)
+        self._to_finish: queue.SimpleQueue[RecvRequest | None] = queue.SimpleQueue()
         self._thread.start()
+        if mesh:
+            start_thread("ray-callbacks", self._finish_direct)
 
     def send(self, destination: int, tag: Hashable, data: memoryview, content: str = "") -> None:
         """Send a message. Return once it is sure to arrive, even if this process exits."""
@@ -154,6 +159,7 @@ class PointToPointTransport:
                 self._state.broken = reason
                 self._resources.publish_exit(status, self._state.cause)
                 self._inbox.hang_up()
+                self._to_finish.put(None)
                 failed = self._posted + [m.request for m in self._arriving.values() if m.request]
                 self._posted, self._arriving, self._unmatched = [], {}, []
         if self._mesh:
@@ -195,9 +201,10 @@ class PointToPointTransport:
     def _send_direct(
         self, direct: DirectMessages, to: int, tag: Hashable, data: memoryview, content: str
     ) -> None:
-        with self._send_lock:
+        with self._direct_locks[to]:
             if not direct.has_sent_to(to):
-                self._send_chunks(ChunkMetadata(self._layout.rank, to, _LISTEN), data[:0])
+                with self._send_lock:
+                    self._send_chunks(ChunkMetadata(self._layout.rank, to, _LISTEN), data[:0])
             try:
                 message = self._number(to, tag, data, content)
                 stored = direct.send(message, data, self._timeout_check(to))
@@ -223,30 +230,44 @@ class PointToPointTransport:
             while not self._state.broken:
                 closed = self._inbox.wait()
                 for metadata, data, chunk_buffer in self._inbox.drain():
-                    self._store_chunk(metadata, data, chunk_buffer and chunk_buffer.free.post)
+                    free = chunk_buffer.free.post if chunk_buffer else None
+                    with self._lock:
+                        done = self._store_chunk(metadata, data, free)
+                    for request in done:
+                        request.finish()
                 for index in closed:
                     with self._lock:
                         done = self._handle_hang_up(index)
                     for request in done:
                         request.finish()
+        except Exception as error:  # such as no memory for a message
+            self._stop_receiving(error)
+
+    def _store_direct(
+        self, metadata: ChunkMetadata, data: Bytes, then: Callable[[], object] | None
+    ) -> None:
+        """The sender waits for this thread, so a receive's callbacks must run on another."""
+        try:
+            with self._lock:
+                for request in self._store_chunk(metadata, data, then):
+                    self._to_finish.put(request)
         except Exception as error:
             self._stop_receiving(error)
 
+    def _finish_direct(self) -> None:
+        while request := self._to_finish.get():
+            request.finish()
+
     def _store_chunk(
         self, metadata: ChunkMetadata, data: Bytes, then: Callable[[], object] | None
-    ) -> None:
-        """Store a chunk, and call `then` before any receive can end with it."""
-        try:
-            with self._lock:
-                if self._state.broken:
-                    return
-                done = self._handle_chunk(metadata, data)
-                if then:
-                    then()
-            for request in done:
-                request.finish()
-        except Exception as error:  # such as no memory for a message
-            self._stop_receiving(error)
+    ) -> list[RecvRequest]:
+        """Store a chunk, call `then`, and return the receives to finish. Hold the lock."""
+        if self._state.broken:
+            return []
+        done = self._handle_chunk(metadata, data)
+        if then:
+            then()
+        return done
 
     def _stop_receiving(self, error: Exception) -> None:
         self.leave(BROKEN, f"Rank {self._layout.rank} can no longer receive: {error!r}")

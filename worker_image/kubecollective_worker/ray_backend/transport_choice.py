@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .gloo_mesh import LoopScope, Mesh
+from .gloo_mesh import Mesh
 from .layout import Layout
 
 VARIABLE = "KUBECOLLECTIVE_TRANSPORT"
@@ -36,9 +36,7 @@ def requires_ray() -> bool:
     return choice == "ray" or os.environ.get("RAY_USE_TLS", "").strip().lower() in ("1", "true")
 
 
-def connect(
-    layout: Layout, exchange: Exchange, store: Any, timeout: float, scope: LoopScope
-) -> Mesh | None:
+def connect(layout: Layout, exchange: Exchange, store: Any, timeout: float) -> Mesh | None:
     """Connect all ranks through Gloo. If any cannot, say why and return None on all."""
     addresses, failures = _probe(layout, exchange)
     mesh, failure = None, None
@@ -46,7 +44,7 @@ def connect(
         with contextlib.ExitStack() as cleanup:
             try:
                 seconds, address = min(timeout, _CONNECT_SECONDS), addresses[layout.pod]
-                mesh = Mesh(layout, store, address, seconds, scope)
+                mesh = Mesh(layout, store, address, seconds)
                 cleanup.callback(mesh.close)
             except RuntimeError as error:
                 failure = f"Gloo could not connect rank {layout.rank}: {error}"

@@ -1,4 +1,4 @@
-"""The collectives of a `State`. They use a Gloo group of their own, so none waits for a GPU."""
+"""The collectives of a `State`. They use a process group of their own, so none waits for a GPU."""
 
 from __future__ import annotations
 
@@ -28,7 +28,8 @@ class World:
     @property
     def group(self) -> Any:
         if dist.group.WORLD not in _groups:
-            _groups[dist.group.WORLD] = dist.new_group(backend="gloo")
+            only_ray = getattr(dist.group.WORLD, "transport", None) == "Ray"
+            _groups[dist.group.WORLD] = dist.new_group(backend="ray" if only_ray else "gloo")
         return _groups[dist.group.WORLD]
 
     def maximum(self, *values: int) -> list[int]:

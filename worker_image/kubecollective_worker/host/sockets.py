@@ -10,12 +10,17 @@ import contextlib
 import os
 import re
 import socket
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 
 from kubecollective_worker.contracts.ranks import Address
 
 _WATCHED = re.compile(r"^tfd:\s*(\d+) events:\s*\w+ data:\s*(\w+)", re.MULTILINE)
+
+_lock = threading.Lock()
+#: The event loops that were made in `standalone_loops`.
+_standalone: set[str] = set()
 
 
 def _descriptors() -> dict[int, str]:
@@ -46,6 +51,36 @@ def gloo_loops() -> dict[str, list[int]]:
         if len(others) == 1 and others[0].startswith("pipe:"):
             loops[others[0]] = [fd for fd, target in targets.items() if target != others[0]]
     return loops
+
+
+@contextlib.contextmanager
+def standalone_loops() -> Iterator[set[str]]:
+    """Keep the Gloo devices that this block makes from `shut_other_loops`.
+
+    The set has their loops once the block has ended. A device starts its loop at once, so the loop
+    is known before it has any connection.
+    """
+    made: set[str] = set()
+    with _lock:
+        before = gloo_loops().keys()
+        yield made
+        made.update(gloo_loops().keys() - before)
+        _standalone.intersection_update(before)
+        _standalone.update(made)
+
+
+def shut_loops(loops: Container[str]) -> None:
+    for loop, connections in gloo_loops().items():
+        if loop in loops:
+            shut(connections)
+
+
+def shut_other_loops() -> None:
+    """Shut the connections of every loop that is not standalone."""
+    with _lock:
+        for loop, connections in gloo_loops().items():
+            if loop not in _standalone:
+                shut(connections)
 
 
 def _connected(descriptors: Iterable[int]) -> Iterator[tuple[socket.socket, Address]]:
