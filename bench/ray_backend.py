@@ -84,6 +84,10 @@ def two_pods_of_two(cluster: Cluster) -> Figures:
             measure = f"all-reduce of {size_name(int(size))}, 2 pods of 2 ranks"
             compare(measure, times, 0.6 if int(size) >= 256 * KIB else 0.8)
             compare("  through Ray", times | {"ray": times["through Ray"]}, None)
+        for each in (4 * MIB, 16 * MIB, 64 * MIB):
+            times = group.run(ranks.leaders_alone, each)[0]
+            measure = f"Gloo's all-reduce of {size_name(each)} between the two leaders alone"
+            report.compare(measure, [times["leaders"]], "all 4 ranks", [times["gloo"]], None)
         for each in (64 * KIB, 16 * MIB):
             for kind, times in group.run(ranks.operations_in_group, each, timeout=600)[0].items():
                 compare(f"{kind} of {size_name(each)}, 2 pods of 2 ranks", times, None)

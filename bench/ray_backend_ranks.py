@@ -129,6 +129,18 @@ def all_reduce_in_group(ctx: Any, sizes: Sequence[int], through_ray: bool) -> di
     return all_reduce(groups, sizes)
 
 
+def leaders_alone(ctx: Any, size: int) -> Seconds:
+    """Gloo's all-reduce among all ranks, and among only the first rank of each pod."""
+    tensor, firsts = torch.zeros(size // 4), range(0, ctx.world_size, ctx.local_world_size)
+    groups = {"gloo": _gloo(ctx), "leaders": dist.new_group(list(firsts), backend="gloo")}
+
+    def call(name: str) -> None:
+        if name == "gloo" or ctx.rank in firsts:
+            dist.all_reduce(tensor, group=groups[name])
+
+    return time_in_turns({name: functools.partial(call, name) for name in groups}, _gloo(ctx))
+
+
 def operations_in_group(ctx: Any, size: int) -> dict[str, Seconds]:
     groups = {"ray": dist.group.WORLD, "gloo": _gloo(ctx)}
     return {

@@ -44,8 +44,8 @@ class Channel(Protocol):
     def exchange(self, peer: int, data: Bytes | None, receive: bool) -> Bytes:
         """Send `data`, and if asked, return what `peer` sends. That lasts until the next call."""
 
-    def flush(self) -> None:
-        """Wait until all that was sent will arrive, even if this process exits."""
+    def finish(self) -> None:
+        """End the collective. All that was sent then arrives, even if this process exits."""
 
 
 class RayChannel:
@@ -76,7 +76,10 @@ class RayChannel:
         self._wait([request := self._post_recv(peer, None)])
         return cast(memoryview, request.buffer)
 
-    def flush(self, keep: int = 0) -> None:
+    def finish(self) -> None:
+        self._flush(keep=0)
+
+    def _flush(self, keep: int) -> None:
         while len(self._in_flight) > keep:
             client, call = self._in_flight[0]
             self._state.wait(
@@ -89,7 +92,7 @@ class RayChannel:
 
     def _send(self, peer: int, data: memoryview) -> None:
         self._in_flight += self._transport.start_send(peer, self._tag(), data)
-        self.flush(keep=_CALLS_IN_FLIGHT)
+        self._flush(keep=_CALLS_IN_FLIGHT)
 
     def _post_recv(self, peer: int, into: memoryview | None) -> RecvRequest:
         return self._transport.post_recv(RecvRequest(peer, self._tag(), into))

@@ -136,11 +136,6 @@ class Collectives:
         else:
             exchange.within_pod()
 
-    def flush(self) -> None:
-        """Wait until everything that this rank sent to other pods is sure to arrive."""
-        if self.channel:
-            self.channel.flush()
-
     def _agree(self, call: bytes, payload: Bytes | None = None) -> Sequence[Bytes]:
         """Raise unless every rank made this call. Given a `payload`, return each rank's."""
         layout, intra_pod = self._layout, self._intra_pod

@@ -39,7 +39,7 @@ _EXIT_SECONDS = 1.0
 class Tag(enum.IntEnum):
     """Gloo pairs the sends and receives of two ranks in order, for each tag."""
 
-    COLLECTIVE, MESSAGE, ACKNOWLEDGEMENT, NEVER_SENT = range(0, 8, 2)
+    FRAME, COLLECTIVE, MESSAGE, ACKNOWLEDGEMENT, NEVER_SENT = range(0, 10, 2)
 
     def between(self, source: int, destination: int) -> int:
         """The number for Gloo, which is odd or even by the direction. That chooses a connection.

@@ -373,8 +373,8 @@ class RayProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
                 mismatch = (
                     RuntimeError(f"Every rank called {invalid_call}.") if invalid_call else None
                 )
-            if layout.multi_pod:
-                collectives.flush()
+            if collectives.channel:
+                collectives.channel.finish()
         except BaseException as error:
             # This rank is out of step now, so its peers must not wait for it.
             transport.leave(BROKEN, f"The group failed earlier: {error or repr(error)}")
