@@ -15,13 +15,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+import kubecollective as kc
 from bench import peak_memory
 from kubecollective_worker import ray_backend
 from kubecollective_worker.host import environment
 from kubecollective_worker.ray_backend import transport_choice
 
 SIZES = [4, 256, 4 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20]
-_ROUNDS = 7
+_ROUNDS = 11
 _BURST_SECONDS = 0.04
 
 Seconds = dict[str, float]
@@ -131,8 +132,9 @@ def all_reduce_in_group(ctx: Any, sizes: Sequence[int], through_ray: bool) -> di
 
 def leaders_alone(ctx: Any, size: int) -> Seconds:
     """Gloo's all-reduce among all ranks, and among only the first rank of each pod."""
-    tensor, firsts = torch.zeros(size // 4), range(0, ctx.world_size, ctx.local_world_size)
-    groups = {"gloo": _gloo(ctx), "leaders": dist.new_group(list(firsts), backend="gloo")}
+    tensor = torch.zeros(size // 4)
+    firsts = [rank for rank, local in enumerate(kc.all_gather(ctx.local_rank)) if local == 0]
+    groups = {"gloo": _gloo(ctx), "leaders": dist.new_group(firsts, backend="gloo")}
 
     def call(name: str) -> None:
         if name == "gloo" or ctx.rank in firsts:

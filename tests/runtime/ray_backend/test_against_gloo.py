@@ -137,7 +137,7 @@ def test_random_calls_give_what_gloo_gives(ranks, layout):
 def test_every_rank_gets_the_same_bits_run_after_run_on_either_transport(ranks, layout):
     def digests(rank):
         found = []
-        for count in (1000, 700_001, 4_500_001):
+        for count in (1000, 400_001, 4_500_001):
             every = [
                 torch.randn(count, generator=torch.Generator().manual_seed(each))
                 for each in range(len(layout))

@@ -75,7 +75,7 @@ class Collectives:
         else:
             self._agree(call)
             if not self._ring:
-                self._intra_pod.reduce(data, data if wanted else None, reduction)
+                self._intra_pod.reduce(data, wanted, reduction)
             elif root is None:
                 self._ring.all_reduce(data, reduction)
             else:

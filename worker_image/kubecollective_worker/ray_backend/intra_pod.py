@@ -136,8 +136,8 @@ class IntraPodCollectives:
                 for in_slot, in_view in _overlap(start, position, len(view)):
                     view[in_view] = slots[source][in_slot]
 
-    def reduce(self, data: memoryview, into: memoryview | None, reduction: Reduction) -> None:
-        """Reduce all ranks' `data` into `into`, which may be `data`, or None to get no result.
+    def reduce(self, data: memoryview, wanted: bool, reduction: Reduction) -> None:
+        """Replace `data` with the reduction of all ranks' `data`, where that is `wanted`.
 
         Each rank reduces one share of every chunk. Its slot carries its part of the others' shares
         and, in the place of its own share, its result from the chunk before. With two ranks, each
@@ -145,8 +145,6 @@ class IntraPodCollectives:
         cache lines that must move between cores.
         """
         if self.size == 1:
-            if into is not None and into is not data:
-                into[:] = data
             return
         me, share = self.index, _share_bytes(self.size)
         chunk, own, pair = share * self.size, me * share, self.size == 2
@@ -157,9 +155,9 @@ class IntraPodCollectives:
                 part = data[start + offset : start + offset + share]
                 slots[me][offset : offset + len(part)] = part
             parity = self.barrier()
-            if start and into is not None:
+            if start and wanted:
                 for other, offset in offsets:
-                    part = into[start - chunk + offset : start - chunk + offset + share]
+                    part = data[start - chunk + offset : start - chunk + offset + share]
                     results = self._slots[parity ^ 1][me] if pair else slots[other]
                     part[:] = results[offset : offset + len(part)]
             if mine := data[start + own : start + own + share]:
@@ -167,10 +165,11 @@ class IntraPodCollectives:
                 operands = views[parity].copy()
                 operands[me] = reduction.view(mine)
                 result_parity, result_index = (parity, 1 - me) if pair else (parity ^ 1, me)
-                reduction.fold(operands, views[result_parity][result_index])
-                if into is not None:
-                    result = self._slots[result_parity][result_index][own : own + len(mine)]
-                    into[start + own : start + own + share] = result
+                if wanted:
+                    reduction.fold(operands, operands[me], scratch=views[-1][0])
+                    self._slots[result_parity][result_index][own : own + len(mine)] = mine
+                else:
+                    reduction.fold(operands, views[result_parity][result_index])
 
     def reduce_scatter(
         self,

@@ -29,7 +29,7 @@ from .reduction import Reduction
 Stripe = Sequence[Sequence[Piece]]
 
 _MAX_CARRIERS = 4
-_SWAP_BYTES = 4 << 20
+_SWAP_BYTES = 2 << 20
 
 
 class Ring:
