@@ -18,8 +18,9 @@ from kubecollective_worker.ray_backend import transport_choice
 from kubecollective_worker.ray_backend.rendezvous import LOCALITY_VARIABLE
 
 _context = multiprocessing.get_context("forkserver")
+# Not Ray, which reads its token and TLS from the environment as it is imported.
 _context.set_forkserver_preload(
-    ["torch", "torch._dynamo", "ray", "pytest", "kubecollective_worker.ray_backend.rendezvous"]
+    ["torch", "torch._dynamo", "pytest", "kubecollective_worker.ray_backend.rendezvous"]
 )
 
 
@@ -28,9 +29,7 @@ class Process:
 
     def __init__(self, environment=()):
         self._pipe, theirs = _context.Pipe()
-        # Ray reads this variable when it is imported, which the fork server has done.
-        context = multiprocessing.get_context("spawn") if "RAY_USE_TLS" in environment else _context
-        self.process = context.Process(target=_serve, args=(theirs, dict(environment)))
+        self.process = _context.Process(target=_serve, args=(theirs, dict(environment)))
         self.process.start()
         theirs.close()
         self.busy = False
@@ -172,6 +171,9 @@ def until(condition, timeout=20):
 def _serve(pipe, environment):
     os.environ.update(environment)
     torch.set_num_threads(1)
+    if not hasattr(dist, "all_gather_single"):  # An old torch has only their former names.
+        dist.all_gather_single = dist.all_gather_into_tensor
+        dist.reduce_scatter_single = dist.reduce_scatter_tensor
     while True:
         try:
             function, args = cloudpickle.loads(pipe.recv_bytes())
