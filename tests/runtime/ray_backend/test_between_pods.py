@@ -185,6 +185,22 @@ def test_destroyed_groups_leave_no_thread_or_socket(ranks):
     ranks.run("ab", count)
 
 
+def test_destroying_a_group_raises_no_sigpipe(ranks):
+    def destroy(rank):
+        raised = []
+        before = signal.signal(signal.SIGPIPE, lambda *_: raised.append(rank))
+        for _ in range(5):
+            group = dist.new_group()
+            for turn in range(2):
+                if turn == rank:
+                    dist.destroy_process_group(group)
+                dist.barrier()
+        signal.signal(signal.SIGPIPE, before)
+        return raised
+
+    assert ranks.run("ab", destroy) == [[], []]
+
+
 def test_a_thread_that_gloo_forgets_in_the_middle_of_a_message_ends_by_itself(ranks):
     def post(method, peer, tensor):
         mesh = dist.group.WORLD._components.transport._mesh

@@ -11,19 +11,22 @@ import os
 import re
 import socket
 import threading
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 from kubecollective_worker.contracts.ranks import Address
 
 _WATCHED = re.compile(r"^tfd:\s*(\d+) events:\s*\w+ data:\s*(\w+)", re.MULTILINE)
 
+#: What each file descriptor stood for when it was listed, such as "socket:[8123]".
+Descriptors = dict[int, str]
+
 _lock = threading.Lock()
 #: The event loops that were made in `standalone_loops`.
 _standalone: set[str] = set()
 
 
-def _descriptors() -> dict[int, str]:
+def _descriptors() -> Descriptors:
     found = {}
     for name in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
@@ -31,7 +34,7 @@ def _descriptors() -> dict[int, str]:
     return found
 
 
-def gloo_loops() -> dict[str, list[int]]:
+def gloo_loops() -> dict[str, Descriptors]:
     """The sockets of each of Gloo's event loops, by a name that lasts as long as the loop.
 
     Such a loop is an epoll that is woken through one pipe and tags each entry with a pointer.
@@ -49,7 +52,7 @@ def gloo_loops() -> dict[str, list[int]]:
         targets = {int(fd): descriptors.get(int(fd), "socket:") for fd, _ in entries}
         others = [target for target in targets.values() if not target.startswith("socket:")]
         if len(others) == 1 and others[0].startswith("pipe:"):
-            loops[others[0]] = [fd for fd, target in targets.items() if target != others[0]]
+            loops[others[0]] = {fd: target for fd, target in targets.items() if target != others[0]}
     return loops
 
 
@@ -69,10 +72,10 @@ def standalone_loops() -> Iterator[set[str]]:
         _standalone.update(made)
 
 
-def shut_loops(loops: Container[str]) -> None:
+def shut_loops(loops: Container[str], how: int = socket.SHUT_RDWR) -> None:
     for loop, connections in gloo_loops().items():
         if loop in loops:
-            shut(connections)
+            shut(connections, how=how)
 
 
 def shut_other_loops() -> None:
@@ -83,8 +86,8 @@ def shut_other_loops() -> None:
                 shut(connections)
 
 
-def _connected(descriptors: Iterable[int]) -> Iterator[tuple[socket.socket, Address]]:
-    for descriptor in descriptors:
+def _connected(descriptors: Descriptors) -> Iterator[tuple[socket.socket, Address]]:
+    for descriptor, target in descriptors.items():
         try:
             copy = os.dup(descriptor)
         except OSError:
@@ -95,6 +98,8 @@ def _connected(descriptors: Iterable[int]) -> Iterator[tuple[socket.socket, Addr
             os.close(copy)
             continue
         with connection:
+            if not os.readlink(f"/proc/self/fd/{copy}").startswith(target):
+                continue  # It was closed, and its number has gone to another socket.
             try:
                 peer = connection.getpeername()
             except OSError:
@@ -103,13 +108,15 @@ def _connected(descriptors: Iterable[int]) -> Iterator[tuple[socket.socket, Addr
                 yield connection, Address(peer[0].removeprefix("::ffff:"), peer[1])
 
 
-def shut(descriptors: Iterable[int], peer: Address | None = None) -> None:
+def shut(
+    descriptors: Descriptors, peer: Address | None = None, how: int = socket.SHUT_RDWR
+) -> None:
     """Shut the connections among `descriptors`, or only those to `peer`."""
     for connection, address in _connected(descriptors):
         if peer in (None, address):
             with contextlib.suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)
+                connection.shutdown(how)
 
 
 def shut_connections_to(peer: Address) -> None:
-    shut((fd for fd, target in _descriptors().items() if target.startswith("socket:")), peer)
+    shut({fd: each for fd, each in _descriptors().items() if each.startswith("socket:")}, peer)

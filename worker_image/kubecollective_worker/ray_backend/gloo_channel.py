@@ -41,7 +41,8 @@ class GlooChannel:
         framed = memoryview(bytearray() if data is None else _framed(data))
         operations = [self._mesh.send(peer, Tag.FRAME, framed[:FRAME_BYTES])] if framed else []
         if receive:
-            operations.append(self._expected.pop(peer, None) or self._receive_frame(peer))
+            asked = peer in self._expected
+            operations.append(self._expected.pop(peer) if asked else self._receive_frame(peer))
         self._watch(operations)()
 
         received = _unframed(self._frames[peer]) if receive else memoryview(b"")

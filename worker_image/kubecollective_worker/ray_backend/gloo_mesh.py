@@ -11,6 +11,7 @@ import contextlib
 import enum
 import itertools
 import queue
+import socket
 import threading
 import time
 import weakref
@@ -71,7 +72,7 @@ class Mesh:
         """Listen on `address`, and connect to the ranks that use the same, unused, `store`."""
         gloo = dist.ProcessGroupGloo
         options = gloo._Options()
-        with sockets.standalone_loops():  # Only `close` may end its connections.
+        with sockets.standalone_loops() as self._loops:  # Only `close` may end its connections.
             device = gloo.create_device(hostname=address, lazy_init=False)
         # Gloo does not read a connection while it writes to it, and a ring of two pods does both.
         # So they get one for each direction: torch makes one for each device, and chooses by tag.
@@ -102,10 +103,14 @@ class Mesh:
     def close(self) -> None:
         """Close every connection. Once this has returned, Gloo touches no memory that it was given.
 
-        torch has no call for that, but Gloo does it whenever a wait times out. That takes a peer
-        that is still connected, so each is tried.
+        torch has no call for that. Shutting the sockets is quick, but Gloo may still be reading
+        what had arrived. So a wait is then left to time out, for each peer that is still connected.
+        That makes Gloo close all the rest before it returns, though at 10 ms for each.
         """
         with self._closing:
+            if self._group is None:
+                return
+            sockets.shut_loops(self._loops, socket.SHUT_RD)  # Writing must not raise SIGPIPE.
             for peer, direction in itertools.product(self._peers, range(2)):
                 byte = memoryview(bytearray(1))
                 self._post("recv", peer, Tag.NEVER_SENT + direction, byte).wait(0.001)
