@@ -185,6 +185,17 @@ def test_destroyed_groups_leave_no_thread_or_socket(ranks):
     ranks.run("ab", count)
 
 
+def test_a_profile_sees_none_of_gloos_operations_since_some_outlive_it(ranks):
+    def profile(rank):
+        with torch.profiler.profile() as recorded:
+            for _ in range(2):
+                total(rank)
+        return [event.name for event in recorded.events() if event.name.startswith(("ray", "gloo"))]
+
+    assert ranks.run("ab", profile) == [["ray:all_reduce"] * 2] * 2
+    assert ranks.each(total) == [2, 2]
+
+
 def test_destroying_a_group_raises_no_sigpipe(ranks):
     def destroy(rank):
         raised = []

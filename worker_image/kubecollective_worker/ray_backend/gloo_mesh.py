@@ -7,7 +7,6 @@ thread, and with it Gloo's event loop, lasts until its `outlasting` timeout.
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import itertools
 import queue
@@ -119,11 +118,17 @@ class Mesh:
                 waiter.stop()
 
     def _post(self, method: str, peer: int, tag: int, memory: memoryview) -> Operation:
-        if (group := self._group) is not None:
-            with contextlib.suppress(RuntimeError):
-                tensor = torch.frombuffer(memory, dtype=torch.uint8)
-                return Operation(peer, getattr(group, method)([tensor], peer, tag))
-        return Operation(peer, None)
+        if (group := self._group) is None:
+            return Operation(peer, None)
+        # torch crashes when an operation that its profiler saw begin ends after the profile has.
+        torch.autograd._enable_record_function(False)  # on this thread only
+        try:
+            tensor = torch.frombuffer(memory, dtype=torch.uint8)
+            return Operation(peer, getattr(group, method)([tensor], peer, tag))
+        except RuntimeError:
+            return Operation(peer, None)
+        finally:
+            torch.autograd._enable_record_function(True)
 
 
 class Batch:
