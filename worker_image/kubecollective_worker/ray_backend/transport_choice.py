@@ -13,6 +13,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from kubecollective_worker.host import network
+
 from .gloo_mesh import Mesh
 from .layout import Layout
 
@@ -73,7 +75,7 @@ def _probe(layout: Layout, exchange: Exchange) -> tuple[list[str], list[str]]:
             try:
                 host = _own_address()
                 listener = socket.create_server(
-                    (host, 0), family=_family(host), backlog=len(leaders)
+                    (host, 0), family=network.family(host), backlog=len(leaders)
                 )
                 own = cleanup.enter_context(listener).getsockname()[:2]
             except OSError as error:
@@ -111,7 +113,7 @@ def _first_unreachable(endpoints: Sequence[tuple[str, int]]) -> tuple[int, str] 
     with contextlib.ExitStack() as cleanup:
         poll, pending = select.poll(), {}
         for index, endpoint in enumerate(endpoints):
-            connection = cleanup.enter_context(socket.socket(_family(endpoint[0])))
+            connection = cleanup.enter_context(socket.socket(network.family(endpoint[0])))
             connection.setblocking(False)
             try:
                 with contextlib.suppress(BlockingIOError):
@@ -130,7 +132,3 @@ def _first_unreachable(endpoints: Sequence[tuple[str, int]]) -> tuple[int, str] 
                 if number := connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
                     return index, os.strerror(number)
     return None
-
-
-def _family(host: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in host else socket.AF_INET
