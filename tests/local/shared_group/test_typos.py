@@ -183,15 +183,17 @@ def test_on_formed_runs_now_and_after_each_formation_until_it_is_replaced_or_rem
         ctx.state.setdefault("runs", []).append((name, pairing_cases._total(ctx, 1)))
         return (each for each in "a value that cannot be pickled")
 
+    def runs_after_a_formation():
+        """Its call waits for the function, which another `on_formed` would interrupt."""
+        form_again(group)
+        return group.run(lambda ctx: ctx.state.pop("runs", []), timeout=60)
+
     group.on_formed(note, "first")
-    form_again(group)
+    assert runs_after_a_formation() == [[("first", 3)] * 2] * 3
     group.role("worker").on_formed(note, name="second")
-    form_again(group)
-    runs = [("first", 3), ("first", 3), ("second", 3), ("second", 3)]
-    assert group.run(lambda ctx: ctx.state["runs"]) == [runs] * 3
+    assert runs_after_a_formation() == [[("second", 3)] * 2] * 3
     group.on_formed(None)
-    form_again(group)
-    assert group.run(lambda ctx: ctx.state["runs"]) == [runs] * 3
+    assert runs_after_a_formation() == [[]] * 3
 
 
 def test_an_on_formed_that_raises_is_removed_and_the_next_call_is_told(group):
