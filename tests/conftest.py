@@ -13,6 +13,12 @@ import pytest
 from hack import nccl
 from hack.isolated import routed_interfaces
 
+# Otherwise a failed assertion in one of these shows no values.
+pytest.register_assert_rewrite(
+    *(f"tests.{name}" for name in ("training_checks", "snapshot_runs", "plugin_processes")),
+    *(f"tests.{name}" for name in ("local_groups", "kernels", "data_example")),
+)
+
 HERE = Path(__file__).parent
 NEVER_SKIPPED_IN_CI = [HERE / name for name in ("apiserver", "compatibility", "e2e", "fabric")]
 #: These start Ray on this host, so they run only where nothing can leave it.

@@ -33,7 +33,8 @@ def progress(group, holds, what):
 
 def names_the_straggler_until_it_ends(group, folder):
     first = progress(group, lambda each: each.step, "the first steps")
-    assert first.step_seconds >= 0.04 and first.memory > 50 << 20
+    assert first.step_seconds >= 0.04
+    assert first.memory > 50 << 20
     (folder / "slow-1").touch()
     slow = progress(group, lambda each: each.straggler, "the straggler").straggler
     pod = group.status().workers[0].pods[1]
