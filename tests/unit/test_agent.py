@@ -1,12 +1,14 @@
 """The pod's agent, as a plain object that watches real processes."""
 
 import asyncio
+import os
 import subprocess
 import sys
 import time
 
 import pytest
 
+from hack.waiting import wait_for
 from kubecollective_worker.agent import rank_monitor
 from kubecollective_worker.agent.actor import Agent, GracePeriods
 from kubecollective_worker.agent.job_starter import Launch
@@ -15,6 +17,8 @@ from kubecollective_worker.contracts.errors import FormationError
 from kubecollective_worker.contracts.lease import LONG, Lease
 from kubecollective_worker.contracts.ranks import Address, RankInfo
 from kubecollective_worker.host import cgroup, rundir
+from kubecollective_worker.host.logs import Log
+from kubecollective_worker.host.process import Process
 
 
 @pytest.fixture
@@ -126,6 +130,26 @@ def test_a_job_that_loses_its_coordinator_stops_and_its_clean_exit_is_no_success
         return [(exit.code, exit.stopped_by_agent) for exit in heartbeat.exits]
 
     assert asyncio.run(asyncio.wait_for(scenario(), 30)) == [(0, True)]
+
+
+FIRST_STEP = """
+import time
+from kubecollective_worker.rank.training.tracker import Tracker
+held = b"x" * (200 << 20)
+Tracker(0).explicit_step(1)
+time.sleep(60)
+"""
+
+
+@pytest.mark.usefixtures("ranks")
+def test_the_first_steps_come_with_the_memory_of_the_process_that_made_them():
+    job = Process([sys.executable, "-c", FIRST_STEP], os.environ)
+    try:
+        monitor = rank_monitor.RankMonitor(0, job.pid, Log(rundir.path() / "job.log", ""), job)
+        wait_for(lambda: monitor.progress().steps, "the first step")
+        assert monitor.progress().memory > 200 << 20
+    finally:
+        job.stop(0)
 
 
 def test_a_new_agent_ends_an_earlier_one_and_its_ranks_and_no_other_process(ranks):

@@ -96,7 +96,8 @@ def _heading(view: View) -> Iterator[Text]:
     yield figures.title(view.group).append(f"  {status.world_size:,} ranks, restarts {restarts}")
     if counting := [rank for rank in view.ranks if rank.step is not None]:
         counting = [rank for rank in counting if rank.role == counting[0].role]
-        pace = statistics.median(rank.step_seconds or 0 for rank in counting)
+        step_times = [rank.step_seconds for rank in counting if rank.step_seconds]
+        pace = statistics.median(step_times or [0])
         since = min(rank.seconds_since_step or 0 for rank in counting)
         parts = [f"Step {max(rank.step or 0 for rank in counting):,}"]
         parts += [f"{figures.duration(pace)} each"] * bool(pace)

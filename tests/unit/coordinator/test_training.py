@@ -51,6 +51,17 @@ async def test_a_running_job_makes_one_report_a_minute_after_its_first_steps():
 
 
 @on_virtual_time
+async def test_a_rank_whose_step_time_is_not_known_yet_is_left_out_of_the_median():
+    group = await formed(job())
+    train(group)
+    ranks = group.ranks()
+    for late in ranks[len(ranks) // 2 :]:
+        late.steps = Steps(0, 1, now(), now())
+    await group.until(lambda: group.role().progress)
+    assert group.role().progress.step_seconds == 1.0
+
+
+@on_virtual_time
 async def test_a_warm_group_that_has_trained_and_is_idle_makes_no_report():
     group = await formed(role())
     train(group, slow=1)

@@ -72,6 +72,13 @@ def test_top_once_lists_every_rank(job):
     assert [line.split()[0] for line in lines[-512:]] == list(map(str, range(512)))
 
 
+def test_top_takes_the_step_time_from_the_ranks_that_know_theirs(job):
+    late = RankProgress("worker", 1, "pod", "node", step=1)
+    view = top.View(job.world.group, [*ranks(1), late])
+    lines = printed(lambda console: console.print(top.render(view, console)))
+    assert lines[1].startswith("Step 8,120, 2.00 s each")
+
+
 def test_top_says_what_to_do_about_a_loop_with_no_steps(job):
     view = top.View(job.world.group, [RankProgress("worker", 0, "pod", "node", memory=1 << 28)])
     lines = printed(lambda console: console.print(top.render(view, console)))

@@ -64,8 +64,10 @@ class RankMonitor:
         return time.monotonic() - self._stall[1] if self._stall else 0.0
 
     def progress(self) -> RankProgress:
-        memory = procfs.resident_bytes(self._worker)
-        return RankProgress(self.rank, memory, step_notes.read(self.rank))
+        steps = step_notes.read(self.rank)
+        # A script may make its first steps before `_working_pid` has next looked for it.
+        memory = procfs.resident_bytes(steps.pid) if steps else 0
+        return RankProgress(self.rank, memory or procfs.resident_bytes(self._worker), steps)
 
     def idle_seconds(self) -> float:
         """For how long the rank has ended no step and begun no collective."""

@@ -52,6 +52,8 @@ class Steps(NamedTuple):
     saved_time: float = 0.0
     #: The step of the latest snapshot that is known to be whole. 0 for none.
     snapshot_step: int = 0
+    #: The process that has made them.
+    pid: int = 0
 
 
 class RankProgress(NamedTuple):

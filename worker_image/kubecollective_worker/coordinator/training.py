@@ -145,6 +145,7 @@ class RoleTraining:
 
 def summarize(ranks: Sequence[RankProgress]) -> ProgressReport:
     counted = [rank.steps for rank in ranks if rank.steps]
+    step_times = [steps.step_seconds for steps in counted if steps.step_seconds]
     measured = _measured(ranks)
     waits = [
         wait / measured[rank].step
@@ -154,7 +155,7 @@ def summarize(ranks: Sequence[RankProgress]) -> ProgressReport:
     return ProgressReport(
         time=time.time(),
         step=max((steps.step for steps in counted), default=None),
-        step_seconds=statistics.median([steps.step_seconds for steps in counted] or [0.0]),
+        step_seconds=statistics.median(step_times or [0.0]),
         waiting=min(statistics.median_high(waits), 1.0) if waits else None,
         memory=max((rank.memory for rank in ranks), default=0),
         gpu_memory=max((steps.gpu_memory for steps in counted), default=0),

@@ -193,7 +193,7 @@ class Tracker:
     def _write(self, counter: StepCounter) -> None:
         if self._own_count or self.rank is None:
             return
-        self._noted, steps = counter.time, counter.summary(**self._figures)
+        self._noted, steps = counter.time, counter.summary(pid=self.pid, **self._figures)
         try:
             self._writer = self._writer or step_notes.Writer(self.rank)
             self._writer.write(steps)
