@@ -5,7 +5,7 @@ Between pods, small data is sent along with the agreement check, so it costs one
 
 import pickle
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from . import agreement, tree
 from .all_to_all import AllToAll
@@ -23,16 +23,10 @@ SMALL_BYTES = 256 << 10
 _EMPTY = memoryview(bytearray())
 
 
-class _Contribution(NamedTuple):
-    """The headers and small data of one or more pods, which the leaders merge up a tree."""
-
-    calls: dict[bytes, list[int]]  # the ranks that gave each header
-    payloads: dict[int, Bytes]  # by rank
-    reduced: bytearray  # the partial result of a small reduction
-
-
-#: A `_Contribution` as a plain tuple, which pickles several times faster.
-_Fields = tuple[dict[bytes, list[int]], dict[int, Bytes], bytearray]
+#: What one or more pods bring to a collective, which the leaders merge up a tree: the ranks that
+#: gave each header, small payloads by rank, and the partial result of a small reduction.
+#: A plain tuple pickles several times faster than a named one.
+_Contribution = tuple[dict[bytes, list[int]], dict[int, Bytes], bytearray]
 
 
 class Collectives:
@@ -149,8 +143,8 @@ class Collectives:
         by_rank: dict[int, Bytes] = {
             rank: bytes(each) for rank, each in zip(layout.pod_ranks, payloads, strict=False)
         }
-        contribution = self._merge_across_pods(_Contribution(calls, by_rank, bytearray()), None)
-        return [contribution.payloads[rank] for rank in sorted(contribution.payloads)]
+        _, by_rank, _ = self._merge_across_pods((calls, by_rank, bytearray()), None)
+        return [by_rank[rank] for rank in sorted(by_rank)]
 
     def _reduce_small(self, call: bytes, data: memoryview, reduction: Reduction) -> Bytes:
         agreed = self._intra_pod.publish(call, data)
@@ -164,8 +158,8 @@ class Collectives:
             if agreed and self._layout.index == 0
             else _EMPTY
         )
-        contribution = _Contribution(calls, {}, bytearray(reduced))
-        return self._merge_across_pods(contribution, reduction).reduced
+        _, _, total = self._merge_across_pods((calls, {}, bytearray(reduced)), reduction)
+        return total
 
     def _local_calls(self, call: bytes, agreed: bool) -> dict[bytes, list[int]]:
         """The ranks of this pod, grouped by the header that each just published."""
@@ -178,7 +172,7 @@ class Collectives:
     ) -> _Contribution:
         """Merge all pods' contributions on the leaders, and share the result within each pod."""
 
-        def merge(left: _Fields, right: _Fields) -> _Fields:
+        def merge(left: _Contribution, right: _Contribution) -> _Contribution:
             (calls, payloads, reduced), (other_calls, other_payloads, other_reduced) = left, right
             calls = {c: calls.get(c, []) + other_calls.get(c, []) for c in calls | other_calls}
             if len(calls) == 1 and reduction and reduced:
@@ -187,14 +181,14 @@ class Collectives:
             return calls, payloads | other_payloads, reduced
 
         if self.channel and self._layout.index == 0:
-            merged = tree.merge_all(self._layout, self.channel, (*contribution,), merge)
+            merged = tree.merge_all(self._layout, self.channel, contribution, merge)
             if self._intra_pod.size > 1:
                 self._intra_pod.all_gather_bytes(pickle.dumps(merged))
         else:
             merged = pickle.loads(self._intra_pod.all_gather_bytes(b"")[0])
-        contribution = _Contribution(*merged)
-        self._check_agreement(contribution.calls)
-        return contribution
+        calls, _, _ = merged
+        self._check_agreement(calls)
+        return merged
 
     def _check_agreement(self, calls: dict[bytes, list[int]]) -> None:
         if len(calls) > 1:
