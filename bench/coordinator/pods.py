@@ -13,6 +13,7 @@ from kubecollective_worker.contracts.heartbeat import Fault, Heartbeat, RankExit
 from kubecollective_worker.contracts.progress import JobEnd, SampledLine
 from kubecollective_worker.contracts.protocol import MAX_LOG_TAIL, VerificationReport
 from kubecollective_worker.contracts.ranks import Address, RankInfo, compact
+from kubecollective_worker.contracts.verification import RankVerification
 from kubecollective_worker.coordinator.actor_runtime import PodActors
 from kubecollective_worker.coordinator.relay import Relay
 
@@ -69,9 +70,9 @@ class Rank(_Actor):
     async def open_store(self, info: RankInfo) -> Address:
         return Address(info.host, 1)
 
-    async def verify(self, info: RankInfo, *_: object) -> VerificationReport:
+    async def verify(self, info: RankInfo, *_: object) -> RankVerification:
         self._rank = info.rank
-        return VerificationReport(1.0, 0.001, 10**9, hang_detection=True)
+        return RankVerification(set(), VerificationReport(1.0, 0.001, 10**9, hang_detection=True))
 
     async def enter(self, *_: object) -> Keeping:
         return Keeping()

@@ -12,6 +12,7 @@ from kubecollective_worker.contracts.errors import FormationError
 from kubecollective_worker.contracts.progress import RankProgress
 from kubecollective_worker.contracts.protocol import VerificationReport
 from kubecollective_worker.contracts.ranks import Address
+from kubecollective_worker.contracts.verification import RankVerification
 from kubecollective_worker.coordinator.relay import Relay
 from kubecollective_worker.coordinator.spare import CHECK_EPOCH
 from kubecollective_worker.rank.reservation import RESERVE_TIMEOUT_SECONDS
@@ -135,7 +136,8 @@ class FakeRank(FakeProcess):
         await self._form("verify", info, after=["join"])
         # The last rank is the slowest.
         seconds, bandwidth = 1 + info.rank, self.runtime.bus_bandwidth - info.rank
-        return VerificationReport(seconds, seconds / 1000, bandwidth, True) if measure else None
+        measured = VerificationReport(seconds, seconds / 1000, bandwidth, True) if measure else None
+        return RankVerification(self.runtime.transports, measured)
 
     async def qualify(self, info, nodes, least):
         await self._form("qualify", info, after=["verify"])

@@ -142,7 +142,7 @@ class FakeRuntime:
         #: The ranks that have entered each collective.
         self.collectives = {}
         self.index = FakeIndex()
-        self.bus_bandwidth, self.slow_node = 10**9, None
+        self.bus_bandwidth, self.slow_node, self.transports = 10**9, None, set()
         #: Gives out pids, ports and node ids.
         self.numbers = itertools.count(1000)
         self._nodes = NodeCache(self._list_nodes)

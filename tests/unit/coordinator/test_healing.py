@@ -112,14 +112,13 @@ async def test_the_fabric_is_measured_again_only_on_other_containers():
 
 
 @on_virtual_time
-async def test_the_ray_backend_reports_its_transport_in_every_epoch():
+async def test_another_transport_is_reported_though_the_fabric_is_not_measured_again():
     group = await formed(role(backend="ray"))
+    before = group.role().verification
+    group.runtime.transports, group.runtime.bus_bandwidth = {"Ray"}, 1000
     group.ranks()[0].die()
     await group.until_formed_again()
-    assert {call.args[0].epoch: call.args[1] for call in group.calls("verify")} == {
-        1: True,
-        2: True,
-    }
+    assert group.role().verification == replace(before, transports=("Ray",))
 
 
 @on_virtual_time

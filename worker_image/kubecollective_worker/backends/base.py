@@ -42,8 +42,6 @@ class Backend(abc.ABC):
     survives_abort: ClassVar[bool] = True
     #: An aborted group can get new connections, so what holds it works in the next epoch too.
     reconnects: ClassVar[bool] = False
-    #: Each of its groups has a `chosen_transport`, which may differ from the last epoch's.
-    chooses_transport: ClassVar[bool] = False
     #: The variable that chooses its network interface, and the format that selects exactly one.
     interface_variable: ClassVar[tuple[str, str] | None] = None
     #: The environment for a warm rank, whose hangs and GPU errors the runtime itself handles.

@@ -14,7 +14,6 @@ class Ray(Backend):
     """It counts its own collectives, and needs no flight recorder."""
 
     name = "ray"
-    chooses_transport = True
 
     def create_group(
         self, options: GroupOptions, on_abort: Callable[[Callable[[], None]], None]

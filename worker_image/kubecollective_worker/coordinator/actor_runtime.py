@@ -17,9 +17,10 @@ from kubecollective_worker.contracts.calls import Keeping, OutputChunk, RankOutc
 from kubecollective_worker.contracts.heartbeat import Heartbeat, RankStack
 from kubecollective_worker.contracts.lease import Lease
 from kubecollective_worker.contracts.progress import JobEnd, SampledLine
-from kubecollective_worker.contracts.protocol import DesiredRole, VerificationReport
+from kubecollective_worker.contracts.protocol import DesiredRole
 from kubecollective_worker.contracts.ranks import Address, RankInfo
 from kubecollective_worker.contracts.snapshots import StoreSettings
+from kubecollective_worker.contracts.verification import RankVerification
 from kubecollective_worker.fabric.findings import SlowNode
 from kubecollective_worker.rank.preload.starter import ImportRecord
 
@@ -135,7 +136,7 @@ class RankHandle(Protocol):
 
     def join(self, info: RankInfo, master: Address, timeout: float) -> Awaitable[None]: ...
 
-    def verify(self, info: RankInfo, measure: bool) -> Awaitable[VerificationReport | None]: ...
+    def verify(self, info: RankInfo, measure: bool) -> Awaitable[RankVerification]: ...
 
     def qualify(
         self, info: RankInfo, nodes: list[str], least: int

@@ -135,16 +135,20 @@ class Epoch:
         )
         return master
 
-    async def verify(self, measure: bool) -> VerificationReport | None:
+    async def verify(
+        self, measure: bool, earlier: VerificationReport | None
+    ) -> VerificationReport | None:
+        """Without `measure` the figures are the `earlier` ones. The transports are always new."""
         reports = await self._on_ranks(
             lambda info: self.verifying(info.rank, self.actors[info.rank].verify(info, measure)),
             self.desired.rendezvous_seconds,
         )
         for container in self.containers:
             container.checked = True
+        transports = tuple(sorted({name for report in reports for name in report.transports}))
         if not measure:
-            return None
-        results = [report for report in reports if report]
+            return earlier and replace(earlier, transports=transports)
+        results = [report.measured for report in reports if report.measured]
         bandwidth = min(result.bus_bandwidth for result in results)
         if self.desired.min_bus_bandwidth and len(self.rank_infos) > 1:
             bandwidth = await self._qualify(self.desired.min_bus_bandwidth)
@@ -153,7 +157,7 @@ class Epoch:
             latency_seconds=max(result.latency_seconds for result in results),
             bus_bandwidth=bandwidth,
             hang_detection=all(result.hang_detection for result in results),
-            transports=tuple(sorted({name for result in results for name in result.transports})),
+            transports=transports,
         )
 
     def verifying(self, rank: int, call: Awaitable[T]) -> Awaitable[T]:

@@ -79,7 +79,6 @@ class RoleRunner:
         self._snapshots = RoleSnapshots(self.pool)
         #: Whether each epoch needs new processes for all ranks.
         self._replaces_all = not backends.named(role.backend).survives_abort
-        self._always_measures = backends.named(role.backend).chooses_transport
         self._causes = RoleCauses(role.name, recoveries, self._replaces_all)
         self.training = RoleTraining(lambda: send(state_machine.Tick()))  # for a new report
         self._state = state_machine.RoleState()
@@ -389,7 +388,7 @@ class RoleRunner:
                 master = await epoch.rendezvous()
             case Step.VERIFYING:
                 new_pods = role.verified_on != role.membership
-                verification = await epoch.verify(measure=new_pods or self._always_measures)
+                verification = await epoch.verify(measure=new_pods, earlier=role.verification)
             case Step.LAUNCHING if self.spec.command:
                 await epoch.clear()
                 await self.pool.until_others_stop()

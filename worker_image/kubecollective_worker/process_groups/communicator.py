@@ -142,8 +142,7 @@ class Communicator:
         measured = verification.measure(self.group, device, first) if measure else None
         if measure and self.backend.needs_gpu:
             cuda.release_memory()
-        chosen = (self.transport,) if self.transport else ()
-        return measured and replace(measured, hang_detection=self.counted, transports=chosen)
+        return measured and replace(measured, hang_detection=self.counted)
 
     def abort(self) -> None:
         """Make all that waits on a peer raise, where that is safe. Any thread may call this."""

@@ -20,9 +20,10 @@ from kubecollective_worker import backends
 from kubecollective_worker.backends import recorder
 from kubecollective_worker.contracts.calls import Keeping, RankOutcome, Request
 from kubecollective_worker.contracts.errors import FormationError, Interrupted
-from kubecollective_worker.contracts.protocol import DesiredRole, VerificationReport
+from kubecollective_worker.contracts.protocol import DesiredRole
 from kubecollective_worker.contracts.ranks import Address, RankInfo
 from kubecollective_worker.contracts.snapshots import SNAPSHOTS_VARIABLE
+from kubecollective_worker.contracts.verification import RankVerification
 from kubecollective_worker.fabric import qualification
 from kubecollective_worker.fabric.findings import SlowNode
 from kubecollective_worker.host import environment, orphans, rundir
@@ -106,13 +107,11 @@ class Rank:
             else:
                 environment.update(torchrun.identity(info, master))
 
-    def verify(self, info: RankInfo, measure: bool) -> VerificationReport | None:
+    def verify(self, info: RankInfo, measure: bool) -> RankVerification:
         with _failing_as("VerificationFailed", self._backend.known_obstacle):
             measured = self._core.verify(info, measure)
-            traced = tuple(sorted(self._backend.transports()))
-            return measured and dataclasses.replace(
-                measured, transports=measured.transports + traced
-            )
+            chosen = self._core.prepare(info).transport
+            return RankVerification({chosen} if chosen else self._backend.transports(), measured)
 
     def qualify(self, info: RankInfo, nodes: list[str], least: int) -> tuple[int, SlowNode | None]:
         """Measure the bus bandwidth, and if it is below `least`, search for a slow node."""
