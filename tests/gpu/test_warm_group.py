@@ -253,12 +253,13 @@ def test_a_killed_rank_is_named_and_standbys_take_over(group, trainer):
             torch.distributed.all_reduce(total)
             total.sum().item()
 
-    rollout = RoleUnderTest(group, "rollout")
+    rollout, verification = RoleUnderTest(group, "rollout"), group.status().verification
     waiting = wait_for_standbys(group, trainer.pids + rollout.pids)
     with pytest.raises(kc.GroupReformed, match="rank 1"):
         trainer.role.run(die_midway, timeout=60)
     trainer.healed("RankDied", rank=1, notified=True)
     assert set(RoleUnderTest(group, "trainer").pids) <= waiting
+    assert group.status().verification == verification
     assert link_delivers(group, 9)
     rollout.unharmed()
 

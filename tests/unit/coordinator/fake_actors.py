@@ -133,18 +133,19 @@ class FakeRank(FakeProcess):
         await self._form("join", info, after=[None, "open_store"])
 
     async def verify(self, info, measure):
-        await self._form("verify", info, after=["join"])
+        step = "measure" if measure and self.step == "verify" else "verify"
+        await self._form(step, info, after=["join"] if step == "verify" else ["verify"])
         # The last rank is the slowest.
         seconds, bandwidth = 1 + info.rank, self.runtime.bus_bandwidth - info.rank
         measured = VerificationReport(seconds, seconds / 1000, bandwidth, True) if measure else None
         return RankVerification(self.runtime.transports, measured)
 
     async def qualify(self, info, nodes, least):
-        await self._form("qualify", info, after=["verify"])
+        await self._form("qualify", info, after=["verify", "measure"])
         return self.runtime.bus_bandwidth, self.runtime.slow_node
 
     async def enter(self, info, links):
-        await self._form("enter", info, after=["verify", "qualify"], collective=False)
+        await self._form("enter", info, after=["verify", "measure", "qualify"], collective=False)
         self.own_links = links
         if self.role.outlives_pods:
             ranks = (p for p in self.runtime.processes if isinstance(p, FakeRank) and p.alive)

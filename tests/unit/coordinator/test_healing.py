@@ -111,14 +111,25 @@ async def test_the_fabric_is_measured_again_only_on_other_containers():
     assert measured == {1: True, 2: False, 3: True}
 
 
+@pytest.mark.parametrize(
+    ("backend", "first", "later"), [("ray", "Gloo", "Ray"), ("nccl", "IB", "Socket")]
+)
 @on_virtual_time
-async def test_another_transport_is_reported_though_the_fabric_is_not_measured_again():
-    group = await formed(role(backend="ray"))
-    before = group.role().verification
-    group.runtime.transports, group.runtime.bus_bandwidth = {"Ray"}, 1000
-    group.ranks()[0].die()
-    await group.until_formed_again()
-    assert group.role().verification == replace(before, transports=("Ray",))
+async def test_the_same_containers_are_measured_again_only_on_another_transport(
+    backend, first, later
+):
+    async def after_a_recovery(transport, bandwidth):
+        group.runtime.transports, group.runtime.bus_bandwidth = {transport}, bandwidth
+        group.ranks()[0].die()
+        await group.until_formed_again()
+        return group.role().verification
+
+    group = await formed(role(backend=backend))
+    before = await after_a_recovery(first, 10**9)
+    assert await after_a_recovery(first, 1000) == before
+    after = await after_a_recovery(later, 1000)
+    assert (before.transports, after.transports) == ((first,), (later,))
+    assert after.bus_bandwidth <= 1000
 
 
 @on_virtual_time

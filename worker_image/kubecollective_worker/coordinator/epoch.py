@@ -138,16 +138,17 @@ class Epoch:
     async def verify(
         self, measure: bool, earlier: VerificationReport | None
     ) -> VerificationReport | None:
-        """Without `measure` the figures are the `earlier` ones. The transports are always new."""
+        """It also measures if the ranks use a transport that the `earlier` figures are not of."""
         reports = await self._on_ranks(
             lambda info: self.verifying(info.rank, self.actors[info.rank].verify(info, measure)),
             self.desired.rendezvous_seconds,
         )
         for container in self.containers:
             container.checked = True
-        transports = tuple(sorted({name for report in reports for name in report.transports}))
+        transports = {name for report in reports for name in report.transports}
         if not measure:
-            return earlier and replace(earlier, transports=transports)
+            changed = earlier and transports.difference(earlier.transports)
+            return await self.verify(True, earlier) if changed else None
         results = [report.measured for report in reports if report.measured]
         bandwidth = min(result.bus_bandwidth for result in results)
         if self.desired.min_bus_bandwidth and len(self.rank_infos) > 1:
@@ -157,7 +158,7 @@ class Epoch:
             latency_seconds=max(result.latency_seconds for result in results),
             bus_bandwidth=bandwidth,
             hang_detection=all(result.hang_detection for result in results),
-            transports=transports,
+            transports=tuple(sorted(transports)),
         )
 
     def verifying(self, rank: int, call: Awaitable[T]) -> Awaitable[T]:
