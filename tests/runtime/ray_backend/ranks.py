@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from kubecollective_worker import ray_backend
-from kubecollective_worker.ray_backend import transport_choice
+from kubecollective_worker.ray_backend import group_state, transport_choice
 from kubecollective_worker.ray_backend.rendezvous import LOCALITY_VARIABLE
 
 _context = multiprocessing.get_context("forkserver")
@@ -171,6 +171,7 @@ def until(condition, timeout=20):
 def _serve(pipe, environment):
     os.environ.update(environment)
     torch.set_num_threads(1)
+    group_state.LATE_NOTICE_SECONDS = 30  # Tests expect the notice's words, on a busy machine too.
     if not hasattr(dist, "all_gather_single"):  # An old torch has only their former names.
         dist.all_gather_single = dist.all_gather_into_tensor
         dist.reduce_scatter_single = dist.reduce_scatter_tensor

@@ -18,7 +18,7 @@ from bench import peak_memory, ray_backend_ranks
 from kubecollective_worker import ray_backend
 from kubecollective_worker.backends import ALL
 from kubecollective_worker.host import sockets
-from kubecollective_worker.ray_backend import gloo_mesh
+from kubecollective_worker.ray_backend import gloo_mesh, group_state
 from tests.runtime.ray_backend.ranks import error_of, until
 from tests.runtime.ray_backend.test_failures import FOREVER, total, total_error
 
@@ -60,6 +60,17 @@ def test_a_rank_that_dies_among_large_messages_is_named_by_all(ranks, layout, ki
     for error in ranks.each(large_error, only=set(range(len(layout))) - {killed}):
         assert f"A peer is gone: rank {killed} died" in error
     assert ranks.run(layout, total) == [len(layout)] * len(layout)
+
+
+def test_a_closed_connection_that_no_notice_explains_is_named(ranks):
+    def close_or_wait(rank):
+        if rank:
+            return dist.group.WORLD._components.transport._mesh.close()
+        with mock.patch.object(group_state, "LATE_NOTICE_SECONDS", 0.1):
+            return total_error(rank)
+
+    ranks.form("ab", timeout=FOREVER)
+    assert ranks.each(close_or_wait)[0] == "A peer is gone: rank 1 closed its connection."
 
 
 @pytest.mark.parametrize("layout", ["abb", "ABB"])

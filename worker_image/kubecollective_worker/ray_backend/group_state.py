@@ -9,9 +9,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 POLL_SECONDS = 0.02  # how often a blocked rank checks for exits and timeouts
-#: Bytes and notices of exits take different ways between pods. This is how long one may follow the
-#: other: to finish a collective when a lost pod's count is unknown, or to learn why a rank is gone.
-_GRACE_SECONDS = 2.0
+# Bytes and notices of exits take different ways between pods, so either may arrive first.
+#: How long a rank's bytes may follow the notice of its exit.
+_LATE_BYTES_SECONDS = 2.0
+#: How long a rank whose connection has closed waits for the notice that says why.
+LATE_NOTICE_SECONDS = 2.0
 
 
 class PeerExit(NamedTuple):
@@ -63,7 +65,7 @@ class GroupState:
         for rank, peer_exit in self.exited.items():
             if peer_exit.completed is None:
                 entered, when = self._noticed[rank]
-                missed = self.entered > entered or time.monotonic() > when + _GRACE_SECONDS
+                missed = self.entered > entered or time.monotonic() > when + _LATE_BYTES_SECONDS
             else:
                 missed = self.entered > peer_exit.completed
             if missed:
@@ -71,9 +73,10 @@ class GroupState:
 
     def gives_up_on(self, peer: int, disconnected_at: float | None) -> bool:
         """Whether the peer has both exited and disconnected, or did one of these a while ago."""
-        exited_at = self._noticed[peer][1] if peer in self.exited else None
-        times = [when for when in (exited_at, disconnected_at) if when is not None]
-        return len(times) == 2 or any(time.monotonic() > when + _GRACE_SECONDS for when in times)
+        now = time.monotonic()
+        if peer in self.exited:
+            return bool(disconnected_at) or now > self._noticed[peer][1] + _LATE_BYTES_SECONDS
+        return disconnected_at is not None and now > disconnected_at + LATE_NOTICE_SECONDS
 
     def wait(self, attempt: Callable[[], bool], describe_awaited: Callable[[], str]) -> None:
         """Inside a collective, repeat `attempt` until it succeeds. Raise on an exit or a timeout.
