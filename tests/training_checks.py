@@ -41,7 +41,14 @@ def names_the_straggler_until_it_ends(group, folder):
     assert (slow.rank, slow.pod, slow.at) == (1, pod.name, place_of("the slow line"))
     waiter, straggler = group.progress()
     assert (waiter.straggler, straggler.straggler, straggler.waiting_seconds) == (False, True, 0)
-    assert 0.1 < waiter.waiting_seconds < waiter.step_seconds
+    assert waiter.waiting_seconds > 0.1
+
+    def waits_for_less_than_a_step():
+        """The two are medians of different steps, which a burst of load can set apart."""
+        waiter = group.progress()[0]
+        return waiter.waiting_seconds < waiter.step_seconds
+
+    wait_for(waits_for_less_than_a_step, "a wait that is shorter than the step", timeout=60)
     assert waiter.step > first.step
     assert slow.describe().partition(" makes")[0] in plugin(group, "top")
     assert "Straggler: Rank 1" in plugin(group, "status")

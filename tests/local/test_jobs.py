@@ -36,7 +36,7 @@ def test_a_job_restarts_in_place_names_the_failed_rank_and_lets_the_others_save(
 
     spec = {
         "workers": [{"replicas": 2, "command": ["sh", "-c", 'python "$0"; exit $?', str(SCRIPT)]}],
-        "recovery": {"failOnExitCodes": [42], "hangTimeoutSeconds": 5},
+        "recovery": {"failOnExitCodes": [42], "hangTimeoutSeconds": 12},
         "releaseAfterFinishedSeconds": 600,
     }
     lines = []

@@ -140,14 +140,16 @@ def test_tensors_of_unequal_sizes(group, workers):
 
 
 def test_two_ranks_die_at_once(group, workers):
-    def die(ctx):
-        import os
+    def die(ctx, pids):
+        import subprocess
+        import time
 
-        if ctx.rank in (1, 2):
-            os.kill(os.getpid(), 9)
+        if ctx.rank == 0:  # A rank that was to kill itself might be interrupted first.
+            subprocess.Popen(["sh", "-c", 'kill -9 "$0" "$1"', *map(str, pids)])
+        time.sleep(600)
 
     with pytest.raises(kc.GroupReformed):
-        group.run(die, timeout=60)
+        group.run(die, workers.pids[1:3], timeout=60)
     # The second death is a failure of its own only if the next epoch had begun by then.
     assert workers.healed(
         "RankDied", rank=None, lost={1, 2}, restarts=(1, 2), notified=True

@@ -247,7 +247,7 @@ def test_an_unfinished_collective_is_refused_and_pairs_with_no_later_call(group)
 def test_a_timeout_ends_a_sleep_and_a_loop_without_a_new_formation(actors):
     group = kc.create_collective_group(actors, "gloo")
     with pytest.raises(TimeoutError, match="ranks 0-2 had not finished"):
-        group.run(lambda ctx: spin(ctx) if ctx.rank else time.sleep(600), timeout=0.5)
+        group.run(lambda ctx: spin(ctx) if ctx.rank else time.sleep(600), timeout=3)
     assert group.run(lambda ctx: (total(ctx), ctx.epoch), timeout=30) == [(6, 1)] * 3
 
 

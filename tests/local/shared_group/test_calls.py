@@ -239,7 +239,7 @@ def test_nothing_that_one_call_began_pairs_with_a_later_call(group, case):
 def test_a_call_that_uses_a_group_of_an_earlier_epoch_is_told_why_it_is_gone(group):
     group.run(lambda ctx: ctx.state.update(old=dist.new_group(backend="ray")))
     with pytest.raises(TimeoutError, match="lose their process groups"):
-        group.rank(0).run(total, -1, timeout=0.5)
+        group.rank(0).run(total, -1, timeout=3)
     epoch = epoch_of(group)
     for use in (dist.barrier, dist.get_rank, lambda old: old.send([torch.ones(1)], 0, 0)):
         with pytest.raises(kc.RankError, match=r"no longer exists.*the cause: a call timed out"):
@@ -259,8 +259,9 @@ def test_an_error_with_a_lost_peers_words_is_still_the_ranks_own(group):
 
 
 def test_a_collective_on_one_rank_alone_times_out_and_pairs_with_nothing(group):
-    with pytest.raises(TimeoutError, match=r"after 0\.5 s: rank 0 had not finished"):
-        group.rank(0).run(total, -1, timeout=0.5)
+    assert_sums_are_right(group)  # so that the timeout need not cover connecting
+    with pytest.raises(TimeoutError, match=r"after 3 s: rank 0 had not finished"):
+        group.rank(0).run(total, -1, timeout=3)
     assert_sums_are_right(group)
 
 

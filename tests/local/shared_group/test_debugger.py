@@ -219,6 +219,7 @@ def test_a_kept_group_stays_lifted_for_collectives_but_not_for_receives(group):
     def make(ctx):
         import torch.distributed as dist
 
+        dist.barrier()  # The short timeout is also that of the rendezvous.
         ctx.state["short"] = dist.new_group(timeout=datetime.timedelta(seconds=2))
         timeouts.lift(ctx.state["short"])
 

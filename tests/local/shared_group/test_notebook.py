@@ -42,7 +42,12 @@ def test_variables_last_and_equal_output_and_values_are_grouped(kernel, cell):
         print("careful", file=sys.stderr)
     """
     printed = "[ranks 0-2] start\n[ranks 0, 2] even\n[rank 1] odd\n[ranks 0-2] end\n"
-    assert cell(source) == kernels.Shown(printed, "[ranks 0-2] careful\n")
+    # A line then waits for the slowest rank, however late that is.
+    kernel.run("from unittest import mock")
+    kernel.run("held = mock.patch('kubecollective.notebook.output.HOLD_SECONDS', 60); held.start()")
+    shown = cell(source)
+    kernel.run("held.stop()")
+    assert shown == kernels.Shown(printed, "[ranks 0-2] careful\n")
     assert cell("total").value == "[ranks 0-2] tensor(6)"
     assert cell("ctx.rank // 2").value == "[ranks 0-1] 0\n[rank 2] 1"
     assert kernel.run("%%ranks group\n\n  n = total.item()\n  n").value == "[ranks 0-2] 6"

@@ -234,6 +234,7 @@ def test_a_thread_that_gloo_forgets_in_the_middle_of_a_message_ends_by_itself(ra
             torch.zeros(64 * MIB),
             dist.group.WORLD._components.transport._mesh.new_waiter(),
         )
+        dist.barrier()
         with mock.patch.object(gloo_mesh, "outlasting", return_value=3):
             waiter.watch([post(gloo_mesh.Mesh.receive, 1, tensor)], FOREVER)
         until(lambda: tensor[0])
@@ -242,7 +243,9 @@ def test_a_thread_that_gloo_forgets_in_the_middle_of_a_message_ends_by_itself(ra
         until(lambda: threads_and_loops() <= sys.before)
 
     def send():
-        post(gloo_mesh.Mesh.send, 0, torch.ones(64 * MIB)).wait(3)
+        tensor = torch.ones(64 * MIB)
+        dist.barrier()
+        post(gloo_mesh.Mesh.send, 0, tensor).wait(3)
 
     ranks[0].call(lambda: setattr(sys, "before", threads_and_loops()))
     ranks.form("ab")

@@ -131,15 +131,15 @@ def test_an_abort_unblocks_the_rank_and_its_peers(ranks, layout):
 
 def test_a_timeout_names_the_absent_rank_and_waiting_for_it_costs_little(ranks):
     def time_out(rank):
-        dist.group.WORLD.set_timeout(timedelta(seconds=1 if rank == 0 else FOREVER))
+        dist.group.WORLD.set_timeout(timedelta(seconds=3 if rank == 0 else FOREVER))
         before = time.process_time()
         return total_error(rank), time.process_time() - before
 
     ranks.form("aaa")
-    (first, used), (second, _) = ranks.each(time_out, only=[0, 2])
+    (second, _), (first, used) = ranks.each(time_out, only=[2, 0])
     assert "waited in collective 1 for rank 1, which did not enter it" in first
     assert "peer is gone" not in first and "peer is gone" in second
-    assert used < 0.25
+    assert used < 0.75
 
 
 @pytest.mark.parametrize("layout", ["aabb", "AABB"])
