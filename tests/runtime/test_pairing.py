@@ -56,9 +56,7 @@ def actors():
         ray.shutdown()
 
 
-@pytest.fixture(
-    scope="module", params=["gloo", "ray", pytest.param("gloo beside ray", marks=pytest.mark.slow)]
-)
+@pytest.fixture(scope="module", params=["gloo", "ray", "gloo beside ray"])
 def group(request, actors):
     backend, _, beside = request.param.partition(" beside ")
     if beside:
@@ -100,7 +98,6 @@ def test_an_actors_own_thread_serves_each_call_and_may_leave_nothing_either(grou
     pairing_cases.assert_nothing_is_left(group)
 
 
-@pytest.mark.slow
 def test_checkpoints_are_saved_in_the_background_while_calls_go_on(group, tmp_path):
     def save(ctx, step):
         from torch.distributed import checkpoint
@@ -124,7 +121,6 @@ def test_checkpoints_are_saved_in_the_background_while_calls_go_on(group, tmp_pa
     assert len(list(tmp_path.glob("*/.metadata"))) == 3
 
 
-@pytest.mark.slow
 def test_a_model_of_an_earlier_epoch_fails_with_the_cause_and_costs_no_further_epoch(group):
     def build(ctx):
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
