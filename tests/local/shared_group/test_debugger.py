@@ -139,7 +139,13 @@ def test_a_terminal_shows_the_callers_source_and_ctrl_c_cancels(group, tmp_path)
         terminal.sendline("ll")
         terminal.expect(r"def step\(ctx\):.*only the caller has this line.*\(Pdb\) ")
         terminal.sendintr()
-        terminal.expect_exact("cancelled")
+
+        def cancelled():
+            """readline misses a signal that comes just after its prompt, until the next signal."""
+            terminal.kill(signal.SIGWINCH)
+            return terminal.expect_exact([pexpect.TIMEOUT, "cancelled"], timeout=1)
+
+        wait_for(cancelled, "Ctrl-C to cancel the call", timeout=60)
     assert identities(group) == before
 
 
