@@ -3,12 +3,14 @@
 import contextlib
 import os
 import signal
+from unittest import mock
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 import kubecollective as kc
+from kubecollective_worker.rank.weights.transfer import Transfer
 from tests.weights_models import before_message, build, differences, runs
 
 
@@ -61,8 +63,38 @@ def kill_in_update(group, role, rank, link, seed, **options):
         os.kill(os.getpid(), signal.SIGKILL)
 
     group.role(role).rank(rank).run(lambda _: before_message(4, die), timeout=120)
-    try:
+    with _failing_for_a_death(group, role):
         share(group, link, seed, **options)
+
+
+def kill_in_message(group, link, broadcast):
+    """Rollout rank 0 dies when it has the start of a message that no socket's buffer holds."""
+
+    def update(ctx):
+        original, receives = Transfer._begin, ctx.role == "rollout"
+
+        def begin(transfer, data, sender, only_to):
+            works = original(transfer, data, sender, None if broadcast else only_to)
+            while receives and ctx.rank == 0:
+                if data[:4].any():
+                    os.kill(os.getpid(), signal.SIGKILL)
+            return works
+
+        model = torch.nn.Embedding.from_pretrained(torch.full((4096, 4096), float(not receives)))
+        with mock.patch.object(Transfer, "_begin", begin):
+            if receives:
+                kc.receive_weights(model, ctx.link(link))
+            elif ctx.rank == 0:
+                kc.send_weights(model, ctx.link(link), bucket_bytes=64 << 20)
+
+    with _failing_for_a_death(group, "rollout"):
+        group.together({"trainer": update, "rollout": update}, timeout=120)
+
+
+@contextlib.contextmanager
+def _failing_for_a_death(group, role):
+    try:
+        yield
     except kc.GroupReformed:
         return
     except kc.RankError:  # A peer's error came first, so the next call is told.

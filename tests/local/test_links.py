@@ -15,7 +15,7 @@ from tests.local_groups import first_process, send_signal
 
 @pytest.fixture(scope="module")
 def group():
-    spec = SPEC | {"recovery": {"standby": False}}
+    spec = SPEC | {"recovery": {"standby": False, "maxRestarts": 10}}
     with kc.local(spec, name="rl", timeout=240) as group, pytest.MonkeyPatch.context() as patch:
         patch.setenv("KUBECOLLECTIVE_LOCAL", str(group.folder))
         yield group
@@ -173,6 +173,14 @@ def test_fsdp_is_gathered_to_rank_0_and_outlives_a_receiver(client):
     assert weights_calls.share(client, "weights", 3, gather=True) == version + 2
     assert weights_calls.served(client, 3) == (version + 2, True, True)
     assert identify(client, "trainer") == trainers
+
+
+@pytest.mark.parametrize("broadcast", [False, True])
+def test_a_receiver_that_dies_inside_a_message_costs_the_trainer_nothing(client, broadcast):
+    trainers = identify(client, "trainer")
+    weights_calls.kill_in_message(client, "weights", broadcast)
+    assert identify(client, "trainer") == trainers
+    assert client.together(broadcaster(), 2, timeout=120)["rollout"] == [2, 2]
 
 
 def test_the_example_outlives_a_rollout_pod_and_ends_with_equal_weights(group, client):

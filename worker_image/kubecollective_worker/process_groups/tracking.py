@@ -142,6 +142,10 @@ class Tracker:
             self.add(group, name, Kind.SUBGROUP)
 
 
+def ledger_of(group: Any) -> Ledger | None:
+    return _ledgers.get(group)
+
+
 def is_lost_group_error(error: BaseException) -> bool:
     """Whether the error comes from using a process group of an epoch that is over.
 

@@ -4,6 +4,7 @@
     tensors   finds a model's tensors, and the blocks of each that this rank holds
     plan      compares the ranks' models, and decides who sends what. It does no I/O
     transfer  the collectives on the link
+    waiting   waits for them, also where Gloo would not notice that the link has ended
     gather    brings the shards of senders outside the link to one that is in it
     guard     keeps a model that holds half an update from running
 

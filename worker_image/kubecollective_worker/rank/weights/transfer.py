@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from kubecollective_worker import backends
 from kubecollective_worker.rank.weights.plan import Message, Piece
+from kubecollective_worker.rank.weights.waiting import watching
 from kubecollective_worker.values.exchange import ValueExchange
 
 T = TypeVar("T")
@@ -33,7 +34,7 @@ _EARLY = [backend for backend in backends.ALL if backend.returns_early]
 class _Running(NamedTuple):
     """A message that is on the link."""
 
-    works: list[Any]
+    wait: Callable[[], None]
     #: Those that a receiver makes once it has arrived.
     copies: list[_Copy]
     #: The one that it is in, if any.
@@ -41,8 +42,7 @@ class _Running(NamedTuple):
 
     def finish(self) -> list[torch.Tensor]:
         """Returns the buckets, which are then free."""
-        for work in self.works:
-            work.wait()
+        self.wait()
         with torch.inference_mode():  # Outside it, a model that was made in it cannot be changed.
             for tensor, in_message in self.copies:
                 tensor.copy_(in_message)
@@ -102,30 +102,31 @@ class Transfer:
         direct = few and bool(backends.named("gloo").implementations(self._link))
         receives, free = self.rank in receivers, list(buckets)
         running: deque[_Running] = deque()
-        for message in messages:
-            sends = message.source.sender == self.rank
-            if direct and not (sends or receives):
-                continue
-            holds = sends and message.source.holder is None
-            own = [views(piece) if holds or receives else [] for piece in message.pieces]
-            in_place = self._lies_as_sent(message, own[0])
-            while len(running) == _MAX_RUNNING or not (in_place or free):
-                free += running.popleft().finish()
-            if in_place:
-                used, data = [], _as_bytes(own[0][0])
-                copies = [(tied, own[0][0]) for tied in own[0][1:]]
-            else:
-                used = [free.pop()]
-                data, copies = used[0][: message.size], pair_up(message, own, used[0])
-            while sends and copies:
-                tensor, in_message = copies.pop()
-                in_message.copy_(tensor)
-            if fetch and sends and not holds:
-                fetch(message, data)
-            works = self._begin(data, message.source.sender, receivers if direct else None)
-            running.append(_Running(works, copies, used))
-        while running:
-            running.popleft().finish()
+        with watching(self._link) as watch:
+            for message in messages:
+                sends = message.source.sender == self.rank
+                if direct and not (sends or receives):
+                    continue
+                holds = sends and message.source.holder is None
+                own = [views(piece) if holds or receives else [] for piece in message.pieces]
+                in_place = self._lies_as_sent(message, own[0])
+                while len(running) == _MAX_RUNNING or not (in_place or free):
+                    free += running.popleft().finish()
+                if in_place:
+                    used, data = [], _as_bytes(own[0][0])
+                    copies = [(tied, own[0][0]) for tied in own[0][1:]]
+                else:
+                    used = [free.pop()]
+                    data, copies = used[0][: message.size], pair_up(message, own, used[0])
+                while sends and copies:
+                    tensor, in_message = copies.pop()
+                    in_message.copy_(tensor)
+                if fetch and sends and not holds:
+                    fetch(message, data)
+                works = self._begin(data, message.source.sender, receivers if direct else None)
+                running.append(_Running(watch(works), copies, used))
+            while running:
+                running.popleft().finish()
 
     def _lies_as_sent(self, message: Message, own: list[torch.Tensor]) -> bool:
         """Whether the model's own memory can serve as the message, with no bucket."""
